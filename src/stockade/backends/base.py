@@ -1,0 +1,61 @@
+"""The backend seam. A backend starts the guest somewhere confined and destroys it; all else is written once."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stockade.errors import InvalidArgument
+from stockade.policy import Mount
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The part of a policy that is built into the walls. Sandboxes with equal specs can use the same spares."""
+
+    memory: int
+    cpus: float
+    processes: int
+    disk: int
+    max_file_size: int
+    strict_limits: bool
+    mounts: tuple[Mount, ...]  # outer ones first
+    paths: tuple[str, ...] | None
+    preload: tuple[str, ...]
+    private_folders: tuple[str, ...]  # the caller's, which the guest must not see wherever they are
+
+
+class Instance(ABC):
+    """A running guest."""
+
+    stream: socket.socket  # the channel, which takes it over
+    limits: Mapping[str, str]  # what holds each limit
+
+    @abstractmethod
+    async def destroy(self) -> None:
+        """Ends every process of the guest, whatever state it is in. Called once."""
+
+    def memory_kills(self) -> int:
+        """How many processes the memory limit has killed so far, by the host's own count."""
+        return 0
+
+    def expect_work(self) -> None:  # noqa: B027
+        """A hint that an execution is about to start."""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    name: ClassVar[str]
+    spares: int = 2
+
+    def __post_init__(self) -> None:
+        if type(self.spares) is not int or not 0 <= self.spares <= 1000:
+            raise InvalidArgument(f"spares must be a whole number from 0 to 1000, not {self.spares!r}.")
+
+    @abstractmethod
+    async def start(self, spec: Spec) -> Instance:
+        """Raises BackendUnavailable if any protection in `spec` cannot be had."""
+
+    async def shut_down(self) -> None:  # noqa: B027
+        """Releases what outlasts single sandboxes. Called as the process exits."""

@@ -1,0 +1,48 @@
+"""The native backend's entry point. It imports on every system; what it starts needs Linux."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from stockade.backends.native.templates import Shelf
+
+# By process: a caller that forks must not touch its parent's templates, nor let them be collected.
+_shelves: dict[int, "Shelf"] = {}
+
+
+@dataclass(frozen=True)
+class NativeBackend(Backend):
+    """Linux namespaces, seccomp, Landlock and cgroups. `spares` sandboxes are kept ready for each policy."""
+
+    name: ClassVar[str] = "native"
+
+    async def start(self, spec: Spec) -> Instance:
+        if sys.platform != "linux":
+            raise BackendUnavailable("The native backend needs Linux. Run Stockade in WSL 2 or a Linux VM.")
+        from stockade.backends.native import view
+        from stockade.backends.native.instance import NativeInstance
+        from stockade.backends.native.template import Template
+        from stockade.backends.native.templates import Shelf
+
+        shelf = _shelves.get(os.getpid()) or _shelves.setdefault(os.getpid(), Shelf())
+        hidden = view.to_hide(spec.private_folders)
+        key = spec.preload, hidden, os.environ.get("STOCKADE_CGROUP")
+        try:
+            instance = NativeInstance(await shelf.lease(key, lambda: Template(spec.preload, hidden)), spec)
+            try:
+                await instance.build()
+            except BaseException:
+                await instance.destroy()
+                raise
+        except OSError as error:
+            raise BackendUnavailable(f"The sandbox could not be started: {error}. Run `stockade doctor`.") from error
+        return instance
+
+    async def shut_down(self) -> None:
+        if shelf := _shelves.get(os.getpid()):
+            await shelf.clear()

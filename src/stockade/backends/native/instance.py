@@ -1,0 +1,145 @@
+"""One native sandbox: asks a template for it, and destroys it."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import os
+import signal
+import socket
+from typing import Any
+
+from stockade.backends.base import Instance, Spec
+from stockade.backends.native import host, view, waiting
+from stockade.backends.native.cgroups import Cgroup
+from stockade.backends.native.jail import construction
+from stockade.backends.native.jail.rootfs import is_within
+from stockade.backends.native.templates import Lease
+from stockade.backends.native.watchdog import Watchdog
+from stockade.errors import BackendUnavailable, PolicyError
+from stockade.guest import descriptors
+
+# Files may not take all of the memory, or a full disk would kill the supervisor and every new kernel.
+_KEPT_FROM_FILES = 24 << 20
+_TEARDOWN_PATIENCE = 10
+_next_core = itertools.count(os.getpid())
+
+
+class NativeInstance(Instance):
+    def __init__(self, lease: Lease, spec: Spec) -> None:
+        self._lease = lease
+        self._spec = spec
+        self._cgroup: Cgroup | None = None
+        self._watchdog: Watchdog | None = None
+        self._supervisor = -1
+        self._final_memory_kills: int | None = None
+        tree = lease.template.cgroups
+        in_cgroup = f"cgroup v{tree.version}"
+        self.limits = {
+            "memory": in_cgroup if "memory" in tree.folders else "watchdog",
+            "cpus": in_cgroup if "cpu" in tree.folders else "watchdog" if spec.cpus % 1 else "affinity",
+            "processes": "rlimit",
+            "disk": "tmpfs",
+            "max_file_size": "rlimit",
+        }
+
+    async def build(self) -> None:
+        spec, template = self._spec, self._lease.template
+        self._refuse_what_cannot_hold()
+        self.stream, theirs = socket.socketpair()
+        self.stream.setblocking(False)
+        host.make_room_for_descriptors(self.stream.fileno())
+        given = [theirs.detach()]
+        try:
+            self._cgroup = template.cgroups.create(spec.memory, spec.cpus)
+            given += self._cgroup.open_entrances()
+            request = self._request(cgroups=len(given) - 1)
+            for mount in spec.mounts:
+                given.append(await template.fetch(mount))
+            await template.request_sandbox(request, given)
+        finally:
+            descriptors.close_all(given)
+        verdict, handles = await waiting.receive(self.stream, 1)
+        if verdict != construction.BUILT:
+            problem = self.stream.recv(4096).decode(errors="replace") if verdict else "it died at once"
+            raise BackendUnavailable(f"The sandbox could not be built: {problem}. Run `stockade doctor`.")
+        self._supervisor, proc, scratch = handles
+        memory = spec.memory if self.limits["memory"] == "watchdog" else None
+        cpus = spec.cpus if self.limits["cpus"] == "watchdog" else None
+        if memory or cpus:
+            self._watchdog = Watchdog(proc, scratch, memory, cpus)
+        else:
+            descriptors.close_all([proc, scratch])
+
+    def expect_work(self) -> None:
+        if self._watchdog:
+            self._watchdog.wake()
+
+    def memory_kills(self) -> int:
+        if self._final_memory_kills is not None:
+            return self._final_memory_kills
+        if self._cgroup and "memory" in self._cgroup.folders:
+            return self._cgroup.memory_kills()
+        return self._watchdog.kills if self._watchdog else 0
+
+    async def destroy(self) -> None:
+        self._final_memory_kills = self.memory_kills()
+        if self._watchdog:
+            self._watchdog.close()
+        if self._supervisor >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._supervisor, signal.SIGKILL)
+            # The first process of a PID namespace is the last to end.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TEARDOWN_PATIENCE):
+                    await waiting.readable(self._supervisor)
+            os.close(self._supervisor)
+        elif hasattr(self, "stream"):
+            self.stream.close()
+        if self._cgroup:
+            self._cgroup.remove()
+        self._lease.release()
+
+    def _refuse_what_cannot_hold(self) -> None:
+        watched = [name for name, holder in self.limits.items() if holder == "watchdog"]
+        if watched and self._spec.strict_limits:
+            raise BackendUnavailable(
+                f"strict_limits is set, but with no cgroup here `{'` and `'.join(watched)}` could only be watched. "
+                "Run in a systemd user session, or set STOCKADE_CGROUP to a delegated cgroup v2 folder."
+            )
+        for mount in self._spec.mounts:
+            for shown, source in self._lease.template.view["binds"].items():
+                if source and (is_within(shown, mount.guest) or is_within(mount.guest, shown)):
+                    if source == os.path.join(mount.host, os.path.relpath(shown, mount.guest)):
+                        continue  # the mount brings the same files along
+                    raise PolicyError(f"mounts: {mount.guest} overlaps {shown}, which the sandbox's Python needs.")
+
+    def _request(self, cgroups: int) -> dict[str, Any]:
+        spec = self._spec
+        # An outer bound on each process, should the watchdog be late. Thread stacks and libraries count in it.
+        data = spec.memory + spec.processes * (8 << 20) + (1 << 30)
+        return {
+            "cgroups": cgroups,
+            "disk": min(spec.disk, spec.memory - max(_KEPT_FROM_FILES, spec.memory // 8)),
+            "paths": None if spec.paths is None else [f"/workspace/{path}" for path in spec.paths],
+            "mounts": [(each.guest, os.path.isdir(each.host), each.writable) for each in spec.mounts],
+            "limits": {
+                "processes": spec.processes,
+                "max_file_size": spec.max_file_size,
+                "data": data if self.limits["memory"] == "watchdog" else None,
+                "cores": None if self.limits["cpus"].startswith("cgroup") else _pick_cores(math.ceil(spec.cpus)),
+            },
+            "settings": {
+                "env": view.environment(spec.cpus),
+                "cpus": spec.cpus,
+                "unchanging": [
+                    *(each.guest for each in spec.mounts if not each.writable),
+                    *self._lease.template.view["covered"],
+                ],
+            },
+        }
+
+
+def _pick_cores(count: int) -> list[int]:
+    cores = sorted(os.sched_getaffinity(0))
+    return [cores[next(_next_core) % len(cores)] for _ in range(min(count, len(cores)))]

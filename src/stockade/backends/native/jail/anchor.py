@@ -1,0 +1,43 @@
+"""The process that the caller starts, and whose death ends everything below it."""
+
+import marshal
+import os
+import socket
+import sys
+from typing import Any, NoReturn
+
+from stockade import wire
+from stockade.backends.native.jail import porter, zygote
+from stockade.backends.native.jail.forking import fork, read_whole
+from stockade.guest import descriptors, linux_unsafe
+
+
+def main() -> NoReturn:
+    control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
+    config: dict[str, Any] = marshal.loads(read_whole(int(sys.argv[5])))
+    _die_with(config["owner"])
+    own_pidfd = os.pidfd_open(os.getpid())
+
+    porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
+    porter_line.close()
+    try:
+        linux_unsafe.unshare(linux_unsafe.CLONE_NEWUSER | linux_unsafe.CLONE_NEWPID)
+    except OSError as error:
+        descriptors.send(control, wire.dumps({"refused": error.errno, "problem": str(error)}))
+        os._exit(1)
+    _die_with(config["owner"])
+
+    # The caller now writes our id maps and places us in a cgroup.
+    descriptors.send(control, wire.dumps({"porter": porter_pid}))
+    if control.recv(1):
+        zygote_pid = fork(lambda: zygote.serve(control, own_pidfd, config), keep=[control.fileno(), own_pidfd])
+        control.close()
+        os.waitpid(zygote_pid, 0)
+    os.waitpid(porter_pid, 0)
+    os._exit(0)
+
+
+def _die_with(owner: int) -> None:
+    linux_unsafe.die_with_parent()
+    if os.getppid() != owner:
+        os._exit(1)

@@ -1,0 +1,44 @@
+"""Small helpers that every jail process needs."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterable
+
+from stockade.guest import descriptors
+
+
+def fork(work: Callable[[], object], keep: Iterable[int]) -> int:
+    """Runs `work` in a child that has only the descriptors in `keep`. The child never returns."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        descriptors.close_others(keep)
+        work()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def write_file(path: str, content: bytes, folder: int | None = None) -> None:
+    descriptor = os.open(path, os.O_WRONLY, dir_fd=folder)
+    try:
+        os.write(descriptor, content)
+    finally:
+        os.close(descriptor)
+
+
+def in_memory(content: bytes) -> int:
+    """A descriptor from which another process can read `content`."""
+    descriptor = os.memfd_create("stockade")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return descriptor
+
+
+def read_whole(descriptor: int) -> bytes:
+    with open(descriptor, "rb") as file:
+        return file.read()

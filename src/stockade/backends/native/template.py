@@ -1,0 +1,173 @@
+"""The caller's handle on one template and the jail processes around it."""
+
+import asyncio
+import contextlib
+import functools
+import marshal
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import stockade
+from stockade import wire
+from stockade.backends.native import cgroups, host, seccomp, view, waiting
+from stockade.backends.native.jail.forking import in_memory
+from stockade.backends.native.jail.porter import remove_cgroup_tree
+from stockade.errors import BackendUnavailable, PolicyError
+from stockade.guest import bundle, descriptors
+from stockade.policy import Mount
+
+_JAIL = "stockade.backends.native.jail"
+_LOAD_PATIENCE = 120
+
+
+class Template:
+    """Must be made on a thread that lasts: the kernel kills the anchor when the thread that started it ends."""
+
+    def __init__(self, preload: tuple[str, ...], hidden: tuple[str, ...]) -> None:
+        host.require_support()
+        self.guest_id = host.guest_id()
+        self.cgroups = cgroups.Tree()
+        self.view = view.describe(hidden)
+        config = {
+            "owner": os.getpid(),
+            "guest_id": self.guest_id,
+            "view": self.view,
+            "filters": seccomp.filters(),
+            "inotify": host.inotify_limits(),
+            "preload": preload,
+            "env": view.environment(cpus=1),
+            "template_bundle": _bundle(),
+        }
+        self._launcher = cgroups.launcher()
+        self._control_lock, self._porter_lock = asyncio.Lock(), asyncio.Lock()
+        self._log = os.memfd_create("stockade-log")
+        self._launch(config)
+
+    def _launch(self, config: dict[str, Any]) -> None:
+        self._control, their_control = descriptors.message_pair()
+        self._porter, their_porter = descriptors.message_pair()
+        self._control.setblocking(False)
+        self._porter.setblocking(False)
+        given = [
+            in_memory(_bundle()),
+            their_control.detach(),
+            their_porter.detach(),
+            in_memory(marshal.dumps(config)),
+        ]
+        code, *rest = map(str, given)
+        # systemd-run needs these to find its bus, and drops them before our interpreter starts.
+        bus = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if self._launcher else ()
+        try:
+            self._anchor = subprocess.Popen(
+                [
+                    *self._launcher,
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-Xutf8",
+                    "-c",
+                    bundle.BOOTSTRAP,
+                    code,
+                    f"{_JAIL}.anchor",
+                    *rest,
+                ],
+                env={name: os.environ[name] for name in bus if name in os.environ},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=given,
+                start_new_session=True,
+            )
+        finally:
+            descriptors.close_all(given)
+
+    async def load(self) -> None:
+        try:
+            async with asyncio.timeout(_LOAD_PATIENCE):
+                porter = (await self._hear())["porter"]
+                host.map_ids(self._anchor.pid, as_root=self.guest_id is not None)
+                self.cgroups = cgroups.plan(self._anchor.pid, bool(self._launcher))
+                await waiting.send(self._porter, wire.dumps({"cgroups": list(self.cgroups.folders.values())}))
+                cgroups.establish(self.cgroups, self._anchor.pid, porter, bool(self._launcher))
+                await waiting.send(self._control, b"!")
+                await self._hear()
+        except TimeoutError:
+            raise BackendUnavailable(f"The template did not load in {_LOAD_PATIENCE} s. Check `preload`.") from None
+        except OSError as error:
+            raise host.refusal(error.errno, str(error)) from error
+
+    @property
+    def is_alive(self) -> bool:
+        try:
+            return self._control.recv(1, socket.MSG_PEEK) != b""
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
+
+    async def fetch(self, mount: Mount) -> int:
+        """A detached copy of the mount's host folder, ready to attach."""
+        request = {"host": mount.host, "writable": mount.writable, "guest_id": self.guest_id}
+        # The answer has a socket of its own, so that a cancelled request cannot leave it for the next one.
+        ours, theirs = descriptors.message_pair()
+        with ours:
+            with theirs:
+                async with self._porter_lock:
+                    await waiting.send(self._porter, wire.dumps(request), [theirs.fileno()])
+            payload, trees = await waiting.receive(ours)
+        if not trees:
+            problem = wire.loads(payload)["problem"] if payload else "the porter died"
+            raise BackendUnavailable(f"Cannot mount {mount.host}: {problem}.")
+        return trees[0]
+
+    async def request_sandbox(self, request: dict[str, Any], given: Sequence[int]) -> None:
+        async with self._control_lock:
+            await waiting.send(self._control, wire.dumps(request), given)
+
+    async def stop(self) -> None:
+        """Ends the template and every sandbox that came from it."""
+        for line in (self._control, self._porter):
+            # Closing would not do, since a process that the caller forked may hold a copy.
+            with contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+        for _ in range(100):
+            if self._anchor.poll() is not None:
+                break
+            await asyncio.sleep(0.005)
+        self._anchor.kill()
+        self._anchor.wait()
+        for tree in set(self.cgroups.folders.values()):
+            remove_cgroup_tree(tree)
+        self._control.close()
+        self._porter.close()
+        os.close(self._log)
+
+    async def _hear(self) -> dict[str, Any]:
+        """Preloaded code can write the last of these messages, so its text is all that we take from it."""
+        payload, given = await waiting.receive(self._control)
+        descriptors.close_all(given)
+        message: dict[str, Any] = {"problem": "it ended at once"}
+        with contextlib.suppress(TypeError, ValueError):
+            message = dict(wire.loads(payload))
+        if "refused" in message:
+            raise host.refusal(message["refused"], str(message.get("problem")))
+        if "preload" in message:
+            raise PolicyError(f"preload: {message['preload']}")
+        if "problem" in message:
+            log = os.pread(self._log, 2000, max(0, os.fstat(self._log).st_size - 2000)).decode(errors="replace")
+            raise BackendUnavailable(
+                f"The sandbox's Python did not start: {message['problem']}. It needs IPython in the site-packages "
+                f"of {sys.executable}, and when Stockade runs as root, both must be readable by all users "
+                f"(`chmod -R a+rX {sys.prefix}`).\n{log}".rstrip()
+            )
+        return message
+
+
+@functools.cache
+def _bundle() -> bytes:
+    return bundle.pack(stockade.__path__[0], ["stockade.wire", "stockade.guest", _JAIL])

@@ -1,0 +1,71 @@
+"""The shape of everything that a guest may say."""
+
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stockade import wire
+
+T = TypeVar("T")
+
+Amount = Annotated[int, Meta(ge=0, le=1 << 62)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Path = Annotated[str, Meta(max_length=20_000)]
+Sentence = Annotated[str, Meta(max_length=5000)]
+
+
+class Done(Struct):
+    pass
+
+
+class Failure(Struct):
+    errno: Annotated[str, Meta(max_length=30)]
+    message: Sentence
+
+
+class Started(Struct, tag_field="event", tag="started"):
+    pid: Amount
+
+
+class Raised(Struct):
+    name: Annotated[str, Meta(max_length=2000)]
+    value: Annotated[str, Meta(max_length=30_000)]
+    traceback: Annotated[str, Meta(max_length=130_000)]
+
+
+class Ending(Struct):
+    duration: Seconds
+    stopped_by: Literal["timeout", "cancel"] | None
+    changes: Annotated[list[tuple[Path, Literal["created", "modified", "deleted"], bool]], Meta(max_length=1000)]
+    changes_cut: bool
+    status: Annotated[int, Meta(ge=-128, le=255)] | None = None  # None for a cell whose kernel lives on
+    cpu_time: Seconds = 0.0
+    peak_memory: Amount = 0
+    error: Raised | None = None
+    out_of_memory: bool = False
+    truncated: bool = False
+    state_kept: bool = True
+    problem: Sentence = ""
+
+
+class Entry(Struct):
+    name: Path
+    kind: Literal["file", "dir", "link", "other"]
+    size: Amount
+    mode: Annotated[int, Meta(ge=0, le=0o7777)]
+    modified: float
+    target: Path | None = None
+    leads_to: Path | None = None  # where a link ends up, if that is inside the listed folder
+
+
+class Location(Struct):
+    path: Path
+    exists: bool
+
+
+def parse(payload: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(wire.loads(payload), shape)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise wire.WireError(f"a message has the wrong shape ({str(error)[:200]!a})") from error

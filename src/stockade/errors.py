@@ -1,0 +1,107 @@
+"""What stops code from running. What the code itself does is a result, never an exception.
+
+StockadeError
+├── InvalidArgument (also ValueError and TypeError)
+├── PolicyError (also ValueError)
+├── PolicyViolation
+├── ApprovalDenied
+├── BackendUnavailable
+├── SandboxClosed
+└── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
+"""
+
+import enum
+import errno
+from datetime import UTC, datetime
+from typing import Any
+
+
+class StockadeError(Exception):
+    """The base of every error that Stockade raises."""
+
+
+class InvalidArgument(StockadeError, ValueError, TypeError):
+    """A call was given a bad argument. The message names it."""
+
+
+class PolicyError(StockadeError, ValueError):
+    """A policy is not valid."""
+
+
+class PolicyViolation(StockadeError):
+    """The policy forbids the action, so it did not run."""
+
+    def __init__(self, message: str, rule: str = "") -> None:
+        super().__init__(message)
+        self.rule = rule
+
+
+class ApprovalDenied(StockadeError):
+    """The action needed an approval and did not get one, so it did not run."""
+
+
+class BackendUnavailable(StockadeError):
+    """The backend cannot start a sandbox here. The message names the cause and the cure."""
+
+
+class CloseReason(enum.StrEnum):
+    CLOSED = "closed"
+    LIFETIME = "lifetime"
+    MEMORY = "memory"
+    CRASHED = "crashed"
+    UNRESPONSIVE = "unresponsive"
+    PROTOCOL = "protocol"
+
+
+_EXPLANATIONS = {
+    CloseReason.CLOSED: "it was closed",
+    CloseReason.LIFETIME: "its lifetime ran out (`lifetime` or set_lifetime() gives it longer)",
+    CloseReason.MEMORY: "it ran out of memory and could not recover (raise `memory`)",
+    CloseReason.CRASHED: "it crashed",
+    CloseReason.UNRESPONSIVE: "it stopped answering",
+    CloseReason.PROTOCOL: "it broke the protocol",
+}
+
+
+class SandboxClosed(StockadeError):
+    """The sandbox is gone. `reason` says why and `closed_at` when."""
+
+    def __init__(self, reason: CloseReason, detail: str = "", closed_at: datetime | None = None) -> None:
+        self.reason = reason
+        self.detail = detail
+        self.closed_at = closed_at or datetime.now(UTC)
+        super().__init__(reason, detail, self.closed_at)
+
+    def __str__(self) -> str:
+        detail = f": {self.detail}" if self.detail else ""
+        when = f"{self.closed_at:%Y-%m-%d %H:%M:%S} UTC"
+        return f"The sandbox ended at {when} because {_EXPLANATIONS[self.reason]}{detail}. Start a new one."
+
+    def again(self) -> "SandboxClosed":
+        """A copy to raise, so that callers do not share one traceback."""
+        return SandboxClosed(self.reason, self.detail, self.closed_at)
+
+
+class FileError(StockadeError, OSError):
+    """A file call failed. Use `file_error` to get the subclass that fits the errno."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return file_error, (self.errno, self.strerror, self.filename)
+
+
+_FILE_ERRORS: dict[int, type[FileError]] = {
+    number: type(builtin.__name__, (FileError, builtin), {"__module__": __name__})
+    for number, builtin in {
+        errno.ENOENT: FileNotFoundError,
+        errno.EEXIST: FileExistsError,
+        errno.EISDIR: IsADirectoryError,
+        errno.ENOTDIR: NotADirectoryError,
+        errno.EACCES: PermissionError,
+        errno.EPERM: PermissionError,
+        errno.EROFS: PermissionError,
+    }.items()
+}
+
+
+def file_error(number: int, message: str, path: str | None = None) -> FileError:
+    return _FILE_ERRORS.get(number, FileError)(number, message, path)

@@ -1,0 +1,1 @@
+"""What runs inside a sandbox. The host treats all of it as hostile."""

@@ -1,0 +1,177 @@
+"""Tells which workspace entries an execution changed.
+
+We keep an index of the workspace and bring it up to date before and after each execution. A small workspace is
+simply read again. A large one is followed with inotify, whose instances are too scarce to give every sandbox one.
+"""
+
+import contextlib
+import os
+import stat
+import struct
+import time
+
+from stockade.guest import linux_unsafe
+
+_SMALL = 64
+_MOST_INDEXED = 100_000
+_MOST_READ_AGAIN = 10_000
+_MOST_REPORTED = 1000
+_MOST_REPORTED_BYTES = 60_000
+
+_FOLDER = 0  # a folder's signature; a file's is never 0
+_EVENT = struct.Struct("iIII")
+_WATCHED = 0x3CE | 0x0300_0000  # modify, attrib, close-write, moves, create, delete; folders only, no links
+_OVERFLOW = 0x4000
+_CLOCK_REALTIME_COARSE = 5
+
+# Before Linux 6.13 timestamps move in ticks, so two writes within one tick look like one.
+_release = os.uname().release.split(".")
+_COARSE_TIMESTAMPS = (int(_release[0]), int(_release[1].partition("-")[0])) < (6, 13)
+
+Journal = dict[str, int | None]  # each touched path's signature when the execution began
+
+
+class Workspace:
+    def __init__(self, root: str, unchanging: frozenset[str]) -> None:
+        self._root = root
+        self._unchanging = unchanging
+        self._folders: dict[str, dict[str, int]] = {}
+        self._size = 0
+        self._incomplete = False
+        self._newest = 0
+        self._journals: dict[int, Journal] = {}
+        self._inotify = -1
+        self._can_watch = True
+        self._watches: dict[int, str] = {}
+
+    def open_journal(self) -> Journal:
+        self._refresh()
+        if _COARSE_TIMESTAMPS and 0 <= self._newest - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**7:
+            time.sleep(time.clock_getres(_CLOCK_REALTIME_COARSE))
+        journal: Journal = {}
+        self._journals[id(journal)] = journal
+        return journal
+
+    def forget(self, journal: Journal) -> None:
+        del self._journals[id(journal)]
+
+    def changes(self, journal: Journal) -> tuple[list[tuple[str, str, bool]], bool]:
+        """Each change as path, kind and whether it is a folder; and whether there may be more."""
+        self._refresh()
+        found = []
+        for path, before in journal.items():
+            folder, _, name = path.rpartition("/")
+            after = self._folders.get(folder, {}).get(name)
+            if before != after:
+                kind = "created" if before is None else "deleted" if after is None else "modified"
+                found.append((path, kind, (before if after is None else after) == _FOLDER))
+        # A folder goes without saying when something in it is listed.
+        implied = {path.rpartition("/")[0] for path, _, _ in found}
+        listed = sorted(change for change in found if not (change[2] and change[0] in implied))
+        reported, room = [], _MOST_REPORTED_BYTES
+        for path, kind, is_folder in listed[:_MOST_REPORTED]:
+            room -= len(os.fsencode(path))
+            if room < 0:
+                break
+            reported.append((path[len(self._root) + 1 :], kind, is_folder))
+        return reported, self._incomplete or len(reported) < len(listed)
+
+    def _refresh(self) -> None:
+        if self._inotify >= 0 and self._apply_events():
+            return
+        self._read_tree(self._root)
+
+    def _read_tree(self, top: str) -> None:
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            self._watch(folder)
+            known = self._folders.setdefault(folder, {})
+            try:
+                names = os.listdir(folder)
+            except OSError:
+                names = []
+            for name in known.keys() - names:
+                self._remove(folder, name)
+            pending += [f"{folder}/{name}" for name in names if self._look_at(folder, name)]
+            if self._size > _SMALL and self._inotify < 0 and self._can_watch:
+                self._start_watching()
+                pending = [self._root]
+
+    def _look_at(self, folder: str, name: str) -> bool:
+        """Updates one entry, and says whether it is a folder to look into."""
+        known, path = self._folders[folder], f"{folder}/{name}"
+        if path in self._unchanging:
+            return False
+        if name not in known and self._size >= (_MOST_INDEXED if self._can_watch else _MOST_READ_AGAIN):
+            self._incomplete = True
+            return False
+        try:
+            info = os.lstat(path)
+        except OSError:
+            self._remove(folder, name)
+            return False
+        signature = _FOLDER
+        if not stat.S_ISDIR(info.st_mode):
+            signature = hash((info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_mode)) or 1
+            self._newest = max(self._newest, info.st_ctime_ns)
+        if known.get(name) != signature:
+            self._remove(folder, name)
+            self._note(path, None)
+            known[name] = signature
+            self._size += 1
+        return signature == _FOLDER
+
+    def _remove(self, folder: str, name: str) -> None:
+        if name not in self._folders[folder]:
+            return
+        pending = [(f"{folder}/{name}", self._folders[folder].pop(name))]
+        while pending:
+            path, signature = pending.pop()
+            self._note(path, signature)
+            self._size -= 1
+            pending += [(f"{path}/{inner}", each) for inner, each in self._folders.pop(path, {}).items()]
+
+    def _note(self, path: str, before: int | None) -> None:
+        for journal in self._journals.values():
+            if len(journal) < 2 * _MOST_INDEXED:
+                journal.setdefault(path, before)
+
+    def _start_watching(self) -> None:
+        try:
+            self._inotify = linux_unsafe.inotify_open()
+        except OSError:
+            self._can_watch = False
+
+    def _watch(self, folder: str) -> None:
+        if self._inotify < 0:
+            return
+        try:
+            self._watches[linux_unsafe.inotify_watch(self._inotify, folder, _WATCHED)] = folder
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            pass
+        except OSError:  # out of watches
+            os.close(self._inotify)
+            self._inotify, self._can_watch = -1, False
+
+    def _apply_events(self) -> bool:
+        """False if events were lost, so that only reading everything again can tell."""
+        events = bytearray()
+        with contextlib.suppress(BlockingIOError):
+            while len(events) < 4 << 20:
+                events += os.read(self._inotify, 65536)
+        touched, offset = {}, 0
+        while offset < len(events):
+            watch, mask, _, length = _EVENT.unpack_from(events, offset)
+            offset += _EVENT.size + length
+            if mask & _OVERFLOW:
+                return False
+            if length and watch in self._watches:
+                name = os.fsdecode(bytes(events[offset - length : offset]).rstrip(b"\0"))
+                touched[self._watches[watch], name] = True
+            elif mask & 0x8000:  # the watch is gone
+                self._watches.pop(watch, None)
+        for folder, name in touched:
+            if folder in self._folders and self._look_at(folder, name):
+                self._read_tree(f"{folder}/{name}")
+        return True

@@ -1,0 +1,113 @@
+"""The supervisor's side of a Python process that the template forks into this sandbox."""
+
+import contextlib
+import errno
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+
+from stockade import wire
+from stockade.guest import descriptors
+from stockade.guest.children import Exit
+from stockade.guest.link import Message
+from stockade.guest.reactor import Reactor
+
+
+class Forks:
+    """Asks the template for interpreters and hears how they ended, since they are its children, not ours."""
+
+    def __init__(self, reactor: Reactor, template: socket.socket, namespaces: Sequence[int]) -> None:
+        self._template = template
+        self._namespaces = namespaces
+        self._waiting: dict[int, Callable[[Exit, str], None]] = {}
+        self._last_ticket = 0
+        reactor.on_readable(template.fileno(), self._read)
+
+    def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
+        self._last_ticket += 1
+        descriptors.send(self._template, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
+        self._waiting[self._last_ticket] = on_exit
+
+    def _read(self) -> None:
+        payload, _ = descriptors.receive(self._template)
+        if not payload:
+            os._exit(1)
+        ticket, ending, problem = wire.loads(payload)
+        self._waiting.pop(ticket)(Exit(*ending), problem)
+
+
+class Interpreter:
+    """A kernel or a script. It runs the agent's code, so it gets no more trust than that code."""
+
+    def __init__(self, reactor: Reactor, forks: Forks, stdio: Sequence[int]) -> None:
+        self._reactor = reactor
+        self._decoder = wire.Decoder(wire.MAX_FROM_GUEST // 2)
+        self._unsent = bytearray()
+        self._doomed = False
+        self.pid = 0
+        self.on_started: Callable[[], object] = lambda: None
+        self.on_frame: Callable[[int, bytes], object] = lambda kind, payload: None
+        self.on_exit: Callable[[Exit, str], object] = lambda ending, problem: None
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            forks.request([theirs.fileno(), *stdio], self._exited)
+            self._control = ours.detach()
+        os.set_blocking(self._control, False)
+        reactor.on_readable(self._control, self._read)
+
+    def send(self, request: Message) -> None:
+        self._unsent += wire.frame(wire.OPEN, 0, wire.dumps(request))
+        self._write()
+
+    def signal(self, number: int) -> None:
+        self._doomed |= number == signal.SIGKILL
+        if self.pid and self._control >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._control, self._unsent)]
+        except OSError as error:
+            if error.errno != errno.EAGAIN:
+                self._unsent.clear()
+        self._reactor.on_writable(self._control, self._write if self._unsent else None)
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._control, 65536)
+            if not data:
+                raise EOFError
+            for kind, _, payload in self._decoder.feed(data):
+                self._deliver(kind, payload)
+        except BlockingIOError:
+            return False
+        except (EOFError, ConnectionError):
+            self._reactor.on_readable(self._control, None)
+            return False
+        except wire.WireError:
+            self._reactor.on_readable(self._control, None)
+            self.signal(signal.SIGKILL)
+            return False
+        return True
+
+    def _deliver(self, kind: int, payload: bytes) -> None:
+        if self.pid:
+            self.on_frame(kind, payload)
+            return
+        # The first frame comes before any of the agent's code has run.
+        self.pid = int(payload)
+        if self._doomed:
+            self.signal(signal.SIGKILL)
+        self.on_started()
+
+    def _exited(self, ending: Exit, problem: str) -> None:
+        for _ in range(16):
+            if not self._read():
+                break
+        self._reactor.on_readable(self._control, None)
+        self._reactor.on_writable(self._control, None)
+        os.close(self._control)
+        self._control = -1
+        self.on_exit(ending, problem)

@@ -1,0 +1,116 @@
+"""The loaded template, and the life of each fork of it."""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from stockade import wire
+from stockade.guest import linux_unsafe, tags
+from stockade.guest.python import warmup
+from stockade.guest.python.kernel import Kernel
+from stockade.guest.python.reporter import Reporter
+from stockade.guest.python.script import run_script
+from stockade.guest.python.shell import INLINE_FIGURES, create_shell
+
+
+class PreloadError(Exception):
+    pass
+
+
+class LoadedInterpreter:
+    def __init__(self, preload: Sequence[str]) -> None:
+        os.environ["MPLBACKEND"] = INLINE_FIGURES
+        self._reporter = Reporter()
+        shell = create_shell(self._reporter)
+        atexit.unregister(shell.atexit_operations)
+        self._kernel = Kernel(shell)
+        self._preloaded = bool(preload)
+        for name in preload:
+            _preload(name)
+        warmup.warm_up(self._kernel)
+        _require_one_thread("the preloaded modules")
+        # One write per line instead of one per piece of a print(); the end of a cell flushes the rest.
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+        linux_unsafe.buffer_c_stdout_by_line()
+        self._environment = dict(os.environ)
+        signal.signal(signal.SIGINT, self._reporter.on_sigint)
+        # Without this, the first collection in each fork would copy every page that holds an object.
+        gc.collect()
+        gc.freeze()
+
+    def serve(self, control: int, peak_reset: int) -> NoReturn:
+        """Runs in a confined fork. The first order makes it a kernel or a script."""
+        _reseed()
+        os.chdir("/workspace")
+        reporter = self._reporter
+        reporter.connect(control)
+        for order in reporter.orders():
+            tags.set_tag(order["tag"])
+            if "setup" in order:
+                self._set_up(order["setup"])
+            if "argv" in order:
+                run_script(reporter, order["argv"], order["folder"])
+            with contextlib.suppress(OSError):
+                os.write(peak_reset, b"5")
+            reporter.send(wire.END, wire.dumps(self._kernel.run(order["code"], order["env"])))
+        os._exit(0)
+
+    def _set_up(self, setup: dict[str, Any]) -> None:
+        self._reporter.max_output = setup["max_output"]
+        env, before = setup["env"], self._environment
+        for name, value in env.items():
+            if before.get(name) != value and (name, value) != ("MPLBACKEND", "Agg"):
+                os.environ[name] = value
+        if "TZ" in env:
+            time.tzset()
+        if env.get("PYTHONPATH") != before.get("PYTHONPATH"):
+            sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
+        if self._preloaded and setup["cpus"] > 1:
+            _size_thread_pools(math.ceil(setup["cpus"]))
+
+
+def _preload(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except BaseException as error:
+        raise PreloadError(f"cannot import {name!r}: {type(error).__name__}: {error}") from error
+    _require_one_thread(repr(name))
+
+
+def _require_one_thread(culprit: str) -> None:
+    """A lock that another thread holds at the fork would stay locked in the sandbox for good."""
+    deadline = time.monotonic() + 0.5
+    while len(os.listdir("/proc/self/task")) > 1:
+        if time.monotonic() > deadline:
+            raise PreloadError(f"{culprit} left a thread running, so it is not safe to fork; import it in a cell")
+        time.sleep(0.01)
+
+
+def _reseed() -> None:
+    """Forks share random state. The `random` module renews its own."""
+    modules = sys.modules
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed(memoryview(os.urandom(32)).cast("I").tolist())
+    if "torch" in modules:
+        modules["torch"].seed()
+    if "multiprocessing.process" in modules:
+        modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
+    if "tempfile" in modules:
+        modules["tempfile"]._name_sequence = None  # type: ignore[attr-defined]
+
+
+def _size_thread_pools(threads: int) -> None:
+    """The template loaded its libraries with pools of one thread."""
+    with contextlib.suppress(ImportError):
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(threads)

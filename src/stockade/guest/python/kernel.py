@@ -1,0 +1,197 @@
+"""Runs cells. IPython supplies the syntax, magics and display; the loop is ours, at a fraction of the cost."""
+
+import ast
+import asyncio
+import contextlib
+import inspect
+import linecache
+import os
+import resource
+import sys
+from collections.abc import Coroutine, Iterator
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
+
+from stockade.guest import linux_unsafe
+from stockade.guest.python import failures
+from stockade.guest.python.shell import Shell, flush_streams
+
+_REMEMBERED_VALUES = 3
+
+
+class Kernel:
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        self._reporter = shell.reporter
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._count = 0
+
+    def run(self, code: str, env: dict[str, str]) -> dict[str, Any]:
+        reporter, shell = self._reporter, self._shell
+        reporter.begin()
+        shell.shown_error = None
+        cpu_before = _usage()[0]
+        report: dict[str, Any] = {}
+        pid = os.getpid()
+        try:
+            try:
+                reporter.interruptible = True
+                if env:
+                    with _environment(env):
+                        self._run(code)
+                else:
+                    self._run(code)
+            finally:
+                reporter.interruptible = False
+            if shell.shown_error:
+                raise shell.shown_error
+        except BaseException as error:
+            if not (isinstance(error, SystemExit) and error.code in (0, None)):
+                sys.last_type, sys.last_value, sys.last_traceback = type(error), error, None
+                report["error"] = failures.describe(error)
+                report["out_of_memory"] = isinstance(error, MemoryError)
+                # The frames may hold what ran the sandbox out of memory.
+                error.__traceback__ = None
+        flush_streams()
+        linux_unsafe.flush_c_streams()
+        if os.getpid() != pid:  # the cell forked, and the child ran off its end
+            os._exit("error" in report)
+        cpu_after, report["peak_memory"] = _usage()
+        report["cpu_time"] = max(0.0, cpu_after - cpu_before)
+        report["truncated"] = reporter.truncated
+        return report
+
+    def forget(self) -> None:
+        """Drops every trace of the cells so far."""
+        self._shell.reset(new_session=False)
+        self._shell.user_ns.update(exit=sys.exit, quit=sys.exit)
+        del self._shell.user_ns["In"][1:]
+        self._count = 0
+
+    def _run(self, code: str) -> None:
+        shell = self._shell
+        callbacks = shell.events.callbacks
+        self._count += 1
+        shell.execution_count = self._count
+        shell.user_ns.get("In", []).append(code)
+        if callbacks["pre_execute"]:
+            shell.events.trigger("pre_execute")
+        if callbacks["pre_run_cell"]:
+            shell.events.trigger("pre_run_cell", ExecutionInfo(code, True, False, True, None))
+        value = None
+        try:
+            value = self._evaluate(code)
+            forms = None if value is None else shell.forms_of(value)
+        finally:
+            self._show_open_figures(already_shown=value)
+            if callbacks["post_execute"]:
+                shell.events.trigger("post_execute")
+            if callbacks["post_run_cell"]:
+                shell.events.trigger("post_run_cell", ExecutionResult(ExecutionInfo(code, True, False, True, None)))
+        if forms:
+            self._remember(value)
+            self._reporter.show(forms, last_expression=True)
+
+    def _evaluate(self, code: str) -> object:
+        """Runs the cell and gives the value of its last expression."""
+        name = f"<cell {self._count}>"
+        source, tree = self._parse(code, name)
+        linecache.cache[name] = (len(source), None, (source + "\n").splitlines(keepends=True), name)
+        if self._shell.ast_transformers:
+            tree = self._shell.transform_ast(tree)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        # Both parts are compiled first, so that a syntax error stops the whole cell.
+        body = compile(tree, name, "exec", flags, True) if tree.body else None
+        tail = compile(ast.Expression(last.value), name, "eval", flags, True) if last else None  # type: ignore[attr-defined]
+        if body:
+            self._execute(body)
+        value = self._execute(tail) if tail else None
+        if last and ";" in source and _ends_with_semicolon(source, last):
+            return None
+        return value
+
+    def _parse(self, code: str, name: str) -> tuple[str, ast.Module]:
+        """Plain Python skips IPython's tokenizer, which costs more than most cells do."""
+        with contextlib.suppress(SyntaxError):
+            tree = ast.parse(code, name)
+            if not self._may_be_magic(code, tree):
+                return code, tree
+        source = self._shell.transform_cell(code)
+        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        return source, ast.parse(source, name)
+
+    def _may_be_magic(self, code: str, tree: ast.Module) -> bool:
+        """`pwd` and `ls -l` are valid Python too."""
+        if len(tree.body) != 1 or not isinstance(tree.body[0], ast.Expr):
+            return False
+        word = code.split(None, 1)[0]
+        return word not in self._shell.user_ns and self._shell.find_line_magic(word) is not None
+
+    def _execute(self, code: CodeType) -> object:
+        try:
+            result = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+        except UsageError as error:
+            raise error.with_traceback(None) from None
+        return self._await(result) if code.co_flags & inspect.CO_COROUTINE else result
+
+    def _await(self, coroutine: Coroutine[Any, Any, object]) -> object:
+        """One loop serves every cell, so that tasks and connections last from one to the next."""
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            if task.cancel():
+                self._loop.run_until_complete(asyncio.gather(task, return_exceptions=True))
+
+    def _show_open_figures(self, already_shown: object) -> None:
+        pyplot = sys.modules.get("matplotlib.pyplot")
+        if pyplot is None or not hasattr(pyplot, "get_fignums"):
+            return
+        for figure in [pyplot.figure(number) for number in pyplot.get_fignums()]:
+            pyplot.close(figure)
+            if figure is not already_shown and "image/png" in (forms := self._shell.forms_of(figure)):
+                self._reporter.show(forms)
+
+    def _remember(self, value: object) -> None:
+        namespace = self._shell.user_ns
+        history = namespace.get("Out")
+        if not isinstance(history, dict):
+            return
+        # `_` is left alone once the agent has bound it, as gettext does.
+        if not history or namespace.get("_") is next(reversed(history.values())):
+            namespace.update(___=namespace.get("__"), __=namespace.get("_"), _=value)
+        history[self._count] = value
+        # Old values would hold on to memory that the agent believes it has freed.
+        if len(history) > _REMEMBERED_VALUES:
+            del history[next(iter(history))]
+
+
+def _usage() -> tuple[float, int]:
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime, own.ru_maxrss * 1024
+
+
+def _ends_with_semicolon(source: str, last: ast.stmt) -> bool:
+    line = source.split("\n")[(last.end_lineno or 1) - 1].encode()
+    return line[last.end_col_offset :].lstrip().startswith(b";")
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,96 @@
+"""The sandbox's first process. It serves the channel, runs none of the agent's code itself, and outlives it."""
+
+import errno
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from stockade import wire
+from stockade.guest import files
+from stockade.guest.cells import Kernel
+from stockade.guest.children import Children
+from stockade.guest.commands import Command, Script
+from stockade.guest.context import Context
+from stockade.guest.interpreters import Forks
+from stockade.guest.link import Link, Message, Stream
+from stockade.guest.reactor import Reactor
+
+_FILE_REQUESTS: dict[str, Callable[[Stream, Message], object]] = {
+    "read": files.read,
+    "write": files.Write,
+    "list": files.list_entries,
+    "stat": files.describe,
+    "locate": files.locate,
+    "mkdir": files.make_folder,
+    "link": files.link,
+    "move": files.move,
+    "remove": files.remove,
+}
+# The host ends the lifetime. Our own timer is for a host that is suspended or cut off.
+_LIFETIME_MARGIN = 2.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        channel: int,
+        template: socket.socket,
+        namespaces: Sequence[int],
+        oom_score: int,
+        settings: Message,
+    ) -> None:
+        # A first process gets only the signals that it handles, so the agent cannot interrupt it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        reactor = Reactor()
+        forks = Forks(reactor, template, namespaces)
+        self._context = Context(reactor, Children(reactor, oom_score), forks, settings)
+        self._link = Link(reactor, channel, self._serve)
+        self._kernels: dict[int, Kernel] = {}
+
+    def run(self) -> NoReturn:
+        self._kernel(0).start(self._link.greeting)
+        try:
+            while True:
+                self._context.reactor.turn()
+                self._link.flush()
+        except Exception as error:
+            self._link.write(wire.frame(wire.FAIL, 0, wire.dumps({"errno": "EIO", "message": repr(error)[:500]})))
+            self._link.flush()
+            os._exit(1)
+
+    def _serve(self, stream: Stream, request: Message) -> None:
+        operation = request["op"]
+        if operation == "cell":
+            self._kernel(request["kernel"]).run(stream, request)
+        elif operation == "command":
+            Command(self._context, stream, request).run()
+        elif operation == "script":
+            Script(self._context, stream, request).run()
+        elif operation == "restart":
+            self._kernel(request["kernel"]).restart(stream)
+        elif operation == "configure":
+            self._configure(request)
+            stream.end()
+        else:
+            try:
+                _FILE_REQUESTS[operation](stream, request)
+            except RecursionError:
+                raise OSError(errno.ELOOP, "The folders are nested too deeply") from None
+
+    def _configure(self, request: Message) -> None:
+        context = self._context
+        context.env = request.get("env", context.env)
+        context.max_output = request.get("max_output", context.max_output)
+        context.guard = request.get("guard", context.guard)
+        context.reactor.after(request["lifetime"] + _LIFETIME_MARGIN, _expire)
+
+    def _kernel(self, kernel_id: int) -> Kernel:
+        if kernel_id not in self._kernels:
+            self._kernels[kernel_id] = Kernel(self._context, kernel_id)
+        return self._kernels[kernel_id]
+
+
+def _expire() -> None:
+    os._exit(0)

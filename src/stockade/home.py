@@ -1,0 +1,23 @@
+"""Where Stockade keeps its state on the host."""
+
+import functools
+import os
+
+
+def state_folder() -> str:
+    return _folders(os.environ.get("STOCKADE_HOME"))[0]
+
+
+def cache_folder() -> str:
+    return _folders(os.environ.get("STOCKADE_HOME"))[1]
+
+
+@functools.lru_cache(maxsize=16)
+def _folders(chosen: str | None) -> tuple[str, str]:
+    if chosen:
+        home = os.path.realpath(os.path.expanduser(chosen))
+        return home, os.path.join(home, "cache")
+    import platformdirs
+
+    usual = platformdirs.PlatformDirs("stockade", appauthor=False)
+    return os.path.realpath(usual.user_state_dir), os.path.realpath(usual.user_cache_dir)

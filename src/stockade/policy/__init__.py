@@ -1,0 +1,6 @@
+"""What a sandbox may have and do."""
+
+from stockade.policy.model import Policy
+from stockade.policy.mounts import Mount
+
+__all__ = ["Mount", "Policy"]

@@ -1,0 +1,88 @@
+"""Reads a policy's values as people type them. Each reader raises ValueError with what it expected."""
+
+import difflib
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?|\.\d{1,9})\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
+_LARGEST_SIZE = 1 << 50
+_LONGEST_WAIT = 10 * 365 * 86400
+_MOST_ITEMS = 1000
+
+
+def size(value: object, least: int = 1) -> int:
+    """Every unit is a power of 1,024, as in Docker."""
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        number = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+    elif type(value) is int or (isinstance(value, float) and value.is_integer()):
+        number = int(value)
+    else:
+        raise ValueError('expected a size such as "512m", "512 MB" or "1GiB"')
+    if not least <= number <= _LARGEST_SIZE:
+        bare = " (a number with no unit is bytes)" if str(value).strip().isdigit() and number < least else ""
+        raise ValueError(f"expected a size from {format_size(least)} to {format_size(_LARGEST_SIZE)}{bare}")
+    return number
+
+
+def format_size(number: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if number >= 1 << power:
+            return f"{number / (1 << power):.4g} {unit}"
+    return f"{number} B"
+
+
+def number(value: object, least: float, most: float, what: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+        raise ValueError(f"expected {what} from {least:g} to {most:,.0f}")
+    return value
+
+
+def whole_number(value: object, least: int, most: int) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"expected a whole number from {least} to {most:,}")
+    return value
+
+
+def seconds(value: object) -> float:
+    return number(value, 0.001, _LONGEST_WAIT, "a number of seconds")
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("expected true or false")
+    return value
+
+
+def items(value: object, read: Callable[[object], T]) -> tuple[T, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise ValueError(f"expected a list, such as [{value!r}]" if isinstance(value, str) else "expected a list")
+    if len(value) > _MOST_ITEMS:
+        raise ValueError(f"expected at most {_MOST_ITEMS:,} items")
+    ordered = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+    return tuple(dict.fromkeys(map(read, ordered)))
+
+
+def module_name(value: object) -> str:
+    if not isinstance(value, str) or not all(part.isidentifier() for part in value.strip().split(".")):
+        raise ValueError(f"{value!r} is not a name to import, such as `sklearn` or `matplotlib.pyplot`")
+    return value.strip()
+
+
+def workspace_folder(value: object) -> str:
+    """Relative to /workspace."""
+    if isinstance(value, str) and "\0" not in value:
+        path = posixpath.normpath(posixpath.join("/workspace", value.strip().removesuffix("/*")))
+        if path.startswith("/workspace/") and not re.search(r"[*?\\]", path):
+            return path.removeprefix("/workspace/")
+    raise ValueError(f'{value!r} is not a folder under /workspace, such as "data" or "/workspace/data/*"')
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """The nearest valid spelling, or all of them where none is near."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(str(word)[:100].lower(), choices, n=1, cutoff=0.5)
+    return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}."

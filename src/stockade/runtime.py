@@ -1,0 +1,214 @@
+"""The one thread on which all sandboxes run, and the two ways to call into it.
+
+A thread of our own, not the caller's event loop, keeps deadlines, lifetimes and clean-up going while the caller
+is busy, blocked or between loops. Callbacks travel the other way, so that the caller's code never holds it up.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class _Caller(Protocol):
+    def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]: ...
+
+
+_caller: contextvars.ContextVar[_Caller] = contextvars.ContextVar("caller")
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.loop = asyncio.new_event_loop()
+        self._locals: dict[Callable[[], Any], Any] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.at_exit: list[Callable[[], Awaitable[None]]] = []
+        threading.Thread(target=self.loop.run_forever, name="stockade", daemon=True).start()
+        atexit.register(self._shut_down)
+
+    def local(self, factory: Callable[[], T]) -> T:
+        """One instance per runtime, and so per process."""
+        if factory not in self._locals:
+            self._locals[factory] = factory()
+        return self._locals[factory]  # type: ignore[no-any-return]
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T], caller: _Caller | None = None) -> asyncio.Task[T]:
+        """Starts a task that lives until it ends, whether or not anyone waits. Call it on the runtime's thread."""
+        context = contextvars.Context()
+        if caller:
+            context.run(_caller.set, caller)
+        task = self.loop.create_task(coroutine, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # it is raised again for whoever waits, so asyncio need not log it
+
+    def _shut_down(self) -> None:
+        async def run_hooks() -> None:
+            for hook in reversed(self.at_exit):
+                await hook()
+
+        if self.pid == os.getpid():
+            with contextlib.suppress(TimeoutError, KeyboardInterrupt):
+                asyncio.run_coroutine_threadsafe(run_hooks(), self.loop).result(15)
+
+
+# A forked child keeps its parent's runtime here untouched: collecting it would disturb descriptors they share.
+_runtimes: dict[int, Runtime] = {}
+_creating = threading.RLock()
+
+
+def current() -> Runtime:
+    pid = os.getpid()
+    if pid not in _runtimes:
+        with _creating:
+            if pid not in _runtimes:
+                _runtimes[pid] = Runtime()
+    return _runtimes[pid]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_creating._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _Call:
+    """A coroutine on its way to the runtime, which any thread may cancel."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
+        self._runtime = current()
+        self._runtime.loop.call_soon_threadsafe(self._start, coroutine, caller, on_done)
+
+    def _start(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
+        self._task = self._runtime.spawn(coroutine, caller)
+        self._task.add_done_callback(on_done)
+
+    def cancel(self) -> None:
+        self._runtime.loop.call_soon_threadsafe(lambda: self._task.cancel())
+
+
+class _BlockedThread:
+    def __init__(self) -> None:
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]:
+        answer = asyncio.get_running_loop().create_future()
+        self.inbox.put((function, answer))
+        return answer
+
+
+class _OtherLoop:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]:
+        async def run() -> Any:
+            result = function()
+            return await result if inspect.isawaitable(result) else result
+
+        if self._loop.is_closed():
+            return in_thread(function)
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._loop))
+
+
+class _AnyThread:
+    def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]:
+        return in_thread(function)
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Waits for the coroutine and runs its callbacks meanwhile. Ctrl-C cancels it; a second one stops the wait."""
+    caller = _BlockedThread()
+    call = _Call(coroutine, caller, caller.inbox.put)
+    item = None
+    try:
+        while not isinstance(item := caller.inbox.get(), asyncio.Task):
+            function, answer = item
+            _settle(answer, _finished(function()), None)
+    except BaseException:
+        call.cancel()
+        while not isinstance(item, asyncio.Task):
+            item = caller.inbox.get()
+        raise
+    try:
+        return item.result()  # type: ignore[no-any-return]
+    finally:
+        # An exception's traceback holds this frame, and must not keep the sandbox alive through it.
+        del item, call
+
+
+async def run_awaiting(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The same from an event loop. Cancelling waits until the sandbox has stopped the work."""
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[asyncio.Task[T]] = loop.create_future()
+    call = _Call(coroutine, _OtherLoop(loop), lambda task: _settle(done, task, None))
+    try:
+        return (await asyncio.shield(done)).result()
+    except asyncio.CancelledError:
+        call.cancel()
+        await done
+        raise
+    finally:
+        del call
+
+
+def call_back(function: Callable[[], Any]) -> Awaitable[Any]:
+    """Runs the caller's function where the caller is: on its waiting thread, or in its event loop."""
+    return _caller.get().invoke(function)
+
+
+def detached_caller() -> _Caller:
+    """Where callbacks can run once the present call has returned."""
+    caller = _caller.get()
+    return caller if isinstance(caller, _OtherLoop) else _AnyThread()
+
+
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike an executor's, this thread cannot hold up the process's exit if the function never returns."""
+    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def run() -> None:
+        try:
+            _settle(answer, _finished(function()), None)
+        except Exception as error:
+            _settle(answer, None, error)
+        except BaseException as error:  # SystemExit would stop the runtime's loop
+            _settle(answer, None, RuntimeError(f"a callback raised {error!r}"))
+
+    threading.Thread(target=run, name="stockade-worker", daemon=True).start()
+    return answer
+
+
+def _finished(result: Any) -> Any:
+    """Lets a coroutine function serve as a callback of the blocking classes."""
+    if not inspect.iscoroutine(result):
+        return result
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, result).result()
+
+
+def _settle(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+    def settle() -> None:
+        if future.done():
+            return
+        if error:
+            future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+        else:
+            future.set_result(result)
+
+    with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody waits
+        future.get_loop().call_soon_threadsafe(settle)

@@ -1,0 +1,1 @@
+"""A sandbox's lifecycle and its verbs: run code, run a command, move files."""

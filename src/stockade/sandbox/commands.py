@@ -1,0 +1,172 @@
+"""Shell commands and programs: in the foreground, in the background, or on a terminal."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stockade import runtime, wire
+from stockade.errors import StockadeError
+from stockade.results import Execution
+from stockade.sandbox import arguments
+from stockade.sandbox.arguments import Callback, Content, PathLike
+from stockade.sandbox.run import Decoder, Run, send_content
+from stockade.sandbox.session import Session
+
+Command = str | Sequence[PathLike]
+
+_SIGKILL = 9
+_PATIENCE = 30
+
+
+class Commands:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def run(
+        self,
+        cmd: Command,
+        *,
+        cwd: PathLike | None = None,
+        stdin: Content | None = None,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+        binary: bool = False,
+    ) -> Execution:
+        """Runs a shell string with bash, or a list with no shell. With `binary`, the callbacks get bytes."""
+        order = self._session.order(_request(cmd, cwd), timeout, env, on_stdout, on_stderr, binary, stdin)
+        return await (await self._session.launch(order)).complete()
+
+    async def start(
+        self,
+        cmd: Command,
+        *,
+        cwd: PathLike | None = None,
+        terminal: bool | tuple[int, int] = False,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+        binary: bool = False,
+    ) -> "Background":
+        """Starts a command and returns at once. It has no time limit unless given one, and its stdin stays open.
+
+        `terminal` is True or (columns, rows); all of a terminal's output arrives as stdout.
+        """
+        order = self._session.order(_request(cmd, cwd), timeout, env, on_stdout, on_stderr, binary)
+        order.request["stdin"] = True
+        if terminal is not False:
+            order.request["terminal"] = (80, 24) if terminal is True else arguments.terminal_size("terminal", terminal)
+        if timeout is None:
+            order.timeout = None
+        process = Background(self._session, await self._session.launch(order))
+        await process.started()
+        return process
+
+
+class Background:
+    """A command that runs while the caller goes on."""
+
+    def __init__(self, session: Session, run: Run) -> None:
+        self._session = session
+        self._run = run
+        self._read_up_to = 0
+        self._decoder = Decoder(errors="replace")
+        self._writing = asyncio.Lock()
+        self._done = runtime.current().spawn(run.complete(), runtime.detached_caller())
+        self._done.add_done_callback(lambda _: run.progress.set())
+
+    @property
+    def pid(self) -> int | None:
+        return self._run.pid
+
+    @property
+    def running(self) -> bool:
+        return not self._run.stream.ended
+
+    async def started(self) -> None:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                while self._run.pid is None and self.running:
+                    await self._progress()
+        except TimeoutError:
+            self._run.stream.must_end_within(0)
+        except asyncio.CancelledError:
+            self._done.cancel()
+            raise
+        if self._run.pid is None:
+            await self.wait()
+
+    async def read(self, timeout: float | None = None) -> str:
+        """The stdout since the last read, once there is some. Gives "" at the end, or after `timeout` seconds."""
+        self._session.require_own_process()
+        stdout, text = self._run.stdout, ""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_optional_seconds(timeout)):
+                while not text:
+                    finished = self._done.done()
+                    text = self._decoder.decode(stdout.since(self._read_up_to), finished)
+                    self._read_up_to = stdout.size
+                    if finished:
+                        break
+                    if not text:
+                        await self._progress()
+        return text
+
+    async def write(self, data: Content) -> None:
+        """Sends to the command's stdin, waiting while the command is behind in reading it."""
+        self._session.require_own_process()
+        content = arguments.content("data", data)
+        if not self.running:
+            await self.wait()
+            raise StockadeError("The process has ended, so it cannot take input.")
+        async with self._writing:
+            await send_content(self._run.stream, "data", content)
+
+    async def close_stdin(self) -> None:
+        """Ends the input. On a terminal this types Ctrl-D."""
+        self._session.require_own_process()
+        async with self._writing:
+            self._run.stream.send(wire.EOF)
+
+    async def send_signal(self, number: int = signal.SIGTERM) -> None:
+        """Signals the command's process group."""
+        if isinstance(number, bool) or not isinstance(number, int) or not 0 < number <= 64:
+            arguments.refuse("number", "a signal, from 1 to 64", number)
+        self._control("signal", number=int(number))
+
+    async def resize(self, columns: int, rows: int) -> None:
+        """Changes the terminal's size."""
+        self._control("resize", size=arguments.terminal_size("the size", (columns, rows)))
+
+    async def kill(self) -> Execution:
+        """Kills the command and every process that it started."""
+        self._control("signal", number=_SIGKILL)
+        self._run.stream.must_end_within(_PATIENCE)
+        return await self.wait()
+
+    async def wait(self, timeout: float | None = None) -> Execution:
+        """Waits for the command to end. After `timeout` seconds it raises TimeoutError, and the command runs on."""
+        self._session.require_own_process()
+        async with asyncio.timeout(_optional_seconds(timeout)):
+            return await asyncio.shield(self._done)
+
+    def _control(self, operation: str, **details: object) -> None:
+        self._session.require_own_process()
+        self._run.stream.control(operation, **details)
+
+    async def _progress(self) -> None:
+        self._run.progress.clear()
+        await self._run.progress.wait()
+
+
+def _request(cmd: Command, cwd: PathLike | None) -> dict[str, Any]:
+    folder = None if cwd is None else arguments.path("cwd", cwd)
+    return {"op": "command", "command": arguments.command(cmd), "cwd": folder}
+
+
+def _optional_seconds(timeout: float | None) -> float | None:
+    return timeout if timeout in (None, 0) else arguments.seconds("timeout", timeout)

@@ -1,0 +1,261 @@
+"""The public classes. Each method is a method of the async core, wrapped to be called or to be awaited."""
+
+import functools
+import uuid
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from stockade import backends, runtime
+from stockade.backends.base import Backend
+from stockade.policy import Policy
+from stockade.policy.model import PolicyKeys
+from stockade.sandbox import arguments, commands, files
+from stockade.sandbox.session import SandboxInfo, SandboxStatus, Session
+
+Core = TypeVar("Core")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_DEFAULT_POLICY = Policy()
+
+
+class _Facade(Generic[Core]):
+    def __init__(self, core: Core, owner: object) -> None:
+        self._core = core
+        self._owner = owner  # keeps the sandbox from being collected while a part of it is in use
+
+
+def _blocking(
+    method: Callable[Concatenate[Core, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[_Facade[Core], P], R]:
+    @functools.wraps(method)
+    def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return runtime.run_blocking(method(self._core, *args, **kwargs))
+
+    return call
+
+
+def _awaitable(
+    method: Callable[Concatenate[Core, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, R]]:
+    @functools.wraps(method)
+    async def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await runtime.run_awaiting(method(self._core, *args, **kwargs))
+
+    return call
+
+
+class _Process(_Facade[commands.Background]):
+    @property
+    def pid(self) -> int | None:
+        """Inside the sandbox; None if the program could not be started."""
+        return self._core.pid
+
+    @property
+    def running(self) -> bool:
+        return self._core.running
+
+
+class Process(_Process):
+    """A background command or a terminal."""
+
+    read = _blocking(commands.Background.read)
+    write = _blocking(commands.Background.write)
+    close_stdin = _blocking(commands.Background.close_stdin)
+    send_signal = _blocking(commands.Background.send_signal)
+    resize = _blocking(commands.Background.resize)
+    kill = _blocking(commands.Background.kill)
+    wait = _blocking(commands.Background.wait)
+
+
+class AsyncProcess(_Process):
+    """A background command or a terminal."""
+
+    read = _awaitable(commands.Background.read)
+    write = _awaitable(commands.Background.write)
+    close_stdin = _awaitable(commands.Background.close_stdin)
+    send_signal = _awaitable(commands.Background.send_signal)
+    resize = _awaitable(commands.Background.resize)
+    kill = _awaitable(commands.Background.kill)
+    wait = _awaitable(commands.Background.wait)
+
+
+def _giving_process(
+    start: Callable[Concatenate[_Facade[Core], P], commands.Background],
+) -> Callable[Concatenate[_Facade[Core], P], Process]:
+    @functools.wraps(start)
+    def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> Process:
+        return Process(start(self, *args, **kwargs), self._owner)
+
+    return call
+
+
+def _giving_async_process(
+    start: Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, commands.Background]],
+) -> Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, AsyncProcess]]:
+    @functools.wraps(start)
+    async def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> AsyncProcess:
+        return AsyncProcess(await start(self, *args, **kwargs), self._owner)
+
+    return call
+
+
+class Commands(_Facade[commands.Commands]):
+    run = _blocking(commands.Commands.run)
+    start = _giving_process(_blocking(commands.Commands.start))
+
+
+class AsyncCommands(_Facade[commands.Commands]):
+    run = _awaitable(commands.Commands.run)
+    start = _giving_async_process(_awaitable(commands.Commands.start))
+
+
+class Files(_Facade[files.Files]):
+    write = _blocking(files.Files.write)
+    read = _blocking(files.Files.read)
+    read_text = _blocking(files.Files.read_text)
+    list = _blocking(files.Files.list)
+    stat = _blocking(files.Files.stat)
+    exists = _blocking(files.Files.exists)
+    move = _blocking(files.Files.move)
+    remove = _blocking(files.Files.remove)
+    upload = _blocking(files.Files.upload)
+    download = _blocking(files.Files.download)
+
+
+class AsyncFiles(_Facade[files.Files]):
+    write = _awaitable(files.Files.write)
+    read = _awaitable(files.Files.read)
+    read_text = _awaitable(files.Files.read_text)
+    list = _awaitable(files.Files.list)
+    stat = _awaitable(files.Files.stat)
+    exists = _awaitable(files.Files.exists)
+    move = _awaitable(files.Files.move)
+    remove = _awaitable(files.Files.remove)
+    upload = _awaitable(files.Files.upload)
+    download = _awaitable(files.Files.download)
+
+
+class _Sandbox(_Facade[Session]):
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        *,
+        backend: str | Backend = "auto",
+        env: Mapping[str, str] | None = None,
+        image: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        sandbox_id: str | None = None,
+        **overrides: Unpack[PolicyKeys],
+    ) -> None:
+        """Any policy key, such as `timeout` or `preload`, may be given here to override the policy's."""
+        chosen = backends.choose(backend)
+        if image is not None:
+            arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
+        session = Session(
+            _effective_policy(policy, overrides),
+            chosen,
+            arguments.env(env),
+            arguments.metadata(metadata),
+            str(uuid.uuid4()) if sandbox_id is None else arguments.label("sandbox_id", sandbox_id),
+        )
+        super().__init__(session, owner=None)
+        weakref.finalize(self, session.abandon).atexit = False
+        self._after_init()
+
+    def _after_init(self) -> None:
+        pass
+
+    @property
+    def sandbox_id(self) -> str:
+        return self._core.sandbox_id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._core.metadata
+
+    @property
+    def policy(self) -> Policy:
+        return self._core.policy
+
+    @property
+    def status(self) -> SandboxStatus:
+        return self._core.status
+
+    def info(self) -> SandboxInfo:
+        """The sandbox's state, its policy, and what holds each of its limits."""
+        return self._core.info()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.sandbox_id!r} {self.status}>"
+
+
+class Sandbox(_Sandbox):
+    """A disposable place to run code. It is running when the constructor returns."""
+
+    run_code = run_python = _blocking(Session.run_code)
+    run_script = _blocking(Session.run_script)
+    set_lifetime = _blocking(Session.set_lifetime)
+    restart = _blocking(Session.restart)
+    close = _blocking(Session.close)
+
+    @property
+    def commands(self) -> Commands:
+        return Commands(commands.Commands(self._core), self)
+
+    @property
+    def files(self) -> Files:
+        return Files(files.Files(self._core), self)
+
+    def _after_init(self) -> None:
+        try:
+            runtime.run_blocking(self._core.start())
+        except BaseException:
+            self._core.abandon()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSandbox(_Sandbox):
+    """`Sandbox` for asyncio. It starts at `async with`, or at its first call."""
+
+    start = _awaitable(Session.start)
+    run_code = run_python = _awaitable(Session.run_code)
+    run_script = _awaitable(Session.run_script)
+    set_lifetime = _awaitable(Session.set_lifetime)
+    restart = _awaitable(Session.restart)
+    close = _awaitable(Session.close)
+
+    @property
+    def commands(self) -> AsyncCommands:
+        return AsyncCommands(commands.Commands(self._core), self)
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(files.Files(self._core), self)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            self._core.abandon()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _effective_policy(policy: Policy | None, overrides: PolicyKeys) -> Policy:
+    if policy is None:
+        policy = _DEFAULT_POLICY
+    if not isinstance(policy, Policy):
+        arguments.refuse("policy", "a Policy", policy)
+    given: Any = {key: value for key, value in overrides.items() if value is not None}
+    return policy.replace(**given) if given else policy

@@ -1,0 +1,155 @@
+"""Starts guests, and keeps a few ready for any backend. A guest is handed out once and never comes back."""
+
+import asyncio
+import contextlib
+from collections import deque
+from typing import Any
+
+from stockade import runtime
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.channel import messages
+from stockade.channel.connection import Channel
+from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
+
+_MOST_SPECS = 4
+_IDLE_SECONDS = 300
+# With a spare still in hand, the next one can wait until the caller's first cell has had the processor.
+_REFILL_DELAY = 0.02
+
+Key = tuple[Backend, Spec]
+
+
+class Guest:
+    """A running instance and its channel. Closing the channel, for any reason, destroys the instance."""
+
+    def __init__(self, instance: Instance, channel: Channel) -> None:
+        self.instance = instance
+        self.channel = channel
+        self.destroyed: asyncio.Future[SandboxClosed] = asyncio.get_running_loop().create_future()
+        channel.on_close = self._on_close
+
+    async def destroy(self, reason: CloseReason = CloseReason.CLOSED) -> None:
+        self.channel.close(reason)
+        await asyncio.shield(self.destroyed)
+
+    def _on_close(self, closed: SandboxClosed) -> SandboxClosed:
+        if closed.reason == CloseReason.CRASHED and not closed.detail and self.instance.memory_kills():
+            closed = SandboxClosed(CloseReason.MEMORY)
+        task = runtime.current().spawn(self.instance.destroy())
+        task.add_done_callback(lambda _: self.destroyed.set_result(closed))
+        return closed
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._spares: dict[Key, deque[asyncio.Task[Guest]]] = {}
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._starting: set[asyncio.Task[Guest]] = set()
+        self._live: set[Guest] = set()
+        self._backends: set[Backend] = set()
+        self._closing = False
+        runtime.current().at_exit.append(self._shut_down)
+
+    async def take(self, backend: Backend, spec: Spec) -> Guest:
+        key = backend, spec
+        guest = await self._take_spare(key) or await self._claim(self._launch(key))
+        # A mount is checked and attached as its sandbox starts, so it cannot be prepared ahead.
+        if backend.spares and not spec.mounts:
+            self._schedule_refill(key)
+        return guest
+
+    async def settle(self) -> None:
+        """Waits until no guest is being started or destroyed."""
+        for key in list(self._spares):
+            self._refill(key)
+        closing: list[asyncio.Future[Any]] = [guest.destroyed for guest in self._live if guest.channel.closed]
+        if self._starting or closing:
+            await asyncio.wait([*self._starting, *closing])
+
+    async def _take_spare(self, key: Key) -> Guest | None:
+        spares = self._spares.get(key)
+        if not spares:
+            return None
+        spare = spares.popleft()
+        if not (spares and spares[0].done()):
+            self._refill(key)
+        with contextlib.suppress(StockadeError):
+            guest = await self._claim(spare)
+            return None if guest.channel.closed else guest
+        return None
+
+    async def _claim(self, launch: asyncio.Task[Guest]) -> Guest:
+        try:
+            return await asyncio.shield(launch)
+        except asyncio.CancelledError:
+            launch.add_done_callback(_discard)
+            raise
+
+    def _launch(self, key: Key) -> asyncio.Task[Guest]:
+        self._backends.add(key[0])
+        task = runtime.current().spawn(self._start(*key))
+        self._starting.add(task)
+        task.add_done_callback(self._starting.discard)
+        return task
+
+    async def _start(self, backend: Backend, spec: Spec) -> Guest:
+        instance = await backend.start(spec)
+        try:
+            guest = Guest(instance, await Channel.over(instance.stream))
+        except BaseException:
+            await instance.destroy()
+            raise
+        self._live.add(guest)
+        guest.destroyed.add_done_callback(lambda _: self._live.discard(guest))
+        if guest.channel.closed:  # before we could ask to be told
+            guest.channel.on_close(guest.channel.closed)
+        try:
+            await guest.channel.greeting.reply(messages.Done)
+        except SandboxClosed as closed:
+            await asyncio.shield(guest.destroyed)
+            cause = closed.detail or closed.reason
+            raise BackendUnavailable(f"The sandbox died as it started ({cause}). Run `stockade doctor`.") from closed
+        return guest
+
+    def _schedule_refill(self, key: Key) -> None:
+        self._spares[key] = self._spares.pop(key, deque())
+        if len(self._spares) > _MOST_SPECS:
+            self._drop(next(iter(self._spares)))
+
+        def refill_then_idle() -> None:
+            self._refill(key)
+            self._timers[key] = loop.call_later(_IDLE_SECONDS, self._drop, key)
+
+        loop = asyncio.get_running_loop()
+        if key in self._timers:
+            self._timers[key].cancel()
+        self._timers[key] = loop.call_later(_REFILL_DELAY, refill_then_idle)
+
+    def _refill(self, key: Key) -> None:
+        spares = self._spares.get(key)
+        while spares is not None and len(spares) < key[0].spares and not self._closing:
+            spares.append(self._launch(key))
+
+    def _drop(self, key: Key) -> None:
+        self._timers.pop(key).cancel()
+        for spare in self._spares.pop(key):
+            spare.add_done_callback(_discard)
+
+    async def _shut_down(self) -> None:
+        self._closing = True
+        for task in self._starting:
+            task.cancel()
+        if self._starting:
+            await asyncio.wait(self._starting)
+        await asyncio.gather(*(guest.destroy() for guest in list(self._live)))
+        for backend in self._backends:
+            await backend.shut_down()
+
+
+def _has_failed(launch: asyncio.Task[Guest]) -> bool:
+    return launch.cancelled() or launch.exception() is not None
+
+
+def _discard(launch: asyncio.Task[Guest]) -> None:
+    if not _has_failed(launch):
+        launch.result().channel.close(CloseReason.CLOSED)

@@ -1,0 +1,170 @@
+"""One execution under way: feeds it, gathers its output, and turns its ending into an `Execution`."""
+
+import asyncio
+import codecs
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from stockade import runtime, wire
+from stockade.channel import messages
+from stockade.channel.stream import Stream
+from stockade.errors import CloseReason, SandboxClosed, StockadeError
+from stockade.policy import Policy
+from stockade.results import ChangedFile, Execution
+from stockade.sandbox import arguments, endings, output
+from stockade.sandbox.pool import Guest
+
+# How long after its own deadline a guest has to report, before the host destroys it.
+_BACKSTOP = wire.GRACE + 4
+
+Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass
+class Order:
+    """What to run. `request` goes to the guest; the rest stays here."""
+
+    request: dict[str, Any]
+    timeout: float | None
+    on_stdout: arguments.Callback | None = None
+    on_stderr: arguments.Callback | None = None
+    binary: bool = False
+    stdin: memoryview | IO[bytes] | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+class Run:
+    def __init__(self, guest: Guest, policy: Policy, order: Order, execution_id: str) -> None:
+        self._guest = guest
+        self._policy = policy
+        self._order = order
+        self._id = execution_id
+        self._is_cell = order.request["op"] == "cell"
+        self.stdout, self.stderr = output.Text(policy.max_output), output.Text(policy.max_output)
+        self._displays = output.Displays(policy.max_output)
+        self.pid: int | None = None
+        self.progress = asyncio.Event()
+        self._began = asyncio.get_running_loop().time()
+        guest.instance.expect_work()
+        self._kills_before = guest.instance.memory_kills()
+        request = {**order.request, "timeout": order.timeout, "env": order.env}
+        self.stream = guest.channel.open(request, patient=True)
+        self.stream.listener = self._on_frame
+        if not (order.on_stdout or order.on_stderr):
+            self.stream.sink = self._keep
+        if order.timeout is not None:
+            self.stream.must_end_within(order.timeout + _BACKSTOP)
+
+    async def complete(self) -> Execution:
+        """If this is cancelled, or a callback or the input fails, the execution is stopped first."""
+        stdin = self._order.stdin
+        feeding = None if stdin is None else asyncio.create_task(self._feed(stdin))
+        try:
+            if self._order.on_stdout or self._order.on_stderr:
+                await self._relay_output()
+            ending = await self._ending()
+            if feeding and feeding.done():
+                feeding.result()
+        except BaseException:
+            self.stream.cancel()
+            with contextlib.suppress(StockadeError):
+                await self.stream.reply(messages.Done)
+            raise
+        finally:
+            if feeding:
+                feeding.cancel()
+            self.progress.set()
+        return self._execution(ending)
+
+    async def _ending(self) -> messages.Ending:
+        try:
+            return await self.stream.reply(
+                messages.Ending, self._order.request.get("cwd") or self._order.request.get("path")
+            )
+        except SandboxClosed as closed:
+            elapsed, timeout = asyncio.get_running_loop().time() - self._began, self._order.timeout
+            if closed.reason != CloseReason.UNRESPONSIVE or timeout is None or elapsed < timeout:
+                raise
+            # The backstop fired. That is still this execution's timeout, and its output is still worth having.
+            return messages.Ending(elapsed, "timeout", [], changes_cut=True, status=-9, state_kept=False)
+
+    async def _feed(self, stdin: memoryview | IO[bytes]) -> None:
+        try:
+            await send_content(self.stream, "stdin", stdin)
+        except Exception:
+            self.stream.cancel()
+            raise
+        self.stream.send(wire.EOF)
+
+    async def _relay_output(self) -> None:
+        """The guest gets credit only as callbacks return, so a slow one slows the writer."""
+        callbacks = {wire.DATA: self._order.on_stdout, wire.STDERR: self._order.on_stderr}
+        decoders = {kind: Decoder(errors="replace") for kind in callbacks}
+
+        async def relay(kind: int, data: bytes, final: bool = False) -> None:
+            if callback := callbacks[kind]:
+                piece = data if self._order.binary else decoders[kind].decode(data, final)
+                if piece:
+                    await runtime.call_back(functools.partial(callback, piece))
+
+        while received := await self.stream.receive():
+            self._keep(*received)
+            await relay(*received)
+        for kind in callbacks:
+            await relay(kind, b"", final=True)
+
+    def _keep(self, kind: int, data: bytes) -> None:
+        (self.stdout if kind == wire.DATA else self.stderr).add(data)
+        self.progress.set()
+
+    def _on_frame(self, kind: int, payload: bytes) -> None:
+        if kind == wire.PART:
+            self._displays.add_part(payload)
+        elif kind == wire.SHOWN:
+            self._displays.finish_result(is_last_expression=bool(payload))
+        else:
+            self.pid = messages.parse(payload, messages.Started).pid
+            self.progress.set()
+
+    def _execution(self, ending: messages.Ending) -> Execution:
+        policy, status = self._policy, ending.status
+        killed_for_memory = status in endings.KILLED and self._guest.instance.memory_kills() > self._kills_before
+        outcome, error = endings.judge(
+            ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
+        )
+        stdout, stderr = output.render_both(self.stdout, self.stderr, policy.max_output)
+        text_was_cut = self.stdout.size + self.stderr.size > policy.max_output
+        return Execution(
+            id=self._id,
+            outcome=outcome,
+            exit_code=None if self._is_cell or status is None else status if status >= 0 else 128 - status,
+            stdout=stdout,
+            stderr=stderr,
+            results=self._displays.results,
+            error=error,
+            state_kept=ending.state_kept,
+            truncated=text_was_cut or ending.truncated or self._displays.truncated,
+            duration=ending.duration,
+            cpu_time=ending.cpu_time,
+            peak_memory=ending.peak_memory,
+            changed_files=[ChangedFile(*change) for change in ending.changes],
+            changed_files_truncated=ending.changes_cut,
+        )
+
+
+async def send_content(stream: Stream, name: str, content: memoryview | IO[bytes]) -> int:
+    """Sends bytes or a file, a piece at a time, and returns how much."""
+    if isinstance(content, memoryview):
+        await stream.write(content)
+        return len(content)
+    # read1 gives what a pipe has now, where read would wait for a full piece.
+    read = functools.partial(getattr(content, "read1", content.read), wire.CHUNK)
+    size = 0
+    while not stream.ended and (piece := await runtime.in_thread(read)):
+        if not isinstance(piece, bytes | bytearray):
+            arguments.refuse(name, 'a file opened in binary mode ("rb")', content)
+        await stream.write(memoryview(piece))
+        size += len(piece)
+    return size
