@@ -99,7 +99,8 @@ class Kernel:
     def _exited(self, ending: Exit, problem: str) -> None:
         self.process = None
         if self._waiting_for_start:
-            self._waiting_for_start.fail(OSError(errno.EIO, problem or f"the kernel ended with {ending.status}"))
+            last_words = self._outlets[1].backlog.decode(errors="replace").strip().rpartition("\n")[2]
+            self._waiting_for_start.fail(OSError(errno.EIO, problem or f"exit {ending.status}: {last_words}"))
             self._waiting_for_start = None
         if self._cell is None:
             self._died_unnoticed |= self._used

@@ -27,16 +27,16 @@ class Outlet:
         self._descriptor = descriptor
         self._kind = kind
         self._stream: Stream | None = None
-        self._backlog = b""
+        self.backlog = b""
         self.on_eof: Callable[[], object] | None = None
         os.set_blocking(descriptor, False)
         self.resume()
 
     def attach(self, stream: Stream) -> None:
         self._stream = stream
-        if self._backlog:
-            stream.send(self._kind, self._backlog)
-            self._backlog = b""
+        if self.backlog:
+            stream.send(self._kind, self.backlog)
+            self.backlog = b""
 
     def detach(self) -> None:
         """Sends what has been written so far, then lets go of the stream."""
@@ -72,7 +72,7 @@ class Outlet:
             if self.on_eof:
                 self.on_eof()
         elif self._stream is None:
-            self._backlog = (self._backlog + data)[-_BACKLOG:]
+            self.backlog = (self.backlog + data)[-_BACKLOG:]
         else:
             self._stream.send(self._kind, data)
             if self._stream.credit <= 0:

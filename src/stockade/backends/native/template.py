@@ -11,7 +11,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import stockade
 from stockade import wire
 from stockade.backends.native import cgroups, host, seccomp, view, waiting
 from stockade.backends.native.jail.forking import in_memory
@@ -170,4 +169,4 @@ class Template:
 
 @functools.cache
 def _bundle() -> bytes:
-    return bundle.pack(stockade.__path__[0], ["stockade.wire", "stockade.guest", _JAIL])
+    return bundle.pack(os.path.dirname(wire.__file__), ["stockade.wire", "stockade.guest", _JAIL])

@@ -104,6 +104,7 @@ def environment(cpus: float) -> dict[str, str]:
         "TERM": "dumb",
         "PAGER": "cat",
         "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
         "MPLBACKEND": "Agg",
         "JE_ARROW_MALLOC_CONF": "background_thread:false",
         **dict.fromkeys(_THREAD_POOLS, str(math.ceil(cpus))),

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from stockade import wire
-from stockade.guest import linux_unsafe, tags
+from stockade.guest import descriptors, linux_unsafe, tags
 from stockade.guest.python import warmup
 from stockade.guest.python.kernel import Kernel
 from stockade.guest.python.reporter import Reporter
@@ -28,6 +28,7 @@ class PreloadError(Exception):
 class LoadedInterpreter:
     def __init__(self, preload: Sequence[str]) -> None:
         os.environ["MPLBACKEND"] = INLINE_FIGURES
+        _open_standard_streams()
         self._reporter = Reporter()
         shell = create_shell(self._reporter)
         atexit.unregister(shell.atexit_operations)
@@ -37,10 +38,6 @@ class LoadedInterpreter:
             _preload(name)
         warmup.warm_up(self._kernel)
         _require_one_thread("the preloaded modules")
-        # One write per line instead of one per piece of a print(); the end of a cell flushes the rest.
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-        linux_unsafe.buffer_c_stdout_by_line()
         self._environment = dict(os.environ)
         signal.signal(signal.SIGINT, self._reporter.on_sigint)
         # Without this, the first collection in each fork would copy every page that holds an object.
@@ -76,6 +73,24 @@ class LoadedInterpreter:
             sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
         if self._preloaded and setup["cpus"] > 1:
             _size_thread_pools(math.ceil(setup["cpus"]))
+
+
+def _open_standard_streams() -> None:
+    """A stream remembers whether it can seek, so each is made over a pipe, which is what the forks will have."""
+    pipe = os.pipe()
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        original = os.dup(number)
+        os.dup2(pipe[bool(number)], number)
+        errors = "backslashreplace" if name == "stderr" else "surrogateescape"
+        # Buffered by line, so that output streams and a killed process loses little.
+        stream = open(number, "w" if number else "r", 1, "utf-8", errors, "\n", closefd=False)  # noqa: SIM115
+        stream.buffer.raw.name = f"<{name}>"  # type: ignore[attr-defined]
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+        os.dup2(original, number)
+        os.close(original)
+    descriptors.close_all(pipe)
+    linux_unsafe.buffer_c_stdout_by_line()
 
 
 def _preload(name: str) -> None:

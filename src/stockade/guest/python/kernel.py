@@ -12,7 +12,6 @@ from collections.abc import Coroutine, Iterator
 from types import CodeType
 from typing import Any
 
-from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
 from stockade.guest import linux_unsafe
@@ -132,10 +131,7 @@ class Kernel:
         return word not in self._shell.user_ns and self._shell.find_line_magic(word) is not None
 
     def _execute(self, code: CodeType) -> object:
-        try:
-            result = eval(code, self._shell.user_global_ns, self._shell.user_ns)
-        except UsageError as error:
-            raise error.with_traceback(None) from None
+        result = eval(code, self._shell.user_global_ns, self._shell.user_ns)
         return self._await(result) if code.co_flags & inspect.CO_COROUTINE else result
 
     def _await(self, coroutine: Coroutine[Any, Any, object]) -> object:

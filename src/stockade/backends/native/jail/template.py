@@ -160,7 +160,8 @@ def _reopen(files: dict[int, tuple[str, int]]) -> None:
     for descriptor, (path, offset) in files.items():
         fresh = os.open(path if os.path.isfile(path) else os.devnull, os.O_RDONLY | os.O_NONBLOCK)
         os.lseek(fresh, offset, os.SEEK_SET)
-        os.dup2(fresh, descriptor, inheritable=False)
+        if fresh != descriptor:  # equal if the library itself closed it at the fork
+            os.dup2(fresh, descriptor, inheritable=False)
         os.close(fresh)
 
 
