@@ -23,7 +23,7 @@ from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback, Content, PathLike
 from stockade.sandbox.pool import Guest, Pool
 from stockade.sandbox.remote_files import RemoteFiles
-from stockade.sandbox.repairs import repair_cell
+from stockade.repairs import repair_cell
 from stockade.sandbox.run import Order, Run
 
 _KERNEL = 0
