@@ -5,6 +5,7 @@ StockadeError
 ├── PolicyError (also ValueError)
 ├── PolicyViolation
 ├── ApprovalDenied
+├── AuditError
 ├── BackendUnavailable
 ├── SandboxClosed
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
@@ -38,6 +39,10 @@ class PolicyViolation(StockadeError):
 
 class ApprovalDenied(StockadeError):
     """The action needed an approval and did not get one, so it did not run."""
+
+
+class AuditError(StockadeError):
+    """The audit log cannot be written or read. An action that cannot be recorded does not run."""
 
 
 class BackendUnavailable(StockadeError):

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from stockade.findings import Denial, Finding
+
 _SUMMARY_LENGTH = 8000
 _FILES_IN_SUMMARY = 20
+_DENIALS_IN_SUMMARY = 3
 
 
 class Outcome(enum.StrEnum):
@@ -117,6 +120,8 @@ class Execution:
     peak_memory: int
     changed_files: list[ChangedFile]
     changed_files_truncated: bool
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    denials: list[Denial] = dataclasses.field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -141,6 +146,7 @@ class Execution:
             parts.append("[stderr]\n" + _shortened(self.stderr.rstrip(), _SUMMARY_LENGTH // 4))
         if self.error and not (self.error.traceback and self.error.traceback.rstrip() in self.stderr):
             parts.append(f"[{self.outcome}] {_shortened(str(self.error), _SUMMARY_LENGTH // 4)}")
+        parts += [f"[refused] {_shortened(each.message, 500)}" for each in self.denials[:_DENIALS_IN_SUMMARY]]
         if not self.state_kept:
             parts.append("[The kernel restarted: variables and imports are gone, files are kept.]")
         if self.changed_files:

@@ -1,16 +1,19 @@
 """The policy: frozen, and validated as it is made."""
 
 import dataclasses
+import functools
+import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from stockade.errors import PolicyError
-from stockade.policy import values
+from stockade.policy import domains, loading, profiles, values
 from stockade.policy.mounts import Mount
 
 Size = int | str
+Review = Literal["auto", "log", "ask", "block", "always"]
 _MOST_MOUNTS = 64
 
 
@@ -28,6 +31,14 @@ class PolicyKeys(TypedDict, total=False):
     mounts: Sequence[Mount] | None
     paths: Sequence[str] | None
     preload: Sequence[str] | None
+    packages: Sequence[str] | None
+    modules: Sequence[str] | None
+    commands: Sequence[str] | None
+    allowed_domains: Sequence[str] | None
+    max_connections: int
+    max_transfer: Size
+    review: Review
+    approval_timeout: float
 
 
 def _mounts(value: object) -> tuple[Mount, ...]:
@@ -59,6 +70,14 @@ _KEYS: dict[str, tuple[object, Callable[[Any], object]]] = {
     "mounts": ((), _mounts),
     "paths": (None, lambda value: values.items(value, values.workspace_folder)),
     "preload": ((), lambda value: values.items(value, values.module_name)),
+    "packages": (None, lambda value: values.items(value, values.requirement)),
+    "modules": (None, lambda value: values.items(value, values.module_name)),
+    "commands": (None, lambda value: values.items(value, values.program_name)),
+    "allowed_domains": ((), lambda value: values.items(value, domains.read_entry)),
+    "max_connections": (10_000, lambda value: values.whole_number(value, 1, 10**9)),
+    "max_transfer": (1 << 30, values.size),
+    "review": ("auto", lambda value: values.choice(value, get_args(Review))),
+    "approval_timeout": (300, values.seconds),
 }
 
 
@@ -79,25 +98,54 @@ class Policy:
     mounts: tuple[Mount, ...]
     paths: tuple[str, ...] | None
     preload: tuple[str, ...]
+    packages: tuple[str, ...] | None
+    modules: tuple[str, ...] | None
+    commands: tuple[str, ...] | None
+    allowed_domains: tuple[str, ...]
+    max_connections: int
+    max_transfer: int
+    review: Review
+    approval_timeout: float
+    profile: str | None = dataclasses.field(compare=False)  # the built-in profile that it started from
     _given: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
 
     def __init__(self, **keys: Unpack[PolicyKeys]) -> None:
-        given = {key: _read(key, value) for key, value in keys.items() if _known(key) and value is not None}
+        given = {key: _read(key, value) for key, value in keys.items() if value is not None or key not in _KEYS}
         settled: dict[str, Any] = {key: default for key, (default, _) in _KEYS.items()} | given
         settled["max_file_size"] = settled["max_file_size"] or settled["disk"]
         settled["lifetime"] = settled["lifetime"] or min(3600, settled["max_lifetime"])
-        self.__dict__.update(settled, _given=given)
+        self.__dict__.update(settled, _given=given, profile=None)
         self._check_keys_agree()
+
+    @classmethod
+    def load(cls, name_or_path: str | os.PathLike[str]) -> "Policy":
+        """A path, or a string that ends in .toml, is a file. Any other string names a built-in profile."""
+        if not isinstance(name_or_path, str | os.PathLike):
+            raise PolicyError(f"name_or_path must be a profile's name or a path, not {reprlib.repr(name_or_path)}.")
+        keys, profile = loading.read_keys(name_or_path, functools.partial(_read, also_valid=["extends"]))
+        try:
+            return cls(**keys)._from_profile(profile)
+        except PolicyError as error:
+            raise PolicyError(f"{os.fspath(name_or_path)}: {error}") from None
 
     def replace(self, **keys: Unpack[PolicyKeys]) -> "Policy":
         """A copy with these keys changed. A `max_file_size` that was never set still follows `disk`."""
-        return Policy(**{**self._given, **keys})
+        return Policy(**{**self._given, **keys})._from_profile(self.profile)
 
     def to_dict(self) -> dict[str, Any]:
         """Every key's value, fit for JSON."""
         keys = {key: getattr(self, key) for key in _KEYS}
         keys["mounts"] = [dataclasses.asdict(mount) for mount in self.mounts]
         return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
+
+    def require_tools(self) -> None:
+        """Raises PolicyError, with the install command, if the host lacks a tool of the policy's profile."""
+        if self.profile and self.packages is None:
+            profiles.require_tools(self.profile, {*(self.modules or ()), *(self.commands or ()), *self.preload})
+
+    def _from_profile(self, profile: str | None) -> "Policy":
+        self.__dict__["profile"] = profile
+        return self
 
     def _check_keys_agree(self) -> None:
         if self.lifetime > self.max_lifetime:
@@ -108,14 +156,11 @@ class Policy:
             raise PolicyError("paths: a mount over all of /workspace would undo it. Mount each folder instead.")
 
 
-def _known(key: str) -> bool:
+def _read(key: str, value: object, also_valid: Sequence[str] = ()) -> object:
     if key not in _KEYS:
-        raise PolicyError(f"{reprlib.repr(key)} is not a policy key. {values.suggestion(key, _KEYS)}")
-    return True
-
-
-def _read(key: str, value: object) -> object:
+        raise PolicyError(f"{key[:100]!r} is not a policy key. {values.suggestion(key, [*_KEYS, *also_valid])}")
     try:
         return _KEYS[key][1](value)
     except ValueError as error:
-        raise PolicyError(f"{key}: cannot use {reprlib.repr(value)}: {str(error).rstrip('.')[:500]}.") from None
+        reason = str(error)[:500]
+        raise PolicyError(f"{key}: cannot use {reprlib.repr(value)}: {reason}{'.' * (reason[-1] not in '.?')}") from None

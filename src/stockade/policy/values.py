@@ -9,6 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?|\.\d{1,9})\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
+_REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.-]*(\[[\w., -]+\])?( *,? *(===?|[~!<>]=|[<>]) *[\w.*+!]+)*", re.ASCII)
 _LARGEST_SIZE = 1 << 50
 _LONGEST_WAIT = 10 * 365 * 86400
 _MOST_ITEMS = 1000
@@ -86,3 +87,23 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(str(word)[:100].lower(), choices, n=1, cutoff=0.5)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def program_name(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.+\[/-]+", value.strip()):
+        raise ValueError(f"{value!r} is not a program's name, such as `pytest`; leave out any arguments")
+    return value.strip()
+
+
+def requirement(value: object) -> str:
+    """No option, path or URL can get through to the installer."""
+    text = value.strip() if isinstance(value, str) else ""
+    if len(text) > 200 or not _REQUIREMENT.fullmatch(text) or text.endswith((".whl", ".zip", ".tar.gz")):
+        raise ValueError(f"{value!r} is not a package and version, such as `polars` or `polars>=1.2`")
+    return text
+
+
+def choice(value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"it is not a choice. {suggestion(value, choices)}")
+    return value

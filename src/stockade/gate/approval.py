@@ -1,0 +1,82 @@
+"""Asks a person, or whatever stands for one. Anything but a clear yes is a no."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stockade import runtime
+from stockade.errors import InvalidArgument
+from stockade.findings import Finding
+
+POLICY = "policy"  # who decided, where no person did
+_UNNAMED = "approver"
+
+Kind = Literal["code", "command", "file", "tool"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApprovalRequest:
+    id: str
+    kind: Kind
+    code: str  # the code or command; for a file call, a line that describes it
+    findings: list[Finding]
+    sandbox_id: str
+    metadata: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """With scope "sandbox", a yes also covers later findings of the same rules, in this sandbox only."""
+
+    allow: bool
+    by: str | None = None
+    reason: str | None = None
+    scope: Literal["once", "sandbox"] = "once"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.allow, bool):
+            raise InvalidArgument(f"allow must be True or False, not {self.allow!r}.")
+        if self.scope not in ("once", "sandbox"):
+            raise InvalidArgument(f'scope must be "once" or "sandbox", not {self.scope!r}.')
+        if not (self.by is None or (isinstance(self.by, str) and 0 < len(self.by) <= 200 and self.by.isprintable())):
+            raise InvalidArgument(f"by must be a name of at most 200 printable characters, not {self.by!r}.")
+        if not isinstance(self.reason, str | None):
+            raise InvalidArgument(f"reason must be a string, not {self.reason!r}.")
+
+
+Approver = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
+
+
+async def ask(approver: Approver | None, request: ApprovalRequest, patience: float) -> Decision:
+    if approver is None:
+        return Decision(False, POLICY, 'there is no approver to ask; pass `approver`, or set review="log"')
+    try:
+        async with asyncio.timeout(patience) as deadline:
+            answer = await _answer(approver, request)
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return Decision(False, POLICY, "the approver was cancelled")
+    except Exception as error:
+        if deadline.expired():
+            return Decision(False, POLICY, f"nobody answered within `approval_timeout` ({patience:g} s)")
+        return Decision(False, POLICY, f"the approver raised {type(error).__name__}: {str(error)[:500]}")
+    if isinstance(answer, bool):
+        return Decision(answer, _UNNAMED)
+    if isinstance(answer, Decision):
+        return Decision(answer.allow, answer.by or _UNNAMED, answer.reason and answer.reason[:2000], answer.scope)
+    return Decision(False, POLICY, f"the approver gave a {type(answer).__name__}, not a bool or a Decision")
+
+
+async def _answer(approver: Approver, request: ApprovalRequest) -> object:
+    # On a thread of its own, so that one that blocks can neither stall the caller's loop nor outlast the deadline.
+    (answer,) = await runtime.in_thread(lambda: (approver(request),))
+    if not inspect.isawaitable(answer):
+        return answer
+
+    async def wait() -> object:
+        return await answer
+
+    return await runtime.detached_caller().invoke(wait)

@@ -1,0 +1,187 @@
+"""Reads, verifies and prunes the audit log."""
+
+import contextlib
+import getpass
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from stockade.errors import AuditError, InvalidArgument
+from stockade.gate.audit import store
+from stockade.gate.audit.trail import new_id
+
+_PATIENCE = 30
+# Pruning lets go of the write lock this often, so that sandboxes can go on.
+_PRUNED_AT_ONCE = 20_000
+_COLUMNS = "seq, time, kind, id, sandbox, sandbox_id, decided_by, body, hash"
+
+
+@dataclass(frozen=True)
+class AuditRecord:
+    seq: int
+    time: str
+    kind: str
+    id: str
+    sandbox: str
+    sandbox_id: str
+    decided_by: str
+    body: dict[str, Any]
+    hash: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True)
+class Verification:
+    records: int  # how many were found whole
+    head: str  # the hash of the last of those
+    problem: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class AuditLog:
+    """The log under STOCKADE_HOME, or the one at `path`."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = store.default_path() if path is None else os.fspath(path)
+
+    def records(
+        self,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        sandbox: str | None = None,
+        by: str | None = None,
+        kinds: Sequence[str] = (),
+        metadata: Mapping[str, str] | None = None,
+        id: str | None = None,
+        newest_first: bool = False,
+    ) -> Iterator[AuditRecord]:
+        """The records that pass every filter given. `id` may be the start of one; a naive time is local time.
+
+        `by` gives all the records of the actions that this person decided, and `metadata` all those of the
+        sandboxes that have these values.
+        """
+        filters: list[tuple[str, Sequence[object]]] = [("1", ())]
+        if since is not None:
+            filters.append(("time >= ?", [_timestamp("since", since)]))
+        if until is not None:
+            filters.append(("time < ?", [_timestamp("until", until)]))
+        if sandbox is not None:
+            filters.append(("? IN (sandbox_id, sandbox)", [sandbox]))
+        if by is not None:
+            filters.append(("id IN (SELECT id FROM records WHERE decided_by = ?)", [by]))
+        if kinds:
+            filters.append((f"kind IN ({', '.join('?' * len(kinds))})", kinds))
+        if id is not None:
+            filters.append(("substr(id, 1, length(?)) = ?", [id, id]))
+        for pair in (metadata or {}).items():
+            having = "SELECT sandbox FROM records, json_each(body, '$.metadata') AS each"
+            filters.append((f"sandbox IN ({having} WHERE each.key = ? AND CAST(each.value AS TEXT) = ?)", pair))
+        query = f"SELECT {_COLUMNS} FROM records WHERE {' AND '.join(clause for clause, _ in filters)} ORDER BY seq"
+        with self._open() as database:
+            for row in database.execute(query + " DESC" * newest_first, [v for _, given in filters for v in given]):
+                yield _record(row)
+
+    def verify(self, head: str | None = None) -> Verification:
+        """Checks the whole chain. Only a `head` saved elsewhere can show a cut tail or a rewritten chain."""
+        with self._open() as database:
+            database.execute("BEGIN")  # one snapshot, whatever is written or pruned meanwhile
+            return _verify(database, head and head.strip().lower())
+
+    def prune(self, before: datetime) -> int:
+        """Removes the records from before that time, and returns how many. A checkpoint takes their place."""
+        limit = _timestamp("before", before)
+        if not (verification := self.verify()):
+            raise AuditError(f"Nothing was pruned, since that would hide this: {verification.problem}")
+        with self._open() as database:
+            database.execute("PRAGMA secure_delete = ON")
+            first, last = database.execute("SELECT min(seq), max(seq) FROM records").fetchone()
+            kept = database.execute("SELECT min(seq) FROM records WHERE time >= ?", [limit]).fetchone()[0]
+            through = (kept - 1 if kept else last) or 0
+            removed = 0
+            for start in range(first or 1, through + 1, _PRUNED_AT_ONCE):
+                removed += _prune_through(database, min(through, start + _PRUNED_AT_ONCE - 1), limit)
+                time.sleep(0.01)
+            database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        return removed
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with contextlib.closing(store.connect(self.path, create=False, patience=_PATIENCE)) as database:
+                yield database
+        except (sqlite3.Error, UnicodeError) as error:
+            raise AuditError(f"Cannot read the audit log {self.path}: {error}.") from error
+
+
+def _verify(database: sqlite3.Connection, saved_head: str | None) -> Verification:
+    try:
+        last, previous = _start_of_chain(database)
+    except (ValueError, KeyError, TypeError):
+        return Verification(0, store.GENESIS, "The latest checkpoint was edited.")
+    pruned, count, found_head = last, 0, saved_head in (None, previous)
+    for seq, when, *columns, stored in database.execute(f"SELECT {_COLUMNS} FROM records ORDER BY seq"):
+        if seq != last + 1:
+            return Verification(count, previous, f"Record {last + 1} was removed or moved: the next is {seq}.")
+        is_text = all(isinstance(each, str) for each in (when, *columns))
+        if not is_text or stored != store.chain_hash(previous, seq, when, store.Entry(*columns)):
+            return Verification(count, previous, f"Record {seq} was edited or moved: its hash does not match.")
+        last, previous, count = seq, stored, count + 1
+        found_head |= stored == saved_head
+    if not found_head:
+        pruning = f", or it was among the {pruned} records that were pruned" if pruned else ""
+        return Verification(count, previous, f"The saved head is not in the chain: it was cut or rewritten{pruning}.")
+    return Verification(count, previous)
+
+
+def _start_of_chain(database: sqlite3.Connection) -> tuple[int, str]:
+    """The checkpoint is a record of the chain itself, so it is verified along with the rest."""
+    query = "SELECT body FROM records WHERE kind = ? ORDER BY seq DESC LIMIT 1"
+    row = database.execute(query, [store.CHECKPOINT]).fetchone()
+    checkpoint = json.loads(row[0]) if row else {"through": 0, "through_hash": store.GENESIS}
+    return int(checkpoint["through"]), str(checkpoint["through_hash"])
+
+
+def _prune_through(database: sqlite3.Connection, through: int, before: str) -> int:
+    with store.writing(database):
+        row = database.execute("SELECT hash FROM records WHERE seq = ?", [through]).fetchone()
+        if row is None:  # another prune got there first
+            return 0
+        body = json.dumps({"through": through, "through_hash": row[0], "before": before})
+        store.append(database, store.Entry(store.CHECKPOINT, new_id(), "", "", user_name(), body))
+        return database.execute("DELETE FROM records WHERE seq <= ?", [through]).rowcount
+
+
+def user_name() -> str:
+    """The account that this process runs as."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid {os.getuid()}"
+
+
+def _timestamp(name: str, moment: object) -> str:
+    if not isinstance(moment, datetime):
+        raise InvalidArgument(f"{name} must be a datetime, not {type(moment).__name__}.")
+    return store.timestamp(moment)
+
+
+def _record(row: Sequence[Any]) -> AuditRecord:
+    try:
+        body = dict(json.loads(row[7]))
+    except (ValueError, TypeError):
+        raise AuditError(f"Record {row[0]} of the audit log is damaged. Run `stockade audit verify`.") from None
+    return AuditRecord(row[0], row[1], row[2], row[3], row[4], row[5], row[6], body, row[8])

@@ -1,0 +1,122 @@
+"""The log's format: its file, its schema and its hash chain."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from stockade import home
+from stockade.errors import AuditError
+
+SCHEMA_VERSION = 1
+GENESIS = "0" * 64
+CHECKPOINT = "checkpoint"
+
+_SCHEMA = """
+CREATE TABLE records (
+    seq INTEGER PRIMARY KEY,
+    time TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    id TEXT NOT NULL,
+    sandbox TEXT NOT NULL,
+    sandbox_id TEXT NOT NULL,
+    decided_by TEXT NOT NULL,
+    body TEXT NOT NULL,
+    hash TEXT NOT NULL
+)"""
+
+
+class Entry(NamedTuple):
+    """A record before it has a place in the chain."""
+
+    kind: str
+    id: str  # shared by an action's question, decision and outcome
+    sandbox: str  # unique, where sandbox_id is only a label
+    sandbox_id: str
+    decided_by: str
+    body: str  # JSON
+
+
+def default_path() -> str:
+    return os.path.join(home.state_folder(), "audit.db")
+
+
+def timestamp(moment: datetime) -> str:
+    """Fixed-width UTC, so that text order is time order."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def chain_hash(previous: str, seq: int, time: str, entry: Entry) -> str:
+    *columns, body = entry
+    return hashlib.sha256(f"{previous}\n{json.dumps([seq, time, *columns])}\n{body}".encode()).hexdigest()
+
+
+def connect(path: str, *, create: bool, patience: float) -> sqlite3.Connection:
+    if create:
+        _make_private(path)
+    elif not os.path.exists(path):
+        raise AuditError(f"There is no audit log at {path}. It is made with the first sandbox; see STOCKADE_HOME.")
+    database = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
+    try:
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        if version == 0 and create:
+            _create_schema(database)
+        elif version != SCHEMA_VERSION:
+            cure = "Upgrade Stockade" if version > SCHEMA_VERSION else "It is empty or not ours: move it away"
+            raise AuditError(f"The audit log {path} has format {version}, not {SCHEMA_VERSION}. {cure}.")
+        # A commit is in the kernel's hands when it returns, so no kill can lose it. Only a power cut can.
+        database.execute("PRAGMA synchronous = NORMAL")
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+@contextlib.contextmanager
+def writing(database: sqlite3.Connection) -> Iterator[None]:
+    """Holds the one write lock, which is what keeps many processes on one chain."""
+    database.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        database.execute("COMMIT")
+    finally:
+        if database.in_transaction:
+            database.execute("ROLLBACK")
+
+
+def append(database: sqlite3.Connection, entry: Entry) -> None:
+    """Call inside `writing`."""
+    last, previous = database.execute("SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1").fetchone() or (0, GENESIS)
+    time = timestamp(datetime.now(UTC))
+    row = (last + 1, time, *entry, chain_hash(previous, last + 1, time, entry))
+    database.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def is_busy(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+
+
+def _create_schema(database: sqlite3.Connection) -> None:
+    database.execute("PRAGMA journal_mode = WAL")
+    with writing(database):
+        if database.execute("PRAGMA user_version").fetchone()[0] == 0:  # or another process was quicker
+            database.execute(_SCHEMA)
+            database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+
+
+def _make_private(path: str) -> None:
+    """SQLite gives its side files the mode of this one."""
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    # Never opened if it exists: closing any descriptor of it would drop this process's SQLite locks.
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    info = os.lstat(path)
+    if not stat.S_ISREG(info.st_mode) or (hasattr(os, "geteuid") and info.st_uid != os.geteuid()):
+        raise AuditError(f"The audit log {path} is not a regular file of this user's. Set STOCKADE_HOME elsewhere.")
+    if info.st_mode & 0o077:
+        os.chmod(path, 0o600)

@@ -1,0 +1,126 @@
+"""What one sandbox writes to the log, with the values of its `env` masked and its output bounded."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from stockade.errors import AuditError, SandboxClosed
+from stockade.gate.audit import store, writer
+from stockade.results import Execution
+
+if TYPE_CHECKING:
+    from stockade.gate.actions import Action
+    from stockade.gate.approval import Decision
+    from stockade.gate.screening import Screened
+
+MASK = "[masked]"
+# Masking a value such as "1" would leave the code unreadable, and hide nothing.
+_SHORTEST_MASKED = 4
+_LONGEST_OUTPUT = 8000
+_MOST_LISTED = 100
+# These hold our own words. Masking them for a value such as "error" would change what the record says.
+_NEVER_MASKED = frozenset({"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action"})
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_logger = logging.getLogger("stockade")
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+class Trail:
+    def __init__(self, sandbox_id: str, metadata: dict[str, Any]) -> None:
+        self.id = new_id()
+        self.sandbox_id = sandbox_id
+        self.metadata = metadata
+        self._path = store.default_path()
+        self._secrets: set[str] = set()
+        self._pattern: re.Pattern[str] | None = None
+
+    def hide(self, env: Mapping[str, str]) -> None:
+        """From now on, since the agent may have kept a value that one call gave it."""
+        if new := {value for value in env.values() if len(value) >= _SHORTEST_MASKED} - self._secrets:
+            self._secrets |= new
+            self._pattern = re.compile("|".join(map(re.escape, sorted(self._secrets, key=len, reverse=True))))
+
+    async def record(self, kind: str, record_id: str, body: dict[str, Any], decided_by: str = "") -> None:
+        text = _encode(self._masked(body) if self._pattern else body)
+        await writer.commit(self._path, store.Entry(kind, record_id, self.id, self.sandbox_id, decided_by, text))
+
+    async def record_afterwards(self, kind: str, record_id: str, body: dict[str, Any]) -> None:
+        """For what has happened already: failing the call now would only lose its result as well."""
+        try:
+            await self.record(kind, record_id, body)
+        except AuditError as error:
+            _logger.error("A record of kind %r is missing from the audit log: %s", kind, error.__cause__ or error)
+
+    async def record_action(
+        self, action_id: str, action: "Action", screened: "Screened", decision: "Decision | None"
+    ) -> None:
+        """With no decision yet, this records the question."""
+        body = {"code": screened.text, **action.details, "metadata": self.metadata}
+        body["findings"] = [vars(finding) for finding in screened.findings]
+        if action.language:
+            body["language"] = action.language
+        if action.env:
+            body["env"] = dict.fromkeys(action.env, MASK)
+        if decision is None:
+            await self.record("question", action_id, {**body, "action": action.kind})
+            return
+        body["decision"] = {"allow": decision.allow, "reason": decision.reason, "scope": decision.scope}
+        if screened.violation:
+            body["decision"]["rule"] = screened.violation.rule
+        await self.record(action.kind, action_id, body, decision.by or "")
+
+    async def record_outcome(self, action_id: str, result: Execution | BaseException | dict[str, Any]) -> None:
+        if isinstance(result, Execution):
+            body = self._summary(result)
+        elif isinstance(result, asyncio.CancelledError):
+            body = {"outcome": "cancelled"}
+        elif isinstance(result, BaseException):
+            outcome = "closed" if isinstance(result, SandboxClosed) else "error"
+            body = {"outcome": outcome, "error": self._bounded(f"{type(result).__name__}: {result}")}
+        else:
+            body = {"outcome": "ok", **result}
+        await self.record_afterwards("outcome", action_id, body)
+
+    def _summary(self, run: Execution) -> dict[str, Any]:
+        return {
+            "outcome": run.outcome,
+            "exit_code": run.exit_code,
+            "error": run.error and self._bounded(str(run.error)),
+            "stdout": self._bounded(run.stdout),
+            "stderr": self._bounded(run.stderr),
+            "results": self._bounded("\n".join(result.text or "" for result in run.results)),
+            "duration": round(run.duration, 6),
+            "cpu_time": round(run.cpu_time, 6),
+            "peak_memory": run.peak_memory,
+            "changed_files": [{"path": each.path[:500], "kind": each.kind} for each in run.changed_files[:_MOST_LISTED]],
+            "denials": [vars(denial) for denial in run.denials],
+        }
+
+    def _bounded(self, text: str) -> str:
+        if len(text) <= _LONGEST_OUTPUT:
+            return text
+        # Masked before the cut, which could otherwise leave half of a value showing.
+        text, half = self._masked(text), _LONGEST_OUTPUT // 2
+        return text if len(text) <= _LONGEST_OUTPUT else f"{text[:half]}\n[... cut ...]\n{text[-half:]}"
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._pattern.sub(MASK, value) if self._pattern else value
+        if isinstance(value, dict):
+            return {
+                key: each if key in _NEVER_MASKED and _is_one_word(each) else self._masked(each)
+                for key, each in value.items()
+            }
+        return [self._masked(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _is_one_word(value: object) -> bool:
+    return isinstance(value, str) and len(value) < 20 and value.replace("-", "").replace("_", "").isalpha()

@@ -1,0 +1,187 @@
+"""One sandbox's gate. It alone opens streams on the channel, and only for an action that it has admitted."""
+
+import asyncio
+import copy
+import os
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from stockade.channel import messages
+from stockade.channel.connection import Channel
+from stockade.channel.stream import Stream
+from stockade.errors import ApprovalDenied, FileError, PolicyViolation, SandboxClosed
+from stockade.findings import Denial, Finding
+from stockade.gate import approval
+from stockade.gate.actions import Action
+from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
+from stockade.gate.audit.trail import Trail, new_id
+from stockade.gate.screening import Screened, screen
+from stockade.policy import Policy
+from stockade.results import Execution
+
+_MOST_DENIALS = 100
+_FINDINGS_IN_MESSAGE = 5
+_APPROVAL_KINDS: dict[str, approval.Kind] = {"code": "code", "command": "command", "input": "command", "file": "file"}
+_BY_POLICY = Decision(True, POLICY)
+
+
+class Permit:
+    """The right to carry out one action. Leaving its `async with` records how the action ended."""
+
+    def __init__(self, gate: "Gate", action_id: str, screened: Screened) -> None:
+        self._gate = gate
+        self.id = action_id
+        self.findings = screened.findings
+        self.input_language = screened.input_language
+        self.denials: list[Denial] = []
+        self.result: Execution | dict[str, Any] = {}
+
+    def open(self, request: Mapping[str, object], *, patient: bool = False) -> Stream:
+        return self._gate._channel.open(request, patient=patient)
+
+    def note(self, denial: Denial) -> None:
+        if len(self.denials) < _MOST_DENIALS and denial not in self.denials:
+            self.denials.append(denial)
+
+    async def __aenter__(self) -> Self:
+        self._gate._under_way.add(self)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._gate._under_way.discard(self)
+        await self._gate.trail.record_outcome(self.id, error or self.result)
+
+
+class Gate:
+    def __init__(self, policy: Policy, approver: Approver | None, trail: Trail, channel: Channel) -> None:
+        self._policy = policy
+        self._approver = approver
+        self.trail = trail
+        self._channel = channel
+        self._review = policy.review
+        if policy.review == "auto":
+            self._review = "ask" if approver or any(mount.writable for mount in policy.mounts) else "log"
+        self._granted: dict[str, Decision] = {}  # by rule
+        self._aliases: Mapping[str, str] = {}
+        self._under_way: set[Permit] = set()
+        self._questions: set[asyncio.Task[Decision]] = set()
+        channel.on_connection = self._serve_connection
+        self._proxy: Any = None
+
+    async def admit(self, action: Action) -> Permit:
+        """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
+        if self._channel.closed:
+            raise self._channel.closed.again()
+        self.trail.hide(action.env)
+        action_id = new_id()
+        screened = await screen(action, self._policy, self._aliases, self._locate)
+        flagged = [finding for finding in screened.findings if finding.is_flagged]
+        refusal: Exception | None = None
+        if screened.violation:
+            decision = Decision(False, POLICY, screened.violation.message)
+            refusal = PolicyViolation(screened.violation.message, screened.violation.rule)
+        elif flagged and self._review == "block":
+            decision = Decision(False, POLICY, f'The policy\'s `review` rule is "block". {_listed(flagged)}')
+            refusal = PolicyViolation(f"{decision.reason} Code without these findings is allowed.", "review")
+        elif action.kind in _APPROVAL_KINDS and (self._review == "always" or (flagged and self._review == "ask")):
+            decision = await self._seek_approval(action_id, action, screened, flagged)
+            refusal = None if decision.allow else ApprovalDenied(_denial_text(decision, flagged))
+        else:
+            decision = _BY_POLICY
+        await self.trail.record_action(action_id, action, screened, decision)
+        if refusal:
+            raise refusal
+        if screened.aliases is not None:
+            self._aliases = screened.aliases
+        return Permit(self, action_id, screened)
+
+    def configure(self, lifetime: float, env: Mapping[str, str]) -> None:
+        """Hands the guest its side of the policy. It takes requests in order, so nothing need wait for this."""
+        policy = self._policy
+        is_guarded = policy.modules is not None or policy.commands is not None
+        guard = {"modules": policy.modules, "commands": policy.commands} if is_guarded else None
+        setup = {"env": env, "max_output": policy.max_output, "guard": guard}
+        self._channel.open({"op": "configure", "lifetime": lifetime, **setup})
+
+    def close(self) -> None:
+        for question in self._questions:
+            question.cancel()
+        if self._proxy:
+            self._proxy.close()
+
+    async def _seek_approval(
+        self, action_id: str, action: Action, screened: Screened, flagged: list[Finding]
+    ) -> Decision:
+        kind = _APPROVAL_KINDS[action.kind]
+        rules = {finding.rule for finding in flagged} or {f"unflagged {kind}"}
+        if rules <= self._granted.keys():
+            people = sorted({str(self._granted[rule].by) for rule in rules})
+            return Decision(True, people[0], f"approved earlier for this sandbox by {', '.join(people)}", "sandbox")
+        # Recorded first, so that a question that is never answered still leaves a trace.
+        await self.trail.record_action(action_id, action, screened, None)
+        request = ApprovalRequest(
+            id=action_id,
+            kind=kind,
+            code=screened.text,
+            findings=list(screened.findings),
+            sandbox_id=self.trail.sandbox_id,
+            metadata=copy.deepcopy(self.trail.metadata),
+        )
+        decision = await self._ask(request)
+        if decision.allow and decision.scope == "sandbox":
+            self._granted.update(dict.fromkeys(rules, decision))
+        return decision
+
+    async def _ask(self, request: ApprovalRequest) -> Decision:
+        question = asyncio.create_task(approval.ask(self._approver, request, self._policy.approval_timeout))
+        self._questions.add(question)
+        try:
+            return await question
+        except asyncio.CancelledError as cancelled:
+            await self.trail.record_outcome(request.id, self._channel.closed or cancelled)
+            if self._channel.closed:
+                raise self._channel.closed.again() from None
+            raise
+        finally:
+            self._questions.discard(question)
+
+    async def _locate(self, path: str, follow: bool) -> messages.Location:
+        stream = self._channel.open({"op": "locate", "path": path, "follow": follow})
+        return await stream.reply(messages.Location, path)
+
+    def _serve_connection(self, stream: Stream) -> None:
+        if self._proxy is None:
+            from stockade.gate.network.proxy import Proxy
+
+            self._proxy = Proxy(self._policy, self.trail, self._note_denial, self._dial_inside)
+        self._proxy.serve(stream)
+
+    def _note_denial(self, denial: Denial) -> None:
+        """A connection does not say which execution made it, so each one under way is told."""
+        for permit in self._under_way:
+            permit.note(denial)
+
+    async def _dial_inside(self, host: str, port: int) -> Stream | None:
+        stream = self._channel.open({"op": "dial", "host": host, "port": port}, patient=True)
+        try:
+            if await stream.receive():
+                return stream
+            await stream.reply(messages.Done)
+        except (FileError, SandboxClosed):
+            pass
+        except asyncio.CancelledError:
+            stream.cancel()
+            raise
+        return None
+
+
+def _listed(findings: list[Finding]) -> str:
+    more = ", and more" if len(findings) > _FINDINGS_IN_MESSAGE else ""
+    return f"Flagged: {'; '.join(map(str, findings[:_FINDINGS_IN_MESSAGE]))}{more}."
+
+
+def _denial_text(decision: Decision, flagged: list[Finding]) -> str:
+    who = "Not approved" if decision.by == POLICY else f"Denied by {decision.by}"
+    why = f": {decision.reason.rstrip('.')}." if decision.reason else "."
+    return f"{who}{why} " + (_listed(flagged) if flagged else 'The policy\'s `review` rule is "always".')

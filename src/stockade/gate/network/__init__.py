@@ -1,0 +1,1 @@
+"""The egress proxy: the host's end of every connection that a sandbox makes."""

@@ -1,0 +1,113 @@
+"""Looks at an action before it runs: what the policy forbids outright, and what a person may want to see."""
+
+import posixpath
+import shlex
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.util import decode_source
+
+from stockade import runtime
+from stockade.channel.messages import Location
+from stockade.findings import Denial, Finding, Severity
+from stockade.gate import analysis
+from stockade.gate.actions import Action, Effect, Language
+from stockade.guest import rules
+from stockade.policy import Mount, Policy
+
+# Longer code is read on a worker thread, so that other sandboxes are not kept waiting.
+_READ_IN_PLACE = 8000
+_MOST_FILE_FINDINGS = 50
+
+Locate = Callable[[str, bool], Awaitable[Location]]
+
+
+@dataclass
+class Screened:
+    text: str  # what a person is shown and the log keeps
+    findings: list[Finding] = field(default_factory=list)
+    violation: Denial | None = None
+    input_language: Language | None = None  # set for an interpreter that takes its program from stdin
+    aliases: Mapping[str, str] | None = None
+
+
+async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], locate: Locate) -> Screened:
+    screened = Screened(_as_text(action.code))
+    if action.language:
+        report = await _inspect(action.code, action.language, aliases if action.language == "cell" else {})
+        screened.findings = list(report.findings)
+        screened.violation = _violation(action, report, policy)
+        screened.input_language = report.stdin_language
+        screened.aliases = report.aliases if action.language == "cell" else None
+        if report.stdin_language and action.stdin is not None:
+            await _screen_program_on_stdin(action, report.stdin_language, policy, screened)
+    writable = [mount for mount in policy.mounts if mount.writable]
+    for effect in action.effects if writable else ():
+        if len(screened.findings) < _MOST_FILE_FINDINGS and (finding := await _harm_to_host(effect, writable, locate)):
+            screened.findings.append(finding)
+    return screened
+
+
+async def _inspect(code: object, language: Language, aliases: Mapping[str, str]) -> analysis.Report:
+    assert isinstance(code, str | bytes | list)
+    if (sum(map(len, code)) if isinstance(code, list) else len(code)) <= _READ_IN_PLACE:
+        return analysis.inspect(code, language, aliases)
+    return await runtime.in_thread(lambda: analysis.inspect(code, language, aliases))
+
+
+async def _screen_program_on_stdin(action: Action, language: Language, policy: Policy, screened: Screened) -> None:
+    if not isinstance(action.stdin, memoryview):
+        screened.findings.append(Finding(1, "unreadable", Severity.MEDIUM, "runs whatever is sent to its input"))
+        return
+    program = bytes(action.stdin).decode(errors="replace")
+    report = await _inspect(program, language, {})
+    offset = screened.text.count("\n") + 1
+    screened.text += f"\n{program}"
+    screened.findings += [Finding(f.line + offset, f.rule, f.severity, f.message) for f in report.findings]
+    screened.violation = screened.violation or _violation(action, report, policy)
+
+
+def _violation(action: Action, report: analysis.Report, policy: Policy) -> Denial | None:
+    if policy.modules is not None:
+        for line, name in report.imports:
+            if refusal := rules.module_refusal(name, policy.modules):
+                return Denial("modules", refusal[0], f"Line {line}: {refusal[1]}")
+    if policy.commands is None:
+        return None
+    if action.kind == "command":
+        # Judged whole, whatever analysis made of it, so that what cannot be read is refused.
+        assert not isinstance(action.code, bytes)
+        refusal = rules.command_refusal(action.code, policy.commands)
+        if refusal := refusal or rules.variable_refusal(list(action.env), policy.commands):
+            return Denial("commands", *refusal)
+    for line, command in report.commands:
+        if refusal := rules.command_refusal(command, policy.commands):
+            return Denial("commands", refusal[0], f"Line {line}: {refusal[1]}")
+    return None
+
+
+async def _harm_to_host(effect: Effect, writable: list[Mount], locate: Locate) -> Finding | None:
+    place = await locate(effect.path, effect.kind == "overwrite")
+    if not place.exists:
+        return None
+    for mount in writable:
+        holds_the_mount = effect.kind == "delete" and _is_within(mount.guest, place.path)
+        if not (holds_the_mount or _is_within(place.path, mount.guest)):
+            continue
+        if effect.moved_to and _is_within((await locate(effect.moved_to, False)).path, mount.guest):
+            continue  # renamed, not lost
+        rule, verb = ("delete", "deletes") if effect.kind == "delete" else ("overwrite", "overwrites")
+        return Finding(1, rule, Severity.HIGH, f"{verb} {place.path[:300]!r}, in the host's {mount.host!r}")
+    return None
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (path + "/").startswith(posixpath.join(folder, ""))
+
+
+def _as_text(code: object) -> str:
+    if isinstance(code, bytes):
+        try:
+            return decode_source(code)
+        except (SyntaxError, ValueError, LookupError):
+            return code.decode(errors="backslashreplace")
+    return shlex.join(code) if isinstance(code, list) else str(code)

@@ -1,0 +1,80 @@
+"""Carries the sandbox's web traffic over the channel, unread. The host decides what becomes of it."""
+
+import contextlib
+import os
+import socket
+
+from stockade import wire
+from stockade.guest.link import Link, Message, Stream
+from stockade.guest.pipes import Inlet, Outlet
+from stockade.guest.reactor import Reactor
+
+_DIAL_PATIENCE = 0.2
+
+
+class Relay:
+    def __init__(self, reactor: Reactor, link: Link) -> None:
+        self._reactor = reactor
+        self._link = link
+        self._open = 0
+        self._listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+        self._listener.bind(("127.0.0.1", wire.PROXY_PORT))
+        self._listener.listen(1024)
+        self._listener.setblocking(False)
+        self._count(0)
+
+    def dial(self, stream: Stream, request: Message) -> None:
+        """Joins a stream to a server inside the sandbox."""
+        with socket.socket(socket.AF_INET6 if ":" in request["host"] else socket.AF_INET) as connection:
+            connection.settimeout(_DIAL_PATIENCE)
+            connection.connect((request["host"], request["port"]))
+            stream.send(wire.DATA)  # says that it is connected
+            _Joint(self._reactor, connection.dup(), stream)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:
+            return
+        self._count(1)
+        joint = _Joint(self._reactor, connection, self._link.open({}))
+        joint.stream.on_end = lambda: (joint.close(), self._count(-1))
+
+    def _count(self, change: int) -> None:
+        """At the limit, new connections wait in the listener's queue."""
+        self._open += change
+        self._reactor.on_readable(self._listener.fileno(), self._accept if self._open < wire.MOST_CONNECTIONS else None)
+
+
+class _Joint:
+    """Ties a connection to a stream until the host hangs up."""
+
+    def __init__(self, reactor: Reactor, connection: socket.socket, stream: Stream) -> None:
+        self.stream = stream
+        self._connection = connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._outlet = Outlet(reactor, os.dup(connection.fileno()), wire.DATA)
+        self._outlet.attach(stream)
+        self._outlet.on_eof = lambda: stream.send(wire.EOF)
+        self._inlet = Inlet(reactor, os.dup(connection.fileno()), stream)
+        self._inlet.on_drained = self._pass_on_eof
+        stream.on_credit = self._outlet.resume
+        stream.on_control = self._hang_up
+        stream.on_end = self.close
+
+    def close(self) -> None:
+        self._outlet.close()
+        self._inlet.close()
+        self._connection.close()
+
+    def _pass_on_eof(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def _hang_up(self, message: Message) -> None:
+        if message["op"] == "cancel":
+            self.stream.end()
+            return
+        # What the host sent before it finished must still reach the client, however slowly that reads.
+        self._inlet.on_drained = self.stream.end
+        self.stream.on_eof()

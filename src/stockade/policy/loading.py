@@ -1,0 +1,73 @@
+"""Reads a policy's keys from a TOML file or a profile, and from whatever that extends."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Callable
+from typing import Any
+
+from stockade.errors import PolicyError
+from stockade.policy import profiles, values
+from stockade.policy.mounts import Mount
+
+_LARGEST_FILE = 1 << 20
+_LONGEST_CHAIN = 16
+_MOUNT_KEYS = ("host", "guest", "writable")
+
+
+def read_keys(
+    source: str | os.PathLike[str], read_value: Callable[[str, object], object], chain: tuple[str, ...] = ()
+) -> tuple[dict[str, Any], str | None]:
+    """The keys, each checked by `read_value`, and the profile that they start from, if any."""
+    profile = source if isinstance(source, str) and not source.lower().endswith(".toml") else None
+    if profile is not None and profile not in profiles.NAMES:
+        hint = values.suggestion(profile, profiles.NAMES)
+        raise PolicyError(f"There is no profile {profile[:100]!r}. {hint} A policy file's name must end in .toml.")
+    path = profiles.path_of(profile) if profile else os.path.expanduser(source)
+    try:
+        table = _parse(path)
+        if os.path.realpath(path) in chain or len(chain) >= _LONGEST_CHAIN:
+            raise PolicyError(f"extends: the files extend each other in a circle, or over {_LONGEST_CHAIN} deep.")
+        keys: dict[str, Any] = {}
+        folder = os.path.dirname(os.path.abspath(path))
+        if "extends" in table:
+            keys, profile = read_keys(_base(table.pop("extends"), folder), read_value, (*chain, os.path.realpath(path)))
+        if isinstance(table.get("mounts"), list):
+            table["mounts"] = [_mount(each, folder) for each in table["mounts"]]
+        return keys | {key: read_value(key, value) for key, value in table.items()}, profile
+    except PolicyError as error:
+        raise PolicyError(f"{path}: {error}") from None
+
+
+def _parse(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except (OSError, ValueError) as error:
+        raise PolicyError(f"cannot read the policy: {getattr(error, 'strerror', error)}.") from None
+    if len(content) > _LARGEST_FILE:
+        raise PolicyError(f"a policy file may be at most {values.format_size(_LARGEST_FILE)}.")
+    # Windows PowerShell writes UTF-16 when output is redirected to a file.
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return tomllib.loads(content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise PolicyError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f'not valid TOML: {error}. Text needs straight quotes, as in memory = "512m".') from None
+
+
+def _base(extends: object, folder: str) -> str:
+    if not isinstance(extends, str):
+        raise PolicyError("extends: expected one profile's name or one .toml file's path.")
+    return os.path.join(folder, os.path.expanduser(extends)) if extends.lower().endswith(".toml") else extends
+
+
+def _mount(table: object, folder: str) -> Mount:
+    if isinstance(table, dict):
+        for key in table.keys() - _MOUNT_KEYS:
+            raise PolicyError(f"mounts: {key[:100]!r} is not a key of a mount. {values.suggestion(key, _MOUNT_KEYS)}")
+    if not isinstance(table, dict) or not isinstance(table.get("host"), str) or not table["host"] or "guest" not in table:
+        raise PolicyError('mounts: expected tables such as { host = "./in", guest = "/workspace/in" }.')
+    return Mount(os.path.join(folder, os.path.expanduser(table["host"])), table["guest"], table.get("writable", False))
