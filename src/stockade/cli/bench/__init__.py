@@ -1,0 +1,41 @@
+"""`stockade bench`. Importing this is cheap: the machinery loads when the command runs.
+
+rows        what is measured, against which peers and bar; add a row here
+peers       what we are compared with; add a peer here
+suite       gives each row a fresh process (`worker`) and a temporary STOCKADE_HOME
+speed, density, transfer    the three kinds of measurement
+report, table               the figures, and how they are shown
+"""
+
+from typing import Annotated
+
+import typer
+
+
+def bench(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Measure only this row: start, pandas, cell, density or transfer."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Do less work, for rougher figures.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure speed and memory on this machine, beside a bare Python subprocess.
+
+    Exits with 1 if a row fails to run or gives wrong output. A missed bar is only reported.
+    """
+    from stockade.cli.bench import rows, scale, suite, table
+    from stockade.cli.bench.report import Verdict
+    from stockade.policy.values import suggestion
+
+    for name in only or ():
+        if name not in rows.ROWS:
+            raise typer.BadParameter(f"There is no row {name!r}. {suggestion(name, rows.ROWS)}", param_hint="--only")
+    chosen = [row for name, row in rows.ROWS.items() if not only or name in only]
+    report = suite.run(chosen, scale.QUICK if quick else scale.FULL, table.announce)
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        table.show(report)
+    if any(row.verdict == Verdict.FAILED for row in report.rows):
+        raise typer.Exit(1)
