@@ -1,0 +1,27 @@
+"""`stockade doctor`."""
+
+from typing import Annotated
+
+import typer
+
+from stockade.cli import exits
+
+
+def doctor(
+    backend: Annotated[str, typer.Option("--backend", metavar="NAME", help="The backend to check.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+) -> None:
+    """Check what works on this host, and prove it on canaries.
+
+    Exits with 1 if a sandbox cannot start or a live check fails.
+    """
+    with exits.reporting_failures(as_json) as printer:
+        from stockade.cli.doctor.examination import examine
+        from stockade.cli.doctor.report import show
+
+        report = examine(backend)
+        if as_json:
+            printer.json(report.to_dict())
+        else:
+            show(report, printer)
+    raise typer.Exit(0 if report.ok else 1)

@@ -1,0 +1,108 @@
+"""What this host offers. Modules that need Linux are imported only there."""
+
+import importlib.util
+import itertools
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from stockade.cli.doctor.report import Verdict
+from stockade.errors import BackendUnavailable
+
+_DATA_EXTRA = ("numpy", "pandas", "matplotlib", "seaborn", "scipy", "sklearn", "openpyxl")
+_SAMPLED_FILES = 200
+_ENOUGH_COMPILED = 0.8
+# In a process of its own, since there is no way back out of a namespace.
+_TRY_NAMESPACES = """
+from stockade.guest import linux_unsafe
+try:
+    linux_unsafe.unshare(linux_unsafe.CLONE_NEWUSER)
+    linux_unsafe.unshare(linux_unsafe.CLONE_NEWNS)  # needs the capabilities that the first one gave
+except OSError as error:
+    print(error.errno)
+"""
+
+
+def verdicts() -> list[Verdict]:
+    if sys.platform == "linux":
+        isolation = [_linux(), _user_namespaces(), _libseccomp(), _landlock()]
+    else:
+        isolation = [Verdict("Linux", "fail", f"this is {sys.platform}", "Run Stockade in WSL 2 or a Linux VM.")]
+    return [*isolation, _bytecode(), _data_extra()]
+
+
+def _linux() -> Verdict:
+    from stockade.backends.native import host
+
+    try:
+        host.require_support()
+    except BackendUnavailable as error:
+        return Verdict("Linux", "fail", str(error), "Upgrade the kernel.")
+    return Verdict("Linux", "ok", f"{platform.release()} on {platform.machine()}")
+
+
+def _user_namespaces() -> Verdict:
+    from stockade.backends.native import host
+
+    name, command = "user namespaces", [sys.executable, "-P", "-c", _TRY_NAMESPACES]
+    try:
+        tried = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return Verdict(name, "warn", "the process that tries them did not finish")
+    if not tried.stdout.strip().isdigit():
+        return Verdict(name, "ok", "allowed")
+    problem = os.strerror(int(tried.stdout))
+    return Verdict(name, "fail", f"refused: {problem}", str(host.refusal(int(tried.stdout), problem)))
+
+
+def _libseccomp() -> Verdict:
+    from stockade.backends.native import seccomp
+
+    try:
+        seccomp.filters()
+    except (BackendUnavailable, OSError) as error:
+        return Verdict("libseccomp", "fail", "it cannot compile the system call filter", str(error))
+    return Verdict("libseccomp", "ok", "compiles the system call filter")
+
+
+def _landlock() -> Verdict:
+    from stockade.backends.native.jail import lockdown
+    from stockade.guest import linux_unsafe
+
+    if lockdown.HAS_LANDLOCK:
+        return Verdict("Landlock", "ok", f"version {linux_unsafe.landlock_version()}")
+    fix = "Boot Linux 5.19 or later with `landlock` in its `lsm=` list."
+    return Verdict("Landlock", "warn", "missing or too old; the mount namespace alone confines files", fix)
+
+
+def _bytecode() -> Verdict:
+    """The guest cannot write bytecode, so without it every sandbox compiles each import again."""
+    # `email` stands for the standard library.
+    packages = [folder for name in ("email", "IPython", *_DATA_EXTRA) if (folder := _folder_of(name))]
+    uncompiled = sorted({str(folder.parent) for folder in packages if not _is_compiled(folder)})
+    if not uncompiled:
+        return Verdict("bytecode", "ok", "the installed packages are compiled")
+    fix = shlex.join([sys.executable, "-m", "compileall", "-qq", "-j0", *uncompiled])
+    return Verdict("bytecode", "warn", "packages are not compiled, so imports in a sandbox are slow", fix)
+
+
+def _data_extra() -> Verdict:
+    if missing := [name for name in _DATA_EXTRA if not _folder_of(name)]:
+        fix = f"From Stockade's checkout: {shlex.quote(sys.executable)} -m pip install '.[data]'"
+        return Verdict("data extra", "warn", f"missing: {', '.join(missing)}", fix)
+    return Verdict("data extra", "ok", ", ".join(_DATA_EXTRA))
+
+
+def _folder_of(package: str) -> Path | None:
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _is_compiled(package: Path) -> bool:
+    sources = list(itertools.islice(package.rglob("*.py"), _SAMPLED_FILES))
+    tag = sys.implementation.cache_tag
+    compiled = sum((each.parent / "__pycache__" / f"{each.stem}.{tag}.pyc").exists() for each in sources)
+    return compiled >= _ENOUGH_COMPILED * len(sources)

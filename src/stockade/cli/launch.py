@@ -1,0 +1,105 @@
+"""Makes the sandbox that the shared options describe."""
+
+import contextlib
+import dataclasses
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from stockade import backends
+from stockade.backends.base import Backend
+from stockade.cli.exits import UsageError, describe
+from stockade.cli.options import SandboxOptions
+from stockade.cli.printing import Printer
+from stockade.errors import FileError, StockadeError
+from stockade.policy import Mount, Policy
+from stockade.sandbox.facades import Sandbox
+
+WORKSPACE = "/workspace"
+_LIMITS = ("memory", "cpus", "processes", "disk", "max_file_size", "max_output", "timeout")
+
+
+class Upload(NamedTuple):
+    host: str
+    guest: str  # absolute
+
+
+@contextlib.contextmanager
+def open_sandbox(options: SandboxOptions, printer: Printer) -> Iterator[Sandbox]:
+    policy, env, uploads = _policy(options), _environment(options), uploads_of(options)
+    with Sandbox(policy, backend=backend_without_spares(options.backend), env=env) as box:
+        for upload in uploads:
+            _upload(box, upload, printer)
+        yield box
+
+
+def backend_without_spares(name: str) -> Backend:
+    """A command knows how many sandboxes it needs, so spares would only slow its exit."""
+    return dataclasses.replace(backends.choose(name), spares=0)
+
+
+def uploads_of(options: SandboxOptions) -> list[Upload]:
+    return [_parse_upload(each) for each in options.upload or ()]
+
+
+def is_mounted(policy: Policy, guest_path: str) -> bool:
+    return any(PurePosixPath(WORKSPACE, guest_path).is_relative_to(mount.guest) for mount in policy.mounts)
+
+
+def _policy(options: SandboxOptions) -> Policy:
+    keys: dict[str, Any] = {name: getattr(options, name) for name in _LIMITS}
+    keys["strict_limits"] = options.strict_limits or None
+    keys["mounts"] = [_parse_mount(each) for each in options.mount or ()] or None
+    keys["preload"] = [name for each in options.preload or () for name in each.split(",")] or None
+    policy = Policy(**keys)
+    # The sandbox ends with the command, so the usual hour must not cut short a shell or a long --timeout.
+    lifetime = max(policy.max_lifetime, policy.timeout)
+    return policy.replace(lifetime=lifetime, max_lifetime=lifetime)
+
+
+def _environment(options: SandboxOptions) -> dict[str, str]:
+    env = {}
+    for setting in options.env or ():
+        name, has_value, value = setting.partition("=")
+        if not has_value and name not in os.environ:
+            raise UsageError(f"--env {name}: that variable is not set here. Give it as {name}=VALUE.")
+        env[name] = value if has_value else os.environ[name]
+    return env
+
+
+def _parse_mount(text: str) -> Mount:
+    paths, _, mode = text.rpartition(":")
+    host, guest = _split_paths(paths if mode in ("ro", "rw") else text)
+    if not host or not guest or ":" in guest:
+        raise UsageError(f"--mount {text}: expected HOST:GUEST or HOST:GUEST:rw, such as ./data:/workspace/data.")
+    return Mount(host, guest, writable=mode == "rw")
+
+
+def _parse_upload(text: str) -> Upload:
+    host, guest = (text, "") if os.path.exists(text) else _split_paths(text)
+    path = Path(os.path.expanduser(host))
+    if not host or not path.exists():
+        raise UsageError(f"--upload {text}: there is no such file or folder on the host.")
+    if not guest:
+        guest = "." if path.name == ".." else path.name
+    elif not path.is_dir() and posixpath.basename(guest) in ("", "."):
+        guest = posixpath.join(guest, path.name)
+    return Upload(str(path), posixpath.normpath(posixpath.join(WORKSPACE, guest)))
+
+
+def _split_paths(text: str) -> tuple[str, str]:
+    drive, rest = os.path.splitdrive(text)
+    host, _, guest = rest.partition(":")
+    return drive + host, guest
+
+
+def _upload(box: Sandbox, upload: Upload, printer: Printer) -> None:
+    try:
+        skipped = box.files.upload(*upload).skipped
+    except FileError as error:
+        raise StockadeError(f"--upload {upload.host}: {describe(error)}") from error
+    if skipped:
+        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+        printer.notice(f"--upload {upload.host} left out {skipped[0]}{more}: special files, or links that lead out.")
