@@ -13,7 +13,8 @@ from stockade.cli.terminal import RESET, TerminalFilter, one_line
 class Outlet:
     """Passes bytes on as they are, unless a terminal would receive them."""
 
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: TextIO | None, name: str) -> None:
+        self.name = name
         self._descriptor = stream.fileno() if stream else os.open(os.devnull, os.O_WRONLY)
         self._encoding = stream.encoding if stream else "utf-8"
         self._filter = TerminalFilter() if os.isatty(self._descriptor) else None
@@ -52,12 +53,15 @@ class Outlet:
                 rest = rest[os.write(self._descriptor, rest) :]
             except BlockingIOError:  # another program that shares the descriptor made it non-blocking
                 select.select([], [self._descriptor], [])
+            except OSError as error:
+                error.filename = self.name
+                raise
 
 
 class Printer:
     def __init__(self) -> None:
-        self.stdout = Outlet(sys.stdout)
-        self.stderr = Outlet(sys.stderr)
+        self.stdout = Outlet(sys.stdout, "stdout")
+        self.stderr = Outlet(sys.stderr, "stderr")
 
     def notice(self, message: str) -> None:
         """A line in Stockade's own voice. It may quote the sandbox."""
@@ -77,10 +81,9 @@ class Printer:
 class LimitedStream:
     """A callback that prints one stream of one execution, as far as `max_output`."""
 
-    def __init__(self, printer: Printer, outlet: Outlet, name: str, limit: int) -> None:
+    def __init__(self, printer: Printer, outlet: Outlet, limit: int) -> None:
         self._printer = printer
         self._outlet = outlet
-        self._name = name
         self._limit = limit
         self._size = 0
 
@@ -95,12 +98,10 @@ class LimitedStream:
         self._outlet.write(data[: self._limit - self._size])
         self._size += len(data)
         if self.was_cut:
-            self._printer.notice(f"{self._name} was truncated at {self._limit:,} bytes. Raise --max-output for more.")
+            name = self._outlet.name
+            self._printer.notice(f"{name} was truncated at {self._limit:,} bytes. Raise --max-output for more.")
 
 
 def limited_streams(printer: Printer, limit: int) -> tuple[LimitedStream, LimitedStream]:
     """Each has the whole limit, so that a flood on stdout cannot push out a traceback."""
-    return (
-        LimitedStream(printer, printer.stdout, "stdout", limit),
-        LimitedStream(printer, printer.stderr, "stderr", limit),
-    )
+    return LimitedStream(printer, printer.stdout, limit), LimitedStream(printer, printer.stderr, limit)

@@ -33,7 +33,7 @@ def run(
             saver = Saver(box, options, printer)
             filename = script.path_in(box, uploads_of(options))
             if filename:
-                saver.ignored.add(filename.removeprefix(f"{WORKSPACE}/"))
+                saver.script = filename.removeprefix(f"{WORKSPACE}/")
             stdout, stderr = limited_streams(printer, box.policy.max_output)
             execution = box.run_script(
                 script.source,

@@ -34,7 +34,7 @@ class Saver:
         self._written: set[Path] = set()
         self._figure_numbers = itertools.count(1)
         self._room = 0
-        self.ignored: set[str] = set()
+        self.script: str | None = None  # put there by us, so a search must not take it for a new file
         self.lost_something = False
 
     def save(self, execution: Execution) -> None:
@@ -60,7 +60,7 @@ class Saver:
         saved = []
         try:
             for name, is_folder in ((self._search() if search else {}) | changed).items():
-                if name in self.ignored or is_mounted(self._box.policy, name):
+                if is_mounted(self._box.policy, name):
                     continue
                 try:
                     if is_folder:
@@ -81,7 +81,7 @@ class Saver:
             return {}
         changed = {info.path: info.is_dir for info in listed if self._known.get(info.path) != info}
         self._known = {info.path: info for info in listed}
-        return changed
+        return {name: is_folder for name, is_folder in changed.items() if name != self.script}
 
     def _workspace(self, folder: str = ".") -> Iterator[FileInfo]:
         """Leaves out mounts, which may be huge and are on the host already."""
