@@ -1,0 +1,42 @@
+import contextlib
+import logging
+
+import pytest
+from scripted_guest import ScriptedBackend
+
+from stockade import Sandbox
+from stockade.channel import stream
+from stockade.channel.connection import Channel
+from stockade.sandbox import commands, run
+
+
+@pytest.fixture
+def neighbour():
+    with Sandbox(backend=ScriptedBackend()) as box:
+        yield box
+
+
+@pytest.fixture
+def scripted(neighbour, caplog):
+    """Opens a sandbox whose guest follows a script. Whatever it does, the rest of the host must be left in order."""
+    guests = []
+    with contextlib.ExitStack() as stack:
+
+        def open_sandbox(script, **policy):
+            return stack.enter_context(Sandbox(backend=ScriptedBackend(script=script, guests=guests), **policy))
+
+        open_sandbox.guests = guests
+        yield open_sandbox
+    assert all(guest.destroyed.is_set() for guest in guests)
+    assert neighbour.run_code("still here").stdout == "still here"
+    # asyncio logs an exception that escapes a protocol or a callback, and carries on.
+    assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
+
+
+@pytest.fixture
+def impatient(neighbour, monkeypatch):
+    """Shortens the waits after which the host gives a guest up."""
+    monkeypatch.setattr(Channel, "patience", 0.25)
+    monkeypatch.setattr(run, "_BACKSTOP", 0.1)
+    monkeypatch.setattr(stream, "_CANCEL_PATIENCE", 0.1)
+    monkeypatch.setattr(commands, "_PATIENCE", 0.1)
