@@ -28,7 +28,7 @@ class ExecutionError:
     traceback: str = ""
 
     def __str__(self) -> str:
-        return self.traceback.rstrip() or f"{self.name}: {self.value}"
+        return _encodable(self.traceback.rstrip() or f"{self.name}: {self.value}")
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Execution:
             listed = [f"{each.kind} {each.path}" for each in self.changed_files[:_FILES_IN_SUMMARY]]
             more = ", and more" if len(listed) < len(self.changed_files) else ""
             parts.append(f"[files: {_shortened(', '.join(listed), 1000)}{more}]")
-        return "\n".join(part for part in parts if part) or "[no output]"
+        return _encodable("\n".join(part for part in parts if part)) or "[no output]"
 
 
 @dataclass(frozen=True)
@@ -184,6 +184,11 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return value
+
+
+def _encodable(text: str) -> str:
+    """A file name that is not UTF-8 holds lone surrogates, which no terminal or API takes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _shortened(text: str, longest: int) -> str:

@@ -18,6 +18,7 @@ Listener = Callable[[int, bytes], None]
 
 # A transfer earns more waiting time as it goes, but one that only trickles runs out.
 _SLOWEST_BYTES_PER_SECOND = 100_000
+_SMALLEST_USEFUL_FRAME = 1000
 _CANCEL_PATIENCE = wire.GRACE + 5
 
 
@@ -59,7 +60,7 @@ class Stream:
                 return
             chunk = bytes(data[start : start + wire.CHUNK])
             self._credit -= wire.cost(chunk)
-            self._earn_patience(chunk)
+            self._earn_patience(len(chunk))
             self.send(wire.DATA, chunk)
 
     async def receive(self) -> tuple[int, bytes] | None:
@@ -117,7 +118,7 @@ class Stream:
             self._in_flight += wire.cost(payload)
             if self._in_flight > wire.WINDOW + wire.OVERDRAFT:
                 raise wire.WireError("it sent more data than it had credit for")
-            self._earn_patience(payload)
+            self._earn_patience(len(payload) - _SMALLEST_USEFUL_FRAME)
             if self.sink:
                 self.sink(kind, payload)
                 self._consumed(payload)
@@ -151,10 +152,12 @@ class Stream:
             self._in_flight -= self._owed
             self._owed = 0
 
-    def _earn_patience(self, payload: bytes) -> None:
-        if self._patience is not None:
-            self._patience += len(payload) / _SLOWEST_BYTES_PER_SECOND
-            self._patience = min(self._patience, self._channel.patience)
+    def _earn_patience(self, size: int) -> None:
+        if self._patience is None:
+            return
+        self._patience = min(self._patience + size / _SLOWEST_BYTES_PER_SECOND, self._channel.patience)
+        if self._patience < 0:
+            self._channel.close(CloseReason.UNRESPONSIVE)
 
     async def _wait(self) -> None:
         self._changed.clear()

@@ -112,7 +112,8 @@ class Kernel:
 
     def _finish_cell(self, cell: "Cell", reply: Message) -> None:
         self._cell = None
-        self._died_unnoticed = False
+        # Nobody reads the reply to a cancelled cell, so the next one has to bring the news.
+        self._died_unnoticed = cell.stopped_by == "cancel" and not reply["state_kept"]
         cell.finish(reply)
 
 

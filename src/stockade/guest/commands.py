@@ -12,7 +12,7 @@ import termios
 from typing import Any
 
 from stockade import wire
-from stockade.guest import descriptors
+from stockade.guest import descriptors, files
 from stockade.guest.cells import interpreter_setup
 from stockade.guest.children import Exit
 from stockade.guest.context import WORKSPACE, Context, resolve
@@ -129,10 +129,7 @@ class Script(Command):
         self._path = f"{_SCRIPT_FOLDER}/script_{self.tag}.py" if self._temporary else resolve(request["path"])
 
     def run(self) -> None:
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK
-        with open(os.open(self._path, flags, 0o644), "wb") as file:
-            file.write(self.request["source"].encode("latin-1"))
+        files.ensure_content(self._path, self.request["source"].encode("latin-1"))
         super().run()
 
     def launch(self, stdio: list[int], cwd: str) -> None:

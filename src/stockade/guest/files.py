@@ -72,6 +72,16 @@ def remove(stream: Stream, request: Message) -> None:
     stream.end()
 
 
+def ensure_content(path: str, content: bytes) -> None:
+    """Leaves a file that already holds `content` alone: it may be the caller's own, in a mount."""
+    with contextlib.suppress(FileNotFoundError), open(_open_regular(path, os.O_RDONLY), "rb") as file:
+        if file.read(len(content) + 1) == content:
+            return
+    _make_folders(os.path.dirname(path))
+    with open(_open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+        file.write(content)
+
+
 class Write:
     """Fills a temporary file and renames it, so that a write that fails leaves the old content whole."""
 
@@ -148,7 +158,7 @@ def _send_all(stream: Stream, chunks: Iterator[bytes]) -> None:
 
 
 def _open_regular(path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o644)
     mode = os.fstat(descriptor).st_mode
     if stat.S_ISREG(mode):
         return descriptor

@@ -1,5 +1,6 @@
 """Copies guest files to the host. The guest supplies the names, so none is used until it is checked."""
 
+import asyncio
 import contextlib
 import errno
 import functools
@@ -59,7 +60,7 @@ async def _download_folder(remote: RemoteFiles, guest: str, root: Path, overwrit
     # Links come last, so that nothing is ever written through one.
     for entry in sorted(wanted, key=lambda entry: entry.kind == "link"):
         path = inside(root, entry.name)
-        if path.parent.resolve() != path.parent:
+        if _passes_a_link(root, path.parent):
             raise file_error(errno.ELOOP, "A link on the host is in the way", str(path.parent))
         if entry.kind == "dir":
             path.mkdir(exist_ok=True)
@@ -70,7 +71,20 @@ async def _download_folder(remote: RemoteFiles, guest: str, root: Path, overwrit
             files += 1
         else:
             skipped.append(entry.name)
+        await asyncio.sleep(0)  # other sandboxes share this thread
     return Transfer(files, size, tuple(skipped))
+
+
+def _passes_a_link(root: Path, path: Path) -> bool:
+    step = str(root)
+    for part in path.parts[len(root.parts) :]:
+        step = os.path.join(step, part)
+        try:
+            if stat.S_ISLNK(os.lstat(step).st_mode):
+                return True
+        except (FileNotFoundError, NotADirectoryError):
+            break
+    return False
 
 
 def _check_all_free(root: Path, entries: list[Entry], overwrite: bool) -> None:
@@ -105,7 +119,8 @@ async def _fetch(remote: RemoteFiles, guest: str, path: Path, entry: Entry, over
 
 
 def _link(root: Path, path: Path, target: Path, overwrite: bool) -> bool:
-    if not Path(os.path.realpath(target)).is_relative_to(root):
+    """An honest guest names the link's final target, so there is no other link on the way to it."""
+    if _passes_a_link(root, target):
         return False
     if overwrite:
         path.unlink(missing_ok=True)
