@@ -3,6 +3,7 @@
 from stockade.backends.native.backend import NativeBackend
 from stockade.errors import (
     ApprovalDenied,
+    AuditError,
     BackendUnavailable,
     CloseReason,
     FileError,
@@ -12,6 +13,10 @@ from stockade.errors import (
     SandboxClosed,
     StockadeError,
 )
+from stockade.findings import Denial, Finding, Severity
+from stockade.gate.analysis import analyze
+from stockade.gate.approval import ApprovalRequest, Decision
+from stockade.gate.audit.log import AuditLog, AuditRecord, Verification
 from stockade.policy import Mount, Policy
 from stockade.results import ChangedFile, Execution, ExecutionError, FileInfo, Outcome, Result, Transfer
 from stockade.sandbox.facades import AsyncProcess, AsyncSandbox, Process, Sandbox
@@ -19,15 +24,22 @@ from stockade.sandbox.session import SandboxInfo, SandboxStatus
 
 __all__ = [
     "ApprovalDenied",
+    "ApprovalRequest",
     "AsyncProcess",
     "AsyncSandbox",
+    "AuditError",
+    "AuditLog",
+    "AuditRecord",
     "BackendUnavailable",
     "ChangedFile",
     "CloseReason",
+    "Decision",
+    "Denial",
     "Execution",
     "ExecutionError",
     "FileError",
     "FileInfo",
+    "Finding",
     "InvalidArgument",
     "Mount",
     "NativeBackend",
@@ -41,6 +53,9 @@ __all__ = [
     "SandboxClosed",
     "SandboxInfo",
     "SandboxStatus",
+    "Severity",
     "StockadeError",
     "Transfer",
+    "Verification",
+    "analyze",
 ]

@@ -32,6 +32,9 @@ MAX_FROM_HOST = 64 << 20
 WINDOW = 1 << 20
 # What a finished process left in its pipes is sent at once, without waiting for credit.
 OVERDRAFT = 3 << 20
+# The guest's end of the proxy: above the ephemeral ports, where no program of the agent's expects to listen.
+PROXY_PORT = 61080
+MOST_CONNECTIONS = 64
 # Seconds between interrupting a cell and killing its kernel.
 GRACE = 1.0
 

@@ -23,6 +23,7 @@ class Spec:
     mounts: tuple[Mount, ...]  # outer ones first
     paths: tuple[str, ...] | None
     preload: tuple[str, ...]
+    packages: tuple[str, ...] | None
     private_folders: tuple[str, ...]  # the caller's, which the guest must not see wherever they are
 
 

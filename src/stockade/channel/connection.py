@@ -27,6 +27,9 @@ class Channel(asyncio.BufferedProtocol):
         self.closed: SandboxClosed | None = None
         # Lets the owner put a better reason in place of the one that the channel can see.
         self.on_close: Callable[[SandboxClosed], SandboxClosed] = lambda closed: closed
+        self.on_connection: Callable[[Stream], None] | None = None
+        self._last_accepted = 0
+        self._connections = 0
         self.greeting = Stream(self, 0, self.patience)
         self._streams = {0: self.greeting}
 
@@ -92,9 +95,22 @@ class Channel(asyncio.BufferedProtocol):
     def _deliver(self, kind: int, stream_id: int, payload: bytes) -> None:
         if (kind, stream_id) == (wire.FAIL, 0):
             self.close(CloseReason.CRASHED, printable(messages.parse(payload, messages.Failure).message))
+        elif kind == wire.OPEN:
+            self._accept(stream_id)
         elif stream_id not in self._streams:
             raise wire.WireError(f"it sent a frame on stream {stream_id}, which is not open")
         elif kind in (wire.END, wire.FAIL):
+            self._connections -= stream_id > 0 and stream_id % 2 == 0
             self._streams.pop(stream_id).finish((kind, payload))
         else:
             self._streams[stream_id].deliver(kind, payload)
+
+    def _accept(self, stream_id: int) -> None:
+        if self.on_connection is None or stream_id != self._last_accepted + 2:
+            raise wire.WireError(f"it opened stream {stream_id} out of turn")
+        if self._connections >= wire.MOST_CONNECTIONS:
+            raise wire.WireError("it opened too many connections at once")
+        self._last_accepted = stream_id
+        self._connections += 1
+        self._streams[stream_id] = Stream(self, stream_id, patience=None)
+        self.on_connection(self._streams[stream_id])

@@ -1,6 +1,6 @@
 """The shape of everything that a guest may say."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -26,6 +26,12 @@ class Failure(Struct):
 
 class Started(Struct, tag_field="event", tag="started"):
     pid: Amount
+
+
+class Denied(Struct, tag_field="event", tag="denied"):
+    rule: Literal["modules", "commands"]
+    target: Annotated[str, Meta(max_length=200)]
+    message: Annotated[str, Meta(max_length=2000)]
 
 
 class Raised(Struct):
@@ -62,6 +68,12 @@ class Entry(Struct):
 class Location(Struct):
     path: Path
     exists: bool
+    is_folder: bool
+    holds_content: bool
+
+
+def parse_event(payload: bytes) -> Started | Denied:
+    return parse(payload, cast(type[Started | Denied], Started | Denied))
 
 
 def parse(payload: bytes, shape: type[T]) -> T:

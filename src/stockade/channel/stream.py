@@ -39,6 +39,7 @@ class Stream:
         # Both are called as a frame arrives. With a sink, data is taken at once instead of being queued.
         self.sink: Listener | None = None
         self.listener: Listener | None = None
+        self.on_eof: Callable[[], None] | None = None  # called once, when the guest can send no more
 
     @property
     def ended(self) -> bool:
@@ -66,7 +67,7 @@ class Stream:
     async def receive(self) -> tuple[int, bytes] | None:
         """The next DATA or STDERR, or None after the last."""
         while not self._inbox:
-            if self.ended or self._at_eof:
+            if self._at_eof:
                 return None
             await self._wait()
         kind, payload = self._inbox.popleft()
@@ -107,16 +108,21 @@ class Stream:
     def cancel(self) -> None:
         """Asks the guest to end the stream, and drops whatever else arrives on it."""
         if not self.ended:
-            self._inbox.clear()
-            self.sink = self.sink or _drop
+            self.discard_input()
             self.control("cancel")
             self.must_end_within(_CANCEL_PATIENCE)
+
+    def discard_input(self) -> None:
+        self.sink = self.sink or _drop
+        while self._inbox:
+            self._consumed(self._inbox.popleft()[1])
 
     def deliver(self, kind: int, payload: bytes) -> None:
         """Called by the channel. Raises WireError for a frame that the guest had no right to send."""
         if kind in (wire.DATA, wire.STDERR):
             self._in_flight += wire.cost(payload)
-            if self._in_flight > wire.WINDOW + wire.OVERDRAFT:
+            # A connection has no process whose last output could be due.
+            if self._in_flight > wire.WINDOW + (wire.OVERDRAFT if self.id % 2 else wire.CHUNK):
                 raise wire.WireError("it sent more data than it had credit for")
             self._earn_patience(len(payload) - _SMALLEST_USEFUL_FRAME)
             if self.sink:
@@ -127,7 +133,7 @@ class Stream:
         elif kind == wire.CREDIT and len(payload) == wire.COUNT.size:
             self._credit = min(wire.WINDOW, self._credit + wire.COUNT.unpack(payload)[0])
         elif kind == wire.EOF:
-            self._at_eof = True
+            self._reach_eof()
         elif kind in (wire.PART, wire.SHOWN, wire.EVENT) and self.listener:
             self.listener(kind, payload)
             return
@@ -138,12 +144,18 @@ class Stream:
     def finish(self, ending: tuple[int, bytes] | SandboxClosed) -> None:
         self._ending = ending
         self.sink = self.listener = None
+        self._reach_eof()
         if self._deadline:
             self._deadline.cancel()
         self._changed.set()
 
     def wake(self) -> None:
         self._changed.set()
+
+    def _reach_eof(self) -> None:
+        if self.on_eof and not self._at_eof:
+            self.on_eof()
+        self._at_eof = True
 
     def _consumed(self, payload: bytes) -> None:
         self._owed += wire.cost(payload)

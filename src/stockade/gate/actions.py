@@ -14,6 +14,7 @@ class Effect:
     kind: Literal["overwrite", "delete", "replace"]  # overwrite follows a link; replace takes the link's place
     path: str
     moved_to: str | None = None
+    unless_holding: str | None = None  # content, as Latin-1, that would leave the file as it is
 
 
 @dataclass(kw_only=True)

@@ -2,10 +2,9 @@
 
 import asyncio
 import copy
-import os
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stockade.channel import messages
 from stockade.channel.connection import Channel
@@ -19,6 +18,9 @@ from stockade.gate.audit.trail import Trail, new_id
 from stockade.gate.screening import Screened, screen
 from stockade.policy import Policy
 from stockade.results import Execution
+
+if TYPE_CHECKING:
+    from stockade.gate.network.proxy import Proxy
 
 _MOST_DENIALS = 100
 _FINDINGS_IN_MESSAGE = 5
@@ -67,7 +69,7 @@ class Gate:
         self._under_way: set[Permit] = set()
         self._questions: set[asyncio.Task[Decision]] = set()
         channel.on_connection = self._serve_connection
-        self._proxy: Any = None
+        self._proxy: Proxy | None = None
 
     async def admit(self, action: Action) -> Permit:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
@@ -96,19 +98,27 @@ class Gate:
             self._aliases = screened.aliases
         return Permit(self, action_id, screened)
 
-    def configure(self, lifetime: float, env: Mapping[str, str]) -> None:
+    def configure(self, env: Mapping[str, str]) -> None:
         """Hands the guest its side of the policy. It takes requests in order, so nothing need wait for this."""
         policy = self._policy
         is_guarded = policy.modules is not None or policy.commands is not None
         guard = {"modules": policy.modules, "commands": policy.commands} if is_guarded else None
         setup = {"env": env, "max_output": policy.max_output, "guard": guard}
-        self._channel.open({"op": "configure", "lifetime": lifetime, **setup})
+        self._channel.open({"op": "configure", "lifetime": policy.lifetime, **setup})
 
-    def close(self) -> None:
+    async def close(self, closed: SandboxClosed) -> None:
         for question in self._questions:
             question.cancel()
         if self._proxy:
-            self._proxy.close()
+            await self._proxy.close()
+        await self.trail.record_afterwards("closed", self.trail.id, {"reason": closed.reason, "detail": closed.detail})
+
+    async def is_folder(self, path: str) -> bool:
+        """For planning an action, before there is one to admit."""
+        try:
+            return (await self._locate(path, follow=True)).is_folder
+        except FileError:
+            return False
 
     async def _seek_approval(
         self, action_id: str, action: Action, screened: Screened, flagged: list[Finding]
@@ -146,15 +156,15 @@ class Gate:
         finally:
             self._questions.discard(question)
 
-    async def _locate(self, path: str, follow: bool) -> messages.Location:
-        stream = self._channel.open({"op": "locate", "path": path, "follow": follow})
+    async def _locate(self, path: str, follow: bool, content: str | None = None) -> messages.Location:
+        stream = self._channel.open({"op": "locate", "path": path, "follow": follow, "content": content})
         return await stream.reply(messages.Location, path)
 
     def _serve_connection(self, stream: Stream) -> None:
         if self._proxy is None:
-            from stockade.gate.network.proxy import Proxy
+            from stockade.gate.network import proxy  # most sandboxes never need it
 
-            self._proxy = Proxy(self._policy, self.trail, self._note_denial, self._dial_inside)
+            self._proxy = proxy.Proxy(self._policy, self.trail, self._note_denial, self._dial_inside)
         self._proxy.serve(stream)
 
     def _note_denial(self, denial: Denial) -> None:

@@ -2,9 +2,10 @@
 
 import posixpath
 import shlex
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import decode_source
+from typing import Protocol
 
 from stockade import runtime
 from stockade.channel.messages import Location
@@ -18,7 +19,9 @@ from stockade.policy import Mount, Policy
 _READ_IN_PLACE = 8000
 _MOST_FILE_FINDINGS = 50
 
-Locate = Callable[[str, bool], Awaitable[Location]]
+
+class Locate(Protocol):
+    def __call__(self, path: str, follow: bool, content: str | None = None) -> Awaitable[Location]: ...
 
 
 @dataclass
@@ -86,8 +89,8 @@ def _violation(action: Action, report: analysis.Report, policy: Policy) -> Denia
 
 
 async def _harm_to_host(effect: Effect, writable: list[Mount], locate: Locate) -> Finding | None:
-    place = await locate(effect.path, effect.kind == "overwrite")
-    if not place.exists:
+    place = await locate(effect.path, effect.kind == "overwrite", effect.unless_holding)
+    if not place.exists or place.holds_content:
         return None
     for mount in writable:
         holds_the_mount = effect.kind == "delete" and _is_within(mount.guest, place.path)

@@ -38,7 +38,10 @@ def locate(stream: Stream, request: Message) -> None:
     folder, name = os.path.split(path)
     follow = request["follow"] or name in (".", "..")
     real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(folder), name)
-    stream.end({"path": real, "exists": os.path.lexists(real)})
+    holds = request["content"] is not None and _holds(real, request["content"].encode("latin-1"))
+    stream.end(
+        {"path": real, "exists": os.path.lexists(real), "is_folder": os.path.isdir(real), "holds_content": holds}
+    )
 
 
 def make_folder(stream: Stream, request: Message) -> None:
@@ -74,9 +77,8 @@ def remove(stream: Stream, request: Message) -> None:
 
 def ensure_content(path: str, content: bytes) -> None:
     """Leaves a file that already holds `content` alone: it may be the caller's own, in a mount."""
-    with contextlib.suppress(FileNotFoundError), open(_open_regular(path, os.O_RDONLY), "rb") as file:
-        if file.read(len(content) + 1) == content:
-            return
+    if _holds(path, content):
+        return
     _make_folders(os.path.dirname(path))
     with open(_open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
         file.write(content)
@@ -127,6 +129,12 @@ class Write:
         if self._temporary:
             with contextlib.suppress(OSError):
                 os.unlink(self._temporary)
+
+
+def _holds(path: str, content: bytes) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(_open_regular(path, os.O_RDONLY), "rb") as file:
+        return file.read(len(content) + 1) == content
+    return False
 
 
 def _is_mounted_file(path: str) -> bool:

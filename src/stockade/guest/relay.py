@@ -7,7 +7,7 @@ import socket
 from stockade import wire
 from stockade.guest.link import Link, Message, Stream
 from stockade.guest.pipes import Inlet, Outlet
-from stockade.guest.reactor import Reactor
+from stockade.guest.reactor import Callback, Reactor
 
 _DIAL_PATIENCE = 0.2
 
@@ -29,7 +29,7 @@ class Relay:
             connection.settimeout(_DIAL_PATIENCE)
             connection.connect((request["host"], request["port"]))
             stream.send(wire.DATA)  # says that it is connected
-            _Joint(self._reactor, connection.dup(), stream)
+            _Joint(self._reactor, connection.dup(), stream, on_closed=lambda: None)
 
     def _accept(self) -> None:
         try:
@@ -37,8 +37,7 @@ class Relay:
         except OSError:
             return
         self._count(1)
-        joint = _Joint(self._reactor, connection, self._link.open({}))
-        joint.stream.on_end = lambda: (joint.close(), self._count(-1))
+        _Joint(self._reactor, connection, self._link.open({}), on_closed=lambda: self._count(-1))
 
     def _count(self, change: int) -> None:
         """At the limit, new connections wait in the listener's queue."""
@@ -49,8 +48,9 @@ class Relay:
 class _Joint:
     """Ties a connection to a stream until the host hangs up."""
 
-    def __init__(self, reactor: Reactor, connection: socket.socket, stream: Stream) -> None:
-        self.stream = stream
+    def __init__(self, reactor: Reactor, connection: socket.socket, stream: Stream, on_closed: Callback) -> None:
+        self._stream = stream
+        self._on_closed = on_closed
         self._connection = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._outlet = Outlet(reactor, os.dup(connection.fileno()), wire.DATA)
@@ -60,12 +60,13 @@ class _Joint:
         self._inlet.on_drained = self._pass_on_eof
         stream.on_credit = self._outlet.resume
         stream.on_control = self._hang_up
-        stream.on_end = self.close
+        stream.on_end = self._close
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._outlet.close()
         self._inlet.close()
         self._connection.close()
+        self._on_closed()
 
     def _pass_on_eof(self) -> None:
         with contextlib.suppress(OSError):
@@ -73,8 +74,8 @@ class _Joint:
 
     def _hang_up(self, message: Message) -> None:
         if message["op"] == "cancel":
-            self.stream.end()
+            self._stream.end()
             return
         # What the host sent before it finished must still reach the client, however slowly that reads.
-        self._inlet.on_drained = self.stream.end
-        self.stream.on_eof()
+        self._inlet.on_drained = self._stream.end
+        self._stream.on_eof()

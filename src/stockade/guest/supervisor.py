@@ -16,6 +16,7 @@ from stockade.guest.context import Context
 from stockade.guest.interpreters import Forks
 from stockade.guest.link import Link, Message, Stream
 from stockade.guest.reactor import Reactor
+from stockade.guest.relay import Relay
 
 _FILE_REQUESTS: dict[str, Callable[[Stream, Message], object]] = {
     "read": files.read,
@@ -47,6 +48,7 @@ class Supervisor:
         forks = Forks(reactor, template, namespaces)
         self._context = Context(reactor, Children(reactor, oom_score), forks, settings)
         self._link = Link(reactor, channel, self._serve)
+        self._relay = Relay(reactor, self._link)
         self._kernels: dict[int, Kernel] = {}
 
     def run(self) -> NoReturn:
@@ -70,6 +72,8 @@ class Supervisor:
             Script(self._context, stream, request).run()
         elif operation == "restart":
             self._kernel(request["kernel"]).restart(stream)
+        elif operation == "dial":
+            self._relay.dial(stream, request)
         elif operation == "configure":
             self._configure(request)
             stream.end()

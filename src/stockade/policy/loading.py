@@ -68,6 +68,11 @@ def _mount(table: object, folder: str) -> Mount:
     if isinstance(table, dict):
         for key in table.keys() - _MOUNT_KEYS:
             raise PolicyError(f"mounts: {key[:100]!r} is not a key of a mount. {values.suggestion(key, _MOUNT_KEYS)}")
-    if not isinstance(table, dict) or not isinstance(table.get("host"), str) or not table["host"] or "guest" not in table:
+    if (
+        not isinstance(table, dict)
+        or not isinstance(table.get("host"), str)
+        or not table["host"]
+        or "guest" not in table
+    ):
         raise PolicyError('mounts: expected tables such as { host = "./in", guest = "/workspace/in" }.')
     return Mount(os.path.join(folder, os.path.expanduser(table["host"])), table["guest"], table.get("writable", False))

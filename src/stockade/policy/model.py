@@ -163,4 +163,6 @@ def _read(key: str, value: object, also_valid: Sequence[str] = ()) -> object:
         return _KEYS[key][1](value)
     except ValueError as error:
         reason = str(error)[:500]
-        raise PolicyError(f"{key}: cannot use {reprlib.repr(value)}: {reason}{'.' * (reason[-1] not in '.?')}") from None
+        raise PolicyError(
+            f"{key}: cannot use {reprlib.repr(value)}: {reason}{'.' * (reason[-1] not in '.?')}"
+        ) from None

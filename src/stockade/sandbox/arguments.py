@@ -1,5 +1,6 @@
 """Checks what callers pass. Each error names the argument."""
 
+import json
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ Content = str | bytes | bytearray | memoryview | IO[bytes]
 PathLike = str | os.PathLike[str]
 
 MAX_CODE = 4 << 20
+_MAX_METADATA = 16 << 10
 _MAX_PATH = 4095
 # Linux passes a program at most 128 KiB in one argument or variable.
 _MAX_WORD = (128 << 10) - 1
@@ -139,7 +141,21 @@ def metadata(value: object) -> dict[str, Any]:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         refuse("metadata", "a dict with string keys", value)
+    as_json("metadata", dict(value))
     return dict(value)
+
+
+def as_json(name: str, value: dict[str, Any]) -> dict[str, Any]:
+    """A copy as the audit log will hold it. A value that JSON lacks, such as a date, becomes its text."""
+    if not value:
+        return {}
+    try:
+        text = json.dumps(value, default=str, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{name} cannot be written as JSON: {error}.") from None
+    if len(text) > _MAX_METADATA:
+        raise InvalidArgument(f"{name} is over its limit of {values.format_size(_MAX_METADATA)}.")
+    return dict(json.loads(text))
 
 
 def label(name: str, value: object) -> str:

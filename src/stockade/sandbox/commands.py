@@ -8,10 +8,11 @@ from typing import Any
 
 from stockade import runtime, wire
 from stockade.errors import StockadeError
+from stockade.gate.actions import Action
 from stockade.results import Execution
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback, Content, PathLike
-from stockade.sandbox.run import Decoder, Run, send_content
+from stockade.sandbox.run import Decoder, Run, pieces_of
 from stockade.sandbox.session import Session
 
 Command = str | Sequence[PathLike]
@@ -62,7 +63,7 @@ class Commands:
             order.request["terminal"] = (80, 24) if terminal is True else arguments.terminal_size("terminal", terminal)
         if timeout is None:
             order.timeout = None
-        process = Background(self._session, await self._session.launch(order))
+        process = Background(self._session, await self._session.launch(order), terminal is not False)
         await process.started()
         return process
 
@@ -70,9 +71,11 @@ class Commands:
 class Background:
     """A command that runs while the caller goes on."""
 
-    def __init__(self, session: Session, run: Run) -> None:
+    def __init__(self, session: Session, run: Run, is_terminal: bool) -> None:
         self._session = session
         self._run = run
+        self._is_terminal = is_terminal
+        self._unfinished_line = ""
         self._read_up_to = 0
         self._decoder = Decoder(errors="replace")
         self._writing = asyncio.Lock()
@@ -123,8 +126,14 @@ class Background:
         if not self.running:
             await self.wait()
             raise StockadeError("The process has ended, so it cannot take input.")
-        async with self._writing:
-            await send_content(self._run.stream, "data", content)
+        async with self._writing, contextlib.aclosing(pieces_of("data", content)) as pieces:
+            async for piece in pieces:
+                if not self.running:
+                    break
+                action, unfinished_line = self._input_action(piece)
+                async with await self._session.admit(action):
+                    self._unfinished_line = unfinished_line
+                    await self._run.stream.write(piece)
 
     async def close_stdin(self) -> None:
         """Ends the input. On a terminal this types Ctrl-D."""
@@ -136,7 +145,10 @@ class Background:
         """Signals the command's process group."""
         if isinstance(number, bool) or not isinstance(number, int) or not 0 < number <= 64:
             arguments.refuse("number", "a signal, from 1 to 64", number)
-        self._control("signal", number=int(number))
+        if self.running:
+            action = Action(kind="control", code=f"send signal {number:d} to process {self.pid}")
+            async with await self._session.admit(action):
+                self._control("signal", number=int(number))
 
     async def resize(self, columns: int, rows: int) -> None:
         """Changes the terminal's size."""
@@ -153,6 +165,19 @@ class Background:
         self._session.require_own_process()
         async with asyncio.timeout(_optional_seconds(timeout)):
             return await asyncio.shield(self._done)
+
+    def _input_action(self, piece: memoryview) -> tuple[Action, str]:
+        """What a shell or an interpreter is sent is code too. It is screened as each line is finished."""
+        language, details = self._run.permit.input_language, {"process": self._run.permit.id, "size": len(piece)}
+        if language is None and not self._is_terminal:
+            return Action(kind="input", code=f"send {len(piece)} bytes to process {self.pid}", details=details), ""
+        typed = bytes(piece).decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        text = self._unfinished_line + typed
+        # Ctrl-C drops the line so far.
+        unfinished_line = text.rpartition("\n")[2].rpartition("\x03")[2][-arguments.MAX_CODE :]
+        if language is None or "\n" not in typed:
+            return Action(kind="input", code=typed, details=details), unfinished_line
+        return Action(kind="input", code=text, language=language, details=details), unfinished_line
 
     def _control(self, operation: str, **details: object) -> None:
         self._session.require_own_process()

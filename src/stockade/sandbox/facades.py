@@ -1,6 +1,7 @@
 """The public classes. Each method is a method of the async core, wrapped to be called or to be awaited."""
 
 import functools
+import os
 import uuid
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
@@ -8,6 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from stockade import backends, runtime
 from stockade.backends.base import Backend
+from stockade.gate.approval import Approver
 from stockade.policy import Policy
 from stockade.policy.model import PolicyKeys
 from stockade.sandbox import arguments, commands, files
@@ -140,25 +142,30 @@ class AsyncFiles(_Facade[files.Files]):
 class _Sandbox(_Facade[Session]):
     def __init__(
         self,
-        policy: Policy | None = None,
+        policy: Policy | str | os.PathLike[str] | None = None,
         *,
         backend: str | Backend = "auto",
         env: Mapping[str, str] | None = None,
         image: str | None = None,
+        approver: Approver | None = None,
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
         **overrides: Unpack[PolicyKeys],
     ) -> None:
-        """Any policy key, such as `timeout` or `preload`, may be given here to override the policy's."""
+        """`policy` may be a profile's name or a TOML file's path.
+
+        Any policy key, such as `timeout` or `preload`, may be given here to override the policy's."""
         chosen = backends.choose(backend)
         if image is not None:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
+        arguments.callback("approver", approver)
         session = Session(
             _effective_policy(policy, overrides),
             chosen,
             arguments.env(env),
             arguments.metadata(metadata),
             str(uuid.uuid4()) if sandbox_id is None else arguments.label("sandbox_id", sandbox_id),
+            approver,
         )
         super().__init__(session, owner=None)
         weakref.finalize(self, session.abandon).atexit = False
@@ -252,10 +259,14 @@ class AsyncSandbox(_Sandbox):
         await self.close()
 
 
-def _effective_policy(policy: Policy | None, overrides: PolicyKeys) -> Policy:
+def _effective_policy(policy: Policy | str | os.PathLike[str] | None, overrides: PolicyKeys) -> Policy:
     if policy is None:
         policy = _DEFAULT_POLICY
-    if not isinstance(policy, Policy):
-        arguments.refuse("policy", "a Policy", policy)
+    elif isinstance(policy, str | os.PathLike):
+        policy = Policy.load(policy)
+    elif not isinstance(policy, Policy):
+        arguments.refuse("policy", "a Policy, a profile's name or a TOML file's path", policy)
     given: Any = {key: value for key, value in overrides.items() if value is not None}
-    return policy.replace(**given) if given else policy
+    policy = policy.replace(**given) if given else policy
+    policy.require_tools()
+    return policy

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from stockade import runtime
@@ -26,6 +27,7 @@ class Guest:
         self.instance = instance
         self.channel = channel
         self.destroyed: asyncio.Future[SandboxClosed] = asyncio.get_running_loop().create_future()
+        self.on_end: Callable[[SandboxClosed], Awaitable[None]] | None = None
         channel.on_close = self._on_close
 
     async def destroy(self, reason: CloseReason = CloseReason.CLOSED) -> None:
@@ -35,9 +37,16 @@ class Guest:
     def _on_close(self, closed: SandboxClosed) -> SandboxClosed:
         if closed.reason == CloseReason.CRASHED and not closed.detail and self.instance.memory_kills():
             closed = SandboxClosed(CloseReason.MEMORY)
-        task = runtime.current().spawn(self.instance.destroy())
-        task.add_done_callback(lambda _: self.destroyed.set_result(closed))
+        runtime.current().spawn(self._tear_down(closed))
         return closed
+
+    async def _tear_down(self, closed: SandboxClosed) -> None:
+        try:
+            await self.instance.destroy()
+            if self.on_end:
+                await self.on_end(closed)
+        finally:
+            self.destroyed.set_result(closed)
 
 
 class Pool:

@@ -7,9 +7,9 @@ from typing import IO, TypeVar
 
 from stockade import wire
 from stockade.channel import messages
-from stockade.channel.connection import Channel
 from stockade.channel.stream import Stream
 from stockade.errors import FileError, file_error
+from stockade.gate.gate import Permit
 from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.sandbox.run import send_content
@@ -21,8 +21,8 @@ _MOST_LISTING_BYTES = 48 << 20
 
 
 class RemoteFiles:
-    def __init__(self, channel: Channel, policy: Policy) -> None:
-        self._channel = channel
+    def __init__(self, permit: Permit, policy: Policy) -> None:
+        self.permit = permit
         self._policy = policy
 
     async def write(self, path: str, content: memoryview | IO[bytes], executable: bool | None = None) -> int:
@@ -70,15 +70,6 @@ class RemoteFiles:
     async def stat(self, path: str) -> messages.Entry:
         return await self._ask(messages.Entry, "stat", path, follow=True)
 
-    async def is_folder(self, path: str) -> bool:
-        try:
-            return (await self.stat(path)).kind == "dir"
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-
-    async def locate(self, path: str, follow: bool) -> messages.Location:
-        return await self._ask(messages.Location, "locate", path, follow=follow)
-
     async def change(self, operation: str, path: str, **details: object) -> None:
         with self._explained():
             await self._ask(messages.Done, operation, path, **details)
@@ -89,7 +80,7 @@ class RemoteFiles:
 
     @contextlib.asynccontextmanager
     async def _request(self, operation: str, path: str, **details: object) -> AsyncIterator[Stream]:
-        stream = self._channel.open({"op": operation, "path": path, **details})
+        stream = self.permit.open({"op": operation, "path": path, **details})
         try:
             yield stream
         finally:

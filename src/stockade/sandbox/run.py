@@ -4,17 +4,21 @@ import asyncio
 import codecs
 import contextlib
 import functools
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from stockade import runtime, wire
+from stockade.backends.base import Instance
 from stockade.channel import messages
 from stockade.channel.stream import Stream
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
+from stockade.findings import Denial
+from stockade.gate.actions import Action, Effect
+from stockade.gate.gate import Permit
 from stockade.policy import Policy
 from stockade.results import ChangedFile, Execution
 from stockade.sandbox import arguments, endings, output
-from stockade.sandbox.pool import Guest
 
 # How long after its own deadline a guest has to report, before the host destroys it.
 _BACKSTOP = wire.GRACE + 4
@@ -34,23 +38,40 @@ class Order:
     stdin: memoryview | IO[bytes] | None = None
     env: dict[str, str] = field(default_factory=dict)
 
+    def as_action(self) -> Action:
+        """Derived from the request itself, so that what is judged is what runs."""
+        request = self.request
+        details = {name: request[name] for name in ("args", "path", "cwd", "terminal") if request.get(name)}
+        action = Action(kind="code", code="", env=self.env, details={**details, "timeout": self.timeout})
+        if request["op"] == "cell":
+            action.code, action.language = request["code"], "cell"
+        elif request["op"] == "script":
+            action.code, action.language = request["source"].encode("latin-1"), "script"
+        else:
+            action.kind, action.code, action.language = "command", request["command"], "shell"
+        if request.get("path"):
+            action.effects = [Effect("overwrite", request["path"], unless_holding=request["source"])]
+        if request["stdin"]:
+            action.stdin = self.stdin if isinstance(self.stdin, memoryview) else "unseen"
+        return action
+
 
 class Run:
-    def __init__(self, guest: Guest, policy: Policy, order: Order, execution_id: str) -> None:
-        self._guest = guest
+    def __init__(self, instance: Instance, policy: Policy, order: Order, permit: Permit) -> None:
+        self._instance = instance
         self._policy = policy
         self._order = order
-        self._id = execution_id
+        self.permit = permit
         self._is_cell = order.request["op"] == "cell"
         self.stdout, self.stderr = output.Text(policy.max_output), output.Text(policy.max_output)
         self._displays = output.Displays(policy.max_output)
         self.pid: int | None = None
         self.progress = asyncio.Event()
         self._began = asyncio.get_running_loop().time()
-        guest.instance.expect_work()
-        self._kills_before = guest.instance.memory_kills()
+        instance.expect_work()
+        self._kills_before = instance.memory_kills()
         request = {**order.request, "timeout": order.timeout, "env": order.env}
-        self.stream = guest.channel.open(request, patient=True)
+        self.stream = permit.open(request, patient=True)
         self.stream.listener = self._on_frame
         if not (order.on_stdout or order.on_stderr):
             self.stream.sink = self._keep
@@ -58,6 +79,11 @@ class Run:
             self.stream.must_end_within(order.timeout + _BACKSTOP)
 
     async def complete(self) -> Execution:
+        async with self.permit:
+            self.permit.result = execution = await self._complete()
+        return execution
+
+    async def _complete(self) -> Execution:
         """If this is cancelled, or a callback or the input fails, the execution is stopped first."""
         stdin = self._order.stdin
         feeding = None if stdin is None else asyncio.create_task(self._feed(stdin))
@@ -124,20 +150,22 @@ class Run:
             self._displays.add_part(payload)
         elif kind == wire.SHOWN:
             self._displays.finish_result(is_last_expression=bool(payload))
+        elif isinstance(event := messages.parse_event(payload), messages.Denied):
+            self.permit.note(Denial(event.rule, event.target, event.message))
         else:
-            self.pid = messages.parse(payload, messages.Started).pid
+            self.pid = event.pid
             self.progress.set()
 
     def _execution(self, ending: messages.Ending) -> Execution:
         policy, status = self._policy, ending.status
-        killed_for_memory = status in endings.KILLED and self._guest.instance.memory_kills() > self._kills_before
+        killed_for_memory = status in endings.KILLED and self._instance.memory_kills() > self._kills_before
         outcome, error = endings.judge(
             ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )
         stdout, stderr = output.render_both(self.stdout, self.stderr, policy.max_output)
         text_was_cut = self.stdout.size + self.stderr.size > policy.max_output
         return Execution(
-            id=self._id,
+            id=self.permit.id,
             outcome=outcome,
             exit_code=None if self._is_cell or status is None else status if status >= 0 else 128 - status,
             stdout=stdout,
@@ -151,20 +179,31 @@ class Run:
             peak_memory=ending.peak_memory,
             changed_files=[ChangedFile(*change) for change in ending.changes],
             changed_files_truncated=ending.changes_cut,
+            findings=self.permit.findings,
+            denials=list(self.permit.denials),
         )
 
 
 async def send_content(stream: Stream, name: str, content: memoryview | IO[bytes]) -> int:
-    """Sends bytes or a file, a piece at a time, and returns how much."""
+    """Returns how much was sent."""
+    size = 0
+    async with contextlib.aclosing(pieces_of(name, content)) as pieces:
+        async for piece in pieces:
+            if stream.ended:
+                break
+            await stream.write(piece)
+            size += len(piece)
+    return size
+
+
+async def pieces_of(name: str, content: memoryview | IO[bytes]) -> AsyncGenerator[memoryview, None]:
     if isinstance(content, memoryview):
-        await stream.write(content)
-        return len(content)
+        for start in range(0, len(content), wire.CHUNK):
+            yield content[start : start + wire.CHUNK]
+        return
     # read1 gives what a pipe has now, where read would wait for a full piece.
     read = functools.partial(getattr(content, "read1", content.read), wire.CHUNK)
-    size = 0
-    while not stream.ended and (piece := await runtime.in_thread(read)):
+    while piece := await runtime.in_thread(read):
         if not isinstance(piece, bytes | bytearray):
             arguments.refuse(name, 'a file opened in binary mode ("rb")', content)
-        await stream.write(memoryview(piece))
-        size += len(piece)
-    return size
+        yield memoryview(piece)

@@ -5,7 +5,6 @@ import contextlib
 import enum
 import functools
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,16 +13,18 @@ from typing import Any
 from stockade import home, runtime
 from stockade.backends.base import Backend, Spec
 from stockade.channel import messages
-from stockade.channel.stream import Stream
 from stockade.errors import CloseReason, PolicyViolation, SandboxClosed, StockadeError
+from stockade.gate.actions import Action
+from stockade.gate.approval import Approver
+from stockade.gate.audit.trail import Trail
+from stockade.gate.gate import Gate, Permit
 from stockade.policy import Policy
 from stockade.policy.mounts import check_safe_to_mount
+from stockade.repairs import repair_cell
 from stockade.results import Execution
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback, Content, PathLike
 from stockade.sandbox.pool import Guest, Pool
-from stockade.sandbox.remote_files import RemoteFiles
-from stockade.repairs import repair_cell
 from stockade.sandbox.run import Order, Run
 
 _KERNEL = 0
@@ -50,13 +51,21 @@ class SandboxInfo:
 
 class Session:
     def __init__(
-        self, policy: Policy, backend: Backend, env: dict[str, str], metadata: dict[str, Any], sandbox_id: str
+        self,
+        policy: Policy,
+        backend: Backend,
+        env: dict[str, str],
+        metadata: dict[str, Any],
+        sandbox_id: str,
+        approver: Approver | None,
     ) -> None:
         self.policy = policy
         self.metadata = metadata
         self.sandbox_id = sandbox_id
         self._backend = backend
         self._env = env
+        self._approver = approver
+        self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
         self._guest: Guest | None = None
@@ -87,7 +96,7 @@ class Session:
 
     async def start(self) -> None:
         """Starts the sandbox, unless it has started. Any other call does so too."""
-        await self._running()
+        await self.gate()
 
     async def close(self) -> None:
         """Destroys the sandbox and waits until all its processes are gone. Closing again does nothing."""
@@ -108,18 +117,19 @@ class Session:
     async def set_lifetime(self, seconds_from_now: float) -> None:
         """Moves the moment at which the sandbox destroys itself, as far as `max_lifetime` from its start."""
         seconds = arguments.seconds("seconds_from_now", seconds_from_now)
-        guest = await self._running()
+        await self.gate()
         assert self._started_at
         left = self.policy.max_lifetime - (datetime.now(UTC) - self._started_at).total_seconds()
         if seconds > left:
             limit = self.policy.max_lifetime
             message = f"`max_lifetime` is {limit:g} s from the start, so seconds_from_now can be at most {left:.0f}."
             raise PolicyViolation(message, "max_lifetime")
-        await self._expire_in(guest, seconds).reply(messages.Done)
+        await self._control(f"set the lifetime to {seconds:g} s", {"op": "configure", "lifetime": seconds})
+        self._expire_in(seconds)
 
     async def restart(self) -> None:
         """Replaces the kernel with a new one, ending any cell that runs. Files and background commands stay."""
-        await (await self._running()).channel.open({"op": "restart", "kernel": _KERNEL}).reply(messages.Done)
+        await self._control("restart the kernel", {"op": "restart", "kernel": _KERNEL})
 
     async def run_code(
         self,
@@ -133,7 +143,7 @@ class Session:
         """Runs a notebook cell. Variables last from one cell to the next, and cells wait their turn."""
         request = {"op": "cell", "kernel": _KERNEL, "code": repair_cell(arguments.code(code))}
         order = self.order(request, timeout, env, on_stdout, on_stderr)
-        await self._running()
+        await self.gate()
         async with self._kernel_turn:
             return await (await self.launch(order)).complete()
 
@@ -185,10 +195,12 @@ class Session:
         )
 
     async def launch(self, order: Order) -> Run:
-        return Run(await self._running(), self.policy, order, uuid.uuid4().hex)
+        permit = await self.admit(order.as_action())
+        assert self._guest
+        return Run(self._guest.instance, self.policy, order, permit)
 
-    async def remote_files(self) -> RemoteFiles:
-        return RemoteFiles((await self._running()).channel, self.policy)
+    async def admit(self, action: Action) -> Permit:
+        return await (await self.gate()).admit(action)
 
     def require_own_process(self) -> None:
         if self._runtime.pid != os.getpid():
@@ -198,35 +210,52 @@ class Session:
     def _closed(self) -> SandboxClosed | None:
         return self._closed_unstarted or (self._guest.channel.closed if self._guest else None)
 
-    async def _running(self) -> Guest:
+    async def gate(self) -> Gate:
+        """The only way to the guest. It starts the sandbox if need be, and raises if that has ended."""
         self.require_own_process()
-        if self._guest is None and not self._closed:
+        if self._gate is None and not self._closed:
             if self._starting is None or self._starting.done():
                 self._starting = self._runtime.spawn(self._start())
             await asyncio.shield(self._starting)
         if self._closed:
             raise self._closed.again()
-        assert self._guest
-        return self._guest
+        assert self._gate
+        return self._gate
 
     async def _start(self) -> None:
-        for mount in self.policy.mounts:
-            await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
-        guest = await self._runtime.local(Pool).take(self._backend, _spec_for(self.policy))
-        self._started_at = datetime.now(UTC)
-        setup = {"env": self._env, "max_output": self.policy.max_output}
-        # The guest takes requests in order, so there is no need to wait for this one.
-        self._expire_in(guest, self.policy.lifetime, setup)
-        guest.destroyed.add_done_callback(lambda _: self._expiry.cancel() if self._expiry else None)
+        trail = Trail(self.sandbox_id, arguments.as_json("metadata", self.metadata))
+        trail.hide(self._env)
+        await trail.record_start(self.policy, self._backend.name, self._env)
+        try:
+            for mount in self.policy.mounts:
+                await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
+            guest = await self._runtime.local(Pool).take(self._backend, _spec_for(self.policy))
+        except BaseException as error:
+            await trail.record_outcome(trail.id, error)
+            raise
+        self._gate = Gate(self.policy, self._approver, trail, guest.channel)
         self._guest = guest
+        guest.on_end = self._ended
+        self._started_at = datetime.now(UTC)
+        self._gate.configure(self._env)
+        self._expire_in(self.policy.lifetime)
 
-    def _expire_in(self, guest: Guest, seconds: float, setup: Mapping[str, object] = {}) -> Stream:
-        stream = guest.channel.open({"op": "configure", "lifetime": seconds, **setup})
+    async def _ended(self, closed: SandboxClosed) -> None:
         if self._expiry:
             self._expiry.cancel()
-        self._expiry = self._runtime.loop.call_later(seconds, guest.channel.close, CloseReason.LIFETIME)
+        assert self._gate
+        await self._gate.close(closed)
+
+    async def _control(self, description: str, request: Mapping[str, object]) -> None:
+        async with await self.admit(Action(kind="control", code=description)) as permit:
+            await permit.open(request).reply(messages.Done)
+
+    def _expire_in(self, seconds: float) -> None:
+        assert self._guest
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = self._runtime.loop.call_later(seconds, self._guest.channel.close, CloseReason.LIFETIME)
         self._expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
-        return stream
 
 
 def _spec_for(policy: Policy) -> Spec:
@@ -243,5 +272,6 @@ def _spec_for(policy: Policy) -> Spec:
         mounts=tuple(sorted(policy.mounts, key=lambda mount: mount.guest)),
         paths=None if policy.paths is None else tuple(sorted(policy.paths)),
         preload=policy.preload,
+        packages=policy.packages,
         private_folders=tuple(private),
     )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stockade import runtime
 from stockade.errors import StockadeError, file_error
+from stockade.gate.actions import Effect
 from stockade.results import Transfer
 from stockade.sandbox.remote_files import MOST_ENTRIES, RemoteFiles
 
@@ -26,13 +27,12 @@ class _Item(NamedTuple):
 class Upload:
     """Planned before anything is sent, so that a file that cannot fit stops it at the start."""
 
-    def __init__(self, remote: RemoteFiles, items: list[_Item], skipped: list[str]) -> None:
-        self._remote = remote
+    def __init__(self, items: list[_Item], skipped: list[str]) -> None:
         self._items = items
         self._skipped = skipped
 
     @classmethod
-    async def plan(cls, remote: RemoteFiles, host: str, guest: str, exclude: Sequence[str]) -> "Upload":
+    async def plan(cls, host: str, guest: str, exclude: Sequence[str], guest_is_folder: bool) -> "Upload":
         with host_errors():
             top = Path(host).expanduser().resolve(strict=True)
             info = top.stat()
@@ -41,36 +41,37 @@ class Upload:
                 items = await runtime.in_thread(lambda: _walk(_Item(top, guest, info), exclude, skipped))
             elif not stat.S_ISREG(info.st_mode):
                 raise file_error(errno.EINVAL, "Not a regular file or a folder", host)
-            elif guest.endswith("/") or await remote.is_folder(guest):
+            elif guest.endswith("/") or guest_is_folder:
                 items = [_Item(top, posixpath.join(guest, Path(host).name), info)]
             else:
                 items = [_Item(top, guest, info)]
-        for item in items:
-            if stat.S_ISREG(item.info.st_mode):
-                remote.check_fits(str(item.host), item.info.st_size)
-        return cls(remote, items, skipped)
+        return cls(items, skipped)
 
     @property
-    def written_paths(self) -> list[str]:
-        return [item.guest for item in self._items if not stat.S_ISDIR(item.info.st_mode)]
+    def effects(self) -> list[Effect]:
+        written = [item for item in self._items if not stat.S_ISDIR(item.info.st_mode)]
+        return [Effect("overwrite" if item.link_to is None else "replace", item.guest) for item in written]
 
-    async def carry_out(self) -> Transfer:
+    async def carry_out(self, remote: RemoteFiles) -> Transfer:
+        for item in self._items:
+            if stat.S_ISREG(item.info.st_mode):
+                remote.check_fits(str(item.host), item.info.st_size)
         size = 0
         for item in self._items:
             if item.link_to is not None:
-                await self._remote.change("link", item.guest, target=item.link_to)
+                await remote.change("link", item.guest, target=item.link_to)
             elif stat.S_ISDIR(item.info.st_mode):
-                await self._remote.change("mkdir", item.guest)
+                await remote.change("mkdir", item.guest)
             else:
-                size += await self._send_file(item)
-        return Transfer(len(self.written_paths), size, tuple(self._skipped))
+                size += await self._send_file(remote, item)
+        return Transfer(len(self.effects), size, tuple(self._skipped))
 
-    async def _send_file(self, item: _Item) -> int:
+    async def _send_file(self, remote: RemoteFiles, item: _Item) -> int:
         with host_errors(), open(item.host, "rb", buffering=0, opener=_open_without_waiting) as file:
             # A sandbox that has this folder mounted could have swapped in a link since we looked.
             if not os.path.samestat(os.fstat(file.fileno()), item.info):
                 raise file_error(errno.ESTALE, "The file was replaced during the upload", str(item.host))
-            return await self._remote.write(item.guest, file, executable=bool(item.info.st_mode & stat.S_IXUSR))
+            return await remote.write(item.guest, file, executable=bool(item.info.st_mode & stat.S_IXUSR))
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ class NativeBackend(Backend):
     async def start(self, spec: Spec) -> Instance:
         if sys.platform != "linux":
             raise BackendUnavailable("The native backend needs Linux. Run Stockade in WSL 2 or a Linux VM.")
+        from stockade.backends import packages
         from stockade.backends.native import view
         from stockade.backends.native.instance import NativeInstance
         from stockade.backends.native.template import Template
@@ -31,9 +32,10 @@ class NativeBackend(Backend):
 
         shelf = _shelves.get(os.getpid()) or _shelves.setdefault(os.getpid(), Shelf())
         hidden = view.to_hide(spec.private_folders)
-        key = spec.preload, hidden, os.environ.get("STOCKADE_CGROUP")
+        package_set = None if spec.packages is None else await packages.ensure(spec.packages)
+        key = spec.preload, hidden, package_set, os.environ.get("STOCKADE_CGROUP")
         try:
-            instance = NativeInstance(await shelf.lease(key, lambda: Template(spec.preload, hidden)), spec)
+            instance = NativeInstance(await shelf.lease(key, lambda: Template(spec.preload, hidden, package_set)), spec)
             try:
                 await instance.build()
             except BaseException:

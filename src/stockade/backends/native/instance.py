@@ -130,7 +130,7 @@ class NativeInstance(Instance):
                 "cores": None if self.limits["cpus"].startswith("cgroup") else _pick_cores(math.ceil(spec.cpus)),
             },
             "settings": {
-                "env": view.environment(spec.cpus),
+                "env": view.environment(spec.cpus, self._lease.template.package_set),
                 "cpus": spec.cpus,
                 "unchanging": [
                     *(each.guest for each in spec.mounts if not each.writable),

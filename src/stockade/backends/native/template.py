@@ -26,11 +26,12 @@ _LOAD_PATIENCE = 120
 class Template:
     """Must be made on a thread that lasts: the kernel kills the anchor when the thread that started it ends."""
 
-    def __init__(self, preload: tuple[str, ...], hidden: tuple[str, ...]) -> None:
+    def __init__(self, preload: tuple[str, ...], hidden: tuple[str, ...], package_set: str | None) -> None:
         host.require_support()
         self.guest_id = host.guest_id()
         self.cgroups = cgroups.Tree()
-        self.view = view.describe(hidden)
+        self.package_set = package_set
+        self.view = view.describe(hidden, package_set)
         config = {
             "owner": os.getpid(),
             "guest_id": self.guest_id,
@@ -38,7 +39,7 @@ class Template:
             "filters": seccomp.filters(),
             "inotify": host.inotify_limits(),
             "preload": preload,
-            "env": view.environment(cpus=1),
+            "env": view.environment(1, package_set),
             "template_bundle": _bundle(),
         }
         self._launcher = cgroups.launcher()

@@ -4,16 +4,13 @@ import contextlib
 import functools
 import glob
 import json
-import math
 import os
-import site
-import sys
-import sysconfig
-from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
+from stockade.backends.environment import base_environment
 from stockade.backends.native.jail import rootfs
 from stockade.backends.native.jail.rootfs import is_within
+from stockade.backends.native.python import OWN_BIN, guest_python
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
@@ -46,31 +43,35 @@ _OWN_LINKS = {
     "/etc/mtab": "/proc/self/mounts",
     "/var/tmp": "/tmp",
 }
-_OWN_BIN = "/opt/stockade/bin"
-_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
 # These pick the code that a numeric library runs on this processor; with the wrong choice some miscompute.
 _PROCESSOR_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
-def describe(hidden: tuple[str, ...]) -> rootfs.View:
+def describe(hidden: tuple[str, ...], package_set: str | None) -> rootfs.View:
     """`binds` maps a guest path to the host path shown there, or to None for an empty folder."""
-    exposed, links = _exposed()
-    wanted: dict[str, str | None] = {path: path for path in exposed} | dict.fromkeys(hidden)
+    python = guest_python(package_set)
+    exposed, links = _exposed(package_set)
+    wanted: dict[str, str | None] = {path: path for path in exposed} | dict.fromkeys([*hidden, *python.unused])
     binds: dict[str, str | None] = {}
     for path in sorted(wanted):
         outer = [each for each in binds if is_within(path, each)]
         already_shown = bool(outer and binds[max(outer, key=len)])
         if already_shown != (wanted[path] is not None):
             binds[path] = wanted[path]
-    binds.update({f"/dev/{name}": f"/dev/{name}" for name in _DEVICES})
-    launcher = b"#!/bin/sh\nexec '%s' \"$@\"\n" % os.fsencode(sys.executable.replace("'", "'\\''"))
+    binds |= {f"/dev/{name}": f"/dev/{name}" for name in _DEVICES} | python.placed
+    links = links | python.links
+    # Our own version of a file takes a mount of its own where a bind or the scratch space would cover it.
+    overlaid = [
+        path for path in python.files if rootfs.in_scratch(path) or any(is_within(path, each) for each in binds)
+    ]
     return {
-        "python": sys.executable,
+        "python": python.executable,
         "binds": binds,
         "links": links | _OWN_LINKS,
-        "files": _copied_etc() | _OWN_FILES | {f"{_OWN_BIN}/{name}": launcher for name in ("python", "python3")},
+        "files": _copied_etc() | _OWN_FILES | python.files,
+        "overlaid": overlaid,
         # The scratch space is mounted over these, so they are put back after it.
-        "covered": [path for path, source in binds.items() if source and rootfs.in_scratch(path)],
+        "covered": [path for path in (*filter(binds.get, binds), *overlaid) if rootfs.in_scratch(path)],
         "covered_links": {path: target for path, target in links.items() if rootfs.in_scratch(path)},
     }
 
@@ -78,62 +79,36 @@ def describe(hidden: tuple[str, ...]) -> rootfs.View:
 @functools.lru_cache(maxsize=64)
 def to_hide(private_folders: tuple[str, ...]) -> tuple[str, ...]:
     """Those of the caller's own folders that lie inside something that we expose."""
-    exposed, _ = _exposed()
-    needed = [*exposed, *_python_library_folders(), *_system_essentials()]
+    exposed, _ = _exposed(None)
+    needed = [*exposed, *_system_essentials()]
     candidates = {os.path.realpath(each) for each in (*private_folders, *_NOT_SYSTEM, *_editable_sources())}
-    hidden = [
+    return tuple(
         folder
-        for folder in candidates
+        for folder in sorted(candidates)
         if os.path.isdir(folder)
         and any(is_within(folder, tree) for tree in exposed)
         and folder not in needed
-        and not any(is_within(folder, library) for library in _python_library_folders())
-    ]
-    return tuple(sorted([*hidden, *_base_packages_outside_venv()]))
+        and not any(is_within(folder, library) for library in guest_python(None).libraries)
+    )
 
 
-def environment(cpus: float) -> dict[str, str]:
-    scripts = [folder for folder in _script_folders() if folder not in _SYSTEM_PATH]
-    env = {
-        "PATH": ":".join([_OWN_BIN, "/home/user/.local/bin", *scripts, *_SYSTEM_PATH]),
-        "HOME": "/home/user",
-        "USER": "user",
-        "LOGNAME": "user",
-        "SHELL": "/bin/bash",
-        "LANG": "C.UTF-8",
-        "TERM": "dumb",
-        "PAGER": "cat",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "MPLBACKEND": "Agg",
-        "JE_ARROW_MALLOC_CONF": "background_thread:false",
-        **dict.fromkeys(_THREAD_POOLS, str(math.ceil(cpus))),
+def environment(cpus: float, package_set: str | None) -> dict[str, str]:
+    python = guest_python(package_set)
+    scripts = [folder for folder in python.scripts if folder not in _SYSTEM_PATH]
+    return {
+        **base_environment(cpus),
+        "PATH": ":".join([OWN_BIN, "/home/user/.local/bin", *scripts, *_SYSTEM_PATH]),
+        **({"PYTHONPATH": python.search_path} if python.search_path else {}),
         **{name: os.environ[name] for name in _PROCESSOR_SETTINGS if name in os.environ},
     }
-    if user_site := _user_site():
-        env["PYTHONPATH"] = user_site
-    return env
 
 
-@functools.cache
-def _exposed() -> tuple[tuple[str, ...], dict[str, str]]:
+@functools.lru_cache(maxsize=64)
+def _exposed(package_set: str | None) -> tuple[tuple[str, ...], dict[str, str]]:
     """The real paths to bind, and the links that lead to them."""
     links: dict[str, str] = {}
-    wanted = [
-        *_SYSTEM,
-        *_SHARED_ETC,
-        *glob.glob("/etc/java-*"),
-        *_python_library_folders(),
-        *_script_folders(),
-    ]
-    # Not the whole prefix: a venv may be a project's own folder, and ~/.local holds far more than Python.
-    for prefix in {sys.base_prefix, sys.base_exec_prefix}:
-        wanted += [os.path.join(prefix, part) for part in ("bin", "lib", "lib64", "include")]
-    wanted += [os.path.join(sys.prefix, "pyvenv.cfg"), sys.executable]
-    if os.path.islink(lib64 := os.path.join(sys.prefix, "lib64")):
-        links[os.path.join(os.path.realpath(sys.prefix), "lib64")] = os.readlink(lib64)
-    real = {_resolve(path, links) for path in wanted if os.path.exists(path)}
-    return tuple(sorted(real)), links
+    wanted = [*_SYSTEM, *_SHARED_ETC, *glob.glob("/etc/java-*"), *guest_python(package_set).shown]
+    return tuple(sorted({_resolve(path, links) for path in wanted if os.path.exists(path)})), links
 
 
 def _resolve(path: str, links: dict[str, str]) -> str:
@@ -147,32 +122,6 @@ def _resolve(path: str, links: dict[str, str]) -> str:
     return resolved
 
 
-@functools.cache
-def _python_library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), *filter(None, [_user_site()])]
-    return tuple(folder for folder in folders if os.path.isdir(folder))
-
-
-def _script_folders() -> list[str]:
-    folders = [sysconfig.get_path("scripts")]
-    return [folder for folder in folders if os.path.isdir(folder)]
-
-
-def _user_site() -> str | None:
-    return site.USER_SITE if site.ENABLE_USER_SITE and os.path.isdir(site.USER_SITE or "") else None
-
-
-def _base_packages_outside_venv() -> Iterable[str]:
-    """A venv does not use its base interpreter's packages, so the guest has no need to see them."""
-    base = os.path.realpath(os.path.join(sysconfig.get_path("stdlib"), "site-packages"))
-    if (
-        os.path.isdir(base)
-        and not is_within(base, "/usr")
-        and base not in map(os.path.realpath, site.getsitepackages())
-    ):
-        yield base
-
-
 def _system_essentials() -> list[str]:
     """Hiding one of these, because the caller happens to be in it, would break every program."""
     parts = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "local", "local/bin", "local/lib")
@@ -182,7 +131,7 @@ def _system_essentials() -> list[str]:
 @functools.cache
 def _editable_sources() -> tuple[str, ...]:
     found = []
-    for folder in _python_library_folders():
+    for folder in guest_python(None).libraries:
         for path in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "direct_url.json")):
             with contextlib.suppress(OSError, ValueError, KeyError), open(path, "rb") as file:
                 origin = json.load(file)

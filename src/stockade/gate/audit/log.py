@@ -1,7 +1,6 @@
 """Reads, verifies and prunes the audit log."""
 
 import contextlib
-import getpass
 import json
 import os
 import sqlite3
@@ -151,7 +150,7 @@ def _start_of_chain(database: sqlite3.Connection) -> tuple[int, str]:
     """The checkpoint is a record of the chain itself, so it is verified along with the rest."""
     query = "SELECT body FROM records WHERE kind = ? ORDER BY seq DESC LIMIT 1"
     row = database.execute(query, [store.CHECKPOINT]).fetchone()
-    checkpoint = json.loads(row[0]) if row else {"through": 0, "through_hash": store.GENESIS}
+    checkpoint: dict[str, Any] = json.loads(row[0]) if row else {"through": 0, "through_hash": store.GENESIS}
     return int(checkpoint["through"]), str(checkpoint["through_hash"])
 
 
@@ -161,16 +160,8 @@ def _prune_through(database: sqlite3.Connection, through: int, before: str) -> i
         if row is None:  # another prune got there first
             return 0
         body = json.dumps({"through": through, "through_hash": row[0], "before": before})
-        store.append(database, store.Entry(store.CHECKPOINT, new_id(), "", "", user_name(), body))
+        store.append(database, store.Entry(store.CHECKPOINT, new_id(), "", "", store.user_name(), body))
         return database.execute("DELETE FROM records WHERE seq <= ?", [through]).rowcount
-
-
-def user_name() -> str:
-    """The account that this process runs as."""
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return f"uid {os.getuid()}"
 
 
 def _timestamp(name: str, moment: object) -> str:

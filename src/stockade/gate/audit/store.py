@@ -1,6 +1,7 @@
 """The log's format: its file, its schema and its hash chain."""
 
 import contextlib
+import getpass
 import hashlib
 import json
 import os
@@ -44,6 +45,14 @@ class Entry(NamedTuple):
 
 def default_path() -> str:
     return os.path.join(home.state_folder(), "audit.db")
+
+
+def user_name() -> str:
+    """The account that this process runs as."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid {os.getuid()}"
 
 
 def timestamp(moment: datetime) -> str:
@@ -91,7 +100,10 @@ def writing(database: sqlite3.Connection) -> Iterator[None]:
 
 def append(database: sqlite3.Connection, entry: Entry) -> None:
     """Call inside `writing`."""
-    last, previous = database.execute("SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1").fetchone() or (0, GENESIS)
+    last, previous = database.execute("SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1").fetchone() or (
+        0,
+        GENESIS,
+    )
     time = timestamp(datetime.now(UTC))
     row = (last + 1, time, *entry, chain_hash(previous, last + 1, time, entry))
     database.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from stockade.errors import AuditError, SandboxClosed
 from stockade.gate.audit import store, writer
+from stockade.policy import Policy
 from stockade.results import Execution
 
 if TYPE_CHECKING:
@@ -59,6 +60,11 @@ class Trail:
         except AuditError as error:
             _logger.error("A record of kind %r is missing from the audit log: %s", kind, error.__cause__ or error)
 
+    async def record_start(self, policy: Policy, backend: str, env: Mapping[str, str]) -> None:
+        body = {"backend": backend, "profile": policy.profile, "policy": policy.to_dict(), "metadata": self.metadata}
+        owner = {"user": store.user_name(), "pid": os.getpid()}
+        await self.record("sandbox", self.id, {**body, "env": dict.fromkeys(env, MASK), **owner})
+
     async def record_action(
         self, action_id: str, action: "Action", screened: "Screened", decision: "Decision | None"
     ) -> None:
@@ -100,7 +106,9 @@ class Trail:
             "duration": round(run.duration, 6),
             "cpu_time": round(run.cpu_time, 6),
             "peak_memory": run.peak_memory,
-            "changed_files": [{"path": each.path[:500], "kind": each.kind} for each in run.changed_files[:_MOST_LISTED]],
+            "changed_files": [
+                {"path": each.path[:500], "kind": each.kind} for each in run.changed_files[:_MOST_LISTED]
+            ],
             "denials": [vars(denial) for denial in run.denials],
         }
 

@@ -58,7 +58,9 @@ class GuestLink:
 class SocketLink:
     """`charge` hears of every byte before it is passed on, and raises Refused once there have been too many."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, charge: Callable[[int], None]) -> None:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, charge: Callable[[int], None]
+    ) -> None:
         self._reader = reader
         self._writer = writer
         self._charge = charge

@@ -49,9 +49,11 @@ class Proxy:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
 
 class _Connection:
@@ -82,7 +84,9 @@ class _Connection:
         except BadRequest as error:
             await self._answer(HTTPStatus.BAD_REQUEST, f"Stockade's proxy: {error}.")
         except AuditError:
-            await self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "The connection could not be recorded, so it was not made.")
+            await self._answer(
+                HTTPStatus.SERVICE_UNAVAILABLE, "The connection could not be recorded, so it was not made."
+            )
         except (OSError, EOFError, h11.ProtocolError) as error:
             ending = {"outcome": "error", "error": (str(error) or type(error).__name__)[:300]}
             await self._answer(HTTPStatus.BAD_GATEWAY, f"Cannot reach {self._target}: {ending['error']}.")

@@ -55,7 +55,9 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Rou
     if not usable or (upstream and usable != found):
         refused = Target(str(next(each for each in found if each not in usable)), target.port)
         raise Refused(target, f"its address is not a public one, and {refused} is not listed literally")
-    return Route(target, entry, usable[:_MOST_ADDRESSES], None if all(each.is_loopback for each in usable) else upstream)
+    return Route(
+        target, entry, usable[:_MOST_ADDRESSES], None if all(each.is_loopback for each in usable) else upstream
+    )
 
 
 async def resolve(target: Target) -> list[Address]:

@@ -29,11 +29,14 @@ def describe(error: BaseException) -> dict[str, str]:
     }
 
 
+def is_installed(filename: str) -> bool:
+    return "/site-packages/" in filename or "/dist-packages/" in filename
+
+
 def is_the_agents(filename: str) -> bool:
-    in_a_library = "/site-packages/" in filename or "/dist-packages/" in filename
     # Cython reports its frames under relative paths, such as pandas/_libs/index.pyx.
     is_cython = filename.endswith((".pyx", ".pxi", ".pxd"))
-    return not (in_a_library or is_cython or filename.startswith(_NOT_THE_AGENTS))
+    return not (is_installed(filename) or is_cython or filename.startswith(_NOT_THE_AGENTS))
 
 
 def _fitted(text: str, longest: int) -> str:

@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 from stockade import wire
 from stockade.guest import descriptors, linux_unsafe, tags
-from stockade.guest.python import warmup
+from stockade.guest.python import guard, warmup
 from stockade.guest.python.kernel import Kernel
+from stockade.guest.python.late_packages import LatePackages
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import run_script
 from stockade.guest.python.shell import INLINE_FIGURES, create_shell
@@ -38,6 +39,7 @@ class LoadedInterpreter:
             _preload(name)
         warmup.warm_up(self._kernel)
         _require_one_thread("the preloaded modules")
+        LatePackages.install()
         self._environment = dict(os.environ)
         signal.signal(signal.SIGINT, self._reporter.on_sigint)
         # Without this, the first collection in each fork would copy every page that holds an object.
@@ -73,6 +75,8 @@ class LoadedInterpreter:
             sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
         if self._preloaded and setup["cpus"] > 1:
             _size_thread_pools(math.ceil(setup["cpus"]))
+        if setup["guard"]:
+            guard.install(self._reporter, **setup["guard"])
 
 
 def _open_standard_streams() -> None:

@@ -50,11 +50,14 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[tuple[str,
         with open(_STAGE + path, "wb") as file:
             file.write(content)
         os.chmod(_STAGE + path, 0o755 if content.startswith(b"#!") else 0o644)
+    overlays = {path: linux_unsafe.clone_tree(_STAGE + path) for path in view["overlaid"]}
     for target in sorted(view["binds"]):
         if target in trees:
             _attach_read_only(trees[target], _STAGE + target, is_device=target.startswith("/dev/"))
         else:
             mount("tmpfs", _STAGE + target, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    for target, tree in overlays.items():
+        _attach_read_only(tree, _STAGE + target)
     _make_links(view["links"], _STAGE)
     for target, is_folder in mount_points:
         _make_mount_point(_STAGE + target, is_folder)

@@ -1,5 +1,6 @@
 """Builds a package set with uv, once, for guests to use in place of the host's site-packages."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from stockade import home
+from stockade import home, runtime
 from stockade.errors import BackendUnavailable, PolicyError
 
 # Where a guest finds the interpreter that goes with the set.
@@ -23,14 +24,35 @@ _BUILD_PATIENCE = 1800
 _FROM_PIP = {"UV_DEFAULT_INDEX": "PIP_INDEX_URL"}
 
 
-def folder_for(requirements: Sequence[str]) -> str:
-    identity = [sorted(requirements), _FOR_THE_GUEST, sys.implementation.cache_tag, sys.abiflags, sysconfig.get_platform()]
+async def ensure(requirements: Sequence[str]) -> str:
+    """The set's folder, built if need be. Sandboxes that start together share one build."""
+    folder = _folder_for(requirements)
+    builds = runtime.current().local(_Builds)
+    if not os.path.isdir(folder):
+        if folder not in builds:
+            builds[folder] = runtime.in_thread(lambda: _build(requirements, Path(folder)))
+            builds[folder].add_done_callback(lambda _: builds.pop(folder))
+        await asyncio.shield(builds[folder])
+    return folder
+
+
+class _Builds(dict[str, asyncio.Future[None]]):
+    """Those under way in this process, by folder."""
+
+
+def _folder_for(requirements: Sequence[str]) -> str:
+    identity = [
+        sorted(requirements),
+        _FOR_THE_GUEST,
+        sys.implementation.cache_tag,
+        sys.abiflags,
+        sysconfig.get_platform(),
+    ]
     return os.path.join(home.cache_folder(), "packages", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24])
 
 
-def build(requirements: Sequence[str]) -> None:
+def _build(requirements: Sequence[str], folder: Path) -> None:
     """Wheels only, so no package's code runs on the host. The folder appears whole or not at all."""
-    folder = Path(folder_for(requirements))
     try:
         os.makedirs(home.cache_folder(), mode=0o700, exist_ok=True)
         folder.parent.mkdir(mode=0o700, exist_ok=True)
@@ -49,10 +71,10 @@ def build(requirements: Sequence[str]) -> None:
 
 def _install(requirements: Sequence[str], target: Path) -> None:
     options = ["--only-binary=:all:", "--compile-bytecode", "--link-mode=copy", "--no-sources", "--color=never"]
+    places = ["--python", sys.executable, "--target", str(target)]
     inherited = {ours: os.environ[pips] for ours, pips in _FROM_PIP.items() if pips in os.environ}
     done = subprocess.run(
-        [_uv(), "pip", "install", "--quiet", *options, "--python", sys.executable, "--target", target, "--"]
-        + [*requirements, *_FOR_THE_GUEST],
+        [_uv(), "pip", "install", "--quiet", *options, *places, "--", *requirements, *_FOR_THE_GUEST],
         # Not the caller's folder, where an agent may have left a uv.toml or a folder named like a package.
         cwd=target.parent,
         env={**({} if "UV_INDEX_URL" in os.environ else inherited), **os.environ},
