@@ -43,10 +43,15 @@ def test_data_without_credit_closes_the_sandbox(scripted, payload, times):
             guest.send_raw(wire.frame(wire.DATA, request.stream, payload) * (times // 100))
         guest.end(request, ENDING)
 
+    def gives_no_credit(text):
+        scripted.guests[-1].destroyed.wait(10)
+        raise InterruptedError
+
     box = scripted({"cell": ignores_credit})
+    with pytest.raises(InterruptedError):
+        box.run_code("1", on_stdout=gives_no_credit)
     with pytest.raises(SandboxClosed, match="credit"):
-        # The callback takes nothing until the guest is gone, so no credit is given.
-        box.run_code("1", on_stdout=lambda _: scripted.guests[-1].destroyed.wait(10))
+        box.restart()
 
 
 def test_data_that_nobody_asked_for_closes_the_sandbox(scripted):
@@ -135,8 +140,8 @@ def test_endless_file_data_stops_at_the_limit(scripted):
 
 @pytest.mark.parametrize(
     "page",
-    [[], [entry("a")] * 1000, [entry("a" * 20_000)] * 10],
-    ids=["empty pages", "many entries", "long names"],
+    [[entry("a")] * 1000, [entry("a" * 20_000)] * 10],
+    ids=["many entries", "long names"],
 )
 def test_an_endless_listing_stops(scripted, monkeypatch, page):
     monkeypatch.setattr(remote_files, "MOST_ENTRIES", 5000)
@@ -145,6 +150,12 @@ def test_an_endless_listing_stops(scripted, monkeypatch, page):
     with pytest.raises(FileError) as caught:
         box.files.list()
     assert caught.value.errno == errno.E2BIG
+    assert not scripted.guests[-1].ran_out
+
+
+def test_endless_empty_pages_do_not_keep_a_listing_going(scripted):
+    with pytest.raises(SandboxClosed, match="stopped answering"):
+        scripted({"list": floods(wire.DATA, b"[]")}).files.list()
     assert not scripted.guests[-1].ran_out
 
 
