@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import enum
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -80,7 +81,7 @@ class Result:
     @property
     def json(self) -> Any:
         try:
-            return json.loads(self.data["application/json"], parse_constant=lambda _: None)
+            return json.loads(self.data["application/json"], parse_float=_finite, parse_constant=_finite)
         except (KeyError, ValueError, RecursionError):
             return None
 
@@ -184,6 +185,10 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return value
+
+
+def _finite(number: str) -> float | None:
+    return float(number) if math.isfinite(float(number)) else None
 
 
 def _encodable(text: str) -> str:

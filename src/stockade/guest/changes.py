@@ -39,6 +39,7 @@ class Workspace:
         self._size = 0
         self._incomplete = False
         self._newest = 0
+        self._has_other_names = False  # a changed file is hard-linked, and events name only one of its paths
         self._journals: dict[int, Journal] = {}
         self._inotify = -1
         self._can_watch = True
@@ -116,6 +117,7 @@ class Workspace:
             signature = hash((info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_mode)) or 1
             self._newest = max(self._newest, info.st_ctime_ns)
         if known.get(name) != signature:
+            self._has_other_names |= signature != _FOLDER and info.st_nlink > 1
             self._remove(folder, name)
             self._note(path, None)
             known[name] = signature
@@ -155,7 +157,7 @@ class Workspace:
             self._inotify, self._can_watch = -1, False
 
     def _apply_events(self) -> bool:
-        """False if events were lost, so that only reading everything again can tell."""
+        """False if the events do not tell all, so that everything has to be read again."""
         events = bytearray()
         with contextlib.suppress(BlockingIOError):
             while len(events) < 4 << 20:
@@ -171,7 +173,8 @@ class Workspace:
                 touched[self._watches[watch], name] = True
             elif mask & 0x8000:  # the watch is gone
                 self._watches.pop(watch, None)
+        self._has_other_names = False
         for folder, name in touched:
             if folder in self._folders and self._look_at(folder, name):
                 self._read_tree(f"{folder}/{name}")
-        return True
+        return not self._has_other_names

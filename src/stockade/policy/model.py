@@ -118,4 +118,4 @@ def _read(key: str, value: object) -> object:
     try:
         return _KEYS[key][1](value)
     except ValueError as error:
-        raise PolicyError(f"{key}: cannot use {reprlib.repr(value)}: {str(error).rstrip('.')[:500]}.") from None
+        raise PolicyError(f"{key}: cannot use {values.shown(value)}: {str(error).rstrip('.')[:500]}.") from None

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import PurePath, PurePosixPath
@@ -23,6 +24,8 @@ _SYSTEM = (
     "/usr",
 )
 _NOT_TO_COVER = ("/", "/home", "/opt", "/tmp", "/var", "/var/tmp")
+# NUL, and the surrogates that do not stand for a byte.
+_NOT_IN_A_PATH = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 _KERNEL_FOLDERS = ("/proc", "/sys")
 
 
@@ -95,6 +98,6 @@ def _refuse_door(path: str, mode: int) -> None:
 
 def _path(name: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path or "\0" in path:
+    if not isinstance(path, str) or not path or _NOT_IN_A_PATH.search(path):
         raise PolicyError(f"Mount: {name} must be a path, not {value!r}.")
     return path

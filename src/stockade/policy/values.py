@@ -3,6 +3,7 @@
 import difflib
 import posixpath
 import re
+import reprlib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ def size(value: object, least: int = 1) -> int:
     else:
         raise ValueError('expected a size such as "512m", "512 MB" or "1GiB"')
     if not least <= number <= _LARGEST_SIZE:
-        bare = " (a number with no unit is bytes)" if str(value).strip().isdigit() and number < least else ""
+        bare = " (a number with no unit is bytes)" if 0 <= number < least and str(value).strip().isdigit() else ""
         raise ValueError(f"expected a size from {format_size(least)} to {format_size(_LARGEST_SIZE)}{bare}")
     return number
 
@@ -79,6 +80,14 @@ def workspace_folder(value: object) -> str:
         if path.startswith("/workspace/") and not re.search(r"[*?\\]", path):
             return path.removeprefix("/workspace/")
     raise ValueError(f'{value!r} is not a folder under /workspace, such as "data" or "/workspace/data/*"')
+
+
+def shown(value: object) -> str:
+    """A value as an error message quotes it."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # an integer with too many digits to print
+        return "a value this large"
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """Checks what callers pass. Each error names the argument."""
 
 import os
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NoReturn
 
@@ -20,7 +19,7 @@ _MAX_WORDS = 1 << 20
 
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
-    raise InvalidArgument(f"{name} must be {expected}, not {reprlib.repr(value)}.")
+    raise InvalidArgument(f"{name} must be {expected}, not {values.shown(value)}.")
 
 
 def code(value: object) -> str:
@@ -57,6 +56,7 @@ def path(name: str, value: object) -> str:
 def words(name: str, value: object) -> list[str]:
     if isinstance(value, str | bytes) or not isinstance(value, Sequence):
         refuse(name, "a list of strings", value)
+    _check_size(name, len(value) * 9, _MAX_WORDS)
     listed = [_word(name, os.fspath(each) if isinstance(each, os.PathLike) else each) for each in value]
     _check_size(name, sum(len(each) + 9 for each in listed), _MAX_WORDS)
     return listed
@@ -74,6 +74,7 @@ def env(value: object) -> dict[str, str]:
         return {}
     if not isinstance(value, Mapping):
         refuse("env", "a dict of strings", type(value))
+    _check_size("env", len(value) * 10, _MAX_WORDS // 2)
     for name, text in value.items():
         if not _word("a name in env", name) or "=" in name:
             refuse("a name in env", "a string without '='", name)
@@ -83,6 +84,12 @@ def env(value: object) -> dict[str, str]:
         _encoded(f"env[{name!r}]", f"{name}={text}", _MAX_WORD)
     _check_size("env", sum(len(name) + len(text) + 10 for name, text in value.items()), _MAX_WORDS // 2)
     return dict(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        refuse(name, "True or False", value)
+    return value
 
 
 def callback(name: str, value: object) -> Callback | None:

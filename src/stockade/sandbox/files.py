@@ -48,9 +48,13 @@ class Files:
     ) -> str:
         """Reads a whole file as text, with its line ends as they are."""
         try:
-            codecs.lookup(encoding)
-        except (LookupError, TypeError):
-            arguments.refuse("encoding", "the name of an encoding", encoding)
+            "".encode(encoding)
+        except (LookupError, TypeError, ValueError):
+            arguments.refuse("encoding", "the name of a text encoding", encoding)
+        try:
+            codecs.lookup_error(errors)
+        except (LookupError, TypeError, ValueError):
+            arguments.refuse("errors", 'an error handler such as "replace"', errors)
         return (await self.read(path, max_size=max_size)).decode(encoding, errors)
 
     async def list(self, path: PathLike = ".", *, recursive: bool = False) -> builtins.list[FileInfo]:
@@ -95,8 +99,8 @@ class Files:
     ) -> Transfer:
         """Copies a file, or a folder's content, out of the sandbox: at most `max_size` in all, as for read()."""
         guest, host = arguments.path("guest", guest), arguments.path("host", host)
-        limit = self._limit(max_size)
-        return await download(await self._session.remote_files(), guest, host, bool(overwrite), limit)
+        overwrite, limit = arguments.flag("overwrite", overwrite), self._limit(max_size)
+        return await download(await self._session.remote_files(), guest, host, overwrite, limit)
 
     def _limit(self, max_size: int | str | None) -> int:
         policy = self._session.policy
