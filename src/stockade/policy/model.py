@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, Unpack, get_args
@@ -121,7 +120,7 @@ class Policy:
     def load(cls, name_or_path: str | os.PathLike[str]) -> "Policy":
         """A path, or a string that ends in .toml, is a file. Any other string names a built-in profile."""
         if not isinstance(name_or_path, str | os.PathLike):
-            raise PolicyError(f"name_or_path must be a profile's name or a path, not {reprlib.repr(name_or_path)}.")
+            raise PolicyError(f"name_or_path must be a profile's name or a path, not {values.shown(name_or_path)}.")
         keys, profile = loading.read_keys(name_or_path, functools.partial(_read, also_valid=["extends"]))
         try:
             return cls(**keys)._from_profile(profile)
@@ -164,5 +163,5 @@ def _read(key: str, value: object, also_valid: Sequence[str] = ()) -> object:
     except ValueError as error:
         reason = str(error)[:500]
         raise PolicyError(
-            f"{key}: cannot use {reprlib.repr(value)}: {reason}{'.' * (reason[-1] not in '.?')}"
+            f"{key}: cannot use {values.shown(value)}: {reason}{'.' * (reason[-1] not in '.?')}"
         ) from None
