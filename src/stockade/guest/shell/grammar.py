@@ -145,11 +145,13 @@ class _ScriptReader(WordReader):
             self.read_arithmetic()
         else:
             variable = self._expect_word()
-            self.found.append(Invocation(variable.line, assignments=(variable.text,)))
+            values = []
             self._skip_lines()
             if self._take_reserved("in"):
                 while word := self._next_word():
                     self._check_stored_value(word)
+                    values.append(word)
+            self.found.append(Invocation(variable.line, assignments=(variable.text,), values=tuple(values)))
         self._skip_blanks()
         self.take(";")
         self._skip_lines()
@@ -193,7 +195,7 @@ class _ScriptReader(WordReader):
     def _read_simple_command(self) -> None:
         line = self.line
         words: list[Word] = []
-        assignments: list[str] = []
+        assignments: list[Word] = []
         redirections: list[Redirection] = []
         while True:
             if redirection := self._read_redirection():
@@ -209,14 +211,15 @@ class _ScriptReader(WordReader):
                 if self.position == assignment.end() and self.take("("):
                     self._read_array()
             if assignment and not words:
-                assignments.append(assignment[1])
+                assignments.append(word)
             else:
                 words.append(word)
         if len(words) == 1 and self.take_match(_FUNCTION_PARENTHESES):
             self._read_function_body()
         elif words or assignments or redirections:
+            names = tuple(re.split(r"[\[+=]", each.text, maxsplit=1)[0] for each in assignments)
             stdin = _stdin_among(redirections)
-            self.found.append(Invocation(line, tuple(words), tuple(assignments), tuple(redirections), stdin))
+            self.found.append(Invocation(line, tuple(words), names, tuple(redirections), stdin, tuple(assignments)))
         else:
             raise self._unexpected()
 

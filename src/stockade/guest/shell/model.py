@@ -50,6 +50,7 @@ class Invocation:
     assignments: tuple[str, ...] = ()
     redirections: tuple[Redirection, ...] = ()  # those of a compound command go to its last simple one
     stdin: Redirection | None = None  # None when it is the caller's
+    values: tuple[Word, ...] = ()  # what is assigned, or looped over
 
     @property
     def program(self) -> str | None:
