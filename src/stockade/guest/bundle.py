@@ -1,9 +1,9 @@
 """Carries the guest's own code into an interpreter that cannot see the host's copy of the package."""
 
-import importlib.util
 import marshal
 import os
 from importlib.machinery import SourceFileLoader
+from types import CodeType
 
 # Run as `python -c BOOTSTRAP FD MODULE`: imports MODULE from the bundle in FD and calls its main().
 BOOTSTRAP = """
@@ -46,11 +46,18 @@ def _modules_under(folder: str, package: str) -> dict[str, str]:
     for entry in os.scandir(folder):
         if entry.is_dir() and entry.name != "__pycache__":
             found.update(_modules_under(entry.path, f"{package}.{entry.name}"))
-        elif entry.name.endswith(".py") and entry.name != "__init__.py":
-            found[f"{package}.{entry.name[:-3]}"] = entry.path
+        elif entry.name.endswith(".py"):
+            found[f"{package}.{entry.name[:-3]}".removesuffix(".__init__")] = entry.path
     return found
 
 
-def _compiled(name: str, path: str) -> object:
-    source = importlib.util.decode_source(SourceFileLoader(name, path).get_data(path))
-    return compile(source, f"<{name}>", "exec", dont_inherit=True)
+def _compiled(name: str, path: str) -> CodeType:
+    code = SourceFileLoader(name, path).get_code(name)
+    assert code is not None
+    return _renamed(code, f"<{name}>")
+
+
+def _renamed(code: CodeType, filename: str) -> CodeType:
+    """Keeps the host's path out of the guest."""
+    constants = tuple(_renamed(each, filename) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=constants)
