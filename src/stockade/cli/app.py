@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from stockade import __version__
+from stockade.cli.audit import audit
 from stockade.cli.bench import bench
+from stockade.cli.check import check
 from stockade.cli.doctor import doctor
 from stockade.cli.run import run
 from stockade.cli.script_arguments import ScriptCommand
@@ -37,5 +39,7 @@ def _stockade(
 
 app.command(cls=ScriptCommand)(run)
 app.command()(shell)
+app.command()(check)
+app.add_typer(audit)
 app.command()(doctor)
 app.command()(bench)

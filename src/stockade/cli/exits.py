@@ -7,20 +7,25 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from stockade.cli.printing import Printer
-from stockade.errors import InvalidArgument, PolicyError, StockadeError
+from stockade.errors import ApprovalDenied, InvalidArgument, PolicyError, PolicyViolation, StockadeError
 
 if TYPE_CHECKING:
     from stockade.results import Execution
 
+CHECK_FAILED = 1
 USAGE = 2
 TIMEOUT = 124
 OWN_FAILURE = 125
+REFUSED = 126
 INTERRUPTED = 130
 MEMORY = 137
 CLOSED_PIPE = 141
 
 _LONGEST_QUOTE = 500
 _CURES = {"timeout": "Raise --timeout to allow more.", "memory": "Raise --memory to allow more.", "crashed": ""}
+# The library's advice, and what it comes to on a command line.
+_NO_APPROVER = 'there is no approver to ask; pass `approver`, or set review="log"'
+_NO_TERMINAL = "there is no terminal to ask on; run it in the foreground of one, or pass --review log"
 
 
 class UsageError(StockadeError):
@@ -37,7 +42,9 @@ def status_of(execution: "Execution") -> int:
 
 
 def explain_ending(printer: Printer, execution: "Execution", *, traceback_was_cut: bool = False) -> None:
-    """Says why the code stopped, where its own output does not."""
+    """Says what was refused and why the code stopped, where its own output may not."""
+    for denial in execution.denials:
+        printer.notice(f"Refused ({denial.rule}): {denial.message}")
     error = execution.error
     if error and (execution.outcome in _CURES or traceback_was_cut):
         reason = error.value if error.value and not error.traceback else f"{error.name}: {error.value}"
@@ -53,6 +60,8 @@ def reporting_failures(as_json: bool = False) -> Iterator[Printer]:
         yield printer
     except KeyboardInterrupt:
         fail(printer, "KeyboardInterrupt", "Interrupted.", INTERRUPTED, as_json)
+    except (PolicyViolation, ApprovalDenied) as error:
+        fail(printer, type(error).__name__, describe(error), REFUSED, as_json)
     except StockadeError as error:
         status = USAGE if isinstance(error, UsageError | InvalidArgument | PolicyError) else OWN_FAILURE
         fail(printer, type(error).__name__, describe(error), status, as_json)
@@ -77,4 +86,6 @@ def fail(printer: Printer, name: str, message: str, status: int, as_json: bool) 
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error)
+    if isinstance(error, PolicyViolation):
+        return f"Refused by the policy, so it did not run. {error}"
+    return str(error).replace(_NO_APPROVER, _NO_TERMINAL)

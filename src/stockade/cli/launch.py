@@ -11,25 +11,34 @@ from typing import Any, NamedTuple
 from stockade import backends
 from stockade.backends.base import Backend
 from stockade.cli.exits import UsageError, describe
+from stockade.cli.flags import parse_metadata
 from stockade.cli.options import SandboxOptions
 from stockade.cli.printing import Printer
+from stockade.cli.prompt import Prompt
 from stockade.errors import FileError, StockadeError
 from stockade.policy import Mount, Policy
 from stockade.sandbox.facades import Sandbox
 
 WORKSPACE = "/workspace"
-_LIMITS = ("memory", "cpus", "processes", "disk", "max_file_size", "max_output", "timeout")
+_NAMED_AS_KEYS = ("memory", "cpus", "processes", "disk", "max_file_size", "max_output", "timeout", "review")
 
 
 class Upload(NamedTuple):
     host: str
     guest: str  # absolute
+    was_redirected: bool = False  # its usual place is read-only
 
 
 @contextlib.contextmanager
-def open_sandbox(options: SandboxOptions, printer: Printer) -> Iterator[Sandbox]:
-    policy, env, uploads = _policy(options), _environment(options), uploads_of(options)
-    with Sandbox(policy, backend=backend_without_spares(options.backend), env=env) as box:
+def open_sandbox(options: SandboxOptions, printer: Printer, prompt: Prompt) -> Iterator[Sandbox]:
+    policy, env, metadata = _policy(options), _environment(options), parse_metadata(options.metadata)
+    uploads, backend = uploads_of(options, policy), backend_without_spares(options.backend)
+    if policy.packages:
+        printer.notice(f"Preparing {', '.join(policy.packages)}. A first build takes a while; later runs reuse it.")
+    with (
+        Sandbox(policy, backend=backend, env=env, metadata=metadata, approver=prompt.approver) as box,
+        prompt.attending(),
+    ):
         for upload in uploads:
             _upload(box, upload, printer)
         yield box
@@ -40,8 +49,13 @@ def backend_without_spares(name: str) -> Backend:
     return dataclasses.replace(backends.choose(name), spares=0)
 
 
-def uploads_of(options: SandboxOptions) -> list[Upload]:
-    return [_parse_upload(each) for each in options.upload or ()]
+def uploads_of(options: SandboxOptions, policy: Policy) -> list[Upload]:
+    return [_parse_upload(each, policy) for each in options.upload or ()]
+
+
+def is_within_paths(policy: Policy, guest_path: str) -> bool:
+    path = PurePosixPath(WORKSPACE, guest_path)
+    return policy.paths is None or any(path.is_relative_to(f"{WORKSPACE}/{folder}") for folder in policy.paths)
 
 
 def is_mounted(policy: Policy, guest_path: str) -> bool:
@@ -49,10 +63,15 @@ def is_mounted(policy: Policy, guest_path: str) -> bool:
 
 
 def _policy(options: SandboxOptions) -> Policy:
-    keys: dict[str, Any] = {name: getattr(options, name) for name in _LIMITS}
+    keys: dict[str, Any] = {name: getattr(options, name) for name in _NAMED_AS_KEYS}
     keys["strict_limits"] = options.strict_limits or None
     keys["mounts"] = [_parse_mount(each) for each in options.mount or ()] or None
     keys["preload"] = [name for each in options.preload or () for name in each.split(",")] or None
+    keys["allowed_domains"] = options.allow_domain or None
+    keys["packages"] = options.package or None
+    if options.policy is not None:
+        given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
+        return Policy.load(options.policy).replace(**given)
     policy = Policy(**keys)
     # The sandbox ends with the command, so the usual hour must not cut short a shell or a long --timeout.
     lifetime = max(policy.max_lifetime, policy.timeout)
@@ -77,16 +96,25 @@ def _parse_mount(text: str) -> Mount:
     return Mount(host, guest, writable=mode == "rw")
 
 
-def _parse_upload(text: str) -> Upload:
+def _parse_upload(text: str, policy: Policy) -> Upload:
     host, guest = (text, "") if os.path.exists(text) else _split_paths(text)
     path = Path(os.path.expanduser(host))
     if not host or not path.exists():
         raise UsageError(f"--upload {text}: there is no such file or folder on the host.")
     if not guest:
         guest = "." if path.name == ".." else path.name
+        if not (is_within_paths(policy, guest) or is_mounted(policy, guest)):
+            return Upload(str(path), posixpath.normpath(f"{_upload_folder(text, policy)}/{guest}"), True)
     elif not path.is_dir() and posixpath.basename(guest) in ("", "."):
         guest = posixpath.join(guest, path.name)
     return Upload(str(path), posixpath.normpath(posixpath.join(WORKSPACE, guest)))
+
+
+def _upload_folder(text: str, policy: Policy) -> str:
+    for folder in policy.paths or ():
+        if not is_mounted(policy, folder):
+            return f"{WORKSPACE}/{folder}"
+    raise UsageError(f"--upload {text}: the policy's `paths` leaves no folder for it. Name a place, as in HOST:/tmp/.")
 
 
 def _split_paths(text: str) -> tuple[str, str]:
@@ -97,9 +125,14 @@ def _split_paths(text: str) -> tuple[str, str]:
 
 def _upload(box: Sandbox, upload: Upload, printer: Printer) -> None:
     try:
-        skipped = box.files.upload(*upload).skipped
+        skipped = box.files.upload(upload.host, upload.guest).skipped
     except FileError as error:
-        raise StockadeError(f"--upload {upload.host}: {describe(error)}") from error
+        cure = ""
+        if not is_within_paths(box.policy, upload.guest):
+            cure = f" The policy's `paths` allows: {', '.join(box.policy.paths or ['nothing'])}."
+        raise StockadeError(f"--upload {upload.host}: {describe(error)}{cure}") from error
+    if upload.was_redirected:
+        printer.notice(f"--upload {upload.host} is at {upload.guest}, since only the policy's `paths` are writable.")
     if skipped:
         more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
         printer.notice(f"--upload {upload.host} left out {skipped[0]}{more}: special files, or links that lead out.")

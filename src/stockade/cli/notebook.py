@@ -5,7 +5,9 @@ import sys
 
 from stockade.cli import cells, exits
 from stockade.cli.printing import Printer, limited_streams
+from stockade.cli.prompt import Prompt
 from stockade.cli.saving import Saver
+from stockade.errors import ApprovalDenied, PolicyViolation
 from stockade.results import Execution
 from stockade.sandbox.facades import Sandbox
 
@@ -14,10 +16,11 @@ _LEAVE = re.compile(r"exit|quit|(exit|quit|sys\.exit)\(0?\)")
 
 
 class Notebook:
-    def __init__(self, box: Sandbox, saver: Saver, printer: Printer) -> None:
+    def __init__(self, box: Sandbox, saver: Saver, printer: Printer, prompt: Prompt) -> None:
         self._box = box
         self._saver = saver
         self._printer = printer
+        self._prompt = prompt
         self._interactive = bool(sys.stdin and sys.stdin.isatty())
 
     def run(self) -> int:
@@ -29,29 +32,33 @@ class Notebook:
             if _LEAVE.fullmatch(code.strip()):
                 status = 0
                 break
-            execution = self._run_cell(code)
-            if execution and (asked := _asked_status(execution)) is not None:
+            ending = self._run_cell(code)
+            if isinstance(ending, Execution) and (asked := _asked_status(ending)) is not None:
                 status = asked
                 break
             if not self._interactive:
-                status = exits.status_of(execution) if execution else exits.INTERRUPTED
+                status = exits.status_of(ending) if isinstance(ending, Execution) else ending
         self._saver.save_unreported()
         return status or (exits.OWN_FAILURE if self._saver.lost_something else 0)
 
-    def _run_cell(self, code: str) -> Execution | None:
-        """None if it was interrupted."""
+    def _run_cell(self, code: str) -> Execution | int:
+        """An exit status if it was refused or interrupted."""
         stdout, stderr = limited_streams(self._printer, self._box.policy.max_output)
         try:
-            execution = self._box.run_code(code, on_stdout=stdout, on_stderr=stderr)
+            with self._prompt.attending():
+                execution = self._box.run_code(code, on_stdout=stdout, on_stderr=stderr)
             self._show(execution)
             if execution.truncated and not (stdout.was_cut or stderr.was_cut):
                 self._printer.notice("The cell went over --max-output, so some of its results may be missing.")
             self._saver.save(execution)
+        except (PolicyViolation, ApprovalDenied) as error:
+            self._printer.notice(exits.describe(error))
+            return exits.REFUSED
         except KeyboardInterrupt:
             if self._printer.stderr.is_terminal:
                 self._printer.stderr.write(b"\n")  # after the terminal's ^C
             self._printer.notice("Interrupted.")
-            return None
+            return exits.INTERRUPTED
         finally:
             self._clear_the_way_for_the_prompt()
         return execution

@@ -1,64 +1,54 @@
 """The options that `run` and `shell` share. A field added here becomes a flag of both."""
 
-import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-
-def _flag(name: str, metavar: str | None, explanation: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=explanation, show_default=False)
+from stockade.cli.flags import flag
 
 
 @dataclass(frozen=True)
 class SandboxOptions:
-    """None leaves a limit to the policy."""
+    """None leaves a key to the policy."""
 
+    policy: Annotated[
+        str | None, flag("--policy", "NAME_OR_FILE", "A profile or a .toml file. The other flags override it.")
+    ] = None
+    allow_domain: Annotated[
+        list[str] | None, flag("--allow-domain", "DOMAIN", "Allow NAME, *.NAME or NAME:PORT. Repeatable.")
+    ] = None
+    package: Annotated[
+        list[str] | None, flag("--package", "REQUIREMENT", "Use this package instead of the host's set. Repeatable.")
+    ] = None
+    review: Annotated[
+        str | None, flag("--review", "MODE", "For flagged code: auto, log, ask or block. always asks about all code.")
+    ] = None
+    metadata: Annotated[
+        list[str] | None, flag("--metadata", "KEY=VALUE", "Label the sandbox in the audit log. Repeatable.")
+    ] = None
     upload: Annotated[
-        list[str] | None, _flag("--upload", "HOST[:GUEST]", "Copy a file or folder into /workspace. Repeatable.")
+        list[str] | None, flag("--upload", "HOST[:GUEST]", "Copy a file or folder into /workspace. Repeatable.")
     ] = None
     mount: Annotated[
-        list[str] | None, _flag("--mount", "HOST:GUEST[:rw]", "Show a host path, read-only unless :rw. Repeatable.")
+        list[str] | None, flag("--mount", "HOST:GUEST[:rw]", "Show a host path, read-only unless :rw. Repeatable.")
     ] = None
-    output: Annotated[str | None, _flag("--output", "DIR", "Save figures and new or changed files here.")] = None
+    output: Annotated[str | None, flag("--output", "DIR", "Save figures and new or changed files here.")] = None
     overwrite: Annotated[
-        bool, _flag("--overwrite", None, "Let --output replace files, instead of saving under a numbered name.")
+        bool, flag("--overwrite", None, "Let --output replace files, instead of saving under a numbered name.")
     ] = False
     env: Annotated[
-        list[str] | None, _flag("--env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable.")
+        list[str] | None, flag("--env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable.")
     ] = None
     preload: Annotated[
-        list[str] | None, _flag("--preload", "MODULE", "Import a module before the sandbox starts. Repeatable.")
+        list[str] | None, flag("--preload", "MODULE", "Import a module before the sandbox starts. Repeatable.")
     ] = None
-    timeout: Annotated[float | None, _flag("--timeout", "SECONDS", "Time for a script or a cell (30).")] = None
-    memory: Annotated[str | None, _flag("--memory", "SIZE", "Memory for all processes together (1g).")] = None
-    cpus: Annotated[float | None, _flag("--cpus", "NUMBER", "Processor cores; may be a fraction (1).")] = None
-    processes: Annotated[int | None, _flag("--processes", "NUMBER", "Processes and threads (256).")] = None
-    disk: Annotated[str | None, _flag("--disk", "SIZE", "Space for files (512m).")] = None
-    max_file_size: Annotated[str | None, _flag("--max-file-size", "SIZE", "Size of one file (as --disk).")] = None
-    max_output: Annotated[str | None, _flag("--max-output", "SIZE", "Output printed on each stream (10m).")] = None
+    timeout: Annotated[float | None, flag("--timeout", "SECONDS", "Time for a script or a cell (30).")] = None
+    memory: Annotated[str | None, flag("--memory", "SIZE", "Memory for all processes together (1g).")] = None
+    cpus: Annotated[float | None, flag("--cpus", "NUMBER", "Processor cores; may be a fraction (1).")] = None
+    processes: Annotated[int | None, flag("--processes", "NUMBER", "Processes and threads (256).")] = None
+    disk: Annotated[str | None, flag("--disk", "SIZE", "Space for files (512m).")] = None
+    max_file_size: Annotated[str | None, flag("--max-file-size", "SIZE", "Size of one file (as --disk).")] = None
+    max_output: Annotated[str | None, flag("--max-output", "SIZE", "Output printed on each stream (10m).")] = None
     strict_limits: Annotated[
-        bool, _flag("--strict-limits", None, "Refuse a host where a limit could only be watched.")
+        bool, flag("--strict-limits", None, "Refuse a host where a limit could only be watched.")
     ] = False
-    backend: Annotated[str, _flag("--backend", "NAME", "Where the sandbox runs (STOCKADE_BACKEND, or auto).")] = "auto"
-
-
-def with_sandbox_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer one parameter for each field, and hands the command all of them as `options`."""
-    shared = [
-        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
-        for field in dataclasses.fields(SandboxOptions)
-    ]
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
-
-    @functools.wraps(command)
-    def gather(**given: Any) -> None:
-        command(options=SandboxOptions(**{each.name: given.pop(each.name) for each in shared}), **given)
-
-    gather.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    gather.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
-    return gather
+    backend: Annotated[str, flag("--backend", "NAME", "Where the sandbox runs (STOCKADE_BACKEND, or auto).")] = "auto"

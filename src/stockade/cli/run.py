@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from stockade.cli import exits
-from stockade.cli.options import SandboxOptions, with_sandbox_options
+from stockade.cli.flags import with_options
+from stockade.cli.options import SandboxOptions
 from stockade.cli.printing import limited_streams
 
 
-@with_sandbox_options
+@with_options(SandboxOptions)
 def run(
     options: SandboxOptions,
     words: Annotated[list[str] | None, typer.Argument(metavar="FILE_AND_ARGS", hidden=True)] = None,
@@ -21,17 +22,19 @@ def run(
     Give FILE, -c CODE, or - to read the script from stdin. The flags below may come before or after it;
     other words, and everything after --, go to the script.
 
-    The exit status is the script's, or 124 for a timeout, 137 for the memory limit and 125 if Stockade failed.
+    The exit status is the script's, or 124 for a timeout, 137 for the memory limit, 126 if the policy or a person
+    refused it, and 125 if Stockade failed.
     """
     with exits.reporting_failures(as_json) as printer:
         from stockade.cli.launch import WORKSPACE, open_sandbox, uploads_of
+        from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
         from stockade.cli.script import Script
 
         script = Script.read(code, words or [])
-        with open_sandbox(options, printer) as box:
+        with open_sandbox(options, printer, Prompt()) as box:
             saver = Saver(box, options, printer)
-            filename = script.path_in(box, uploads_of(options))
+            filename = script.path_in(box, uploads_of(options, box.policy))
             if filename:
                 saver.script = filename.removeprefix(f"{WORKSPACE}/")
             stdout, stderr = limited_streams(printer, box.policy.max_output)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Self
 
 from stockade.cli.exits import UsageError
-from stockade.cli.launch import WORKSPACE, Upload, is_mounted
-from stockade.sandbox.arguments import MAX_CODE
+from stockade.cli.launch import WORKSPACE, Upload, is_mounted, is_within_paths
+from stockade.cli.source import read_source
 from stockade.sandbox.facades import Sandbox
 
 
@@ -27,30 +27,26 @@ class Script:
         if not words:
             raise UsageError("Nothing to run. Give a FILE, -c CODE, or - to read the script from stdin.")
         name, *args = words
-        try:
-            with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-                source = file.read(MAX_CODE + 1)
-        except OSError as error:
-            raise UsageError(f"Cannot read the script {name}: {error.strerror}.") from error
-        if len(source) > MAX_CODE:
-            raise UsageError(f"The script {name} is over {MAX_CODE >> 20} MiB. Pass its data in with --upload.")
+        source = read_source(name)
         return cls(source, args, None) if name == "-" else cls(source, args, _own_stdin(), Path(name))
 
     def path_in(self, box: Sandbox, uploads: list[Upload]) -> str | None:
-        """Beside its siblings if they were brought along, or else in /workspace. None means a temporary file."""
+        """Beside its siblings if they came along, or else in /workspace or /tmp. None means a temporary file."""
         if self.file is None:
             return None
         real = Path(os.path.realpath(self.file))
         for mount in box.policy.mounts:
             if real.is_relative_to(mount.host):
                 return _joined(mount.guest, real.relative_to(mount.host))
-        for host, guest in uploads:
+        for host, guest, _ in uploads:
             if real.is_relative_to(top := os.path.realpath(host)):
                 path = _joined(guest, real.relative_to(top))
                 return posixpath.join(path, Path(host).name) if box.files.stat(path).is_dir else path
         path = posixpath.join(WORKSPACE, self.file.name)
+        if not is_within_paths(box.policy, path):
+            path = posixpath.join("/tmp", self.file.name)
         # Saving it there must neither write to the host nor replace an upload.
-        return None if is_mounted(box.policy, path) or box.files.exists(path) else path
+        return None if is_mounted(box.policy, path) or (uploads and box.files.exists(path)) else path
 
 
 def _joined(guest: str, relative: Path) -> str:

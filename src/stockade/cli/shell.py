@@ -3,10 +3,11 @@
 import typer
 
 from stockade.cli import exits
-from stockade.cli.options import SandboxOptions, with_sandbox_options
+from stockade.cli.flags import with_options
+from stockade.cli.options import SandboxOptions
 
 
-@with_sandbox_options
+@with_options(SandboxOptions)
 def shell(options: SandboxOptions) -> None:
     """Open a notebook-style prompt on a new sandbox.
 
@@ -15,8 +16,10 @@ def shell(options: SandboxOptions) -> None:
     with exits.reporting_failures() as printer:
         from stockade.cli.launch import open_sandbox
         from stockade.cli.notebook import Notebook
+        from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
 
-        with open_sandbox(options, printer) as box:
-            status = Notebook(box, Saver(box, options, printer), printer).run()
+        prompt = Prompt()
+        with open_sandbox(options, printer, prompt) as box:
+            status = Notebook(box, Saver(box, options, printer), printer, prompt).run()
     raise typer.Exit(status)

@@ -12,10 +12,22 @@ _STYLE_OR_CONTROL = re.compile(
 )
 _UNFINISHED_STYLE = re.compile(r"\x1b(?:\[[0-9;]{0,64})?\Z")
 
+# Unicode calls these printable, yet they draw nothing: fillers, the blank Braille cell and variation selectors.
+_BLANK_GLYPH = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+
 
 def one_line(text: str) -> str:
     """For a name or a message inside a line of our own: no colour, line break or invisible character survives."""
-    return "".join(each if each.isprintable() else _spelled_out(each) for each in text)
+    if not text.isprintable():
+        text = "".join(each if each.isprintable() else _spelled_out(each) for each in text)
+    return _BLANK_GLYPH.sub(lambda match: _spelled_out(match[0]), text)
+
+
+def code_line(text: str) -> str:
+    """The same for a line of code or of output, where a tab is only indentation."""
+    return one_line(text.replace("\t", "    "))
 
 
 class TerminalFilter:

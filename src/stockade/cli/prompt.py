@@ -1,0 +1,162 @@
+"""Asks the person at the terminal whether an action may run.
+
+The gate calls the approver on a thread of its own, and abandons that thread on a timeout or Ctrl-C. So a question
+reads the terminal only inside `attending`, and never changes the terminal's modes.
+"""
+
+import contextlib
+import itertools
+import os
+import select
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TextIO
+
+from stockade.cli.listing import Listing, Row
+from stockade.cli.printing import Outlet
+from stockade.cli.terminal import RESET, one_line
+from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
+from stockade.gate.audit.store import user_name
+
+_TERMINAL = "/dev/tty"
+_HIGHLIGHT = "\x1b[1;31m"
+_MOST_ROWS_SHOWN_WHOLE = 40
+_POLL_INTERVAL = 0.05
+_SUBJECTS = {"code": "This code", "command": "This command", "file": "This change to a file", "tool": "This tool call"}
+
+
+class _Withdrawn(Exception):
+    """Nobody waits for the answer any more."""
+
+
+class Prompt:
+    def __init__(self) -> None:
+        self._withdrawn = threading.Event()
+        self._asking = threading.Lock()
+
+    @property
+    def approver(self) -> Approver | None:
+        """None where there is no terminal, or where this job may not read it."""
+        with contextlib.suppress(OSError):
+            if sys.platform != "win32":
+                with _open_terminal() as terminal:
+                    return self._decide if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() else None
+        return None
+
+    @contextlib.contextmanager
+    def attending(self) -> Iterator[None]:
+        """Leaving this withdraws a question that is still open, and waits until it has let go of the terminal."""
+        self._withdrawn.clear()
+        try:
+            yield
+        finally:
+            self._withdrawn.set()
+            if self._asking.acquire(timeout=2):  # it may be stuck writing to a terminal that Ctrl-S stopped
+                self._asking.release()
+
+    def _decide(self, request: ApprovalRequest) -> Decision:
+        # Only the command itself makes file calls, to carry out this person's own flags.
+        if request.kind == "file" and not any(finding.is_flagged for finding in request.findings):
+            return Decision(True, user_name(), "asked for on the command line")
+        with self._asking, _open_terminal() as terminal:
+            try:
+                return _Question(request, terminal, self._withdrawn).ask()
+            except _Withdrawn:
+                return Decision(False, POLICY, "the question was withdrawn")
+            except EOFError:
+                return Decision(False, user_name(), "the terminal's input ended")
+
+
+class _Question:
+    def __init__(self, request: ApprovalRequest, terminal: TextIO, withdrawn: threading.Event) -> None:
+        self._request = request
+        self._descriptor = terminal.fileno()
+        self._outlet = Outlet(terminal, _TERMINAL)
+        self._withdrawn = withdrawn
+        self._flagged = [finding for finding in request.findings if finding.is_flagged]
+        size = os.get_terminal_size(self._descriptor)
+        self._page = max((size.lines or 24) - 2, 3)
+        self._listing = Listing(request.code, [finding.line for finding in self._flagged], size.columns or 80)
+
+    def ask(self) -> Decision:
+        self._show_request()
+        while True:
+            answer = self._read("Approve? [y/a/v/N] ")
+            if answer in ("y", "yes"):
+                return Decision(True, user_name())
+            if answer == "a":
+                return Decision(True, user_name(), scope="sandbox")
+            if answer in ("", "n", "no"):
+                return Decision(False, user_name())
+            if answer == "v":
+                self._page_through_code()
+            self._show_findings_and_choices()
+
+    def _show_request(self) -> None:
+        subject = _SUBJECTS.get(self._request.kind, "This action")
+        rows = list(itertools.islice(self._listing.whole(), _MOST_ROWS_SHOWN_WHOLE + 1))
+        is_long = len(rows) > _MOST_ROWS_SHOWN_WHOLE
+        if is_long:
+            rows = list(self._listing.excerpt() if self._flagged else self._listing.whole())
+        self._show(Row(""), Row(f"stockade: {subject} needs your approval (audit id {self._request.id[:8]})."), *rows)
+        if is_long or len(rows) + len(self._request.findings) + 6 > self._page:
+            self._show(Row("Not all of it is on the screen."))
+        self._show_findings_and_choices()
+
+    def _show_findings_and_choices(self) -> None:
+        rules = ", ".join(sorted({finding.rule for finding in self._flagged})) or f"unflagged {self._request.kind}"
+        self._show(
+            *(Row(one_line(f"  {finding}"), finding.is_flagged) for finding in self._request.findings),
+            Row(""),
+            Row("  y  approve once         a  approve for this sandbox: " + one_line(rules)),
+            Row("  n  deny (the default)   v  view all of it, page by page"),
+        )
+
+    def _page_through_code(self) -> None:
+        for index, row in enumerate(self._listing.whole()):
+            if index and index % self._page == 0 and self._read("-- Enter for more, q to stop -- "):
+                return
+            self._show(row)
+        self._read("-- The end. Enter goes back to the question -- ")
+
+    def _show(self, *rows: Row) -> None:
+        highlight = "" if os.environ.get("NO_COLOR") else _HIGHLIGHT
+        for row in rows:
+            if self._withdrawn.is_set():
+                raise _Withdrawn
+            self._write(f"{highlight}{row.text}{RESET}\n" if row.is_flagged else f"{row.text}\n")
+
+    def _read(self, label: str) -> str:
+        self._discard_input()  # what was typed before the question appeared does not answer it
+        self._write(label)
+        typed = b""
+        try:
+            while not typed.endswith((b"\n", b"\r")):
+                typed += self._next_input()
+        except (_Withdrawn, EOFError):
+            self._discard_input()  # or half an answer would go to whoever reads next
+            self._write("\n")
+            raise
+        return typed.decode(errors="replace").strip().lower()
+
+    def _next_input(self) -> bytes:
+        while not self._withdrawn.is_set():
+            if select.select([self._descriptor], [], [], _POLL_INTERVAL)[0] and not self._withdrawn.is_set():
+                with contextlib.suppress(BlockingIOError):  # another reader was quicker
+                    if piece := os.read(self._descriptor, 4096):
+                        return piece
+                    raise EOFError
+        raise _Withdrawn
+
+    def _discard_input(self) -> None:
+        import termios  # Windows has none
+
+        termios.tcflush(self._descriptor, termios.TCIFLUSH)
+
+    def _write(self, text: str) -> None:
+        self._outlet.write(text.encode())
+
+
+def _open_terminal() -> TextIO:
+    return open(os.open(_TERMINAL, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK), "w")
