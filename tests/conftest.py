@@ -1,4 +1,16 @@
+import contextlib
+
 import pytest
+
+from stockade import Mount, Sandbox
+
+pytest.register_assert_rewrite("support")
+
+from support import backends  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(feature): a backend that lacks the feature must refuse it by name")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -8,3 +20,31 @@ def stockade_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_HOME", str(home))
         yield home
+
+
+@pytest.fixture
+def backend():
+    """The name of a backend that works on this host. The conformance suite overrides this with each in turn."""
+    return backends.require("native")
+
+
+@pytest.fixture
+def make_box(backend):
+    """Takes the arguments of `Sandbox`, and closes what it made when the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **keys: stack.enter_context(Sandbox(*args, **{"backend": backend, **keys}))
+
+
+@pytest.fixture
+def box(make_box):
+    return make_box()
+
+
+@pytest.fixture
+def make_writable_box(make_box):
+    """The one way in which tests get a writable mount."""
+
+    def make(host, guest="/workspace/out", mounts=(), **keys):
+        return make_box(mounts=[Mount(host, guest, writable=True), *mounts], **keys)
+
+    return make

@@ -1,0 +1,51 @@
+# Every target does its own set-up. It needs Python 3.11 or later; choose one with `make PYTHON=python3.12`.
+VENV ?= .venv
+PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$each -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$each && break; done)
+PIP_FLAGS ?=
+PYTEST_FLAGS ?= -q -n 2
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/analyse_csv.py
+
+# Root and a plain user are confined by different means, so root tests both. The wire format needs only one pass.
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+ifeq ($(shell id -u),0)
+	$(BIN)/python tests/support/as_plain_user.py $(BIN)/python -m pytest $(PYTEST_FLAGS) --ignore=tests/channel
+endif
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+# When root runs Stockade the guest is another user, who must be able to read the packages: hence the umask.
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	umask 022 && $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -e ".[data,dev]"
+	@touch $@
+
+# Debian and Ubuntu ship Python without ensurepip. A pip of the system's can stand in for it.
+$(BIN)/pip:
+	@python="$(PYTHON)"; umask 022; \
+	if ! "$$python" -c '$(NEW_ENOUGH)' 2>/dev/null; then \
+		echo "Stockade needs Python 3.11 or later. Install it, or name it: make PYTHON=/path/to/python" >&2; \
+		exit 1; \
+	elif "$$python" -c 'import ensurepip' 2>/dev/null; then \
+		"$$python" -m venv $(VENV); \
+	elif "$$python" -m pip --version >/dev/null 2>&1; then \
+		"$$python" -m venv --without-pip $(VENV) && "$$python" -m pip --python $(BIN)/python install --quiet pip; \
+	else \
+		package=$$("$$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])'); \
+		echo "$$python has neither ensurepip nor pip. On Debian or Ubuntu: sudo apt install $$package" >&2; \
+		exit 1; \
+	fi

@@ -1,0 +1,116 @@
+"""Looks at the host from outside the sandbox, and runs code on it as a control."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+PATIENCE = 30
+
+
+def eventually(check, patience=PATIENCE):
+    """The first true value of `check()`, or its last one."""
+    deadline = time.monotonic() + patience
+    while not (value := check()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return value
+
+
+def made_up_secret():
+    return f"made-up-{secrets.token_hex(12)}"
+
+
+def unconfined(code, *args, **options):
+    """Runs code with no sandbox. It must be bounded, and aim only at what the test made."""
+    command = [sys.executable, "-I", "-c", textwrap.dedent(code), *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, check=False, **options)
+
+
+def confined(box, code, *args, **options):
+    """The counterpart of `unconfined`."""
+    return box.run_script(textwrap.dedent(code), args=[str(each) for each in args], **options)
+
+
+def _client_command(code, args, python):
+    source = "import os, sys, time\nfrom stockade import *\n" + textwrap.dedent(code)
+    return [str(python), "-c", source, *map(str, args)]
+
+
+def run_client(code, *args, python=sys.executable, **options):
+    """Runs a program that uses Stockade, and gives its output. It must succeed without a word on stderr."""
+    command = _client_command(code, args, python)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE, check=False, **options)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout
+
+
+@contextlib.contextmanager
+def running_client(code, *args):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(_client_command(code, args, sys.executable), text=True, **pipes) as client:
+        try:
+            yield client
+        finally:
+            client.kill()
+
+
+@contextlib.contextmanager
+def bystander(**options):
+    """A host process that a test may aim at."""
+    with subprocess.Popen(unique_sleep(), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def unique_sleep():
+    """A command by which `pids_running` can find its process."""
+    return ["sleep", f"120.{secrets.randbelow(10**12):012}"]
+
+
+def pids_running(command):
+    wanted = "\0".join([*command, ""]).encode()
+    return {pid for pid in _pids() if _read(pid, "cmdline") == wanted}
+
+
+def descendants(ancestor):
+    parents = {pid: int(fields[1]) for pid in _pids() if (fields := _stat(pid))}
+    found, generation = set(), {ancestor}
+    while generation := {pid for pid, parent in parents.items() if parent in generation}:
+        found |= generation
+    return found
+
+
+def alive(pids):
+    return {pid for pid in pids if (fields := _stat(pid)) and fields[0] != b"Z"}
+
+
+def status_of(pid):
+    lines = _read(pid, "status").decode().splitlines()
+    return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def cgroups_of(owner):
+    """The cgroups that Stockade has made for the process `owner`."""
+    found = (Path(folder) for folder, _, _ in os.walk("/sys/fs/cgroup"))
+    return {folder for folder in found if any(part.startswith(f"stockade-{owner}-") for part in folder.parts)}
+
+
+def _pids():
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _stat(pid):
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def _read(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
