@@ -55,8 +55,9 @@ def test_file_calls_cannot_harm_host_files(box, open_folder):
 def test_only_the_scratch_folders_are_writable(box, tmp_path):
     """Asks the kernel instead of writing, since what is shown here may be the host's own."""
     code = """
-        import os, site, sys
-        for folder in [*sys.argv[1:], "/", "/usr/bin", "/etc", "/dev", "/home", sys.prefix, site.getsitepackages()[0]]:
+        import os, sys, sysconfig
+        python = map(sysconfig.get_path, ["stdlib", "purelib", "scripts"])
+        for folder in [*sys.argv[1:], "/", "/usr/bin", "/etc", "/dev", "/home", *python]:
             if os.access(folder, os.W_OK) or not os.statvfs(folder).f_flag & os.ST_RDONLY:
                 print(folder)
     """
