@@ -99,6 +99,8 @@ def filters() -> dict[str, bytes]:
         "sandbox": _compile(None, _sandbox_rules()),
         # Where affinity holds the `cpus` limit, changing it would lift the limit.
         "pinned": _compile(None, [*_sandbox_rules(), *_refuse("sched_setaffinity")]),
+        # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
+        "watched": _compile(None, [(errno.ENOSYS, name, ()) for name in ("memfd_create", "shmget")]),
     }
 
 

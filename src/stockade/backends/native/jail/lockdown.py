@@ -59,6 +59,7 @@ def give_up_privileges(limits: dict[str, Any], filters: dict[str, bytes]) -> Non
     _lower(resource.RLIMIT_FSIZE, limits["max_file_size"])
     if limits["data"]:
         _lower(resource.RLIMIT_DATA, limits["data"])
+        linux_unsafe.load_seccomp(filters["watched"])
     if limits["cores"]:
         os.sched_setaffinity(0, limits["cores"])
     linux_unsafe.empty_bounding_set()

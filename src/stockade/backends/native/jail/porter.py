@@ -1,6 +1,7 @@
 """The one jail process that still sees the host. It talks to the caller alone, never to a sandbox."""
 
 import contextlib
+import errno
 import functools
 import os
 import select
@@ -59,10 +60,10 @@ def _answer(reply_to: int, request: dict[str, Any]) -> None:
 def _fetch(path: str, writable: bool, guest_id: int | None) -> int:
     """A detached mount of `path`. `guest_id` is given where the guest is not the caller's own user."""
     try:
-        tree = linux_unsafe.clone_tree(path)
+        tree = _clone_without_links(path)
     except PermissionError:
         linux_unsafe.unshare(linux_unsafe.CLONE_NEWUSER | linux_unsafe.CLONE_NEWNS)
-        tree = linux_unsafe.clone_tree(path)
+        tree = _clone_without_links(path)
     attributes = linux_unsafe.MS_NOSUID | linux_unsafe.MS_NODEV | (0 if writable else linux_unsafe.MS_RDONLY)
     linux_unsafe.restrict_tree(tree, attributes)
     if guest_id is None:
@@ -76,6 +77,14 @@ def _fetch(path: str, writable: bool, guest_id: int | None) -> int:
             cause = f"root can share it only as an id-mapped mount, which was refused ({error.strerror})"
             raise OSError(error.errno, f"{cause}; {cure}") from error
     return tree
+
+
+def _clone_without_links(path: str) -> int:
+    """A guest with a writable mount around `path` could have put a link there since the caller checked it."""
+    opened = os.open(path, os.O_PATH)
+    if os.readlink(f"/proc/self/fd/{opened}") != path:
+        raise OSError(errno.ELOOP, "it has become a link since the policy was made")
+    return linux_unsafe.clone_tree(f"/proc/self/fd/{opened}")
 
 
 def _id_map(owner: os.stat_result, guest_id: int) -> int:
