@@ -1,8 +1,10 @@
 import contextlib
+from pathlib import Path
 
 import pytest
 
 from stockade import Mount, Sandbox
+from stockade.home import cache_folder
 
 pytest.register_assert_rewrite("support")
 
@@ -17,6 +19,11 @@ def pytest_configure(config):
 def stockade_home(tmp_path_factory):
     """Keeps the audit log, caches and keys of a test run out of the developer's own."""
     home = tmp_path_factory.mktemp("stockade-home")
+    # Images take minutes to build, so the tests use the ones that `stockade image build` made.
+    images = Path(cache_folder(), "images")
+    if images.is_dir():
+        (home / "cache").mkdir()
+        (home / "cache" / "images").symlink_to(images)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_HOME", str(home))
         yield home
@@ -45,6 +52,6 @@ def make_writable_box(make_box):
     """The one way in which tests get a writable mount."""
 
     def make(host, guest="/workspace/out", mounts=(), **keys):
-        return make_box(mounts=[Mount(host, guest, writable=True), *mounts], **keys)
+        return make_box(mounts=[Mount(host, guest, writable=True), *mounts], **{"review": "log", **keys})
 
     return make

@@ -7,6 +7,7 @@ StockadeError
 ├── ApprovalDenied
 ├── AuditError
 ├── BackendUnavailable
+│   └── CannotIsolate
 ├── SandboxClosed
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
 """
@@ -47,6 +48,10 @@ class AuditError(StockadeError):
 
 class BackendUnavailable(StockadeError):
     """The backend cannot start a sandbox here. The message names the cause and the cure."""
+
+
+class CannotIsolate(BackendUnavailable):
+    """The host itself rules the native backend out, whatever the policy."""
 
 
 class CloseReason(enum.StrEnum):

@@ -2,7 +2,7 @@ import pytest
 from support import backends
 
 
-@pytest.fixture(params=list(backends.CANNOT))
+@pytest.fixture(params=backends.CHOSEN)
 def backend(request):
     return backends.require(request.param)
 
@@ -10,7 +10,7 @@ def backend(request):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test that needs what its backend cannot do is not skipped: it must end in the declared refusal."""
-    cannot = backends.CANNOT[item.funcargs["backend"]]
+    cannot = backends.VARIANTS[item.callspec.params["backend"]].cannot
     refusals = [cannot[mark.args[0]] for mark in item.iter_markers("needs") if mark.args[0] in cannot]
     if not refusals:
         return (yield)

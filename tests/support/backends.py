@@ -1,30 +1,28 @@
 """The backends that take the conformance suite, and what each cannot do."""
 
 import functools
+import importlib
 import os
-from typing import NamedTuple
+import pkgutil
 
 import pytest
 
 from stockade import BackendUnavailable, Sandbox
+from support import engines
 
-
-class Refusal(NamedTuple):
-    error: type[Exception]
-    message: str  # a regular expression
-
-
-# A test marked `needs(feature)` must end in the refusal that its backend declares here, for example
-#   "remote": {"mounts": Refusal(BackendUnavailable, "mounts"), "memory_recovery": Refusal(SandboxClosed, "memory")}
-CANNOT: dict[str, dict[str, Refusal]] = {
-    "native": {},
-}
+_MODULES = [
+    importlib.import_module(f"{engines.__name__}.{each.name}") for each in pkgutil.iter_modules(engines.__path__)
+]
+VARIANTS = {name: variant for module in _MODULES for name, variant in module.VARIANTS.items()}
+# STOCKADE_TEST_BACKENDS narrows a run to some of them, such as "native,docker".
+CHOSEN = os.environ.get("STOCKADE_TEST_BACKENDS", ",".join(VARIANTS)).split(",")
 
 
 def require(name):
+    """The variant's `backend` argument, if it works on this host."""
     if problem := _problem_with(name):
         skip_unless_it_must_work(f"the {name} backend does not work here: {problem}")
-    return name
+    return VARIANTS[name].backend()
 
 
 def skip_unless_it_must_work(reason):
@@ -36,7 +34,7 @@ def skip_unless_it_must_work(reason):
 @functools.cache
 def _problem_with(name):
     try:
-        Sandbox(backend=name).close()
+        Sandbox(backend=VARIANTS[name].backend()).close()
     except BackendUnavailable as error:
         return str(error)
     return None

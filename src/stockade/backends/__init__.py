@@ -1,12 +1,22 @@
-"""Where a guest can run."""
+"""Where a guest can run. A backend's module is imported only once it is chosen."""
 
+import functools
+import importlib
 import os
 
 from stockade.backends.base import Backend
-from stockade.backends.native.backend import NativeBackend
 from stockade.errors import BackendUnavailable, InvalidArgument
 
-_BY_NAME: dict[str, Backend] = {"native": NativeBackend()}
+_CLASSES = {
+    "auto": "auto:AutoBackend",
+    "native": "native.backend:NativeBackend",
+    "docker": "docker.backend:DockerBackend",
+    "podman": "docker.backend:PodmanBackend",
+    "gvisor": "gvisor.backend:GvisorBackend",
+    "qemu": "microvm.qemu:QemuBackend",
+    "firecracker": "microvm.firecracker:FirecrackerBackend",
+}
+NAMES = tuple(_CLASSES)
 
 
 def choose(backend: str | Backend) -> Backend:
@@ -15,9 +25,14 @@ def choose(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
         raise InvalidArgument(f"backend must be a name or a Backend, not {type(backend).__name__}.")
     name = (os.environ.get("STOCKADE_BACKEND") or backend) if backend == "auto" else backend
-    if name == "auto":
-        name = "native"
-    if name not in _BY_NAME:
+    if name not in _CLASSES:
         origin = " (from STOCKADE_BACKEND)" if backend == "auto" else ""
-        raise BackendUnavailable(f"There is no backend {name!r}{origin}. Choose from: auto, {', '.join(_BY_NAME)}.")
-    return _BY_NAME[name]
+        raise BackendUnavailable(f"There is no backend {name[:100]!r}{origin}. Choose from: {', '.join(NAMES)}.")
+    return _by_name(name)
+
+
+@functools.cache
+def _by_name(name: str) -> Backend:
+    module, _, attribute = _CLASSES[name].partition(":")
+    backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)()
+    return backend

@@ -24,12 +24,19 @@ class Spec:
     paths: tuple[str, ...] | None
     preload: tuple[str, ...]
     packages: tuple[str, ...] | None
+    image: str | None
     private_folders: tuple[str, ...]  # the caller's, which the guest must not see wherever they are
+
+    @property
+    def room_for_files(self) -> int:
+        """Files may not take all of the memory, or a full disk would kill the supervisor and every new kernel."""
+        return min(self.disk, self.memory - max(24 << 20, self.memory // 8))
 
 
 class Instance(ABC):
     """A running guest."""
 
+    backend: str  # the name of the one that runs it, which "auto" leaves open until now
     stream: socket.socket  # the channel, which takes it over
     limits: Mapping[str, str]  # what holds each limit
 
@@ -48,6 +55,7 @@ class Instance(ABC):
 @dataclass(frozen=True)
 class Backend(ABC):
     name: ClassVar[str]
+    takes_image: ClassVar[bool] = True
     spares: int = 2
 
     def __post_init__(self) -> None:

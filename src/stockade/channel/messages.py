@@ -50,6 +50,7 @@ class Ending(Struct):
     peak_memory: Amount = 0
     error: Raised | None = None
     out_of_memory: bool = False
+    saw_memory_kill: bool = False
     truncated: bool = False
     state_kept: bool = True
     problem: Sentence = ""

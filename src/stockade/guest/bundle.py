@@ -2,24 +2,47 @@
 
 import marshal
 import os
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
-# Run as `python -c BOOTSTRAP FD MODULE`: imports MODULE from the bundle in FD and calls its main().
-BOOTSTRAP = """
-def start():
-    import importlib.machinery as machinery, marshal, sys
-    with open(int(sys.argv[1]), "rb") as file:
-        modules = marshal.loads(file.read())
+_INSTALL = """
+    import importlib.machinery as machinery
     class Finder:
         def find_spec(self, name, path=None, target=None):
             return machinery.ModuleSpec(name, self, is_package=True) if name in modules else None
         def create_module(self, spec):
             return None
         def exec_module(self, module):
-            exec(modules[module.__name__], module.__dict__)
+            code = modules[module.__name__]
+            exec(compile(code, f"<{module.__name__}>", "exec") if type(code) is str else code, module.__dict__)
     sys.meta_path.insert(0, Finder())
+"""
+
+# Run as `python -c BOOTSTRAP FD MODULE`: imports MODULE from the bundle in FD and calls its main().
+BOOTSTRAP = f"""
+def start():
+    import marshal, sys
+    with open(int(sys.argv[1]), "rb") as file:
+        modules = marshal.loads(file.read()){_INSTALL}
     return __import__(sys.argv[2], fromlist=["main"]).main
+globals().pop("start")()()
+"""
+
+# For another machine's Python, whose version may differ. It reads a length and a parcel from stdin.
+REMOTE_BOOTSTRAP = f"""
+def start():
+    import importlib.util, marshal, os, sys, zlib
+    def read(size):
+        data = b""
+        while len(data) < size:
+            data += os.read(0, size - len(data)) or sys.exit(1)
+        return data
+    module, settings, sources, magic, compiled = marshal.loads(zlib.decompress(read(int.from_bytes(read(4), "big"))))
+    if sys.version_info < (3, 11):
+        sys.exit("Stockade needs Python 3.11 or later in the image")
+    modules = marshal.loads(compiled) if magic == importlib.util.MAGIC_NUMBER else sources{_INSTALL}
+    return lambda: __import__(module, fromlist=["main"]).main(settings)
 globals().pop("start")()()
 """
 
@@ -27,18 +50,27 @@ globals().pop("start")()()
 FILENAME_PREFIX = "<stockade."
 
 
-def pack(package_folder: str, names: list[str]) -> bytes:
+def pack(names: Sequence[str]) -> bytes:
     """Bundles the named modules and packages of `stockade`. Their parent packages go in empty."""
+    empty = compile("", FILENAME_PREFIX + ">", "exec")
+    return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in _paths(names).items()})
+
+
+def sources(names: Sequence[str]) -> dict[str, str]:
+    """The same modules as text."""
+    found = _paths(names).items()
+    return {name: (SourceFileLoader(name, path).get_source(name) or "") if path else "" for name, path in found}
+
+
+def _paths(names: Sequence[str]) -> dict[str, str]:
+    package_folder = os.path.dirname(os.path.dirname(__file__))
     paths: dict[str, str] = {}
     for name in names:
         path = os.path.join(package_folder, *name.split(".")[1:])
         paths.update(_modules_under(path, name) if os.path.isdir(path) else {name: path + ".py"})
-    modules = {name: _compiled(name, path) for name, path in paths.items()}
-    empty = compile("", FILENAME_PREFIX + ">", "exec")
-    for name in paths:
         while name := name.rpartition(".")[0]:
-            modules.setdefault(name, empty)
-    return marshal.dumps(modules)
+            paths.setdefault(name, "")
+    return dict(sorted(paths.items()))
 
 
 def _modules_under(folder: str, package: str) -> dict[str, str]:

@@ -20,6 +20,7 @@ class Execution:
         self.request = request
         self.tag = context.new_tag()
         self.stopped_by: str | None = None
+        self._kills_before = context.memory_kills()
         self._outlets: Sequence[Outlet] = ()
         self._display_budget: int = 2 * context.max_output + wire.MAX_FROM_GUEST
 
@@ -59,6 +60,8 @@ class Execution:
         self.context.reactor.cancel(self._time_out)
         for outlet in self._outlets:
             outlet.detach()
+        if reply.get("status"):
+            reply["saw_memory_kill"] = self.context.memory_kills() > self._kills_before
         reply["stopped_by"] = self.stopped_by
         reply["changes"], reply["changes_cut"] = self.context.workspace.changes(self._journal)
         self.stream.end(reply)

@@ -13,11 +13,15 @@ from stockade.guest.children import Exit
 from stockade.guest.link import Message
 from stockade.guest.reactor import Reactor
 
+# In place of an exit status: the template is gone, so nobody could tell us how this interpreter ends.
+ORPHANED = -128
+
 
 class Forks:
     """Asks the template for interpreters and hears how they ended, since they are its children, not ours."""
 
     def __init__(self, reactor: Reactor, template: socket.socket, namespaces: Sequence[int]) -> None:
+        self.reactor = reactor
         self._template = template
         self._namespaces = namespaces
         self._waiting: dict[int, Callable[[Exit, str], None]] = {}
@@ -32,9 +36,13 @@ class Forks:
     def _read(self) -> None:
         payload, _ = descriptors.receive(self._template)
         if not payload:
-            os._exit(1)
+            self._template_died()
+            return
         ticket, ending, problem = wire.loads(payload)
         self._waiting.pop(ticket)(Exit(*ending), problem)
+
+    def _template_died(self) -> None:
+        os._exit(1)
 
 
 class Interpreter:
@@ -103,6 +111,9 @@ class Interpreter:
         self.on_started()
 
     def _exited(self, ending: Exit, problem: str) -> None:
+        if ending.status == ORPHANED:
+            self.signal(signal.SIGKILL)
+            ending = ending._replace(status=-signal.SIGKILL)
         for _ in range(16):
             if not self._read():
                 break

@@ -52,17 +52,18 @@ class Stream:
 
 
 class Link:
-    def __init__(self, reactor: Reactor, channel: int, serve: Callable[[Stream, Message], None]) -> None:
+    def __init__(self, reactor: Reactor, channel: tuple[int, int], serve: Callable[[Stream, Message], None]) -> None:
         self._reactor = reactor
-        self._channel = channel
+        self._incoming, self._outgoing = channel
         self._serve = serve
         self._decoder = wire.Decoder(wire.MAX_FROM_HOST)
         self._unsent = bytearray()
         self._last_opened = 0
         self.greeting = Stream(self, 0)
         self.streams = {0: self.greeting}
-        os.set_blocking(channel, False)
-        reactor.on_readable(channel, self._read)
+        os.set_blocking(self._incoming, False)
+        os.set_blocking(self._outgoing, False)
+        reactor.on_readable(self._incoming, self._read)
 
     def open(self, request: Message) -> Stream:
         self._last_opened += 2
@@ -78,16 +79,16 @@ class Link:
         if not self._unsent:
             return
         try:
-            del self._unsent[: os.write(self._channel, self._unsent)]
+            del self._unsent[: os.write(self._outgoing, self._unsent)]
         except BlockingIOError:
             pass
         except OSError:
             os._exit(0)
-        self._reactor.on_writable(self._channel, self.flush if self._unsent else None)
+        self._reactor.on_writable(self._outgoing, self.flush if self._unsent else None)
 
     def _read(self) -> None:
         try:
-            data = os.read(self._channel, 120_000)
+            data = os.read(self._incoming, 120_000)
         except BlockingIOError:
             return
         except OSError:

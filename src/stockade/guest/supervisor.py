@@ -3,8 +3,7 @@
 import errno
 import os
 import signal
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 from stockade import wire
@@ -15,7 +14,6 @@ from stockade.guest.commands import Command, Script
 from stockade.guest.context import Context
 from stockade.guest.interpreters import Forks
 from stockade.guest.link import Link, Message, Stream
-from stockade.guest.reactor import Reactor
 from stockade.guest.relay import Relay
 
 _FILE_REQUESTS: dict[str, Callable[[Stream, Message], object]] = {
@@ -34,18 +32,10 @@ _LIFETIME_MARGIN = 2.0
 
 
 class Supervisor:
-    def __init__(
-        self,
-        channel: int,
-        template: socket.socket,
-        namespaces: Sequence[int],
-        oom_score: int,
-        settings: Message,
-    ) -> None:
+    def __init__(self, channel: tuple[int, int], forks: Forks, oom_score: int, settings: Message) -> None:
         # A first process gets only the signals that it handles, so the agent cannot interrupt it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        reactor = Reactor()
-        forks = Forks(reactor, template, namespaces)
+        reactor = forks.reactor
         self._context = Context(reactor, Children(reactor, oom_score), forks, settings)
         self._link = Link(reactor, channel, self._serve)
         self._relay = Relay(reactor, self._link)

@@ -156,7 +156,7 @@ class _Sandbox(_Facade[Session]):
 
         Any policy key, such as `timeout` or `preload`, may be given here to override the policy's."""
         chosen = backends.choose(backend)
-        if image is not None:
+        if image is not None and not chosen.takes_image:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
         arguments.callback("approver", approver)
         session = Session(
@@ -166,6 +166,7 @@ class _Sandbox(_Facade[Session]):
             arguments.metadata(metadata),
             str(uuid.uuid4()) if sandbox_id is None else arguments.label("sandbox_id", sandbox_id),
             approver,
+            None if image is None else arguments.label("image", image),
         )
         super().__init__(session, owner=None)
         weakref.finalize(self, session.abandon).atexit = False

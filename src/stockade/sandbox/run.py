@@ -158,7 +158,9 @@ class Run:
 
     def _execution(self, ending: messages.Ending) -> Execution:
         policy, status = self._policy, ending.status
-        killed_for_memory = status in endings.KILLED and self._instance.memory_kills() > self._kills_before
+        killed_for_memory = status in endings.KILLED and (
+            ending.saw_memory_kill or self._instance.memory_kills() > self._kills_before
+        )
         outcome, error = endings.judge(
             ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )

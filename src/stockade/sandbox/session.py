@@ -58,6 +58,7 @@ class Session:
         metadata: dict[str, Any],
         sandbox_id: str,
         approver: Approver | None,
+        image: str | None,
     ) -> None:
         self.policy = policy
         self.metadata = metadata
@@ -65,6 +66,7 @@ class Session:
         self._backend = backend
         self._env = env
         self._approver = approver
+        self._image = image
         self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
@@ -85,7 +87,7 @@ class Session:
         return SandboxInfo(
             sandbox_id=self.sandbox_id,
             status=self.status,
-            backend=self._backend.name,
+            backend=self._guest.instance.backend if self._guest else self._backend.name,
             policy=self.policy,
             metadata=self.metadata,
             limits=dict(self._guest.instance.limits) if self._guest else {},
@@ -229,7 +231,7 @@ class Session:
         try:
             for mount in self.policy.mounts:
                 await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
-            guest = await self._runtime.local(Pool).take(self._backend, _spec_for(self.policy))
+            guest = await self._runtime.local(Pool).take(self._backend, _spec_for(self.policy, self._image))
         except BaseException as error:
             await trail.record_outcome(trail.id, error)
             raise
@@ -239,6 +241,7 @@ class Session:
         self._started_at = datetime.now(UTC)
         self._gate.configure(self._env)
         self._expire_in(self.policy.lifetime)
+        await trail.record_outcome(trail.id, {"backend": guest.instance.backend, "limits": dict(guest.instance.limits)})
 
     async def _ended(self, closed: SandboxClosed) -> None:
         if self._expiry:
@@ -258,7 +261,7 @@ class Session:
         self._expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
 
 
-def _spec_for(policy: Policy) -> Spec:
+def _spec_for(policy: Policy, image: str | None) -> Spec:
     private = [os.path.expanduser("~"), home.state_folder(), home.cache_folder()]
     with contextlib.suppress(FileNotFoundError):
         private.append(os.getcwd())
@@ -273,5 +276,6 @@ def _spec_for(policy: Policy) -> Spec:
         paths=None if policy.paths is None else tuple(sorted(policy.paths)),
         preload=policy.preload,
         packages=policy.packages,
+        image=image,
         private_folders=tuple(private),
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.errors import BackendUnavailable
+from stockade.errors import BackendUnavailable, CannotIsolate
 
 if TYPE_CHECKING:
     from stockade.backends.native.templates import Shelf
@@ -20,10 +20,11 @@ class NativeBackend(Backend):
     """Linux namespaces, seccomp, Landlock and cgroups. `spares` sandboxes are kept ready for each policy."""
 
     name: ClassVar[str] = "native"
+    takes_image: ClassVar[bool] = False
 
     async def start(self, spec: Spec) -> Instance:
         if sys.platform != "linux":
-            raise BackendUnavailable("The native backend needs Linux. Run Stockade in WSL 2 or a Linux VM.")
+            raise CannotIsolate("The native backend needs Linux. Use Docker or Podman, or run Stockade in WSL 2.")
         from stockade.backends import packages
         from stockade.backends.native import view
         from stockade.backends.native.instance import NativeInstance

@@ -10,9 +10,9 @@ import shutil
 import subprocess
 from dataclasses import dataclass, field
 
-from stockade.backends.native.jail.forking import write_file
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.errors import BackendUnavailable
+from stockade.guest.forking import write_file
 
 _CONTROLLERS = ("memory", "cpu")
 _PERIOD = 100_000

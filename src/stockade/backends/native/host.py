@@ -7,8 +7,8 @@ import re
 import resource
 import sys
 
-from stockade.backends.native.jail.forking import write_file
-from stockade.errors import BackendUnavailable
+from stockade.errors import CannotIsolate
+from stockade.guest.forking import write_file
 
 _OLDEST_KERNEL = (5, 14)  # where RLIMIT_NPROC began to count per user namespace
 # In a range that neither login accounts, subordinate ids nor systemd hand out.
@@ -19,7 +19,7 @@ def require_support() -> None:
     found = re.match(r"(\d+)\.(\d+)", os.uname().release)
     if found and (int(found[1]), int(found[2])) < _OLDEST_KERNEL:
         needed = ".".join(map(str, _OLDEST_KERNEL))
-        raise BackendUnavailable(f"The native backend needs Linux {needed} or later; this is {found[0]}.")
+        raise CannotIsolate(f"The native backend needs Linux {needed} or later; this is {found[0]}.")
 
 
 def guest_id() -> int | None:
@@ -30,7 +30,7 @@ def guest_id() -> int | None:
     for candidate in (_UNUSED_ID, 65533):
         if all(any(candidate in each for each in ranges) for ranges in (users, groups)):
             return candidate
-    raise BackendUnavailable(
+    raise CannotIsolate(
         "Stockade runs as root in a user namespace that has no other user for the guest to be. "
         "Run it as a plain user, or map more ids (`unshare --map-auto`)."
     )
@@ -58,8 +58,8 @@ def make_room_for_descriptors(latest: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft * 4), hard))
 
 
-def refusal(number: int | None, problem: str) -> BackendUnavailable:
-    return BackendUnavailable(f"The native backend cannot isolate here ({problem}). {_cure(number)}")
+def refusal(number: int | None, problem: str) -> CannotIsolate:
+    return CannotIsolate(f"The native backend cannot isolate here ({problem}). {_cure(number)}")
 
 
 def _cure(number: int | None) -> str:

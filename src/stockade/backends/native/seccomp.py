@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterable, Sequence
 
 from stockade.backends.native.jail.lockdown import NAMESPACES
-from stockade.errors import BackendUnavailable
+from stockade.errors import CannotIsolate
 
 _ALLOWED = {
     "files": """
@@ -90,7 +90,7 @@ Rule = tuple[int | None, str, Sequence[Condition]]
 @functools.cache
 def filters() -> dict[str, bytes]:
     if os.uname().machine not in _ARCHITECTURES:
-        raise BackendUnavailable(f"The native backend runs on {' and '.join(_ARCHITECTURES)} only.")
+        raise CannotIsolate(f"The native backend runs on {' and '.join(_ARCHITECTURES)} only.")
     allowed = " ".join([*_ALLOWED.values(), _CONSTRUCTION, "setns"]).split()
     return {
         "allowlist": _compile(errno.ENOSYS, [*((None, name, ()) for name in allowed), *_refuse(_REFUSED)]),
@@ -147,7 +147,7 @@ def _compile(default: int | None, rules: Iterable[Rule]) -> bytes:
     try:
         import pyseccomp
     except (ImportError, OSError, RuntimeError) as error:
-        raise BackendUnavailable(
+        raise CannotIsolate(
             f"The native backend needs libseccomp ({error}). Install it: `apt install libseccomp2` "
             "or `dnf install libseccomp`."
         ) from error

@@ -13,10 +13,10 @@ from typing import Any
 
 from stockade import wire
 from stockade.backends.native import cgroups, host, seccomp, view, waiting
-from stockade.backends.native.jail.forking import in_memory
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.guest import bundle, descriptors
+from stockade.guest.forking import in_memory
 from stockade.policy import Mount
 
 _JAIL = "stockade.backends.native.jail"
@@ -170,4 +170,4 @@ class Template:
 
 @functools.cache
 def _bundle() -> bytes:
-    return bundle.pack(os.path.dirname(wire.__file__), ["stockade.wire", "stockade.guest", _JAIL])
+    return bundle.pack(["stockade.wire", "stockade.guest", _JAIL])

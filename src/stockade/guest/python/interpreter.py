@@ -27,7 +27,8 @@ class PreloadError(Exception):
 
 
 class LoadedInterpreter:
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], shared: bool) -> None:
+        sys.argv = [""]
         os.environ["MPLBACKEND"] = INLINE_FIGURES
         _open_standard_streams()
         self._reporter = Reporter()
@@ -39,6 +40,8 @@ class LoadedInterpreter:
             _preload(name)
         warmup.warm_up(self._kernel)
         _require_one_thread("the preloaded modules")
+        if shared:
+            _refuse_shared_memory()
         LatePackages.install()
         self._environment = dict(os.environ)
         signal.signal(signal.SIGINT, self._reporter.on_sigint)
@@ -112,6 +115,12 @@ def _require_one_thread(culprit: str) -> None:
         if time.monotonic() > deadline:
             raise PreloadError(f"{culprit} left a thread running, so it is not safe to fork; import it in a cell")
         time.sleep(0.01)
+
+
+def _refuse_shared_memory() -> None:
+    with open("/proc/self/maps", "rb") as maps:
+        if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
+            raise PreloadError("a module mapped shared memory, which all sandboxes would see; import it in a cell")
 
 
 def _reseed() -> None:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from stockade import wire
 from stockade.backends.native.jail import porter, zygote
-from stockade.backends.native.jail.forking import fork, read_whole
 from stockade.guest import descriptors, linux_unsafe
+from stockade.guest.forking import fork, read_whole
 
 
 def main() -> NoReturn:

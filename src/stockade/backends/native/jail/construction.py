@@ -9,8 +9,10 @@ from typing import Any, NoReturn
 
 from stockade import wire
 from stockade.backends.native.jail import lockdown, rootfs
-from stockade.backends.native.jail.forking import write_file
 from stockade.guest import descriptors, linux_unsafe
+from stockade.guest.forking import write_file
+from stockade.guest.interpreters import Forks
+from stockade.guest.reactor import Reactor
 from stockade.guest.supervisor import Supervisor
 
 GUEST_ID = 1000
@@ -44,7 +46,7 @@ def become_supervisor(
     except OSError as error:
         report_failure(channel, error)
         os._exit(1)
-    Supervisor(channel, template, namespaces, oom_score, request["settings"]).run()
+    Supervisor((channel, channel), Forks(Reactor(), template, namespaces), oom_score, request["settings"]).run()
 
 
 def report_failure(channel: int, error: OSError) -> None:

@@ -11,8 +11,8 @@ import time
 from typing import Any
 
 from stockade import wire
-from stockade.backends.native.jail.forking import fork, write_file
 from stockade.guest import descriptors, linux_unsafe
+from stockade.guest.forking import fork, write_file
 
 
 def serve(line: socket.socket, anchor: int) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 from stockade import wire
 from stockade.backends.native.jail import construction, lockdown, rootfs
-from stockade.backends.native.jail.forking import fork, in_memory, write_file
 from stockade.guest import descriptors, linux_unsafe, tags
 from stockade.guest.bundle import BOOTSTRAP
+from stockade.guest.forking import fork, in_memory, write_file
 from stockade.guest.linux_unsafe import CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_CHROOT
 
 _TEMPLATE_SCRATCH = 256 << 20

@@ -1,4 +1,4 @@
-"""Small helpers that every jail process needs."""
+"""Small helpers for processes that fork and confine themselves."""
 
 import os
 import traceback

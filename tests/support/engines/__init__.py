@@ -1,0 +1,17 @@
+"""One module for each engine that takes the conformance suite.
+
+A module has `VARIANTS`, which maps a test id to a `Variant`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Refusal(NamedTuple):
+    error: type[Exception]
+    message: str  # a regular expression
+
+
+class Variant(NamedTuple):
+    backend: Callable[[], object]  # gives the `backend` argument of Sandbox
+    cannot: dict[str, Refusal] = {}  # noqa: RUF012  # a test marked `needs(feature)` must end in this refusal

@@ -1,0 +1,3 @@
+from support.engines import Variant
+
+VARIANTS = {"native": Variant(lambda: "native")}
