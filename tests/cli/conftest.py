@@ -9,9 +9,12 @@ import time
 
 import pytest
 
+from stockade.cli.app import app
+from stockade.gate.audit.log import AuditLog
+
 PATIENCE = 60
-# Makes stdin the controlling terminal, so that a typed Ctrl-C becomes a signal.
-ON_TERMINAL = "import fcntl, termios, stockade.cli; fcntl.ioctl(0, termios.TIOCSCTTY, 0); stockade.cli.main()"
+# Makes stderr the controlling terminal, so that a typed Ctrl-C becomes a signal and /dev/tty opens.
+ON_TERMINAL = "import fcntl, termios, stockade.cli; fcntl.ioctl(2, termios.TIOCSCTTY, 0); stockade.cli.main()"
 
 
 class Terminal:
@@ -46,24 +49,26 @@ class Cli:
             cwd=self._folder,
             env={**os.environ, **(env or {})},
             timeout=PATIENCE,
+            start_new_session=True,  # or it would ask for approval on the test run's own terminal
         )
 
     def start(self, *args):
-        return self._spawn(["-m", "stockade", *args], subprocess.PIPE)
+        return self._spawn(["-m", "stockade", *args], subprocess.PIPE, subprocess.PIPE)
 
-    def on_terminal(self, *args):
+    def on_terminal(self, *args, piped=False):
+        """With `piped`, only stderr is on the terminal."""
         ours, theirs = os.openpty()
         self._cleanup.callback(os.close, ours)
-        process = self._spawn(["-c", ON_TERMINAL, *args], theirs)
+        process = self._spawn(["-c", ON_TERMINAL, *args], subprocess.PIPE if piped else theirs, theirs)
         self._cleanup.callback(os.close, theirs)
         return Terminal(process, ours)
 
-    def _spawn(self, args, stream):
+    def _spawn(self, args, stream, stderr):
         process = subprocess.Popen(
             [sys.executable, *args],
             stdin=stream,
             stdout=stream,
-            stderr=stream,
+            stderr=stderr,
             cwd=self._folder,
             env={**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
             start_new_session=True,
@@ -71,6 +76,28 @@ class Cli:
         self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)
         return process
+
+
+@pytest.fixture
+def audit_log(tmp_path_factory, monkeypatch):
+    """A log that only this test writes to."""
+    monkeypatch.setenv("STOCKADE_HOME", str(tmp_path_factory.mktemp("home")))
+    return AuditLog()
+
+
+@pytest.fixture
+def call(capfd, tmp_path, monkeypatch):
+    """The command within this process, which is much quicker, for what needs no sandbox and no terminal."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", None)
+
+    def call(*args):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            app(list(args), prog_name="stockade")
+        return subprocess.CompletedProcess(args, ending.value.code, *capfd.readouterr())
+
+    return call
 
 
 @pytest.fixture

@@ -69,12 +69,16 @@ def test_it_says_why_a_script_was_stopped(cli, code, flags, status, reason):
         (["-c", "1", "--timeout"], 2, "--timeout"),
         (["-c", "1", "--mount", "nowhere"], 2, "HOST:GUEST"),
         (["-c", "1", "--upload", "absent"], 2, "absent"),
+        (["-c", "1", "--policy", "data_analist"], 2, "data_analyst"),
+        (["-c", "1", "--review", "never"], 2, "review"),
+        (["-c", "1", "--metadata", "agent"], 2, "KEY=VALUE"),
+        (["-c", "1", "--package", "--no-index"], 2, "packages"),
         (["-c", "1", "--backend", "nonesuch"], 125, "nonesuch"),
     ],
 )
-def test_a_failure_is_one_line_and_also_json(cli, words, status, named):
-    done = cli("run", "--json", *words)
-    (line,) = done.stderr.decode().splitlines()
+def test_a_failure_is_one_line_and_also_json(call, words, status, named):
+    done = call("run", "--json", *words)
+    (line,) = done.stderr.splitlines()
     assert done.returncode == status
     assert named in line
     assert named in json.loads(done.stdout)["error"]["value"]
@@ -174,6 +178,6 @@ def test_it_mentions_figures_that_go_unsaved(cli):
 def test_help_loads_neither_the_sandbox_nor_rich(cli):
     done = cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
-    assert all(command in done.stdout for command in (b"run", b"shell", b"doctor", b"bench"))
+    assert all(command in done.stdout for command in (b"run", b"shell", b"check", b"audit", b"doctor", b"bench"))
     assert "typer" in imported
-    assert not imported & {"asyncio", "IPython", "rich.console", "stockade.sandbox"}
+    assert not imported & {"asyncio", "IPython", "rich.console", "sqlite3", "stockade.sandbox"}

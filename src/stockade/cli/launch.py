@@ -127,10 +127,7 @@ def _upload(box: Sandbox, upload: Upload, printer: Printer) -> None:
     try:
         skipped = box.files.upload(upload.host, upload.guest).skipped
     except FileError as error:
-        cure = ""
-        if not is_within_paths(box.policy, upload.guest):
-            cure = f" The policy's `paths` allows: {', '.join(box.policy.paths or ['nothing'])}."
-        raise StockadeError(f"--upload {upload.host}: {describe(error)}{cure}") from error
+        raise StockadeError(f"--upload {upload.host}: {describe(error)}") from error
     if upload.was_redirected:
         printer.notice(f"--upload {upload.host} is at {upload.guest}, since only the policy's `paths` are writable.")
     if skipped:

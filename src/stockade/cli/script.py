@@ -4,7 +4,7 @@ import os
 import posixpath
 import sys
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
 from stockade.cli.exits import UsageError
@@ -46,7 +46,8 @@ class Script:
         if not is_within_paths(box.policy, path):
             path = posixpath.join("/tmp", self.file.name)
         # Saving it there must neither write to the host nor replace an upload.
-        return None if is_mounted(box.policy, path) or (uploads and box.files.exists(path)) else path
+        may_be_taken = any(PurePosixPath(path).is_relative_to(upload.guest) for upload in uploads)
+        return None if is_mounted(box.policy, path) or (may_be_taken and box.files.exists(path)) else path
 
 
 def _joined(guest: str, relative: Path) -> str:
