@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from stockade.gate.analysis import paths, risks
@@ -11,6 +12,7 @@ from stockade.gate.analysis.report import UNKNOWN, Source
 from stockade.gate.analysis.values import ANYTHING, Value, concatenated, imported, named
 
 _FORMAT_FIELD = re.compile(r"\{[^{}]*\}")
+_LONGEST_WORKED_TEXT = 500
 _MODULE_NAME = re.compile(r"\w[\w.]{0,200}")
 
 
@@ -64,12 +66,12 @@ def check_method(source: Source, receiver: Value, method: str, call: Call) -> Va
     if method.startswith(rules.URL_READER_PREFIXES):
         if any(paths.is_url(each.text) for each in (*call.arguments[:1], *call.keywords.values())):
             source.flag(call.line, risks.CONNECTS, method)
-    elif receiver.text == UNKNOWN:
+    elif receiver.text == UNKNOWN or len(receiver.text) > _LONGEST_WORKED_TEXT:
         return None
     elif method == "format":
         return Value(text=_FORMAT_FIELD.sub(lambda field: field[0] if field[0] == "{...}" else UNKNOWN, receiver.text))
     elif method == "split" and not call.arguments:
-        return _split(receiver)
+        return _split(receiver.text, str.split)
     elif method == "join" and receiver.is_literal and (parts := call.argument(0)).items and not parts.may_have_changed:
         return Value(text=concatenated((each.text for each in parts.items), receiver.text))
     elif method == "joinpath":
@@ -130,10 +132,6 @@ def _texts(value: Value) -> list[str]:
     return [each.text for each in value.items or (value,)]
 
 
-def _split(value: Value) -> Value:
-    return Value(items=tuple(Value(text=word) for word in value.text.split()[:1000]))
-
-
 def _result(function: str, first: Value, call: Call) -> Value:
     kind = (rules.PATH,) if function in rules.GIVE_PATHS else ()
     if function in rules.PATH_BUILDERS:
@@ -141,14 +139,16 @@ def _result(function: str, first: Value, call: Call) -> Value:
     if function in rules.KEEP_THEIR_TEXT:
         return Value(text=first.text)
     if function == "shlex.split":
-        return _split_as_shell(first.text)
+        return _split(first.text, shlex.split)
     if function == "builtins.vars" and call.arguments:
         return Value(first.names)
     return Value(kind) if kind else named([f"{function}()"])
 
 
-def _split_as_shell(text: str) -> Value:
+def _split(text: str, split: Callable[[str], list[str]]) -> Value:
+    if len(text) > _LONGEST_WORKED_TEXT:
+        return ANYTHING
     try:
-        return Value(items=tuple(Value(text=word) for word in shlex.split(concatenated([text]))))
+        return Value(items=tuple(Value(text=word) for word in split(text)))
     except ValueError:
         return ANYTHING

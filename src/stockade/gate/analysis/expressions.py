@@ -131,7 +131,10 @@ class ExpressionReader:
         receiver, method = ANYTHING, getattr(node.func, "id", "")
         if isinstance(node.func, ast.Attribute):
             receiver, method = self.read(node.func.value), node.func.attr
-            function = self._member(node.func, receiver, method, is_called=True)
+            if method in self.own_methods and not receiver.names and (node.args or _is_self(node.func.value)):
+                function = ANYTHING  # as in `chain.unlink(node)`; a path's methods need no arguments
+            else:
+                function = self._member(node.func, receiver, method, is_called=True)
         else:
             self._callee = node.func
             function = self.read(node.func)
@@ -152,7 +155,7 @@ class ExpressionReader:
     def _member(self, node: ast.expr, owner: Value, name: str, is_called: bool = False) -> Value:
         value = attribute(owner, name)
         line = node.end_lineno or node.lineno  # where the name is, in a chain that spans lines
-        if not value.names and name in rules.METHODS and name not in self.own_methods:
+        if not value.names and name in rules.METHODS:
             self.source.flag(line, rules.METHODS[name], f".{name}")
         self._flag_names(line, value, is_called)
         return value
@@ -215,6 +218,10 @@ def combined(left: Value, operator: ast.operator, right: Value) -> Value:
     if isinstance(operator, ast.Mod):
         return Value(text=_PERCENT_FIELD.sub(UNKNOWN, left.text))
     return ANYTHING
+
+
+def _is_self(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id == "self"
 
 
 def _is_namespace(receiver: Value, method: ast.expr) -> bool:

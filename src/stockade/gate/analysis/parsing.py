@@ -4,6 +4,7 @@ import ast
 import re
 import threading
 import warnings
+from typing import Any
 
 _FILENAME = "<stockade analysis>"
 _OUR_WARNINGS = re.compile(re.escape(_FILENAME))
@@ -13,6 +14,7 @@ _PARSER_LOCK = threading.RLock()
 _NOTEBOOK_SYNTAX = re.compile(r"[!%?]|>>>|In \[|\.\.\.:|^[ \t]*[,;/]|\A\s*?[ \t]", re.MULTILINE)
 # IPython tokenizes the whole cell again for each escape.
 _MOST_CHARACTERS_TOKENIZED = 1_000_000
+_TOO_MANY_ESCAPES = "it has too many `!` and `%` lines for its size; split it, or use %%bash"
 
 
 def parse(code: str) -> ast.Module:
@@ -45,18 +47,26 @@ def syntax_error(message: str, line: int) -> SyntaxError:
 def _as_python(code: str) -> str:
     from IPython.core.inputtransformer2 import TransformerManager
 
-    manager = TransformerManager()  # type: ignore[no-untyped-call, unused-ignore]
+    manager: Any = TransformerManager()  # type: ignore[no-untyped-call, unused-ignore]
     lines = (code if code.endswith("\n") else code + "\n").splitlines(keepends=True)
     start = next((index for index, line in enumerate(lines) if line.strip()), 0)
     margin, lines = "\n" * "".join(lines[:start]).count("\n"), lines[start:]
     for transform in manager.cleanup_transforms + manager.line_transforms:
         lines = transform(lines)
-    for _ in range(_MOST_CHARACTERS_TOKENIZED // len(code)):
-        has_changed, changed = manager.do_one_token_transform(lines)  # type: ignore[no-untyped-call, unused-ignore]
+    if lines and not lines[0].endswith("\n"):
+        raise syntax_error("its first line holds an unusual line separator", 1)
+    # IPython's search for the name before a `?` is quadratic in the length of a word.
+    if any(line.rstrip().endswith("?") for line in lines) and re.search(r"(?<![\w.*\[\]-])[\w.*\[\]-]{500}", code):
+        raise syntax_error("it has a very long word beside a `?`", 1)
+    passes = _MOST_CHARACTERS_TOKENIZED // len(code)
+    if sum(line.startswith(("!", "%")) for line in lines) >= passes:
+        raise syntax_error(_TOO_MANY_ESCAPES, 1)
+    for _ in range(passes):
+        has_changed, changed = manager.do_one_token_transform(lines)
         if not has_changed:
             return margin + "".join(lines)
         if lost := len(lines) - len(changed):  # a continued escape became one line
             index = next(index for index, line in enumerate(changed) if line != lines[index])
             changed[index + 1 : index + 1] = ["\n"] * lost
         lines = changed
-    raise syntax_error("it has too many `!` and `%` lines for its size; split it, or use %%bash", 1)
+    raise syntax_error(_TOO_MANY_ESCAPES, 1)

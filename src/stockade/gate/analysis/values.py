@@ -47,7 +47,8 @@ def attribute(owner: Value, name: str) -> Value:
         return ANYTHING
     if name in ("__dict__", "__call__"):
         return Value(owner.names)
-    if (module := name.strip("_")) in rules.REEXPORTED and owner.names[0] in sys.stdlib_module_names:
+    module = name.strip("_")
+    if module in rules.REEXPORTED and module not in owner.names and owner.names[0] in sys.stdlib_module_names:
         return named([module])
     return named(f"{each}.{name}" for each in owner.names)
 

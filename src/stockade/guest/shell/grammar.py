@@ -15,6 +15,7 @@ _TIME = re.compile(r"time(?:[ \t]+-p)?+(?=\(|[ \t]++[^-])")
 _REDIRECTION = re.compile(r"([0-9]*+|\{\w++\})(<<<|<<-|<<|<&|<>|>>|>&|>\||<(?!\()|>(?!\())|()(&>>?)", re.ASCII)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(?:\[[^\]\s]{0,200}\])?\+?=", re.ASCII)
 _SUBSCRIPT = re.compile(r"[A-Za-z_]\w*+\[", re.ASCII)
+_COMMAND_IN_SUBSCRIPT = re.compile(r"\w\[[^\[\]]*?(?:\$\(|`)")
 _FUNCTION_PARENTHESES = re.compile(r"\([ \t]*\)")
 _TEST_OPERATOR = re.compile(r"&&|[|()]|[<>](?!\()")
 _TEST_END = re.compile(rf"\]\]{_END}")
@@ -231,8 +232,7 @@ class _ScriptReader(WordReader):
 
     def _check_stored_value(self, word: Word) -> None:
         """Arithmetic on a value such as 'a[$(cmd)]' runs cmd, quoted or not."""
-        subscript = word.text.partition("[")[2].rpartition("]")[0]
-        if word.is_quoted and (word.is_literal or not subscript.startswith("@")) and re.search(r"\$\(|`", subscript):
+        if word.is_quoted and _COMMAND_IN_SUBSCRIPT.search(word.text):
             self.add_unknown_command()
 
     def _read_redirection(self) -> Redirection | None:
