@@ -7,7 +7,7 @@ What a script leaves out is answered as an honest guest would. Add the protocol'
 import contextlib
 import socket
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -36,6 +36,9 @@ class ScriptedGuest(Instance):
         self._frames = deque()
         self._credit = Counter()
         self._cancelled = set()
+        self._finished = set()
+        self._received = defaultdict(bytes)
+        self._last_connection = 0
         self.thread = threading.Thread(target=self._serve, daemon=True)
         self.thread.start()
 
@@ -55,6 +58,26 @@ class ScriptedGuest(Instance):
 
     def end(self, request, reply=None):
         self.send(wire.END, request, wire.dumps({} if reply is None else reply))
+
+    def connect(self, data=b""):
+        """Opens a stream to the host's proxy."""
+        self._last_connection += 2
+        connection = Request(self._last_connection, {})
+        self.send(wire.OPEN, connection, b"{}")
+        self.send(wire.DATA, connection, data)
+        return connection
+
+    def read_to_end(self, connection):
+        """It gives no credit, so the answer has to fit in one window."""
+        while connection.stream not in self._finished | self._cancelled:
+            self._receive()
+        self.end(connection)
+        return self._received.pop(connection.stream, b"")
+
+    def converse(self, data):
+        connection = self.connect(data)
+        self.send(wire.EOF, connection)
+        return self.read_to_end(connection)
 
     def flood(self, kind, request, payload, times=None):
         """Repeats a frame within the host's credit, `times` times or until the host stops it."""
@@ -95,6 +118,10 @@ class ScriptedGuest(Instance):
                 self._credit[stream] += wire.COUNT.unpack(payload)[0]
             elif kind == wire.CONTROL and wire.loads(payload)["op"] == "cancel":
                 self._cancelled.add(stream)
+            elif kind == wire.CONTROL and wire.loads(payload)["op"] == "finish":
+                self._finished.add(stream)
+            elif kind == wire.DATA and stream % 2 == 0:
+                self._received[stream] += payload
 
 
 @dataclass(frozen=True)
@@ -157,6 +184,10 @@ def _echo(guest, request):
     guest.end(request, ENDING)
 
 
+def _locate(guest, request):
+    guest.end(request, {"path": request.fields["path"], "exists": False, "is_folder": False, "holds_content": False})
+
+
 HONEST = {
     "start": done,
     "configure": done,
@@ -165,7 +196,7 @@ HONEST = {
     "script": replies(ENDING | {"status": 0}),
     "command": replies(ENDING | {"status": 0}),
     "stat": replies(entry("folder", "dir")),
-    "locate": lambda guest, request: guest.end(request, {"path": request.fields["path"], "exists": False}),
+    "locate": _locate,
     "list": lists([]),
     "read": sends((wire.DATA, b"content"), (wire.END, b"{}")),
     **dict.fromkeys(("write", "mkdir", "link", "move", "remove"), done),

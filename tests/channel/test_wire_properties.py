@@ -103,7 +103,8 @@ def test_a_file_name_that_is_not_unicode_survives_the_trip():
         (messages.Entry, entry("a", target=None, leads_to=None)),
         (messages.Failure, {"errno": "EIO", "message": ""}),
         (messages.Started, {"event": "started", "pid": 1}),
-        (messages.Location, {"path": "a", "exists": True}),
+        (messages.Location, {"path": "a", "exists": True, "is_folder": False, "holds_content": False}),
+        (messages.Denied, {"event": "denied", "rule": "modules", "target": "a", "message": "b"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -13,6 +13,7 @@ ERRORS = [
     stockade.PolicyError("message"),
     stockade.PolicyViolation("message", "max_lifetime"),
     stockade.ApprovalDenied("message"),
+    stockade.AuditError("message"),
     stockade.BackendUnavailable("message"),
     SandboxClosed(CloseReason.PROTOCOL, "detail"),
     file_error(errno.ENOENT, "No such file", "a.txt"),

@@ -8,9 +8,10 @@ import pytest
 import stockade
 
 EXPORTS = """
-    ApprovalDenied AsyncProcess AsyncSandbox BackendUnavailable ChangedFile CloseReason Execution ExecutionError
-    FileError FileInfo InvalidArgument Mount NativeBackend Outcome Policy PolicyError PolicyViolation Process Result
-    Sandbox SandboxClosed SandboxInfo SandboxStatus StockadeError Transfer
+    ApprovalDenied ApprovalRequest AsyncProcess AsyncSandbox AuditError AuditLog AuditRecord BackendUnavailable
+    ChangedFile CloseReason Decision Denial Execution ExecutionError FileError FileInfo Finding InvalidArgument Mount
+    NativeBackend Outcome Policy PolicyError PolicyViolation Process Result Sandbox SandboxClosed SandboxInfo
+    SandboxStatus Severity StockadeError Transfer Verification analyze
 """
 
 WITHOUT_LINUX = """

@@ -23,6 +23,14 @@ def test_defaults():
         "mounts": (),
         "paths": None,
         "preload": (),
+        "packages": None,
+        "modules": None,
+        "commands": None,
+        "allowed_domains": (),
+        "max_connections": 10_000,
+        "max_transfer": 1 << 30,
+        "review": "auto",
+        "approval_timeout": 300,
     }
     assert {key: getattr(Policy(), key) for key in expected} == expected
     assert Policy(**dict.fromkeys(expected)) == Policy()
@@ -47,6 +55,14 @@ BAD = {
     "mounts": ["/data", [("/a", "/b")], Mount("a", "a"), [Mount("a", "x"), Mount("b", "/workspace/x")]],
     "paths": ["data", ["../etc"], ["/etc"], ["/workspace2"], ["a/*/b"], [3], ["a\0"], ["a"] * 1001],
     "preload": ["pandas", ["scikit-learn"], ["os; x"], [""], [".a"], [3], "x" * 1_000_000],
+    "packages": ["six", ["-e ."], [3], ["a" * 1000]],
+    "modules": ["pandas", ["a b"], ["a.*"], [None]],
+    "commands": ["ls", ["ls -l"], ["a;b"], [""], [3]],
+    "allowed_domains": ["site.test", ["http://site.test"], [None], ["a" * 100_000], True],
+    "max_connections": [0, 1.5, "10", True],
+    "max_transfer": [0, "lots"],
+    "review": ["never", "", True, ["ask"]],
+    "approval_timeout": [0, "5m", float("inf")],
 }
 
 
