@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import io
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -412,6 +413,23 @@ def test_ending_a_shells_input_does_not_run_a_line_unseen(guarded):
         shell.write("rm -r canary")
         shell.close_stdin()
         shell.wait()
+    assert box.files.exists("canary/alive")
+
+
+def test_ctrl_c_drops_a_line_only_on_a_terminal(guarded):
+    box = guarded(approver=lambda request: "canary" not in request.code)
+    shell = box.commands.start("bash")
+    with pytest.raises(ApprovalDenied):
+        shell.write("rm -r canary #\x03")
+        shell.write("\n")
+    shell.kill()
+    assert box.files.exists("canary/alive")
+
+
+def test_a_program_read_from_a_file_object_is_not_run_unseen(guarded):
+    box = guarded(review="ask")
+    with pytest.raises(ApprovalDenied):
+        box.commands.run("bash", stdin=io.BytesIO(b"rm -r canary\n"))
     assert box.files.exists("canary/alive")
 
 

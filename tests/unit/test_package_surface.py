@@ -80,7 +80,9 @@ def test_importing_the_package_loads_nothing_else():
 def test_the_public_api_loads_nothing_heavy_and_starts_no_thread():
     loaded = loaded_by("from stockade import *; import threading; assert threading.active_count() == 1")
     assert "stockade.sandbox.facades" in loaded
-    assert not loaded & {"IPython", "numpy", "pandas", "matplotlib", "rich", "typer", "pyseccomp", "stockade.guest"}
+    assert not loaded & {"IPython", "numpy", "pandas", "matplotlib", "rich", "typer", "pyseccomp", "h11"}
+    # The gate shares the guest's rules and its reader of shell commands, and nothing else.
+    assert {name.split(".")[2] for name in loaded if name.startswith("stockade.guest.")} <= {"rules", "shell"}
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
