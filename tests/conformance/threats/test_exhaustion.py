@@ -1,5 +1,7 @@
 """Every flood here stops by itself at a size that the host can bear."""
 
+import errno
+import os
 import time
 
 import pytest
@@ -35,7 +37,12 @@ def test_memory(make_box, hog):
     neighbour.run_code("x = 1")
     with bystander() as canary:
         run = confined(box, code, 3)
-        assert (run.outcome, run.stdout) == ("memory", "")
+        # A watchdog cannot see what a memfd holds, so there the call itself is refused.
+        if hog == "memfd" and box.info().limits["memory"] == "watchdog":
+            assert (run.error.name, run.stdout) == ("OSError", "")
+            assert os.strerror(errno.ENOSYS) in run.error.value
+        else:
+            assert (run.outcome, run.stdout) == ("memory", "")
         assert canary.poll() is None
     assert neighbour.run_code("x").text == box.run_code("1").text == "1"
     assert unconfined(code, 0).stdout == "held\n"
