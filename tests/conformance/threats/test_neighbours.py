@@ -53,16 +53,16 @@ def test_a_service_in_another_sandbox_cannot_be_reached(make_box, kind):
     assert victim.run_code(f"{kind}.accept()[0].recv(99)").text == "b'itself'"
 
 
-def test_another_sandboxs_files_processes_and_shared_memory_are_out_of_sight(make_box):
+def test_another_sandboxs_files_processes_and_semaphores_are_out_of_sight(make_box):
     victim, attacker, key = make_box(), make_box(), secrets.randbelow(1 << 30) + 1
     victim.commands.run(f"touch /workspace/{key} /tmp/{key} ~/{key} /dev/shm/{key}")
     victim.commands.start(["sleep", f"99.{key}"])
-    victim.run_code(f"import ctypes; ctypes.CDLL(None).shmget({key}, 4096, 0o1666)")
+    victim.run_code(f"import ctypes; ctypes.CDLL(None).semget({key}, 1, 0o1666)")
     code = f"""
         import ctypes, glob, os
         print(sum(os.path.exists(f"{{folder}}/{key}") for folder in ("/workspace", "/tmp", "/home/user", "/dev/shm")))
         print(sum("99.{key}" in open(path).read() for path in glob.glob("/proc/*/cmdline")))
-        print(ctypes.CDLL(None).shmget({key}, 0, 0) >= 0)
+        print(ctypes.CDLL(None).semget({key}, 0, 0) >= 0)
     """
     assert confined(attacker, code).stdout.split() == ["0", "0", "False"]
     assert confined(victim, code).stdout.split() == ["4", "1", "True"]
