@@ -45,6 +45,6 @@ def make_writable_box(make_box):
     """The one way in which tests get a writable mount."""
 
     def make(host, guest="/workspace/out", mounts=(), **keys):
-        return make_box(mounts=[Mount(host, guest, writable=True), *mounts], **keys)
+        return make_box(mounts=[Mount(host, guest, writable=True), *mounts], **{"review": "log", **keys})
 
     return make

@@ -149,7 +149,7 @@ class Execution:
             parts.append(f"[{self.outcome}] {_shortened(str(self.error), _SUMMARY_LENGTH // 4)}")
         parts += [f"[refused] {_shortened(each.message, 500)}" for each in self.denials[:_DENIALS_IN_SUMMARY]]
         if not self.state_kept:
-            parts.append("[The kernel restarted: variables and imports are gone, files are kept.]")
+            parts.append("[The kernel restarted: variables and imports are gone.]")
         if self.changed_files:
             listed = [f"{each.kind} {each.path}" for each in self.changed_files[:_FILES_IN_SUMMARY]]
             more = ", and more" if len(listed) < len(self.changed_files) else ""
@@ -178,7 +178,7 @@ class Transfer:
 
     files: int
     size: int
-    skipped: tuple[str, ...] = ()  # links that lead out of the folder, sockets, pipes and devices
+    skipped: tuple[str, ...] = ()  # links that lead out of the folder, unreadable folders, sockets, pipes and devices
 
 
 def _plain(value: Any) -> Any:

@@ -9,6 +9,8 @@ from typing import ClassVar
 from stockade.errors import InvalidArgument
 from stockade.policy import Mount
 
+_KEPT_FOR_PROCESSES = 20 << 20
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -25,6 +27,18 @@ class Spec:
     preload: tuple[str, ...]
     packages: tuple[str, ...] | None
     private_folders: tuple[str, ...]  # the caller's, which the guest must not see wherever they are
+    cgroup: str | None  # STOCKADE_CGROUP, so that a spare made under another setting is not used
+
+    @property
+    def room_for_files(self) -> int:
+        """Files may not take all of the memory, or a full disk would kill the supervisor and every new kernel."""
+        return min(self.disk, (self.memory - _KEPT_FOR_PROCESSES) * 4 // 5)
+
+    @property
+    def most_files(self) -> int:
+        """Each file also costs memory that its size does not show: its inode, and its place in our index."""
+        spare = self.memory - _KEPT_FOR_PROCESSES - self.room_for_files
+        return min(self.room_for_files // 4096 + 64, spare // 2048)
 
 
 class Instance(ABC):

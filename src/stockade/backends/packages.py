@@ -36,6 +36,10 @@ async def ensure(requirements: Sequence[str]) -> str:
     return folder
 
 
+def is_built(requirements: Sequence[str]) -> bool:
+    return os.path.isdir(_folder_for(requirements))
+
+
 class _Builds(dict[str, asyncio.Future[None]]):
     """Those under way in this process, by folder."""
 

@@ -63,6 +63,7 @@ class Entry(Struct):
     modified: float
     target: Path | None = None
     leads_to: Path | None = None  # where a link ends up, if that is inside the listed folder
+    unreadable: bool = False
 
 
 class Location(Struct):

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from stockade import backends
+from stockade.backends import packages
 from stockade.backends.base import Backend
 from stockade.cli.exits import UsageError, describe
 from stockade.cli.flags import parse_metadata
@@ -33,7 +34,7 @@ class Upload(NamedTuple):
 def open_sandbox(options: SandboxOptions, printer: Printer, prompt: Prompt) -> Iterator[Sandbox]:
     policy, env, metadata = _policy(options), _environment(options), parse_metadata(options.metadata)
     uploads, backend = uploads_of(options, policy), backend_without_spares(options.backend)
-    if policy.packages:
+    if policy.packages and not packages.is_built(policy.packages):
         printer.notice(f"Preparing {', '.join(policy.packages)}. A first build takes a while; later runs reuse it.")
     with (
         Sandbox(policy, backend=backend, env=env, metadata=metadata, approver=prompt.approver) as box,

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stockade.findings import Denial
+
 Language = Literal["cell", "script", "shell"]
 
 
@@ -25,4 +27,5 @@ class Action:
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: memoryview | Literal["unseen"] | None = None
     effects: Sequence[Effect] = ()
+    violation: Denial | None = None  # where the caller has found already that the policy forbids it
     details: dict[str, Any] = field(default_factory=dict)  # recorded as they are

@@ -52,6 +52,8 @@ class Permit:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._gate._under_way.discard(self)
+        if isinstance(self.result, Execution) and not self.result.state_kept:
+            self._gate.forget_aliases()
         await self._gate.trail.record_outcome(self.id, error or self.result)
 
 
@@ -112,6 +114,10 @@ class Gate:
         if self._proxy:
             await self._proxy.close()
         await self.trail.record_afterwards("closed", self.trail.id, {"reason": closed.reason, "detail": closed.detail})
+
+    def forget_aliases(self) -> None:
+        """The kernel that held those names is gone."""
+        self._aliases = {}
 
     async def is_folder(self, path: str) -> bool:
         """For planning an action, before there is one to admit."""

@@ -34,7 +34,7 @@ class Screened:
 
 
 async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], locate: Locate) -> Screened:
-    screened = Screened(_as_text(action.code))
+    screened = Screened(_as_text(action.code), violation=action.violation)
     if action.language:
         report = await _inspect(action.code, action.language, aliases if action.language == "cell" else {})
         screened.findings = list(report.findings)

@@ -26,7 +26,9 @@ class Kernel:
         self.process: Interpreter | None = None
         self._outlets: list[Outlet] = []
         self._cell: Cell | None = None
-        self._waiting_for_start: Stream | None = None
+        self._waiting_for_start: list[Stream] = []
+        self._is_being_replaced = False
+        self._held_cell: tuple[Stream, Message] | None = None
         self._used = False
         self._died_unnoticed = False
         self._cpu_time = 0.0
@@ -45,14 +47,18 @@ class Kernel:
         process.on_started = self._started
         process.on_frame = self._received
         process.on_exit = self._exited
-        self._waiting_for_start = stream
+        self._waiting_for_start += [stream] if stream else []
         self._used = False
         self._cpu_time = 0.0
         return process
 
     def run(self, stream: Stream, request: Message) -> None:
-        if self._cell:
+        if self._cell or self._held_cell:
             raise OSError(errno.EBUSY, "the kernel is running a cell")
+        if self._is_being_replaced:
+            self._held_cell = stream, request
+            stream.on_control = lambda _: stream.end()
+            return
         context = self._context
         process = self.process or self.start()
         cell = self._cell = Cell(context, stream, request, self)
@@ -65,25 +71,37 @@ class Kernel:
         process.send(order)
 
     def restart(self, stream: Stream) -> None:
-        def start_afresh(*_: object) -> None:
-            self._died_unnoticed = False
-            self.start(stream)
-
-        def replace(ending: Exit, problem: str) -> None:
-            self._exited(ending, problem)
-            start_afresh()
-
+        self._waiting_for_start.append(stream)
         tags.kill_tagged(self.tags)
         if self.process:
-            self.process.on_exit = replace
+            self._is_being_replaced = True
             self.process.signal(signal.SIGKILL)
         else:
-            start_afresh()
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        held, self._held_cell = self._held_cell, None
+        self._is_being_replaced = self._died_unnoticed = False
+        try:
+            self.start()
+            if held and not held[0].ended:
+                self.run(*held)
+        except OSError as error:
+            self._answer_waiting(error)
+            if held:
+                held[0].fail(error)
 
     def _started(self) -> None:
-        if self._waiting_for_start:
-            self._waiting_for_start.end()
-            self._waiting_for_start = None
+        if not self._is_being_replaced:
+            self._answer_waiting(None)
+
+    def _answer_waiting(self, error: OSError | None) -> None:
+        while self._waiting_for_start:
+            stream = self._waiting_for_start.pop()
+            if error:
+                stream.fail(error)
+            else:
+                stream.end()
 
     def _received(self, kind: int, payload: bytes) -> None:
         if self._cell is None:
@@ -98,17 +116,18 @@ class Kernel:
 
     def _exited(self, ending: Exit, problem: str) -> None:
         self.process = None
-        if self._waiting_for_start:
-            last_words = self._outlets[1].backlog.decode(errors="replace").strip().rpartition("\n")[2]
-            self._waiting_for_start.fail(OSError(errno.EIO, problem or f"exit {ending.status}: {last_words}"))
-            self._waiting_for_start = None
-        if self._cell is None:
+        if self._cell:
+            self._cell.kill_processes()
+            cpu_time = max(0.0, ending.cpu_time - self._cpu_time)
+            reply = {"status": ending.status, "cpu_time": cpu_time, "peak_memory": ending.peak_memory}
+            self._finish_cell(self._cell, {**reply, "state_kept": False, "problem": problem})
+        else:
             self._died_unnoticed |= self._used
-            return
-        self._cell.kill_processes()
-        cpu_time = max(0.0, ending.cpu_time - self._cpu_time)
-        reply = {"status": ending.status, "cpu_time": cpu_time, "peak_memory": ending.peak_memory}
-        self._finish_cell(self._cell, {**reply, "state_kept": False, "problem": problem})
+        if self._is_being_replaced:
+            self._start_afresh()
+        else:
+            last_words = self._outlets[1].backlog.decode(errors="replace").strip().rpartition("\n")[2]
+            self._answer_waiting(OSError(errno.EIO, problem or f"exit {ending.status}: {last_words}"))
 
     def _finish_cell(self, cell: "Cell", reply: Message) -> None:
         self._cell = None
@@ -124,6 +143,9 @@ class Cell(Execution):
         self.tag += kernel.tags.start
 
     def stop(self) -> None:
+        # A kernel that is stuck behind a slow reader needs room to flush before it can report.
+        self.stream.credit += wire.CHUNK
+        self.stream.on_credit()
         # The second interrupt is for code that swallowed the first, as os.system() does.
         self._interrupt()
         self.context.reactor.after(wire.GRACE / 2, self._interrupt)

@@ -15,6 +15,7 @@ from stockade.guest import linux_unsafe
 _SMALL = 64
 _MOST_INDEXED = 100_000
 _MOST_READ_AGAIN = 10_000
+_SECONDS_PER_REFRESH = 0.5
 _MOST_REPORTED = 1000
 _MOST_REPORTED_BYTES = 60_000
 
@@ -38,6 +39,8 @@ class Workspace:
         self._folders: dict[str, dict[str, int]] = {}
         self._size = 0
         self._incomplete = False
+        self._unread: set[str] = set()  # folders that a refresh ran out of time for
+        self._deadline = 0.0
         self._newest = 0
         self._has_other_names = False  # a changed file is hard-linked, and events name only one of its paths
         self._journals: dict[int, Journal] = {}
@@ -47,6 +50,9 @@ class Workspace:
 
     def open_journal(self) -> Journal:
         self._refresh()
+        for folder in sorted(self._unread):
+            if folder in self._unread and time.monotonic() < self._deadline:
+                self._read_tree(folder)
         if _COARSE_TIMESTAMPS and 0 <= self._newest - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**7:
             time.sleep(time.clock_getres(_CLOCK_REALTIME_COARSE))
         journal: Journal = {}
@@ -75,9 +81,10 @@ class Workspace:
             if room < 0:
                 break
             reported.append((path[len(self._root) + 1 :], kind, is_folder))
-        return reported, self._incomplete or len(reported) < len(listed)
+        return reported, self._incomplete or bool(self._unread) or len(reported) < len(listed)
 
     def _refresh(self) -> None:
+        self._deadline = time.monotonic() + _SECONDS_PER_REFRESH
         if self._inotify >= 0 and self._apply_events():
             return
         self._read_tree(self._root)
@@ -94,7 +101,16 @@ class Workspace:
                 names = []
             for name in known.keys() - names:
                 self._remove(folder, name)
-            pending += [f"{folder}/{name}" for name in names if self._look_at(folder, name)]
+            # What an earlier refresh did not reach comes first.
+            for name in sorted(names, key=known.__contains__) if folder in self._unread else names:
+                if time.monotonic() > self._deadline:
+                    self._unread.update([folder, *pending])
+                    return
+                if self._look_at(folder, name):
+                    pending.append(f"{folder}/{name}")
+                    if folder in self._unread and pending[-1] not in self._folders:
+                        self._unread.add(pending[-1])
+            self._unread.discard(folder)
             if self._size > _SMALL and self._inotify < 0 and self._can_watch:
                 self._start_watching()
                 pending = [self._root]
@@ -118,8 +134,10 @@ class Workspace:
             self._newest = max(self._newest, info.st_ctime_ns)
         if known.get(name) != signature:
             self._has_other_names |= signature != _FOLDER and info.st_nlink > 1
-            self._remove(folder, name)
-            self._note(path, None)
+            # In a folder that was never read to the end, a new name need not be a new file.
+            if name in known or folder not in self._unread:
+                self._remove(folder, name)
+                self._note(path, None)
             known[name] = signature
             self._size += 1
         return signature == _FOLDER
@@ -132,6 +150,7 @@ class Workspace:
             path, signature = pending.pop()
             self._note(path, signature)
             self._size -= 1
+            self._unread.discard(path)
             pending += [(f"{path}/{inner}", each) for inner, each in self._folders.pop(path, {}).items()]
 
     def _note(self, path: str, before: int | None) -> None:

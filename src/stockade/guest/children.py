@@ -1,13 +1,17 @@
 """Starts and reaps the supervisor's own child processes."""
 
+import contextlib
 import errno
 import os
+import resource
 import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stockade.guest import tags
 from stockade.guest.reactor import Reactor
+
+_MOST_OPEN_FILES = 4096
 
 
 class Exit(NamedTuple):
@@ -42,6 +46,12 @@ def on_child_exit(reactor: Reactor, callback: Callable[[int, Exit], object]) -> 
     reactor.on_readable(readable, wake)
 
 
+def limit_open_files(pid: int) -> None:
+    """Linux counts descriptors in flight per user, against the sender's limit. Ours must stay the higher one."""
+    with contextlib.suppress(OSError, ValueError):
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (_MOST_OPEN_FILES, _MOST_OPEN_FILES))
+
+
 class Children:
     def __init__(self, reactor: Reactor, oom_score: int) -> None:
         """`oom_score` is our own oom_score_adj, open for writing."""
@@ -70,6 +80,7 @@ class Children:
             tags.set_tag(tags.UNTAGGED)
             os.write(self._oom_score, self._own_score)
             os.chdir("/")
+        limit_open_files(pid)
         self._waiting[pid] = on_exit
         return pid
 

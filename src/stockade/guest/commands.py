@@ -35,6 +35,8 @@ class Command(Execution):
         cwd = resolve(self.request.get("cwd") or "")
         if not stat.S_ISDIR(os.stat(cwd).st_mode):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        if not self.request.get("cwd") and not os.access(cwd, os.X_OK):
+            cwd = "/"  # or not even the chmod that would mend it could run
         self.watch_files()
         given = self._open_terminal() if self.request.get("terminal") else self._open_pipes()
         try:
@@ -129,7 +131,11 @@ class Script(Command):
         self._path = f"{_SCRIPT_FOLDER}/script_{self.tag}.py" if self._temporary else resolve(request["path"])
 
     def run(self) -> None:
-        files.ensure_content(self._path, self.request["source"].encode("latin-1"))
+        try:
+            files.ensure_content(self._path, self.request["source"].encode("latin-1"))
+        except OSError as error:
+            cure = "; the sandbox's `disk` is full, so remove some files" if error.errno == errno.ENOSPC else ""
+            raise OSError(error.errno, f"Cannot save the script: {error.strerror}{cure}") from error
         super().run()
 
     def launch(self, stdio: list[int], cwd: str) -> None:

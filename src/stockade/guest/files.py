@@ -207,8 +207,10 @@ def _walk(top: str, recursive: bool) -> Iterator[Message]:
                 entry = _entry(f"{top}/{prefix}{name}", prefix + name, top)
             except FileNotFoundError:
                 continue
-            yield entry
             if recursive and entry["kind"] == "dir":
+                entry["unreadable"] = not os.access(f"{top}/{prefix}{name}", os.R_OK | os.X_OK)
+            yield entry
+            if entry.get("unreadable") is False:
                 pending.append(f"{prefix}{name}/")
 
 

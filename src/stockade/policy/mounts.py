@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 import stat
 from dataclasses import dataclass
 from pathlib import PurePath, PurePosixPath
@@ -24,8 +23,6 @@ _SYSTEM = (
     "/usr",
 )
 _NOT_TO_COVER = ("/", "/home", "/opt", "/tmp", "/var", "/var/tmp")
-# NUL, and the surrogates that do not stand for a byte.
-_NOT_IN_A_PATH = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 _KERNEL_FOLDERS = ("/proc", "/sys")
 
 
@@ -98,6 +95,13 @@ def _refuse_door(path: str, mode: int) -> None:
 
 def _path(name: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path or _NOT_IN_A_PATH.search(path):
+    if not isinstance(path, str) or not path or not _fits_the_system(path):
         raise PolicyError(f"Mount: {name} must be a path, not {value!r}.")
     return path
+
+
+def _fits_the_system(path: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(path)
+    except UnicodeEncodeError:
+        return False

@@ -18,7 +18,7 @@ _MOST_ITEMS = 1000
 
 def size(value: object, least: int = 1) -> int:
     """Every unit is a power of 1,024, as in Docker."""
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+    if isinstance(value, str) and (match := _SIZE.fullmatch(" ".join(value.split()))):
         number = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
     elif type(value) is int or (isinstance(value, float) and value.is_integer()):
         number = int(value)

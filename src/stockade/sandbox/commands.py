@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -139,6 +140,12 @@ class Background:
         """Ends the input. On a terminal this types Ctrl-D."""
         self._session.require_own_process()
         async with self._writing:
+            # The end of the input finishes the last line too.
+            if self.running and self._unfinished_line and (language := self._run.permit.input_language):
+                details = {"process": self._run.permit.id, "size": 0}
+                action = Action(kind="input", code=self._unfinished_line, language=language, details=details)
+                async with await self._session.admit(action):
+                    self._unfinished_line = ""
             self._run.stream.send(wire.EOF)
 
     async def send_signal(self, number: int = signal.SIGTERM) -> None:
@@ -173,9 +180,10 @@ class Background:
             return Action(kind="input", code=f"send {len(piece)} bytes to process {self.pid}", details=details), ""
         typed = bytes(piece).decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
         text = self._unfinished_line + typed
-        # Ctrl-C drops the line so far.
-        unfinished_line = text.rpartition("\n")[2].rpartition("\x03")[2][-arguments.MAX_CODE :]
-        if language is None or "\n" not in typed:
+        # A backslash carries a line on. Only a terminal takes Ctrl-C to drop the line so far.
+        line_end = r"(?<!\\)\n|\x03" if self._is_terminal else r"(?<!\\)\n"
+        unfinished_line = re.split(line_end, text)[-1][-arguments.MAX_CODE :]
+        if language is None or not re.search(r"[\n\x04]", typed):
             return Action(kind="input", code=typed, details=details), unfinished_line
         return Action(kind="input", code=text, language=language, details=details), unfinished_line
 

@@ -49,8 +49,8 @@ def inside(root: Path, relative: str) -> Path:
 
 async def _download_folder(remote: RemoteFiles, guest: str, root: Path, overwrite: bool, limit: int) -> Transfer:
     entries = await remote.entries(guest, recursive=True)
-    wanted = [entry for entry in entries if entry.kind in ("file", "dir") or entry.leads_to]
-    skipped = [entry.name for entry in entries if not (entry.kind in ("file", "dir") or entry.leads_to)]
+    wanted = [entry for entry in entries if _can_be_copied(entry)]
+    skipped = [entry.name for entry in entries if not _can_be_copied(entry)]
     if sum(entry.size for entry in wanted if entry.kind == "file") > limit:
         raise file_error(errno.EFBIG, f"More than {format_size(limit)} to fetch; pass a larger max_size", guest)
     await runtime.in_thread(lambda: _check_all_free(root, wanted, overwrite))
@@ -73,6 +73,10 @@ async def _download_folder(remote: RemoteFiles, guest: str, root: Path, overwrit
             skipped.append(entry.name)
         await asyncio.sleep(0)  # other sandboxes share this thread
     return Transfer(files, size, tuple(skipped))
+
+
+def _can_be_copied(entry: Entry) -> bool:
+    return (entry.kind in ("file", "dir") and not entry.unreadable) or bool(entry.leads_to)
 
 
 def _passes_a_link(root: Path, path: Path) -> bool:

@@ -15,7 +15,7 @@ def judge(
 ) -> tuple[Outcome, ExecutionError | None]:
     raised = ending.error and ExecutionError(ending.error.name, ending.error.value, ending.error.traceback)
     if ending.stopped_by == "timeout":
-        message = f"The execution was stopped at its time limit of {timeout or 0:g} s."
+        message = f"The execution was stopped at its time limit of {timeout or 0:g} s.{ending.problem}"
         # The interrupt's frames show where the time went.
         frames = raised.traceback.removesuffix("KeyboardInterrupt\n") if raised else ""
         return Outcome.TIMEOUT, ExecutionError("TimeoutError", message, frames and f"{frames}TimeoutError: {message}\n")

@@ -5,6 +5,7 @@ import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from stockade import runtime
 from stockade.backends.base import Backend, Instance, Spec
@@ -13,6 +14,7 @@ from stockade.channel.connection import Channel
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
 
 _MOST_SPECS = 4
+_STARTS_AT_ONCE = 8
 _IDLE_SECONDS = 300
 # With a spare still in hand, the next one can wait until the caller's first cell has had the processor.
 _REFILL_DELAY = 0.02
@@ -54,6 +56,7 @@ class Pool:
         self._spares: dict[Key, deque[asyncio.Task[Guest]]] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._starting: set[asyncio.Task[Guest]] = set()
+        self._turns: WeakValueDictionary[Key, asyncio.Semaphore] = WeakValueDictionary()
         self._live: set[Guest] = set()
         self._backends: set[Backend] = set()
         self._closing = False
@@ -96,10 +99,15 @@ class Pool:
 
     def _launch(self, key: Key) -> asyncio.Task[Guest]:
         self._backends.add(key[0])
-        task = runtime.current().spawn(self._start(*key))
+        task = runtime.current().spawn(self._start_in_turn(key))
         self._starting.add(task)
         task.add_done_callback(self._starting.discard)
         return task
+
+    async def _start_in_turn(self, key: Key) -> Guest:
+        """A burst of starts would otherwise take more descriptors at once than the sandboxes ever need."""
+        async with self._turns.setdefault(key, asyncio.Semaphore(_STARTS_AT_ONCE)):
+            return await self._start(*key)
 
     async def _start(self, backend: Backend, spec: Spec) -> Guest:
         instance = await backend.start(spec)

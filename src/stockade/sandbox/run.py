@@ -114,7 +114,8 @@ class Run:
             if closed.reason != CloseReason.UNRESPONSIVE or timeout is None or elapsed < timeout:
                 raise
             # The backstop fired. That is still this execution's timeout, and its output is still worth having.
-            return messages.Ending(elapsed, "timeout", [], changes_cut=True, status=-9, state_kept=False)
+            problem = " The sandbox stopped answering, so it was destroyed."
+            return messages.Ending(elapsed, "timeout", [], True, status=-9, state_kept=False, problem=problem)
 
     async def _feed(self, stdin: memoryview | IO[bytes]) -> None:
         try:

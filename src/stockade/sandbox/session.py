@@ -13,7 +13,8 @@ from typing import Any
 from stockade import home, runtime
 from stockade.backends.base import Backend, Spec
 from stockade.channel import messages
-from stockade.errors import CloseReason, PolicyViolation, SandboxClosed, StockadeError
+from stockade.errors import CloseReason, SandboxClosed, StockadeError
+from stockade.findings import Denial
 from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
 from stockade.gate.audit.trail import Trail
@@ -120,16 +121,18 @@ class Session:
         await self.gate()
         assert self._started_at
         left = self.policy.max_lifetime - (datetime.now(UTC) - self._started_at).total_seconds()
+        action = Action(kind="control", code=f"set the lifetime to {seconds:g} s")
         if seconds > left:
             limit = self.policy.max_lifetime
             message = f"`max_lifetime` is {limit:g} s from the start, so seconds_from_now can be at most {left:.0f}."
-            raise PolicyViolation(message, "max_lifetime")
-        await self._control(f"set the lifetime to {seconds:g} s", {"op": "configure", "lifetime": seconds})
+            action.violation = Denial("max_lifetime", f"{seconds:g} s", message)
+        await self._control(action, {"op": "configure", "lifetime": seconds})
         self._expire_in(seconds)
 
     async def restart(self) -> None:
         """Replaces the kernel with a new one, ending any cell that runs. Files and background commands stay."""
-        await self._control("restart the kernel", {"op": "restart", "kernel": _KERNEL})
+        await self._control(Action(kind="control", code="restart the kernel"), {"op": "restart", "kernel": _KERNEL})
+        (await self.gate()).forget_aliases()
 
     async def run_code(
         self,
@@ -246,8 +249,8 @@ class Session:
         assert self._gate
         await self._gate.close(closed)
 
-    async def _control(self, description: str, request: Mapping[str, object]) -> None:
-        async with await self.admit(Action(kind="control", code=description)) as permit:
+    async def _control(self, action: Action, request: Mapping[str, object]) -> None:
+        async with await self.admit(action) as permit:
             await permit.open(request).reply(messages.Done)
 
     def _expire_in(self, seconds: float) -> None:
@@ -273,5 +276,6 @@ def _spec_for(policy: Policy) -> Spec:
         paths=None if policy.paths is None else tuple(sorted(policy.paths)),
         preload=policy.preload,
         packages=policy.packages,
+        cgroup=os.environ.get("STOCKADE_CGROUP"),
         private_folders=tuple(private),
     )

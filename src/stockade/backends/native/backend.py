@@ -33,7 +33,7 @@ class NativeBackend(Backend):
         shelf = _shelves.get(os.getpid()) or _shelves.setdefault(os.getpid(), Shelf())
         hidden = view.to_hide(spec.private_folders)
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
-        key = spec.preload, hidden, package_set, os.environ.get("STOCKADE_CGROUP")
+        key = spec.preload, hidden, package_set, spec.cgroup
         try:
             instance = NativeInstance(await shelf.lease(key, lambda: Template(spec.preload, hidden, package_set)), spec)
             try:

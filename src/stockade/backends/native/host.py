@@ -58,6 +58,16 @@ def make_room_for_descriptors(latest: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft * 4), hard))
 
 
+def require_descriptors_for(sandboxes: int) -> None:
+    """The template holds a few for each sandbox, and must keep room to serve those that are open."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 40 + 5 * sandboxes > hard > 0:
+        raise BackendUnavailable(
+            f"The hard limit of {hard} open files leaves no room for another sandbox. Close some, or raise "
+            "the limit (`ulimit -Hn`, or LimitNOFILE in a systemd unit)."
+        )
+
+
 def refusal(number: int | None, problem: str) -> BackendUnavailable:
     return BackendUnavailable(f"The native backend cannot isolate here ({problem}). {_cure(number)}")
 

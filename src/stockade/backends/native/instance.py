@@ -19,8 +19,6 @@ from stockade.backends.native.watchdog import Watchdog
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.guest import descriptors
 
-# Files may not take all of the memory, or a full disk would kill the supervisor and every new kernel.
-_KEPT_FROM_FILES = 24 << 20
 _TEARDOWN_PATIENCE = 10
 _next_core = itertools.count(os.getpid())
 
@@ -46,6 +44,7 @@ class NativeInstance(Instance):
     async def build(self) -> None:
         spec, template = self._spec, self._lease.template
         self._refuse_what_cannot_hold()
+        host.require_descriptors_for(self._lease.users)
         self.stream, theirs = socket.socketpair()
         self.stream.setblocking(False)
         host.make_room_for_descriptors(self.stream.fileno())
@@ -120,7 +119,7 @@ class NativeInstance(Instance):
         data = spec.memory + spec.processes * (8 << 20) + (1 << 30)
         return {
             "cgroups": cgroups,
-            "disk": min(spec.disk, spec.memory - max(_KEPT_FROM_FILES, spec.memory // 8)),
+            "disk": (spec.room_for_files, spec.most_files),
             "paths": None if spec.paths is None else [f"/workspace/{path}" for path in spec.paths],
             "mounts": [(each.guest, os.path.isdir(each.host), each.writable) for each in spec.mounts],
             "limits": {

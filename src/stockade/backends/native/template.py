@@ -15,6 +15,7 @@ from stockade import wire
 from stockade.backends.native import cgroups, host, seccomp, view, waiting
 from stockade.backends.native.jail.forking import in_memory
 from stockade.backends.native.jail.porter import remove_cgroup_tree
+from stockade.backends.native.jail.zygote import LONGEST_REQUEST
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.guest import bundle, descriptors
 from stockade.policy import Mount
@@ -103,12 +104,7 @@ class Template:
 
     @property
     def is_alive(self) -> bool:
-        try:
-            return self._control.recv(1, socket.MSG_PEEK) != b""
-        except BlockingIOError:
-            return True
-        except OSError:
-            return False
+        return not any(map(_has_hung_up, (self._control, self._porter)))
 
     async def fetch(self, mount: Mount) -> int:
         """A detached copy of the mount's host folder, ready to attach."""
@@ -126,8 +122,11 @@ class Template:
         return trees[0]
 
     async def request_sandbox(self, request: dict[str, Any], given: Sequence[int]) -> None:
+        payload = wire.dumps(request)
+        if len(payload) > LONGEST_REQUEST:
+            raise PolicyError("paths: together with `mounts`, the names come to over 50 KB. List fewer folders.")
         async with self._control_lock:
-            await waiting.send(self._control, wire.dumps(request), given)
+            await waiting.send(self._control, payload, given)
 
     async def stop(self) -> None:
         """Ends the template and every sandbox that came from it."""
@@ -166,6 +165,15 @@ class Template:
                 f"(`chmod -R a+rX {sys.prefix}`).\n{log}".rstrip()
             )
         return message
+
+
+def _has_hung_up(line: socket.socket) -> bool:
+    try:
+        return line.recv(1, socket.MSG_PEEK) == b""
+    except BlockingIOError:
+        return False
+    except OSError:
+        return True
 
 
 @functools.cache

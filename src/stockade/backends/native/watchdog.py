@@ -71,13 +71,15 @@ class Watchdog:
 
     def _hold_memory(self, resident: dict[str, int], limit: int) -> None:
         scratch = os.fstatvfs(self._scratch)
-        room = limit - (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
+        in_files = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
         # The resident size is cheap but counts pages that are shared, so it only says when to look closer.
-        if sum(resident.values()) <= room:
+        if sum(resident.values()) + in_files <= limit:
             return
-        owned = {pid: self._own_share(pid) or size for pid, size in resident.items() if pid != "1"}
-        if owned and sum(owned.values()) > room:
-            victim = max(owned, key=owned.__getitem__)
+        shares = {pid: self._own_share(pid) or (size, 0) for pid, size in resident.items() if pid != "1"}
+        private, shared = (sum(share[index] for share in shares.values()) for index in (0, 1))
+        # Shared memory is mostly files in /dev/shm, which must not count twice.
+        if shares and private + max(shared, in_files) > limit:
+            victim = max(shares, key=lambda pid: sum(shares[pid]))
             self.kills += victim != self._victim
             self._victim = victim
             self._signal(victim, signal.SIGKILL)
@@ -94,9 +96,12 @@ class Watchdog:
             self._signal(pid, signal.SIGSTOP)
         return min(self._cpu_debt / cpus, 0.25)
 
-    def _own_share(self, pid: str) -> int:
-        lines = self._read(f"{pid}/smaps_rollup").splitlines()
-        return sum(int(line.split()[1]) for line in lines if line.startswith((b"Pss_Anon", b"Pss_Shmem"))) << 10
+    def _own_share(self, pid: str) -> tuple[int, int] | None:
+        """The process's part of the private and of the shared memory."""
+        words = self._read(f"{pid}/smaps_rollup").split()
+        if b"Pss_Anon:" not in words:
+            return None
+        return int(words[words.index(b"Pss_Anon:") + 1]) << 10, int(words[words.index(b"Pss_Shmem:") + 1]) << 10
 
     def _resident_without_leader(self, pid: str) -> int:
         """A process whose main thread has ended shows no memory, though its other threads may hold plenty."""

@@ -114,7 +114,7 @@ class AuditLog:
             for start in range(first or 1, through + 1, _PRUNED_AT_ONCE):
                 removed += _prune_through(database, min(through, start + _PRUNED_AT_ONCE - 1), limit)
                 time.sleep(0.01)
-            database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or the text would linger in the side file
         return removed
 
     @contextlib.contextmanager
@@ -140,6 +140,8 @@ def _verify(database: sqlite3.Connection, saved_head: str | None) -> Verificatio
             return Verification(count, previous, f"Record {seq} was edited or moved: its hash does not match.")
         last, previous, count = seq, stored, count + 1
         found_head |= stored == saved_head
+    if not count:
+        return Verification(0, previous, "The log holds no records, not even a checkpoint: they were all removed.")
     if not found_head:
         pruning = f", or it was among the {pruned} records that were pruned" if pruned else ""
         return Verification(count, previous, f"The saved head is not in the chain: it was cut or rewritten{pruning}.")

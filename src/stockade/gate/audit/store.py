@@ -1,7 +1,6 @@
 """The log's format: its file, its schema and its hash chain."""
 
 import contextlib
-import getpass
 import hashlib
 import json
 import os
@@ -48,11 +47,15 @@ def default_path() -> str:
 
 
 def user_name() -> str:
-    """The account that this process runs as."""
+    """The account that this process runs as, by its id: anyone can set LOGNAME."""
     try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return f"uid {os.getuid()}"
+        import pwd
+
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return f"uid {os.geteuid()}"
+    except ImportError:  # Windows
+        return os.environ.get("USERNAME", "unknown")
 
 
 def timestamp(moment: datetime) -> str:

@@ -46,7 +46,8 @@ class Trail:
     def hide(self, env: Mapping[str, str]) -> None:
         """From now on, since the agent may have kept a value that one call gave it."""
         if new := {value for value in env.values() if len(value) >= _SHORTEST_MASKED} - self._secrets:
-            self._secrets |= new
+            # Also as they look once a command line or a message has quoted them.
+            self._secrets |= {form for each in new for form in (each, each.replace("'", "'\"'\"'"), repr(each)[1:-1])}
             self._pattern = re.compile("|".join(map(re.escape, sorted(self._secrets, key=len, reverse=True))))
 
     async def record(self, kind: str, record_id: str, body: dict[str, Any], decided_by: str = "") -> None:
@@ -119,16 +120,16 @@ class Trail:
         text, half = self._masked(text), _LONGEST_OUTPUT // 2
         return text if len(text) <= _LONGEST_OUTPUT else f"{text[:half]}\n[... cut ...]\n{text[-half:]}"
 
-    def _masked(self, value: Any) -> Any:
+    def _masked(self, value: Any, own_keys: bool = True) -> Any:
         if isinstance(value, str):
             return self._pattern.sub(MASK, value) if self._pattern else value
-        if isinstance(value, dict):
-            return {
-                key: each if key in _NEVER_MASKED and _is_one_word(each) else self._masked(each)
-                for key, each in value.items()
-            }
-        return [self._masked(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _is_one_word(value: object) -> bool:
-    return isinstance(value, str) and len(value) < 20 and value.replace("-", "").replace("_", "").isalpha()
+        if isinstance(value, list | tuple):
+            return [self._masked(each, own_keys) for each in value]
+        if not isinstance(value, dict):
+            return value
+        if not own_keys:
+            return {self._masked(key): self._masked(each, False) for key, each in value.items()}
+        return {
+            key: each if key in _NEVER_MASKED else self._masked(each, own_keys=key not in ("metadata", "env"))
+            for key, each in value.items()
+        }

@@ -43,6 +43,8 @@ def server_name(data: bytes) -> str | None:
         kind, content = extensions.number(2), _Fields(extensions.sized(2))
         if kind == 0:
             listed = _Fields(content.sized(2))
+            if content:
+                raise ValueError("something follows the list of names")
             while listed:
                 names.append((listed.number(1), listed.sized(2)))
     # With two names, we and the server might each read a different one.

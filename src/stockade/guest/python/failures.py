@@ -16,17 +16,26 @@ def describe(error: BaseException) -> dict[str, str]:
         value = str(error)
     except Exception:
         value = "<the exception could not be printed>"
+    name = type(error).__name__
+    try:
+        text = _traceback(error)
+    except Exception:  # an exception's own attributes can raise
+        text = f"{name}: {value}\n"
+    return {
+        "name": _fitted(name, 200),
+        "value": _fitted(value, _LONGEST_VALUE),
+        "traceback": _fitted(text, _LONGEST_TRACEBACK),
+    }
+
+
+def _traceback(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     pending = [summary]
     while pending:
         each = pending.pop()
         each.stack[:] = [frame for frame in each.stack if is_the_agents(frame.filename)]
         pending += [linked for linked in (each.__cause__, each.__context__, *(each.exceptions or ())) if linked]
-    return {
-        "name": _fitted(type(error).__name__, 200),
-        "value": _fitted(value, _LONGEST_VALUE),
-        "traceback": _fitted("".join(summary.format()), _LONGEST_TRACEBACK),
-    }
+    return "".join(summary.format())
 
 
 def is_installed(filename: str) -> bool:

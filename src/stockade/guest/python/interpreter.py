@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from stockade import wire
-from stockade.guest import descriptors, linux_unsafe, tags
-from stockade.guest.python import guard, warmup
+from stockade.guest import children, descriptors, linux_unsafe, tags
+from stockade.guest.python import guard, streams, warmup
 from stockade.guest.python.kernel import Kernel
 from stockade.guest.python.late_packages import LatePackages
 from stockade.guest.python.reporter import Reporter
@@ -49,7 +49,9 @@ class LoadedInterpreter:
     def serve(self, control: int, peak_reset: int) -> NoReturn:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
         _reseed()
-        os.chdir("/workspace")
+        children.limit_open_files(0)
+        with contextlib.suppress(PermissionError):  # the agent took its own rights away, and may want them back
+            os.chdir("/workspace")
         reporter = self._reporter
         reporter.connect(control)
         for order in reporter.orders():
@@ -82,15 +84,10 @@ class LoadedInterpreter:
 def _open_standard_streams() -> None:
     """A stream remembers whether it can seek, so each is made over a pipe, which is what the forks will have."""
     pipe = os.pipe()
-    for number, name in enumerate(("stdin", "stdout", "stderr")):
+    for number in range(3):
         original = os.dup(number)
         os.dup2(pipe[bool(number)], number)
-        errors = "backslashreplace" if name == "stderr" else "surrogateescape"
-        # Buffered by line, so that output streams and a killed process loses little.
-        stream = open(number, "w" if number else "r", 1, "utf-8", errors, "\n", closefd=False)  # noqa: SIM115
-        stream.buffer.raw.name = f"<{name}>"  # type: ignore[attr-defined]
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
+        streams.open_standard(number)
         os.dup2(original, number)
         os.close(original)
     descriptors.close_all(pipe)

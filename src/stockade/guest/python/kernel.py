@@ -1,5 +1,7 @@
 """Runs cells. IPython supplies the syntax, magics and display; the loop is ours, at a fraction of the cost."""
 
+import __future__
+
 import ast
 import asyncio
 import contextlib
@@ -8,15 +10,15 @@ import linecache
 import os
 import resource
 import sys
+import time
 from collections.abc import Coroutine, Iterator
 from types import CodeType
 from typing import Any
 
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
-from stockade.guest import linux_unsafe
-from stockade.guest.python import failures
-from stockade.guest.python.shell import Shell, flush_streams
+from stockade.guest.python import failures, streams
+from stockade.guest.python.shell import Shell
 
 _REMEMBERED_VALUES = 3
 
@@ -27,10 +29,12 @@ class Kernel:
         self._reporter = shell.reporter
         self._loop: asyncio.AbstractEventLoop | None = None
         self._count = 0
+        self._future_flags = 0
 
     def run(self, code: str, env: dict[str, str]) -> dict[str, Any]:
         reporter, shell = self._reporter, self._shell
         reporter.begin()
+        streams.reopen_closed()
         shell.shown_error = None
         cpu_before = _usage()[0]
         report: dict[str, Any] = {}
@@ -45,7 +49,7 @@ class Kernel:
                     self._run(code)
             finally:
                 reporter.interruptible = False
-            if shell.shown_error:
+            if shell.shown_error is not None:
                 raise shell.shown_error
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
@@ -53,9 +57,8 @@ class Kernel:
                 report["error"] = failures.describe(error)
                 report["out_of_memory"] = isinstance(error, MemoryError)
                 # The frames may hold what ran the sandbox out of memory.
-                error.__traceback__ = None
-        flush_streams()
-        linux_unsafe.flush_c_streams()
+                BaseException.with_traceback(error, None)
+        streams.flush()
         if os.getpid() != pid:  # the cell forked, and the child ran off its end
             os._exit("error" in report)
         cpu_after, report["peak_memory"] = _usage()
@@ -102,11 +105,12 @@ class Kernel:
         if self._shell.ast_transformers:
             tree = self._shell.transform_ast(tree)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._future_flags
         # Both parts are compiled first, so that a syntax error stops the whole cell.
         body = compile(tree, name, "exec", flags, True) if tree.body else None
         tail = compile(ast.Expression(last.value), name, "eval", flags, True) if last else None  # type: ignore[attr-defined]
         if body:
+            self._future_flags |= body.co_flags & __future__.annotations.compiler_flag
             self._execute(body)
         value = self._execute(tail) if tail else None
         if last and ";" in source and _ends_with_semicolon(source, last):
@@ -183,6 +187,7 @@ def _ends_with_semicolon(source: str, last: ast.stmt) -> bool:
 def _environment(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
+    time.tzset()
     try:
         yield
     finally:
@@ -191,3 +196,4 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        time.tzset()

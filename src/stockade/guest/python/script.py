@@ -4,6 +4,7 @@ import atexit
 import builtins
 import contextlib
 import gc
+import io
 import os
 import signal
 import sys
@@ -15,29 +16,31 @@ from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
 from stockade import wire
-from stockade.guest import linux_unsafe
-from stockade.guest.python import failures
+from stockade.guest.python import failures, streams
 from stockade.guest.python.reporter import Reporter
-from stockade.guest.python.shell import flush_streams
+
+_OUTPUT_LOST = 120
+_LOADED_AT_START = {"__main__", "abc", "codecs", "encodings", "genericpath", "io", "os", "posixpath", "site", "stat"}
 
 
 def run_script(reporter: Reporter, argv: list[str], folder: str) -> NoReturn:
+    _become_plain_python(argv, folder)
     inherited_modules = set(sys.modules) - {"__main__"}
-    module = _become_plain_python(argv, folder)
     reporter.begin()
     report: dict[str, object] = {}
     status = 0
     try:
         with open(argv[0], "rb") as file:
             code = compile(file.read(), argv[0], "exec", dont_inherit=True)
-        exec(code, module.__dict__)
+        exec(code, vars(sys.modules["__main__"]))
     except SystemExit as request:
         status = _status_of(request)
     except BaseException as error:
         status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         report = {"error": failures.describe(error), "out_of_memory": isinstance(error, MemoryError)}
         _print_uncaught(error)
-    _shut_down(inherited_modules)
+    if not _shut_down(inherited_modules):
+        status = _OUTPUT_LOST
     with contextlib.suppress(OSError):
         reporter.send(wire.END, wire.dumps({**report, "truncated": reporter.truncated}))
     if status == -signal.SIGINT:
@@ -46,7 +49,7 @@ def run_script(reporter: Reporter, argv: list[str], folder: str) -> NoReturn:
     os._exit(status & 0xFF)
 
 
-def _become_plain_python(argv: list[str], folder: str) -> types.ModuleType:
+def _become_plain_python(argv: list[str], folder: str) -> None:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__dict__.update(
         __file__=argv[0],
@@ -64,7 +67,17 @@ def _become_plain_python(argv: list[str], folder: str) -> types.ModuleType:
         sys.__dict__.pop(name, None)
     warnings.filterwarnings("default", category=DeprecationWarning, module="__main__")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return module
+    _make_way_for_siblings(folder)
+
+
+def _make_way_for_siblings(folder: str) -> None:
+    """A module beside the script wins over one of the same name that only the template has loaded."""
+    with contextlib.suppress(OSError):
+        names = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys() - _LOADED_AT_START
+        for name in names - set(sys.builtin_module_names):
+            if os.path.isfile(f"{folder}/{name}.py") or os.path.isfile(f"{folder}/{name}/__init__.py"):
+                for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+                    del sys.modules[loaded]
 
 
 def _status_of(request: SystemExit) -> int:
@@ -76,31 +89,36 @@ def _status_of(request: SystemExit) -> int:
 
 
 def _print_uncaught(error: BaseException) -> None:
-    flush_streams()
-    error.__traceback__ = error.__traceback__.tb_next if error.__traceback__ else None
+    streams.flush()
+    BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
     try:
         sys.excepthook(type(error), error, error.__traceback__)
     except BaseException:
         traceback.print_exc()
 
 
-def _shut_down(inherited_modules: set[str]) -> None:
-    """The part of the interpreter's exit that a program can observe. Tearing down the libraries is skipped."""
+def _shut_down(inherited_modules: set[str]) -> bool:
+    """The part of the interpreter's exit that a program can observe. False if its last output was lost."""
     with contextlib.suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    flush_streams()
-    # Dropping the script's globals closes the files that it left open and runs its __del__ methods.
-    own = [module for name, module in sys.modules.items() if name not in inherited_modules and _is_own(module)]
-    for module in own:
-        namespace = vars(module)
-        for name, value in list(namespace.items()):
-            if not name.startswith("__") and not isinstance(value, types.ModuleType | types.FunctionType | type):
-                namespace[name] = None
-    value = None
+    all_written = streams.flush()
+    # Before the collection too, which may close a file's descriptor ahead of its buffer.
+    _flush_open_files()
+    for name in [name for name, module in sys.modules.items() if name not in inherited_modules and _is_own(module)]:
+        del sys.modules[name]
     gc.collect()
-    flush_streams()
-    linux_unsafe.flush_c_streams()
+    _flush_open_files()
+    streams.flush()
+    return all_written
+
+
+def _flush_open_files() -> None:
+    """The template's objects are frozen, so this walks only what the script made."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                each.flush()
 
 
 def _is_own(module: object) -> bool:

@@ -13,6 +13,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from stockade.guest.python import streams
 from stockade.guest.python.reporter import Reporter
 
 INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
@@ -33,7 +34,7 @@ class Shell(InteractiveShell):
         return _encoded(self.display_formatter.format(value)[0])
 
     def system(self, cmd: str) -> None:
-        flush_streams()
+        streams.flush()
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         env = {**os.environ, "MPLBACKEND": "Agg"}
         self.user_ns["_exit_code"] = subprocess.call([shell, "-c", self.var_expand(cmd, depth=1)], env=env)
@@ -84,15 +85,6 @@ def create_shell(reporter: Reporter) -> Shell:
     assert shell.display_formatter is not None
     shell.display_formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", _figure_png)
     return shell
-
-
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        try:
-            if stream is not None:
-                stream.flush()
-        except Exception:  # the agent may have closed or replaced it
-            continue
 
 
 def _figure_png(figure: Any) -> Any:

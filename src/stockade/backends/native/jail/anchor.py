@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import signal
 import socket
 import sys
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ def main() -> NoReturn:
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
     config: dict[str, Any] = marshal.loads(read_whole(int(sys.argv[5])))
     _die_with(config["owner"])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = os.pidfd_open(os.getpid())
 
     porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])

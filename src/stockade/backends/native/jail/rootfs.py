@@ -67,10 +67,12 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[tuple[str,
     linux_unsafe.pivot_into(_STAGE)
 
 
-def mount_scratch(view: View, size: int, paths: Sequence[str] | None = None, mounts: Sequence[Any] = ()) -> None:
-    """Gives the writable folders one tmpfs, so that `size` holds for all of them together."""
+def mount_scratch(
+    view: View, room: Sequence[int], paths: Sequence[str] | None = None, mounts: Sequence[Any] = ()
+) -> None:
+    """Gives the writable folders one tmpfs, so that `room`, in bytes and in files, holds for all of them together."""
     covered = {target: linux_unsafe.clone_tree(target) for target in view["covered"]}
-    mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={size},nr_inodes={size // 4096 + 64}")
+    mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={room[0]},nr_inodes={room[1]}")
     for index, folder in enumerate(SCRATCH):
         os.mkdir(f"{_STAGE}/{index}")
         mount(f"{_STAGE}/{index}", folder, flags=MS_BIND)

@@ -72,7 +72,10 @@ class Template:
         children.on_child_exit(self.reactor, self._exited)
 
     def _register(self) -> None:
-        payload, given = descriptors.receive(self._registry)
+        try:
+            payload, given = descriptors.receive(self._registry)
+        except OSError:  # out of descriptors: that sandbox fails to start, and the others live
+            return
         if not payload:
             os._exit(0)
         tenant = Tenant(wire.loads(payload), given)

@@ -17,7 +17,8 @@ from stockade.guest import descriptors, linux_unsafe, tags
 from stockade.guest.bundle import BOOTSTRAP
 from stockade.guest.linux_unsafe import CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_CHROOT
 
-_TEMPLATE_SCRATCH = 256 << 20
+LONGEST_REQUEST = 60_000
+_TEMPLATE_SCRATCH = 256 << 20, 65536
 
 
 def serve(control: socket.socket, anchor: int, config: dict[str, Any]) -> None:
@@ -40,7 +41,7 @@ def serve(control: socket.socket, anchor: int, config: dict[str, Any]) -> None:
     gc.collect()
     gc.freeze()
     while template not in dict(poller.poll()):
-        payload, given = descriptors.receive(control, 1 << 17)
+        payload, given = descriptors.receive(control, LONGEST_REQUEST)
         if not payload:
             return
         _fork_supervisor(wire.loads(payload), given, registry, config)
