@@ -14,11 +14,11 @@ NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 demo: $(INSTALLED)
 	$(BIN)/python examples/analyse_csv.py
 
-# Root and a plain user are confined by different means, so root tests both. The wire format needs only one pass.
+# Root and a plain user are confined by different means, so root takes the tests of the walls as both.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 ifeq ($(shell id -u),0)
-	$(BIN)/python tests/support/as_plain_user.py $(BIN)/python -m pytest $(PYTEST_FLAGS) --ignore=tests/channel
+	$(BIN)/python tests/support/as_plain_user.py $(BIN)/python -m pytest $(PYTEST_FLAGS) tests/conformance tests/native
 endif
 
 lint: $(INSTALLED)

@@ -319,8 +319,12 @@ def test_verify_finds_and_names_the_first_bad_record(filled, tampering):
     assert f"Record {seq} " in verification.problem
 
 
-@pytest.mark.parametrize("rewritten", [False, True])
-@pytest.mark.parametrize("kept", [0, 8])
+def test_a_log_emptied_of_all_its_records_does_not_verify(filled):
+    run_sql(filled.path, "DELETE FROM records")
+    assert "no records" in filled.verify().problem
+
+
+@pytest.mark.parametrize(("kept", "rewritten"), [(0, True), (8, False), (8, True)])
 def test_a_cut_or_rewritten_tail_shows_only_against_a_saved_head(filled, make_echo_box, kept, rewritten):
     saved = filled.verify().head
     run_sql(filled.path, f"DELETE FROM records WHERE seq > {kept}")

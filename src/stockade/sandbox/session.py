@@ -146,7 +146,7 @@ class Session:
         """Runs a notebook cell. Variables last from one cell to the next, and cells wait their turn."""
         request = {"op": "cell", "kernel": _KERNEL, "code": repair_cell(arguments.code(code))}
         order = self.order(request, timeout, env, on_stdout, on_stderr)
-        await self.gate()
+        self.require_own_process()
         async with self._kernel_turn:
             return await (await self.launch(order)).complete()
 
