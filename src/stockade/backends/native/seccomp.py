@@ -80,6 +80,8 @@ _REFUSED_IOCTLS = (0x5412, 0x541C, 0x5423)
 _AF_NETLINK = 16
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, _AF_NETLINK)
 
+_SIGNALLING = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
+
 _ARCHITECTURES = ("x86_64", "aarch64")
 
 # Conditions are (argument, comparison, value) or (argument, "MASKED_EQ", mask, value).
@@ -101,6 +103,8 @@ def filters() -> dict[str, bytes]:
         "pinned": _compile(None, [*_sandbox_rules(), *_refuse("sched_setaffinity")]),
         # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
         "watched": _compile(None, [(errno.ENOSYS, name, ()) for name in ("memfd_create", "shmget")]),
+        # Linux keeps signals from a PID namespace's first process. gVisor does not.
+        "first_process": _compile(None, [(errno.EPERM, name, [_int_is(0, 1)]) for name in _SIGNALLING.split()]),
     }
 
 
