@@ -1,0 +1,148 @@
+"""What is in the image. Both ways of building it, a Dockerfile and mmdebstrap, are made from this."""
+
+import hashlib
+import json
+import shlex
+from dataclasses import dataclass
+
+from stockade.backends import packages
+
+DEBIAN_RELEASE = "bookworm"
+BASE_IMAGE = f"debian:{DEBIAN_RELEASE}-slim"
+PATH = "/usr/local/bin:/usr/bin:/bin"
+GUEST_ID = 1000
+
+# Packages live apart from the system's, so that one set can be swapped for another.
+SITE_PACKAGES = "/opt/stockade/site-packages"
+SCRIPT_LINKS = "/usr/local/bin"
+PYTHON_FACTS = "/opt/stockade/python.json"
+
+FOLDERS = {
+    "/workspace": 0o755,
+    "/home/user": 0o755,
+    "/tmp": 0o1777,
+    "/dev": 0o755,
+    "/dev/shm": 0o1777,
+    "/mnt": 0o755,
+    "/proc": 0o755,
+    "/sys": 0o755,
+}
+GUEST_OWNS = ("/workspace", "/home/user")
+# Every builder puts the build host's own in their place, so these are written last.
+FILES = {
+    "/etc/hosts": "127.0.0.1 localhost stockade\n::1 localhost\n",
+    "/etc/hostname": "stockade\n",
+    "/etc/resolv.conf": "",
+}
+# Read-only files never change, and a hash that is not checked survives every copy that loses the time stamps.
+COMPILE = (
+    *("-I", "-S", "-m", "compileall", "-qq"),
+    *("--invalidation-mode=unchecked-hash", "-x", "/tests/"),
+)
+
+_SYSTEM_PACKAGES = (
+    *("bash", "ca-certificates", "coreutils", "libstdc++6", "media-types", "netbase", "procps", "python3", "tzdata"),
+)
+_DEV_PACKAGES = ("curl", "g++", "gcc", "git", "libc6-dev", "make", "python3-dev")
+# The extras `data`, `web` and `code`.
+_PYTHON_PACKAGES = (
+    *("matplotlib", "numpy", "openpyxl", "pandas", "scikit-learn", "scipy", "seaborn"),
+    *("beautifulsoup4", "requests"),
+    *("mypy", "pytest", "ruff"),
+)
+
+_IS_RECENT = "import sys; sys.exit(sys.version_info < (3, 11))"
+_REGISTER_PYTHON = f"""
+import json, os, platform, site, sys
+folder = site.getsitepackages()[0]
+os.makedirs(folder, exist_ok=True)
+with open(folder + "/stockade.pth", "w") as file:
+    file.write("import site; site.addsitedir({SITE_PACKAGES!r})\\n")
+libc, release = platform.libc_ver()
+with open({PYTHON_FACTS!r}, "w") as file:
+    glibc = release if libc == "glibc" else None
+    json.dump(dict(version=platform.python_version(), machine=platform.machine(), glibc=glibc), file)
+"""
+
+_ADD_PYTHON = f"""
+for name in python python3 ''; do
+    python=$(command -v "$name") && "$python" -c '{_IS_RECENT}' && break
+done
+[ -n "$name" ] || {{ echo "The image has no Python 3.11 or later. Start from one that has." >&2; exit 1; }}
+mkdir -p /opt/stockade/bin {SCRIPT_LINKS}
+"$python" -c {shlex.quote(_REGISTER_PYTHON)}
+in_venv=$("$python" -c 'import sys; print(sys.prefix != sys.base_prefix)')
+for link in {SCRIPT_LINKS}/python {packages.GUEST_PYTHON}; do
+    [ "$link" != "$python" ] || continue
+    # A virtual environment is lost when its interpreter is reached through a link.
+    if [ "$in_venv" = True ]; then
+        rm -f "$link"; printf '#!/bin/sh\\nexec "%s" "$@"\\n' "$python" > "$link"; chmod 755 "$link"
+    elif [ ! "$link" -ef "$python" ]; then
+        ln -sf "$python" "$link"
+    fi
+done
+"""
+_ADD_USER = f"""
+touch /etc/passwd /etc/group
+sed -i -e '/^user:/d' -e '/^[^:]*:[^:]*:{GUEST_ID}:/d' /etc/passwd /etc/group
+echo 'user:x:{GUEST_ID}:{GUEST_ID}:user:/home/user:/bin/bash' >> /etc/passwd
+echo 'user:x:{GUEST_ID}:' >> /etc/group
+mkdir -p {" ".join(GUEST_OWNS)} /mnt /tmp
+chown {GUEST_ID}:{GUEST_ID} {" ".join(GUEST_OWNS)}
+"""
+_DROP_SET_ID = """
+find / -xdev -type f \\( -perm -4000 -o -perm -2000 \\) -exec chmod ug-s {} +
+"""
+_TIDY = """
+rm -rf /etc/apt/apt.conf.d/*mmdebstrap /etc/apt/auth.conf* /etc/apt/sources.list* /etc/machine-id
+rm -rf /var/cache/* /var/lib/apt/lists /var/log/* /usr/share/info /usr/share/locale /usr/share/man /tmp/*
+find /usr/share/doc -type f ! -name copyright -delete
+rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
+printf 'passwd: files\\ngroup: files\\nhosts: files\\n' > /etc/nsswitch.conf
+python -I -m compileall -qq /usr/lib/python3.*
+"""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dev: bool = False
+    base: str | None = None  # an image of the user's, which gets only what the guest needs
+
+    @property
+    def python_packages(self) -> tuple[str, ...]:
+        return () if self.base else _PYTHON_PACKAGES
+
+    @property
+    def system_packages(self) -> tuple[str, ...]:
+        return (*_SYSTEM_PACKAGES, *(_DEV_PACKAGES if self.dev else ()))
+
+    def install_script(self) -> str:
+        """Adds the system packages to a base image. mmdebstrap installs them by itself."""
+        install = (
+            f"command -v apt-get > /dev/null || {{ echo 'The image lacks some of: {' '.join(self._programs())}. "
+            "It has no apt-get to add them with, so add them yourself (Python 3.11 or later).' >&2; exit 1; }\n"
+            "export DEBIAN_FRONTEND=noninteractive\n"
+            "apt-get update\n"
+            f"apt-get install --yes --no-install-recommends {' '.join(self.system_packages)}\n"
+            "rm -rf /var/lib/apt/lists/*\n"
+        )
+        if not self.base:
+            return install
+        checks = [f"command -v {name}" for name in self._programs() if name != "python"]
+        checks.append(f"{{ python -c '{_IS_RECENT}' || python3 -c '{_IS_RECENT}'; }}")
+        return f"if ! {{ {' && '.join(checks)}; }} > /dev/null 2>&1; then\n{install}fi\n"
+
+    def setup_script(self) -> str:
+        """Runs as root inside the image, once the system packages are there."""
+        return "umask 022\n" + _ADD_PYTHON + _ADD_USER + _DROP_SET_ID + ("" if self.base else _TIDY)
+
+    def digest(self, base_id: str = "") -> str:
+        system = [DEBIAN_RELEASE, self.system_packages, self.setup_script(), FOLDERS, FILES]
+        return digest_of(self.base, base_id, system, self.python_packages, packages.FOR_THE_GUEST)
+
+    def _programs(self) -> tuple[str, ...]:
+        return ("python", "bash", *(("git", "curl", "cc") if self.dev else ()))
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

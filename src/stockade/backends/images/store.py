@@ -1,0 +1,124 @@
+"""The images on this host.
+
+images/<id>/              a root filesystem; it appears whole and never changes
+images/names/<name>.json  the image that a name stands for
+images/derived/           the backends' own files, each with its image's id in its name
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from stockade import home
+from stockade.backends.images import trees
+from stockade.errors import BackendUnavailable
+
+DEFAULT = "default"
+DEV = "dev"
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+
+
+class Image(msgspec.Struct, frozen=True):
+    name: str
+    id: str
+    recipe: str  # a digest, which tells whether building again would change anything
+    built_with: str
+    built_at: float
+    base: str | None = None
+    dev: bool = False
+
+
+def folder() -> Path:
+    return Path(home.cache_folder(), "images")
+
+
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+def new_id() -> str:
+    """Two builds of one recipe hold different versions, so each has an id of its own."""
+    return secrets.token_hex(8)
+
+
+def find(name: str) -> Image | None:
+    try:
+        return msgspec.json.decode(_record(name).read_bytes(), type=Image) if is_name(name) else None
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+
+
+def listing() -> list[Image]:
+    return [image for record in sorted(folder().glob("names/*.json")) if (image := find(record.stem))]
+
+
+def save(image: Image, scratch: Path) -> None:
+    trees.make_folder(folder() / "names")
+    (draft := scratch / "record").write_bytes(msgspec.json.encode(image))
+    draft.chmod(0o644)
+    draft.replace(_record(image.name))
+
+
+def forget(name: str) -> None:
+    _record(name).unlink()
+
+
+def build_command(name: str) -> str:
+    image = find(name)
+    options = ["--dev"] if (image.dev if image else name == DEV) else []
+    if image and image.base:
+        options += ["--from", image.base, "--tag", name]
+    elif name not in (DEFAULT, DEV):
+        options += ["--tag", name]
+    return " ".join(["stockade image build", *options])
+
+
+def not_built(name: str) -> BackendUnavailable:
+    return BackendUnavailable(f"The {name!r} image has not been built. Build it with: {build_command(name)}")
+
+
+@contextlib.contextmanager
+def workshop(key: str) -> Iterator[Path]:
+    """An empty folder, for one thread of one process at a time. What a killed builder left there is cleared."""
+    scratch = folder() / "building" / key
+    try:
+        os.makedirs(home.cache_folder(), mode=0o700, exist_ok=True)
+        trees.make_folder(scratch.parent)
+        with open(f"{scratch}.lock", "wb") as lock:
+            _wait_for(lock.fileno())
+            trees.remove(scratch)
+            scratch.mkdir(mode=0o700)
+            try:
+                yield scratch
+            finally:
+                trees.remove(scratch)
+    except (OSError, subprocess.TimeoutExpired, tarfile.TarError) as error:
+        raise BackendUnavailable(f"Cannot prepare the image in {folder()}: {error}.") from error
+
+
+def _record(name: str) -> Path:
+    return folder() / "names" / f"{name}.json"
+
+
+def _wait_for(lock: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        while True:
+            with contextlib.suppress(PermissionError):
+                return msvcrt.locking(lock, msvcrt.LK_NBLCK, 1)
+            time.sleep(0.2)
+    else:
+        import fcntl
+
+        fcntl.flock(lock, fcntl.LOCK_EX)
