@@ -11,7 +11,7 @@ from pathlib import Path
 from stockade.backends.images import definition, package_sets, trees
 from stockade.errors import BackendUnavailable
 
-_SETUP = f'chroot "$1" /usr/bin/env -i PATH={definition.PATH} sh -ec "$STOCKADE_SETUP"'
+_SETUP = f'PATH=$PATH:/usr/sbin chroot "$1" /usr/bin/env -i PATH={definition.PATH} sh -ec "$STOCKADE_SETUP"'
 
 
 def build(recipe: definition.Recipe, root: Path, scratch: Path, report: Callable[[str], None]) -> None:

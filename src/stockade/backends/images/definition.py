@@ -94,7 +94,7 @@ _DROP_SET_ID = """
 find / -xdev -type f \\( -perm -4000 -o -perm -2000 \\) -exec chmod ug-s {} +
 """
 _TIDY = """
-rm -rf /etc/apt/apt.conf.d/*mmdebstrap /etc/apt/auth.conf* /etc/apt/sources.list* /etc/machine-id
+rm -rf /etc/apt/auth.conf* /etc/apt/sources.list* /etc/machine-id
 rm -rf /var/cache/* /var/lib/apt/lists /var/log/* /usr/share/info /usr/share/locale /usr/share/man /tmp/*
 find /usr/share/doc -type f ! -name copyright -delete
 rm -f /usr/lib/python3*/EXTERNALLY-MANAGED

@@ -116,7 +116,8 @@ def _wait_for(lock: int) -> None:
 
         while True:
             with contextlib.suppress(PermissionError):
-                return msvcrt.locking(lock, msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(lock, msvcrt.LK_NBLCK, 1)
+                break
             time.sleep(0.2)
     else:
         import fcntl
