@@ -7,7 +7,7 @@ import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from stockade.backends.images import definition, dockerfiles, package_sets, trees
 from stockade.errors import BackendUnavailable, PolicyError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Report = Callable[[str], None]
 
+KINDS: tuple[Literal["docker", "podman"], ...] = ("docker", "podman")
 # "localhost" keeps an engine from ever looking for one of these in a public registry.
 REPOSITORY = "localhost/stockade"
 _PATIENCE = 1800
@@ -95,11 +96,11 @@ def export_root(client: "docker.APIClient", image: str, root: Path, scratch: Pat
     trees.furnish(root)
 
 
-def references(client: "docker.APIClient", image_id: str) -> list[str]:
-    """The image and those derived from it, the derived ones first."""
+def image_ids(client: "docker.APIClient") -> list[str]:
+    """Ours, each package set before its base."""
     with _failing_to("list its images"):
         tags = {tag for image in client.images() for tag in image.get("RepoTags") or ()}
-    return sorted((tag for tag in tags if tag.partition("-")[0] == reference(image_id)), reverse=True)
+    return sorted((tag.rpartition(":")[2] for tag in tags if tag.startswith(reference(""))), reverse=True)
 
 
 def remove(client: "docker.APIClient", image: str) -> None:

@@ -2,6 +2,8 @@
 
 images/<id>/              a root filesystem; it appears whole and never changes
 images/names/<name>.json  the image that a name stands for
+images/retired/<id>       marks a build that has lost its name and is yet to be removed
+images/building/          locks, and work under way
 images/derived/           the backends' own files, each with its image's id in its name
 """
 
@@ -26,6 +28,7 @@ DEFAULT = "default"
 DEV = "dev"
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+_ID = re.compile(r"(folder)?[0-9a-f]{16}(-[0-9a-f]{16})?")
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -66,11 +69,39 @@ def save(image: Image, scratch: Path) -> None:
     trees.make_folder(folder() / "names")
     (draft := scratch / "record").write_bytes(msgspec.json.encode(image))
     draft.chmod(0o644)
+    if replaced := find(image.name):
+        _remember(replaced.id)
     draft.replace(_record(image.name))
 
 
-def forget(name: str) -> None:
-    _record(name).unlink()
+def retire(name: str) -> None:
+    """Frees the name. Its id is remembered, since on some hosts an engine holds the only copy."""
+    if image := find(name):
+        _remember(image.id)
+        _record(name).unlink()
+
+
+def retired() -> list[str]:
+    return [marker.name for marker in folder().glob("retired/*")]
+
+
+def forget(image_id: str) -> None:
+    (folder() / "retired" / image_id).unlink(missing_ok=True)
+
+
+def roots() -> list[str]:
+    return [root.name for root in folder().glob("*") if _ID.fullmatch(root.name)]
+
+
+def base_of(image_id: str) -> str:
+    """A package set's id is its base's, a hyphen and a digest."""
+    return image_id.partition("-")[0]
+
+
+def size_of(image: Image) -> int | None:
+    if not (root := folder() / image.id).is_dir():
+        return None
+    return sum(found.stat(follow_symlinks=False).st_size for found in trees.walk(root))
 
 
 def build_command(name: str) -> str:
@@ -108,6 +139,11 @@ def workshop(key: str) -> Iterator[Path]:
 
 def _record(name: str) -> Path:
     return folder() / "names" / f"{name}.json"
+
+
+def _remember(image_id: str) -> None:
+    trees.make_folder(folder() / "retired")
+    (folder() / "retired" / image_id).touch()
 
 
 def _wait_for(lock: int) -> None:
