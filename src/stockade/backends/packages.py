@@ -18,7 +18,7 @@ from stockade.errors import BackendUnavailable, PolicyError
 # Where a guest finds the interpreter that goes with the set.
 GUEST_PYTHON = "/opt/stockade/bin/python"
 
-_FOR_THE_GUEST = ("ipython>=8.18", "matplotlib-inline>=0.1.7", "pip", "threadpoolctl>=3.1")
+FOR_THE_GUEST = ("ipython>=8.18", "matplotlib-inline>=0.1.7", "pip", "threadpoolctl>=3.1")
 _BUILD_PATIENCE = 1800
 # uv does not read pip's settings, yet those are where most people name their index.
 _FROM_PIP = {"UV_DEFAULT_INDEX": "PIP_INDEX_URL"}
@@ -47,7 +47,7 @@ class _Builds(dict[str, asyncio.Future[None]]):
 def _folder_for(requirements: Sequence[str]) -> str:
     identity = [
         sorted(requirements),
-        _FOR_THE_GUEST,
+        FOR_THE_GUEST,
         sys.implementation.cache_tag,
         sys.abiflags,
         sysconfig.get_platform(),
@@ -62,8 +62,7 @@ def _build(requirements: Sequence[str], folder: Path) -> None:
         folder.parent.mkdir(mode=0o700, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix="building-") as scratch:
             target = Path(scratch, "site-packages")
-            _install(requirements, target)
-            _point_scripts_at_guest_python(target / "bin")
+            install(requirements, target, ["--compile-bytecode"])
             try:
                 target.rename(folder)
             except OSError:
@@ -73,12 +72,13 @@ def _build(requirements: Sequence[str], folder: Path) -> None:
         raise BackendUnavailable(f"Cannot build the package set in {folder.parent}: {error}.") from error
 
 
-def _install(requirements: Sequence[str], target: Path) -> None:
-    options = ["--only-binary=:all:", "--compile-bytecode", "--link-mode=copy", "--no-sources", "--color=never"]
+def install(requirements: Sequence[str], target: Path, uv_options: Sequence[str]) -> None:
+    """Fills `target` with these and what the guest needs. Its scripts run under GUEST_PYTHON."""
+    options = ["--only-binary=:all:", "--link-mode=copy", "--no-sources", "--color=never", *uv_options]
     places = ["--python", sys.executable, "--target", str(target)]
     inherited = {ours: os.environ[pips] for ours, pips in _FROM_PIP.items() if pips in os.environ}
     done = subprocess.run(
-        [_uv(), "pip", "install", "--quiet", *options, *places, "--", *requirements, *_FOR_THE_GUEST],
+        [_uv(), "pip", "install", "--quiet", *options, *places, "--", *requirements, *FOR_THE_GUEST],
         # Not the caller's folder, where an agent may have left a uv.toml or a folder named like a package.
         cwd=target.parent,
         env={**({} if "UV_INDEX_URL" in os.environ else inherited), **os.environ},
@@ -92,6 +92,7 @@ def _install(requirements: Sequence[str], target: Path) -> None:
             f"packages: cannot install {', '.join(requirements)}. Check each name, and that it has a wheel for this "
             f"Python.\n{done.stderr.decode(errors='replace').strip()[-2000:]}"
         )
+    _point_scripts_at_guest_python(target / "bin")
 
 
 def _uv() -> str:
