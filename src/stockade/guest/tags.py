@@ -13,8 +13,20 @@ _RLIMIT_LOCKS = 10
 UNTAGGED = 0
 
 
+def _choose_limit() -> int:
+    """gVisor lets nobody set RLIMIT_LOCKS. RLIMIT_RSS is just as idle, but a few programs read it."""
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, resource.getrlimit(_RLIMIT_LOCKS))
+    except ValueError:
+        return resource.RLIMIT_RSS
+    return _RLIMIT_LOCKS
+
+
+_TAG = _choose_limit()
+
+
 def set_tag(tag: int) -> None:
-    resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    resource.setrlimit(_TAG, (tag, resource.getrlimit(_TAG)[1]))
 
 
 def kill_tagged(tags: range, spare: int = 0) -> None:
@@ -33,7 +45,7 @@ def _all_pids() -> list[int]:
 
 def _kill_if_tagged(pid: int, tags: range) -> bool:
     with contextlib.suppress(OSError):
-        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] in tags:
+        if resource.prlimit(pid, _TAG)[0] in tags:
             os.kill(pid, signal.SIGKILL)
             return True
     return False
