@@ -9,6 +9,7 @@ from stockade.cli.audit import audit
 from stockade.cli.bench import bench
 from stockade.cli.check import check
 from stockade.cli.doctor import doctor
+from stockade.cli.image import image_app
 from stockade.cli.run import run
 from stockade.cli.script_arguments import ScriptCommand
 from stockade.cli.shell import shell
@@ -41,5 +42,6 @@ app.command(cls=ScriptCommand)(run)
 app.command()(shell)
 app.command()(check)
 app.add_typer(audit)
+app.add_typer(image_app)
 app.command()(doctor)
 app.command()(bench)
