@@ -28,7 +28,8 @@ def plant_daemon(box):
 def test_info_describes_the_sandbox(make_box, backend):
     box = make_box(sandbox_id="job-7", metadata={"user": "ada"}, memory="256m")
     info = box.info()
-    assert (info.sandbox_id, info.status, info.backend, info.metadata) == ("job-7", "running", backend, {"user": "ada"})
+    name = getattr(backend, "name", backend)
+    assert (info.sandbox_id, info.status, info.backend, info.metadata) == ("job-7", "running", name, {"user": "ada"})
     assert info.policy.memory == 256 << 20
     assert set(info.limits) >= {"memory", "cpus", "processes", "disk", "max_file_size"}
     assert (info.expires_at - info.started_at).total_seconds() == pytest.approx(3600, abs=30)

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import pickle
 import secrets
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+
+from stockade.backends.base import Backend
 
 PATIENCE = 30
 
@@ -36,7 +39,12 @@ def confined(box, code, *args, **options):
 
 
 def _client_command(code, args, python):
-    source = "import os, sys, time\nfrom stockade import *\n" + textwrap.dedent(code)
+    """A configured backend among `args` arrives in sys.argv as the object that it is."""
+    source = "import os, sys, time\nfrom stockade import *\n"
+    for place, each in enumerate(args, 1):
+        if isinstance(each, Backend):
+            source += f"sys.argv[{place}] = __import__('pickle').loads({pickle.dumps(each)!r})\n"
+    source += textwrap.dedent(code)
     return [str(python), "-c", source, *map(str, args)]
 
 
