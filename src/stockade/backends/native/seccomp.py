@@ -1,4 +1,4 @@
-"""The system call policy, as data, and its compilation by libseccomp.
+"""Compiles the system call policy with libseccomp.
 
 Filters stack and the strictest answer wins. The zygote loads the two large ones once, for all its descendants,
 and each later stage adds a small one that takes away what it no longer needs.
@@ -7,143 +7,39 @@ and each later stage adds a small one that takes away what it no longer needs.
 import errno
 import functools
 import os
-import socket
-import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from stockade.backends.native.jail.lockdown import NAMESPACES
+from stockade.backends.syscalls import (
+    ALLOWED,
+    CONSTRUCTION,
+    REFUSED,
+    Rule,
+    first_process_rules,
+    refusals_by_argument,
+    refuse,
+    sandbox_rules,
+)
 from stockade.errors import CannotIsolate
 
-_ALLOWED = {
-    "files": """
-        access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2
-        fadvise64 fallocate fchdir fchmod fchmodat fchown fchownat fcntl fdatasync flock fstat fstatfs fsync
-        ftruncate futimesat getcwd getdents getdents64 ioctl lchown link linkat lseek lstat mkdir mkdirat mknod
-        mknodat newfstatat open openat pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readlink
-        readlinkat readv rename renameat renameat2 rmdir sendfile splice stat statfs statx symlink symlinkat
-        sync_file_range syncfs tee truncate umask unlink unlinkat utime utimensat utimes write writev""",
-    "extended attributes": """
-        fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr lremovexattr
-        lsetxattr removexattr setxattr""",
-    "memory": """
-        brk get_mempolicy madvise membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap
-        msync munlock munlockall munmap pkey_alloc pkey_free pkey_mprotect""",
-    "processes and threads": """
-        arch_prctl capget capset clone execve execveat exit exit_group fork futex get_robust_list getcpu getpgid
-        getpgrp getpid getppid getpriority getrlimit getrusage getsid gettid ioprio_get pidfd_open prctl
-        prlimit64 restart_syscall rseq sched_get_priority_max sched_get_priority_min sched_getaffinity
-        sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setparam
-        sched_setscheduler sched_yield set_robust_list set_tid_address setpgid setpriority setrlimit setsid
-        times vfork wait4 waitid""",
-    "identity: only one id is mapped, so the setters can change nothing": """
-        getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid setgid setgroups setregid
-        setresgid setresuid setreuid setuid""",
-    "signals": """
-        alarm kill pause pidfd_send_signal rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo
-        rt_sigreturn rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo sigaltstack signalfd signalfd4 tgkill tkill""",
-    "time and the machine": """
-        clock_getres clock_gettime clock_nanosleep getitimer getrandom gettimeofday nanosleep setitimer sysinfo
-        time timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
-        timerfd_gettime timerfd_settime uname""",
-    "waiting for events": """
-        epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2
-        inotify_add_watch inotify_init inotify_init1 inotify_rm_watch pipe pipe2 poll ppoll pselect6 select""",
-    "sockets: the families are narrowed below": """
-        accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg sendmmsg
-        sendmsg sendto setsockopt shutdown socket socketpair""",
-    "System V shared memory and semaphores, private to the IPC namespace": """
-        semctl semget semop semtimedop shmat shmctl shmdt shmget""",
-    "a program may confine itself further": """
-        landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
-}
-
-# Only the zygote keeps these, and only the template keeps setns.
-_CONSTRUCTION = "mount mount_setattr move_mount open_tree pivot_root umount2 unshare"
-
-# Everything unlisted is refused too, with ENOSYS, which makes libc fall back from clone3 and openat2, whose
-# arguments a filter cannot read. These get EPERM so that the message says what happened.
-_REFUSED = """
-    acct add_key bpf chroot clock_settime delete_module fanotify_init finit_module fsconfig fsmount fsopen fspick
-    init_module io_uring_enter io_uring_register io_uring_setup ioperm iopl kcmp kexec_file_load kexec_load keyctl
-    name_to_handle_at open_by_handle_at perf_event_open personality pidfd_getfd process_vm_readv process_vm_writev
-    ptrace quotactl reboot request_key setdomainname sethostname settimeofday swapoff swapon syslog userfaultfd"""
-
-# Which argument holds the mode. A set-id file in a writable mount would run as the caller, on the host.
-_MODE_ARGUMENT = {"chmod": 1, "creat": 1, "fchmod": 1, "fchmodat": 2, "mknod": 1, "mknodat": 2}
-_FLAGS_AND_MODE_ARGUMENTS = {"open": (1, 2), "openat": (2, 3)}
-_CREATING_FLAGS = (os.O_CREAT, 0o20000000)
-
-# TIOCSTI and TIOCLINUX fake a terminal's input; TIOCSETD loads rarely used kernel code.
-_REFUSED_IOCTLS = (0x5412, 0x541C, 0x5423)
-
-# A network namespace does not confine every family: vsock, for one, reaches the hypervisor.
-_AF_NETLINK = 16
-_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, _AF_NETLINK)
-
-_SIGNALLING = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
-
 _ARCHITECTURES = ("x86_64", "aarch64")
-
-# Conditions are (argument, comparison, value) or (argument, "MASKED_EQ", mask, value).
-Condition = tuple[int, str, int] | tuple[int, str, int, int]
-Rule = tuple[int | None, str, Sequence[Condition]]
 
 
 @functools.cache
 def filters() -> dict[str, bytes]:
     if os.uname().machine not in _ARCHITECTURES:
         raise CannotIsolate(f"The native backend runs on {' and '.join(_ARCHITECTURES)} only.")
-    allowed = " ".join([*_ALLOWED.values(), _CONSTRUCTION, "setns"]).split()
+    allowed = " ".join([*ALLOWED.values(), CONSTRUCTION, "setns"]).split()
     return {
-        "allowlist": _compile(errno.ENOSYS, [*((None, name, ()) for name in allowed), *_refuse(_REFUSED)]),
-        "refusals": _compile(None, _refusals_by_argument()),
-        "template": _compile(None, _refuse(_CONSTRUCTION)),
-        "sandbox": _compile(None, _sandbox_rules()),
+        "allowlist": _compile(errno.ENOSYS, [*((None, name, ()) for name in allowed), *refuse(REFUSED)]),
+        "refusals": _compile(None, refusals_by_argument()),
+        "template": _compile(None, refuse(CONSTRUCTION)),
+        "sandbox": _compile(None, sandbox_rules()),
         # Where affinity holds the `cpus` limit, changing it would lift the limit.
-        "pinned": _compile(None, [*_sandbox_rules(), *_refuse("sched_setaffinity")]),
+        "pinned": _compile(None, [*sandbox_rules(), *refuse("sched_setaffinity")]),
         # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
         "watched": _compile(None, [(errno.ENOSYS, name, ()) for name in ("memfd_create", "shmget")]),
-        # Linux keeps signals from a PID namespace's first process. gVisor does not.
-        "first_process": _compile(None, [(errno.EPERM, name, [_int_is(0, 1)]) for name in _SIGNALLING.split()]),
+        "first_process": _compile(None, first_process_rules()),
     }
-
-
-def _refuse(names: str) -> list[Rule]:
-    return [(errno.EPERM, name, ()) for name in names.split()]
-
-
-def _sandbox_rules() -> list[Rule]:
-    lower_supervisors_limits: Rule = (errno.EPERM, "prlimit64", [_int_is(0, 1), (2, "NE", 0)])
-    return [*_refuse(f"{_CONSTRUCTION} setns"), lower_supervisors_limits]
-
-
-def _refusals_by_argument() -> Iterable[Rule]:
-    for flag in NAMESPACES.values():
-        yield errno.EPERM, "clone", [_has(0, flag)]
-    for request in _REFUSED_IOCTLS:
-        yield errno.EPERM, "ioctl", [_int_is(1, request)]
-    for bit in (stat.S_ISUID, stat.S_ISGID):
-        for name, mode in _MODE_ARGUMENT.items():
-            yield errno.EPERM, name, [_has(mode, bit)]
-        for name, (flags, mode) in _FLAGS_AND_MODE_ARGUMENTS.items():
-            for flag in _CREATING_FLAGS:
-                yield errno.EPERM, name, [_has(flags, flag), _has(mode, bit)]
-    for family in set(range(max(_FAMILIES))) - set(_FAMILIES):
-        yield errno.EAFNOSUPPORT, "socket", [(0, "EQ", family)]
-    yield errno.EAFNOSUPPORT, "socket", [(0, "GT", max(_FAMILIES))]
-    yield errno.EAFNOSUPPORT, "socketpair", [(0, "NE", socket.AF_UNIX)]
-    yield errno.EPROTONOSUPPORT, "socket", [(0, "EQ", _AF_NETLINK), (2, "NE", 0)]
-    for family in (socket.AF_INET, socket.AF_INET6):
-        yield errno.EPROTONOSUPPORT, "socket", [(0, "EQ", family), (2, "GT", socket.IPPROTO_UDP)]
-
-
-def _has(argument: int, bits: int) -> Condition:
-    return argument, "MASKED_EQ", bits, bits
-
-
-def _int_is(argument: int, value: int) -> Condition:
-    """The kernel reads only the low half of an int argument, so the high half must not matter here."""
-    return argument, "MASKED_EQ", 0xFFFF_FFFF, value
 
 
 def _compile(default: int | None, rules: Iterable[Rule]) -> bytes:
