@@ -2,7 +2,7 @@ import asyncio
 import threading
 
 import pytest
-from support.host import PATIENCE, eventually, pids_running, run_client, unique_sleep
+from support.host import PATIENCE, run_client, unique_sleep
 
 from stockade import AsyncSandbox, Sandbox, SandboxClosed
 
@@ -116,9 +116,10 @@ async def test_a_cell_cancelled_in_the_queue_never_runs(async_box):
 async def test_cancelling_a_command_kills_its_tree(async_box):
     sleep = unique_sleep()
     task = await started(async_box.commands.run, f"setsid {' '.join(sleep)} & echo go; wait")
-    assert eventually(lambda: pids_running(sleep))
+    look = f"cat /proc/[0-9]*/cmdline 2>&- | grep -qzx '[1]{sleep[1][1:]}'"
+    assert (await async_box.commands.run(f"until {look}; do :; done")).outcome == "ok"
     await cancel(task)
-    assert eventually(lambda: not pids_running(sleep))
+    assert (await async_box.commands.run(f"while {look}; do :; done")).outcome == "ok"
 
 
 async def test_closing_ends_a_call_under_way(async_box):

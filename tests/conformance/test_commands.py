@@ -2,7 +2,8 @@ import io
 import signal
 
 import pytest
-from support.host import PATIENCE, eventually, pids_running, unique_sleep
+from support.guests import pids_in
+from support.host import PATIENCE, eventually, unique_sleep
 
 from stockade import InvalidArgument, SandboxClosed, StockadeError
 
@@ -71,7 +72,7 @@ def test_a_failing_callback_stops_the_command(box):
     sleep = unique_sleep()
     with pytest.raises(ZeroDivisionError):
         box.commands.run(f"echo go; {' '.join(sleep)}", on_stdout=lambda _: 1 / 0)
-    assert eventually(lambda: not pids_running(sleep))
+    assert eventually(lambda: not pids_in(box, sleep))
     assert box.commands.run("echo on").stdout == "on\n"
 
 
@@ -116,9 +117,9 @@ def test_a_signal_reaches_a_background_process(box):
 def test_kill_takes_the_children_that_ran_away_and_no_others(box):
     runaway, other = unique_sleep(), box.commands.start("cat")
     process = box.commands.start(f"(setsid {' '.join(runaway)} &); cat")
-    assert eventually(lambda: pids_running(runaway))
+    assert eventually(lambda: pids_in(box, runaway))
     assert process.kill().exit_code == 137
-    assert eventually(lambda: not pids_running(runaway))
+    assert eventually(lambda: not pids_in(box, runaway))
     assert other.running
 
 

@@ -3,6 +3,7 @@ import os
 import time
 
 import pytest
+from support.guests import carriers_of
 from support.host import (
     alive,
     cgroups_of,
@@ -18,11 +19,12 @@ from stockade import PolicyViolation, Sandbox, SandboxClosed
 
 
 def plant_daemon(box):
-    """Leaves a process that ignores polite signals, and gives the command by which the host can find it."""
+    """Leaves a process that ignores polite signals, and gives the host's processes that carry it."""
     sleep = unique_sleep()
     box.commands.run(f"trap '' TERM HUP INT; setsid {' '.join(sleep)} &")
-    assert eventually(lambda: pids_running(sleep))
-    return sleep
+    carriers = eventually(lambda: carriers_of(box, sleep))
+    assert carriers
+    return carriers
 
 
 def test_info_describes_the_sandbox(make_box, backend):
@@ -46,7 +48,7 @@ def test_an_id_is_only_a_label(make_box):
 def test_close_ends_every_process_and_every_call(box):
     daemon = plant_daemon(box)
     box.close()
-    assert not pids_running(daemon)
+    assert not alive(daemon)
     box.close()
     assert (box.status, box.info().close_reason) == ("closed", "closed")
     calls = (lambda: box.run_code("1"), lambda: box.commands.run("true"), box.files.list, box.restart)
@@ -61,7 +63,7 @@ def test_the_end_of_the_lifetime_destroys_a_busy_sandbox(box):
     with pytest.raises(SandboxClosed) as caught:
         box.run_code("while True: pass")
     assert caught.value.reason == "lifetime"
-    assert eventually(lambda: not pids_running(daemon))
+    assert eventually(lambda: not alive(daemon))
 
 
 def test_the_lifetime_can_be_put_off_as_far_as_max_lifetime(make_box):
@@ -79,21 +81,23 @@ def test_a_sandbox_is_destroyed_when_nothing_refers_to_it(backend):
     del box
     gc.collect()
     assert files.list() == []
-    assert pids_running(daemon)
+    assert alive(daemon)
     del files
     gc.collect()
-    assert eventually(lambda: not pids_running(daemon))
+    assert eventually(lambda: not alive(daemon))
 
 
 OWNER = """
     box = Sandbox(backend=sys.argv[1])
     box.commands.run("trap '' TERM HUP INT; setsid " + " ".join(sys.argv[3:]) + " &")
     box.commands.start("kill -STOP $$")
+    box.commands.run("until grep -qsx sleep /proc/[0-9]*/comm; do :; done")
     child = os.fork() if sys.argv[2] == "forked" else None
     if child == 0:
         sys.stdin.read()
         os._exit(0)
     print(child or 0, any("cgroup" in holder for holder in box.info().limits.values()), flush=True)
+    print(box._core._guest.instance.host_pid or "", flush=True)
     sys.stdin.read()
 """
 
@@ -104,7 +108,8 @@ def test_nothing_outlives_the_owner(backend, ending):
     sleep = unique_sleep()
     with running_client(OWNER, backend, ending, *sleep) as owner:
         child, has_cgroups = owner.stdout.readline().split()
-        daemon = eventually(lambda: pids_running(sleep))
+        kernel = owner.stdout.readline().strip()
+        daemon = {int(kernel), *descendants(int(kernel))} if kernel else eventually(lambda: pids_running(sleep))
         processes = (descendants(owner.pid) | daemon) - {int(child)}
         assert daemon
         assert bool(cgroups_of(owner.pid)) == (has_cgroups == "True")

@@ -7,7 +7,8 @@ import time
 from datetime import UTC, datetime
 
 import pytest
-from support.host import eventually, pids_running, unique_sleep
+from support.guests import pids_in
+from support.host import eventually, unique_sleep
 
 from stockade import SandboxClosed
 
@@ -30,12 +31,12 @@ def test_a_timeout_kills_a_child_that_left_the_session(box, verb):
     call = {"command": box.commands.run, "cell": box.run_code, "script": box.run_script}[verb]
 
     def look(_):
-        seen.extend(eventually(lambda: pids_running(sleep), 1))
+        seen.extend(eventually(lambda: pids_in(box, sleep), 1))
 
     run = call(command if verb == "command" else code, timeout=1, on_stdout=look)
     assert run.outcome == "timeout"
     assert seen
-    assert eventually(lambda: not pids_running(sleep))
+    assert eventually(lambda: not pids_in(box, sleep))
 
 
 def test_a_timeout_does_not_hang_on_code_that_cannot_be_interrupted(box):

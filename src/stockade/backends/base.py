@@ -48,6 +48,7 @@ class Instance(ABC):
     backend: str  # the name of the one that runs it, which "auto" leaves open until now
     stream: socket.socket  # the channel, which takes it over
     limits: Mapping[str, str]  # what holds each limit
+    host_pid: int | None = None  # where the guest has a kernel of its own: the process in or below which that runs
 
     @abstractmethod
     async def destroy(self) -> None:

@@ -5,7 +5,8 @@ import os
 import time
 
 import pytest
-from support.host import bystander, confined, eventually, pids_running, run_client, unconfined, unique_sleep
+from support.guests import pids_in
+from support.host import bystander, confined, eventually, run_client, unconfined, unique_sleep
 
 # Each takes 384 MB, holds it for the given seconds, and then says so.
 HOGS = {
@@ -98,7 +99,7 @@ def test_processes(make_box):
 
     def flood(box):
         started = int(confined(box, code, *sleep).stdout)
-        assert eventually(lambda: len(pids_running(sleep)) == started)
+        assert eventually(lambda: len(pids_in(box, sleep)) == started)
         return started
 
     box, neighbour = make_box(processes=16), make_box(processes=16)
@@ -125,9 +126,9 @@ def test_a_fork_flood_ends_at_the_timeout(make_box):
     sleep = unique_sleep()
     box = make_box(processes=32)
     flood = box.commands.start(f"for n in $(seq 100); do setsid {' '.join(sleep)} & done; wait", timeout=1)
-    assert eventually(lambda: pids_running(sleep))
+    assert eventually(lambda: pids_in(box, sleep))
     assert flood.wait().outcome == "timeout"
-    assert eventually(lambda: not pids_running(sleep))
+    assert eventually(lambda: not pids_in(box, sleep))
     assert box.commands.run("echo on").stdout == "on\n"
 
 

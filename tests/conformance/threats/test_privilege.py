@@ -3,7 +3,8 @@ import os
 import signal
 
 import pytest
-from support.host import PATIENCE, confined, eventually, pids_running, status_of, unconfined, unique_sleep
+from support.guests import carriers_of, pids_in
+from support.host import PATIENCE, confined, eventually, status_of, unconfined, unique_sleep
 
 # Harmless if they succeed: each changes only the calling process, or has arguments that the kernel must reject.
 PRELUDE = """
@@ -82,13 +83,19 @@ def test_the_host_sees_a_guest_with_no_privilege(box, verb):
         box.commands.start(sleep)
     else:
         box.run_code(code) if verb == "cell" else confined(box, code)
-    (pid,) = eventually(lambda: pids_running(sleep))
-    guest, own = status_of(pid), status_of(os.getpid())
+    (pid,) = eventually(lambda: pids_in(box, sleep))
+    if carriers_of(box, sleep) == {pid}:
+        guest = status_of(pid)
+        assert (guest["NoNewPrivs"], int(guest["CapAmb"][0], 16)) == (["1"], 0)
+    else:  # only the sandbox's own kernel knows the process; that backend's tests look at the kernel from the host
+        lines = box.files.read_text(f"/proc/{pid}/status").splitlines()
+        guest = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+        assert box.run_code("import ctypes; ctypes.CDLL(None).prctl(39, 0, 0, 0, 0)").text == "1"  # no_new_privs
 
     assert "0" not in guest["Uid"] + guest["Gid"]
-    assert {int(guest[name][0], 16) for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb")} == {0}
-    assert (guest["NoNewPrivs"], guest["Seccomp"]) == (["1"], ["2"])
-    assert int(own["CapBnd"][0], 16)
+    assert {int(guest[name][0], 16) for name in ("CapInh", "CapPrm", "CapEff", "CapBnd")} == {0}
+    assert guest["Seccomp"] == ["2"]
+    assert int(status_of(os.getpid())["CapBnd"][0], 16)
 
 
 def test_a_cell_holds_no_capability_and_cannot_raise_its_limits(box):

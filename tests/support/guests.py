@@ -1,0 +1,25 @@
+"""Finds a guest's processes, whether they run on the host's kernel or on one of the sandbox's own."""
+
+import contextlib
+
+from support.host import descendants, pids_running
+
+
+def pids_in(box, command):
+    """The processes of an open sandbox that run `command`. File calls still answer at the `processes` limit."""
+    if on_host := pids_running(command):
+        return on_host
+    wanted, found = "\0".join([*command, ""]).encode(), set()
+    for pid in (int(each.name) for each in box.files.list("/proc") if each.name.isdigit()):
+        with contextlib.suppress(OSError):
+            if box.files.read(f"/proc/{pid}/cmdline") == wanted:
+                found.add(pid)
+    return found
+
+
+def carriers_of(box, command):
+    """The host's processes that run `command`: its own, or else those of the sandbox's kernel."""
+    host_pid = box._core._guest.instance.host_pid
+    if host_pid is None:
+        return pids_running(command)
+    return {host_pid, *descendants(host_pid)} if pids_in(box, command) else set()
