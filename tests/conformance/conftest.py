@@ -11,7 +11,9 @@ def backend(request):
 def pytest_runtest_call(item):
     """A test that needs what its backend cannot do is not skipped: it must end in the declared refusal."""
     cannot = backends.VARIANTS[item.callspec.params["backend"]].cannot
-    refusals = [cannot[mark.args[0]] for mark in item.iter_markers("needs") if mark.args[0] in cannot]
+    needed = [mark.args[0] for mark in item.iter_markers("needs")]
+    needed += ["writable_mounts"] * ("make_writable_box" in item.fixturenames)
+    refusals = [cannot[feature] for feature in needed if feature in cannot]
     if not refusals:
         return (yield)
     with pytest.raises(refusals[0].error, match=refusals[0].message):

@@ -178,7 +178,8 @@ def test_real_work_is_logged_with_how_it_ended(make_box, backend):
     assert (command["exit_code"], command["stderr"], command["changed_files"][0]["path"]) == (3, "warn\n", "made")
     assert (late["outcome"], killed["exit_code"]) == ("timeout", 137)
     start, *_, end = records_of(box)
-    assert (start.body["backend"], start.body["metadata"], end.kind) == (backend, {"agent": "ada"}, "closed")
+    name = getattr(backend, "name", backend)
+    assert (start.body["backend"], start.body["metadata"], end.kind) == (name, {"agent": "ada"}, "closed")
     assert AuditLog().verify(end.hash).ok
 
 

@@ -9,6 +9,7 @@ from support.host import (
     cgroups_of,
     descendants,
     eventually,
+    gvisor_of,
     pids_running,
     run_client,
     running_client,
@@ -98,6 +99,7 @@ OWNER = """
         os._exit(0)
     print(child or 0, any("cgroup" in holder for holder in box.info().limits.values()), flush=True)
     print(box._core._guest.instance.host_pid or "", flush=True)
+    print(getattr(box._core._guest.instance, "container_id", ""), flush=True)
     sys.stdin.read()
 """
 
@@ -108,18 +110,19 @@ def test_nothing_outlives_the_owner(backend, ending):
     sleep = unique_sleep()
     with running_client(OWNER, backend, ending, *sleep) as owner:
         child, has_cgroups = owner.stdout.readline().split()
-        kernel = owner.stdout.readline().strip()
+        kernel, container = owner.stdout.readline().strip(), owner.stdout.readline().strip()
+        kernel = kernel or gvisor_of(container)
         daemon = {int(kernel), *descendants(int(kernel))} if kernel else eventually(lambda: pids_running(sleep))
         processes = (descendants(owner.pid) | daemon) - {int(child)}
         assert daemon
-        assert bool(cgroups_of(owner.pid)) == (has_cgroups == "True")
+        assert bool(cgroups_of(owner.pid, container)) == (has_cgroups == "True")
         if ending == "exit":
             owner.stdin.close()
         else:
             owner.kill()
         owner.wait()
         assert eventually(lambda: not alive(processes))
-        assert eventually(lambda: not cgroups_of(owner.pid))
+        assert eventually(lambda: not cgroups_of(owner.pid, container))
 
 
 def test_a_sandbox_outlives_the_thread_that_made_it(backend):

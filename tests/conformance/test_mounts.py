@@ -22,8 +22,16 @@ def shared(tmp_path):
 def test_a_mount_shows_the_folder_as_it_is_now(make_box, shared, guest):
     box = make_box(mounts=[Mount(shared, guest)])
     (shared / "later").write_text("new")
-    (shared / "later").chmod(0o600)
     assert box.commands.run(f"cat {guest}/data {guest}/later").stdout == "intactnew"
+
+
+@pytest.mark.needs("private_mounts")
+def test_the_guest_reads_what_only_the_caller_may(make_box, shared):
+    shared.chmod(0o700)
+    box = make_box(mounts=[Mount(shared, "in")])
+    (shared / "later").write_text("new")
+    (shared / "later").chmod(0o600)
+    assert box.commands.run("cat in/later").stdout == "new"
 
 
 def test_one_file_can_be_mounted(make_box, shared):

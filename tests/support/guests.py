@@ -2,7 +2,7 @@
 
 import contextlib
 
-from support.host import descendants, pids_running
+from support.host import descendants, gvisor_of, pids_running
 
 
 def pids_in(box, command):
@@ -19,7 +19,8 @@ def pids_in(box, command):
 
 def carriers_of(box, command):
     """The host's processes that run `command`: its own, or else those of the sandbox's kernel."""
-    host_pid = box._core._guest.instance.host_pid
+    instance = box._core._guest.instance
+    host_pid = instance.host_pid or gvisor_of(getattr(instance, "container_id", ""))
     if host_pid is None:
         return pids_running(command)
     return {host_pid, *descendants(host_pid)} if pids_in(box, command) else set()

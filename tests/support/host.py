@@ -103,10 +103,21 @@ def status_of(pid):
     return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
 
 
-def cgroups_of(owner):
-    """The cgroups that Stockade has made for the process `owner`."""
+def cgroups_of(owner, container=""):
+    """The cgroups that Stockade has made for the process `owner`, or an engine for its `container`."""
     found = (Path(folder) for folder, _, _ in os.walk("/sys/fs/cgroup"))
+    if container:
+        return {folder for folder in found if container in folder.name}
     return {folder for folder in found if any(part.startswith(f"stockade-{owner}-") for part in folder.parts)}
+
+
+def gvisor_of(container):
+    """The process of gVisor's kernel, if an engine runs that container under one."""
+    commands = ((pid, _read(pid, "cmdline")) for pid in _pids() if container)
+    return min(
+        (pid for pid, line in commands if line.startswith(b"runsc-sandbox") and container.encode() in line),
+        default=None,
+    )
 
 
 def _pids():

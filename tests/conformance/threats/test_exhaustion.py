@@ -143,9 +143,13 @@ def test_disk(make_box, tmp_path):
             print(errno.errorcode[error.errno])
     """
     box, folders = make_box(disk="8m"), ["/workspace", "/tmp", "/home/user", "/dev/shm"]
-    assert confined(box, code, *folders).stdout == "ENOSPC\n"
-    written = [each for folder in folders for each in box.files.list(folder) if each.name.startswith("flood-")]
-    assert 6 << 20 <= sum(each.size for each in written) <= 8 << 20
+    apart = "each folder" in box.info().limits["disk"]
+    for together in [[folder] for folder in reversed(folders)] if apart else [folders]:
+        assert confined(box, code, *together).stdout == "ENOSPC\n"
+        written = [each for folder in together for each in box.files.list(folder) if each.name.startswith("flood-")]
+        assert 6 << 20 <= sum(each.size for each in written) <= 8 << 20
+        if "/workspace" not in together:
+            box.files.remove(written[0].path)
     with pytest.raises(OSError, match="`disk`"):
         box.files.write("more", bytes(2 << 20))
     box.files.remove(written[0].path)
@@ -157,7 +161,10 @@ def test_disk(make_box, tmp_path):
 
 def test_empty_files_fill_the_disk_too(make_box):
     code = "for n in range(5000): open(str(n), 'w').close()"
-    assert "No space" in make_box(disk="1m").run_code(code).error.value
+    box = make_box(disk="1m")
+    error = box.run_code(code).error
+    # Where they do not, `limits` must say so, and only there.
+    assert error is None if "bytes only" in box.info().limits["disk"] else "No space" in error.value
     assert make_box().run_code(code).error is None
 
 
