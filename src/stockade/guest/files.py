@@ -140,11 +140,12 @@ def _holds(path: str, content: bytes) -> bool:
 def _is_mounted_file(path: str) -> bool:
     """A file that is a mount of its own cannot be renamed over."""
 
-    def mount_id(of: str) -> str:
+    def mount_id(of: str) -> bytes | int:
         descriptor = os.open(of, os.O_PATH)
         try:
             with open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
-                return next(line for line in info if line.startswith(b"mnt_id")).decode()
+                # gVisor has no such line, but gives each mount a device number of its own.
+                return next((line for line in info if line.startswith(b"mnt_id")), os.fstat(descriptor).st_dev)
         finally:
             os.close(descriptor)
 
