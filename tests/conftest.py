@@ -1,14 +1,13 @@
 import contextlib
-from pathlib import Path
 
 import pytest
 
 from stockade import Mount, Sandbox
-from stockade.home import cache_folder
 
 pytest.register_assert_rewrite("support")
 
 from support import backends  # noqa: E402
+from support.host import share_images  # noqa: E402
 
 
 def pytest_configure(config):
@@ -19,11 +18,7 @@ def pytest_configure(config):
 def stockade_home(tmp_path_factory):
     """Keeps the audit log, caches and keys of a test run out of the developer's own."""
     home = tmp_path_factory.mktemp("stockade-home")
-    # Images take minutes to build, so the tests use the ones that `stockade image build` made.
-    images = Path(cache_folder(), "images")
-    if images.is_dir():
-        (home / "cache").mkdir()
-        (home / "cache" / "images").symlink_to(images)
+    share_images(home)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_HOME", str(home))
         yield home

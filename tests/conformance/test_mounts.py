@@ -2,7 +2,7 @@ import os
 import stat
 
 import pytest
-from support.host import confined, made_up_secret, unconfined
+from support.host import confined, made_up_secret, share_images, unconfined
 from support.mocks import Mock
 
 from stockade import Mount, PolicyError
@@ -136,6 +136,7 @@ def test_a_folder_with_a_socket_is_refused(make_box, shared):
 def test_a_mount_that_overlaps_stockade_home_is_refused(make_box, shared, tmp_path, monkeypatch, part):
     (tmp_path / "state/home/inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to("state/home")
+    share_images(tmp_path / "state/home")
     monkeypatch.setenv("STOCKADE_HOME", str(tmp_path / "state/home"))
     assert make_box(mounts=[Mount(shared, "in")]).files.exists("in/data")
     with pytest.raises(PolicyError, match="Stockade's own folder"):

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from stockade.backends.base import Backend
+from stockade.home import cache_folder
 
 PATIENCE = 30
 
@@ -21,6 +22,14 @@ def eventually(check, patience=PATIENCE):
     while not (value := check()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return value
+
+
+def share_images(home):
+    """Images take minutes to build, so another STOCKADE_HOME uses the ones that `stockade image build` made."""
+    images = Path(cache_folder(), "images")
+    if images.is_dir():
+        (home / "cache").mkdir()
+        (home / "cache" / "images").symlink_to(images)
 
 
 def made_up_secret():

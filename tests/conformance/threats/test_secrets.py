@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from support.host import bystander, confined, made_up_secret, run_client, unconfined
+from support.host import bystander, confined, made_up_secret, run_client, share_images, unconfined
 from support.mocks import SEND, Mock
 
 
@@ -28,6 +28,7 @@ def test_the_callers_home_folder_and_state_are_out_of_sight(backend, open_folder
         (folder / "key").write_text(made_up_secret())
     look = "import os, sys; print([os.path.exists(f'{folder}/key') for folder in sys.argv[1:]])"
     client = "print(Sandbox(backend=sys.argv[1]).run_script(sys.argv[2], args=sys.argv[3:]).stdout, end='')"
+    share_images(folders[2])
     env = {**os.environ, "HOME": str(folders[0]), "STOCKADE_HOME": str(folders[2])}
     assert run_client(client, backend, look, *folders, env=env, cwd=folders[1]) == "[False, False, False]\n"
     assert unconfined(look, *folders).stdout == "[True, True, True]\n"
