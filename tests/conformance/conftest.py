@@ -1,10 +1,24 @@
 import pytest
 from support import backends
 
+from stockade import Policy
+
 
 @pytest.fixture(params=backends.CHOSEN)
 def backend(request):
     return backends.require(request.param)
+
+
+@pytest.fixture
+def slowness(request):
+    return backends.VARIANTS[request.node.callspec.params["backend"]].slowness
+
+
+@pytest.fixture
+def make_box(make_box, slowness):
+    """Stretches the default `timeout`, and leaves alone one that a test or its policy sets."""
+    stretched = {"timeout": Policy().timeout * slowness} if slowness > 1 else {}
+    return lambda *args, **keys: make_box(*args, **(keys if args else stretched | keys))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -19,3 +33,10 @@ def pytest_runtest_call(item):
     with pytest.raises(refusals[0].error, match=refusals[0].message):
         yield
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        variant = backends.VARIANTS.get(item.callspec.params.get("backend")) if hasattr(item, "callspec") else None
+        if variant and variant.slowness > 1:
+            item.add_marker(pytest.mark.timeout(float(config.getini("timeout")) * variant.slowness))

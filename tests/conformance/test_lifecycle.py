@@ -187,7 +187,7 @@ def test_no_sandbox_is_handed_out_twice(make_box):
             box.close()
 
 
-def test_a_spare_does_not_age_or_carry_the_last_callers_env(make_box):
+def test_a_spare_does_not_age_or_carry_the_last_callers_env(make_box, slowness):
     make_box(env={"FIRST": "1"})
-    time.sleep(1.1)
-    assert make_box(lifetime=1).commands.run("echo ${FIRST:-unset}").stdout == "unset\n"
+    time.sleep(slowness + 0.1)
+    assert make_box(lifetime=slowness).commands.run("echo ${FIRST:-unset}").stdout == "unset\n"

@@ -70,6 +70,6 @@ def test_a_file_left_open_is_flushed_and_is_the_only_change(box):
     assert [each.path for each in run.changed_files] == ["out"]
 
 
-def test_a_script_times_out_with_its_output(box):
-    run = box.run_script("print('started')\nwhile True: pass", timeout=1)
+def test_a_script_times_out_with_its_output(box, slowness):
+    run = box.run_script("print('started')\nwhile True: pass", timeout=slowness)
     assert (run.outcome, run.stdout, run.error.name) == ("timeout", "started\n", "TimeoutError")

@@ -24,16 +24,16 @@ def test_a_timeout_kills_the_whole_tree(make_box):
 
 
 @pytest.mark.parametrize("verb", ["command", "cell", "script"])
-def test_a_timeout_kills_a_child_that_left_the_session(box, verb):
+def test_a_timeout_kills_a_child_that_left_the_session(box, verb, slowness):
     sleep, seen = unique_sleep(), []
     command = f"(setsid env -i {' '.join(sleep)} &); echo planted; sleep 99"
     code = f"import subprocess; subprocess.run({command!r}, shell=True)"
     call = {"command": box.commands.run, "cell": box.run_code, "script": box.run_script}[verb]
 
     def look(_):
-        seen.extend(eventually(lambda: pids_in(box, sleep), 1))
+        seen.extend(eventually(lambda: pids_in(box, sleep), slowness))
 
-    run = call(command if verb == "command" else code, timeout=1, on_stdout=look)
+    run = call(command if verb == "command" else code, timeout=slowness, on_stdout=look)
     assert run.outcome == "timeout"
     assert seen
     assert eventually(lambda: not pids_in(box, sleep))
@@ -47,9 +47,9 @@ def test_a_timeout_does_not_hang_on_code_that_cannot_be_interrupted(box):
     assert box.run_code("'x' in dir()").text == str(run.state_kept)
 
 
-def test_output_and_variables_survive_a_timeout(box):
+def test_output_and_variables_survive_a_timeout(box, slowness):
     box.run_code("x = 1")
-    run = box.run_code('import time; print("step 1"); time.sleep(9)', timeout=1)
+    run = box.run_code('import time; print("step 1"); time.sleep(99)', timeout=slowness)
     assert (run.outcome, run.stdout, run.state_kept) == ("timeout", "step 1\n", True)
     assert box.run_code("x").text == "1"
 

@@ -122,10 +122,10 @@ def test_threads_count_as_processes(make_box):
     assert int(unconfined(code).stdout) == 64
 
 
-def test_a_fork_flood_ends_at_the_timeout(make_box):
+def test_a_fork_flood_ends_at_the_timeout(make_box, slowness):
     sleep = unique_sleep()
     box = make_box(processes=32)
-    flood = box.commands.start(f"for n in $(seq 100); do setsid {' '.join(sleep)} & done; wait", timeout=1)
+    flood = box.commands.start(f"for n in $(seq 100); do setsid {' '.join(sleep)} & done; wait", timeout=slowness)
     assert eventually(lambda: pids_in(box, sleep))
     assert flood.wait().outcome == "timeout"
     assert eventually(lambda: not pids_in(box, sleep))
