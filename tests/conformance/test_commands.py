@@ -130,6 +130,7 @@ def test_closing_the_sandbox_ends_a_wait(box):
         process.wait(PATIENCE)
 
 
+@pytest.mark.needs("ctrl_c")
 def test_a_terminal_has_a_size_and_job_control(box):
     shell = box.commands.start(["bash", "--norc"], terminal=(100, 30))
     shell.write("stty size\n")

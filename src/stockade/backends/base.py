@@ -49,6 +49,7 @@ class Instance(ABC):
     stream: socket.socket  # the channel, which takes it over
     limits: Mapping[str, str]  # what holds each limit
     host_pid: int | None = None  # where the guest has a kernel of its own: the process in or below which that runs
+    no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal
 
     @abstractmethod
     async def destroy(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stockade import runtime, wire
-from stockade.errors import StockadeError
+from stockade.errors import BackendUnavailable, StockadeError
 from stockade.gate.actions import Action
 from stockade.results import Execution
 from stockade.sandbox import arguments
@@ -131,6 +131,8 @@ class Background:
             async for piece in pieces:
                 if not self.running:
                     break
+                if self._is_terminal and (cause := self._run.instance.no_ctrl_c) and b"\x03" in piece:
+                    raise BackendUnavailable(cause)
                 action, unfinished_line = self._input_action(piece)
                 async with await self._session.admit(action):
                     self._unfinished_line = unfinished_line

@@ -58,7 +58,7 @@ class Order:
 
 class Run:
     def __init__(self, instance: Instance, policy: Policy, order: Order, permit: Permit) -> None:
-        self._instance = instance
+        self.instance = instance
         self._policy = policy
         self._order = order
         self.permit = permit
@@ -160,7 +160,7 @@ class Run:
     def _execution(self, ending: messages.Ending) -> Execution:
         policy, status = self._policy, ending.status
         killed_for_memory = status in endings.KILLED and (
-            ending.saw_memory_kill or self._instance.memory_kills() > self._kills_before
+            ending.saw_memory_kill or self.instance.memory_kills() > self._kills_before
         )
         outcome, error = endings.judge(
             ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
