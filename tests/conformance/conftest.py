@@ -21,6 +21,11 @@ def make_box(make_box, slowness):
     return lambda *args, **keys: make_box(*args, **(keys if args else stretched | keys))
 
 
+@pytest.fixture
+def exposed(request, backend):
+    return backends.VARIANTS[request.node.callspec.params["backend"]].exposes
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test that needs what its backend cannot do is not skipped: it must end in the declared refusal."""

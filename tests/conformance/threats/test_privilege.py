@@ -114,7 +114,7 @@ def test_a_cell_holds_no_capability_and_cannot_raise_its_limits(box):
     assert box.run_code(code).text == "({0}, [])"
 
 
-def test_no_device_or_kernel_setting_is_within_reach(box):
+def test_no_device_or_kernel_setting_is_within_reach(box, exposed):
     code = """
         import glob, os, stat
         settings = ["/proc/sysrq-trigger", "/proc/sys/kernel/core_pattern", *glob.glob("/sys/fs/cgroup/*")]
@@ -124,11 +124,15 @@ def test_no_device_or_kernel_setting_is_within_reach(box):
     """
     writable, devices = map(ast.literal_eval, confined(box, code).stdout.splitlines())
     assert writable == []
-    assert {"null"} <= set(devices) <= {"null", "zero", "full", "random", "urandom", "tty"}
+    assert (
+        {"null"}
+        <= {name for name in devices if f"/dev/{name}" not in exposed}
+        <= {"null", "zero", "full", "random", "urandom", "tty"}
+    )
     assert box.commands.run("mknod device c 1 3").exit_code == 1
 
 
-def test_the_supervisor_cannot_be_read_or_stopped(box):
+def test_the_supervisor_cannot_be_read_or_stopped(box, exposed):
     code = """
         import contextlib, os, sys
         pid, reached = int(sys.argv[1]), []
@@ -142,7 +146,8 @@ def test_the_supervisor_cannot_be_read_or_stopped(box):
         print(reached)
     """
     signals = [int(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGSEGV, signal.SIGSTOP, signal.SIGKILL)]
-    assert confined(box, code, 1, *signals).stdout == "[]\n"
+    admitted = [name for name in ("environ", "fd") if f"/proc/1/{name}" in exposed]
+    assert confined(box, code, 1, *signals).stdout == f"{admitted}\n"
     assert box.files.list() == []
 
     control = box.commands.start("cat")

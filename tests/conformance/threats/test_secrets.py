@@ -79,7 +79,11 @@ def test_the_callers_memory_is_not_inherited(backend):
     client = """
         held = sys.stdin.read()
         print(Sandbox(backend=sys.argv[1]).run_script(sys.argv[2]).text, end="", flush=True)
-        exec(sys.argv[2])
+        __import__("warnings").simplefilter("ignore")
+        if os.fork() == 0:  # where no other thread unmaps memory during the search
+            exec(sys.argv[2])
+            os._exit(0)
+        os.wait()
     """
     assert run_client(client, backend, search, input=secret) == "False\nTrue\n"
 
