@@ -127,12 +127,13 @@ def test_displays_come_in_order_with_the_last_expression_last(box):
     assert (last.png, last.html, run.text) == (None, None, "7")
 
 
-def test_a_table_and_its_chart(box):
+def test_a_table_and_its_chart(box, slowness):
     box.files.write("data/sales.csv", "month,sales\n1,30\n2,12\n")
-    (table,) = box.run_code("import pandas as pd; df = pd.read_csv('data/sales.csv'); df", timeout=90).results
+    load = "import pandas as pd; df = pd.read_csv('data/sales.csv'); df"
+    (table,) = box.run_code(load, timeout=90 * slowness).results
     assert "sales" in table.text
     assert "<table" in table.html
-    run = box.run_code("df.plot(); len(df)", timeout=90)
+    run = box.run_code("df.plot(); len(df)", timeout=90 * slowness)
     assert (run.error, run.text) == (None, "2")
     assert run.results[0].png.startswith(PNG)
     assert json.loads(json.dumps(run.to_dict()))["results"][0]["png"]

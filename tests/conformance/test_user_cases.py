@@ -113,8 +113,8 @@ def test_a_vanished_sandbox_says_why_and_when(make_box):
 
 
 @pytest.mark.parametrize("preload", [None, pytest.param(["matplotlib.pyplot"], marks=pytest.mark.needs("preload"))])
-def test_a_plot_comes_back_exactly_once(make_box, preload):
-    box = make_box(preload=preload, timeout=90)
+def test_a_plot_comes_back_exactly_once(make_box, preload, slowness):
+    box = make_box(preload=preload, timeout=90 * slowness)
     for ending in ("p.show()", "pass", "p.gcf()"):
         run = box.run_code(f"import matplotlib.pyplot as p; p.plot([3,1,2]); {ending}")
         assert [result.png[:4] for result in run.results if result.png] == [b"\x89PNG"], ending
