@@ -100,13 +100,14 @@ class _Question:
         if is_long:
             rows = list(self._listing.excerpt() if self._flagged else self._listing.whole())
         self._show(Row(""), Row(f"stockade: {subject} needs your approval (audit id {self._request.id[:8]})."), *rows)
-        if is_long or len(rows) + len(self._request.findings) + 6 > self._page:
+        if is_long or len(rows) + len(self._request.findings) + len(self._request.details) + 6 > self._page:
             self._show(Row("Not all of it is on the screen."))
         self._show_findings_and_choices()
 
     def _show_findings_and_choices(self) -> None:
         rules = ", ".join(sorted({finding.rule for finding in self._flagged})) or f"unflagged {self._request.kind}"
         self._show(
+            *(Row(one_line(f"  {name}: {value!a}")) for name, value in self._request.details.items()),
             *(Row(one_line(f"  {finding}"), finding.is_flagged) for finding in self._request.findings),
             Row(""),
             Row("  y  approve once         a  approve for this sandbox: " + one_line(rules)),

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stockade import runtime
@@ -24,6 +24,7 @@ class ApprovalRequest:
     findings: list[Finding]
     sandbox_id: str
     metadata: dict[str, Any]
+    details: dict[str, Any] = field(default_factory=dict)  # where given: cwd, args, path and the names in env
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from stockade.findings import Denial, Finding
 from stockade.gate import approval
 from stockade.gate.actions import Action
 from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
-from stockade.gate.audit.trail import Trail, new_id
+from stockade.gate.audit.trail import MASK, Trail, new_id
 from stockade.gate.screening import Screened, screen
 from stockade.policy import Policy
 from stockade.results import Execution
@@ -42,6 +42,16 @@ class Permit:
     def open(self, request: Mapping[str, object], *, patient: bool = False) -> Stream:
         return self._gate._channel.open(request, patient=patient)
 
+    async def record_input(self, piece: memoryview) -> None:
+        """A program that streams in on stdin could not be screened, but it is recorded before it is sent."""
+        body = {"code": bytes(piece).decode(errors="replace"), "process": self.id, "size": len(piece)}
+        await self._gate.trail.record("input", new_id(), {**body, "decision": {"allow": True}}, POLICY)
+
+    async def record_kill(self) -> None:
+        """Afterwards, since nothing may keep a process from being killed."""
+        body = {"code": "kill the process", "process": self.id, "decision": {"allow": True}}
+        await self._gate.trail.record_afterwards("control", new_id(), body)
+
     def note(self, denial: Denial) -> None:
         if len(self.denials) < _MOST_DENIALS and denial not in self.denials:
             self.denials.append(denial)
@@ -52,7 +62,7 @@ class Permit:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._gate._under_way.discard(self)
-        if isinstance(self.result, Execution) and not self.result.state_kept:
+        if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
             self._gate.forget_aliases()
         await self._gate.trail.record_outcome(self.id, error or self.result)
 
@@ -77,9 +87,9 @@ class Gate:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
         if self._channel.closed:
             raise self._channel.closed.again()
-        self.trail.hide(action.env)
         action_id = new_id()
         screened = await screen(action, self._policy, self._aliases, self._locate)
+        self.trail.hide({name: value for name, value in action.env.items() if name not in screened.env_as_code})
         flagged = [finding for finding in screened.findings if finding.is_flagged]
         refusal: Exception | None = None
         if screened.violation:
@@ -141,12 +151,14 @@ class Gate:
             kind=kind,
             code=screened.text,
             findings=list(screened.findings),
+            details=_details_for_a_person(action, screened),
             sandbox_id=self.trail.sandbox_id,
             metadata=copy.deepcopy(self.trail.metadata),
         )
         decision = await self._ask(request)
         if decision.allow and decision.scope == "sandbox":
-            self._granted.update(dict.fromkeys(rules, decision))
+            # A yes to one thing that could not be read says nothing about the next.
+            self._granted.update(dict.fromkeys(rules - {"unreadable"}, decision))
         return decision
 
     async def _ask(self, request: ApprovalRequest) -> Decision:
@@ -190,6 +202,13 @@ class Gate:
             stream.cancel()
             raise
         return None
+
+
+def _details_for_a_person(action: Action, screened: Screened) -> dict[str, Any]:
+    details: dict[str, Any] = {name: action.details[name] for name in ("cwd", "args", "path") if name in action.details}
+    if action.env:
+        details["env"] = {name: screened.env_as_code.get(name, MASK) for name in action.env}
+    return copy.deepcopy(details)
 
 
 def _listed(findings: list[Finding]) -> str:

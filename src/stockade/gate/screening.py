@@ -18,6 +18,7 @@ from stockade.policy import Mount, Policy
 # Longer code is read on a worker thread, so that other sandboxes are not kept waiting.
 _READ_IN_PLACE = 8000
 _MOST_FILE_FINDINGS = 50
+_ENV_AS_CODE = ("BASH_ENV", "LD_AUDIT", "LD_PRELOAD", "PROMPT_COMMAND", "PS0", "PS4", "PYTHONSTARTUP")
 
 
 class Locate(Protocol):
@@ -31,6 +32,7 @@ class Screened:
     violation: Denial | None = None
     input_language: Language | None = None  # set for an interpreter that takes its program from stdin
     aliases: Mapping[str, str] | None = None
+    env_as_code: dict[str, str] = field(default_factory=dict)  # shown and recorded, where other values are masked
 
 
 async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], locate: Locate) -> Screened:
@@ -43,6 +45,10 @@ async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], loc
         screened.aliases = report.aliases if action.language == "cell" else None
         if report.stdin_language and action.stdin is not None:
             await _screen_program_on_stdin(action, report.stdin_language, policy, screened)
+    for name, value in action.env.items():
+        if name in _ENV_AS_CODE or name.startswith("BASH_FUNC_"):
+            screened.env_as_code[name] = value
+            screened.findings.append(Finding(1, "dynamic-code", Severity.HIGH, f"sets {name[:60]!a}, which runs code"))
     writable = [mount for mount in policy.mounts if mount.writable]
     for effect in action.effects if writable else ():
         if len(screened.findings) < _MOST_FILE_FINDINGS and (finding := await _harm_to_host(effect, writable, locate)):

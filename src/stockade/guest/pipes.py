@@ -91,6 +91,7 @@ class Inlet:
         self._written = 0
         self._at_eof = False
         self.on_drained: Callable[[], object] = self.close
+        self.on_broken: Callable[[], object] = lambda: None
         os.set_blocking(descriptor, False)
         stream.on_data = self._add
         stream.on_eof = self._finish
@@ -119,6 +120,7 @@ class Inlet:
                 return
             except OSError:  # nobody reads any more, so the rest is dropped
                 self._written = len(data)
+                self.on_broken()
             if self._written == len(data):
                 self._written = 0
                 self._stream.consumed(self._queue.popleft())

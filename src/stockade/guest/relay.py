@@ -58,6 +58,7 @@ class _Joint:
         self._outlet.on_eof = lambda: stream.send(wire.EOF)
         self._inlet = Inlet(reactor, os.dup(connection.fileno()), stream)
         self._inlet.on_drained = self._pass_on_eof
+        self._inlet.on_broken = stream.end  # or the host would fetch the rest for nobody
         stream.on_credit = self._outlet.resume
         stream.on_control = self._hang_up
         stream.on_end = self._close

@@ -14,7 +14,14 @@ _NOT_HARMLESS = frozenset(
     winreg wsgiref xmlrpc zipimport
     """.split()  # noqa: SIM905
 )
-_ALWAYS = ("__future__", "__main__", "importlib.metadata", "importlib.resources", "IPython.display")
+_ALWAYS = (
+    "__future__",
+    "__main__",
+    "importlib.metadata",
+    "importlib.resources",
+    "IPython.display",
+    "IPython.core.display",
+)
 _PART_OF = {"mpl_toolkits": "matplotlib", "pylab": "matplotlib"}
 
 _SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin")

@@ -163,8 +163,11 @@ class Background:
 
     async def kill(self) -> Execution:
         """Kills the command and every process that it started."""
+        was_running = self.running
         self._control("signal", number=_SIGKILL)
         self._run.stream.must_end_within(_PATIENCE)
+        if was_running:
+            await self._run.permit.record_kill()
         return await self.wait()
 
     async def wait(self, timeout: float | None = None) -> Execution:

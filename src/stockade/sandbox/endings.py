@@ -3,6 +3,7 @@
 import signal
 
 from stockade.channel.messages import Ending
+from stockade.findings import Denial
 from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.results import ExecutionError, Outcome
@@ -33,6 +34,12 @@ def judge(
         return Outcome.CRASHED, ExecutionError("StartError", ending.problem)
     error = ExecutionError("ExitError", f"{subject} exited with code {ending.status}.")
     return Outcome.CRASHED if is_cell else Outcome.ERROR, error
+
+
+def read_only_denial(policy: Policy) -> Denial:
+    """The kernel's error names neither the rule nor where to write instead."""
+    allowed = ", ".join([*(f"/workspace/{path}" for path in policy.paths or ()), "/tmp"])
+    return Denial("paths", "/workspace", f"The policy's `paths` rule makes most folders read-only. Allowed: {allowed}.")
 
 
 def _signal_name(number: int) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import functools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ from stockade.sandbox import arguments, endings, output
 
 # How long after its own deadline a guest has to report, before the host destroys it.
 _BACKSTOP = wire.GRACE + 4
+_READ_ONLY = "Read-only file system"
 
 Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -119,7 +120,8 @@ class Run:
 
     async def _feed(self, stdin: memoryview | IO[bytes]) -> None:
         try:
-            await send_content(self.stream, "stdin", stdin)
+            is_unseen_program = self.permit.input_language and not isinstance(stdin, memoryview)
+            await send_content(self.stream, "stdin", stdin, self.permit.record_input if is_unseen_program else None)
         except Exception:
             self.stream.cancel()
             raise
@@ -164,6 +166,8 @@ class Run:
             ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )
         stdout, stderr = output.render_both(self.stdout, self.stderr, policy.max_output)
+        if policy.paths is not None and error and _READ_ONLY in error.value + stderr:
+            self.permit.note(endings.read_only_denial(policy))
         text_was_cut = self.stdout.size + self.stderr.size > policy.max_output
         return Execution(
             id=self.permit.id,
@@ -185,13 +189,20 @@ class Run:
         )
 
 
-async def send_content(stream: Stream, name: str, content: memoryview | IO[bytes]) -> int:
+async def send_content(
+    stream: Stream,
+    name: str,
+    content: memoryview | IO[bytes],
+    before_each: Callable[[memoryview], Awaitable[None]] | None = None,
+) -> int:
     """Returns how much was sent."""
     size = 0
     async with contextlib.aclosing(pieces_of(name, content)) as pieces:
         async for piece in pieces:
             if stream.ended:
                 break
+            if before_each:
+                await before_each(piece)
             await stream.write(piece)
             size += len(piece)
     return size

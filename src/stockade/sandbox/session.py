@@ -187,6 +187,8 @@ class Session:
         stdin: Content | None = None,
     ) -> Order:
         """Checks the arguments that all the verbs share."""
+        if isinstance(stdin, bytearray | memoryview):
+            stdin = bytes(stdin)  # what was screened must not change before it is sent
         return Order(
             request={**request, "stdin": stdin is not None},
             timeout=self.policy.timeout if timeout is None else arguments.seconds("timeout", timeout),

@@ -111,10 +111,11 @@ def verify(
         if log is None:
             raise typer.Exit(exits.CHECK_FAILED)
         verification = log.verify(head)
-        # A log is made for its first record, and pruning leaves a checkpoint.
-        if problem := verification.problem or (None if verification.records else "It holds no records at all."):
+        if problem := verification.problem:
             printer.notice(f"The audit log {log.path} does NOT verify. {problem}")
             raise typer.Exit(exits.CHECK_FAILED)
+        if verification.pruned:
+            printer.notice(f"Records 1 to {verification.pruned:,} were pruned; see `audit export --kind checkpoint`.")
         printer.notice(f"The chain is whole: {verification.records:,} record(s). Save its head for --head:")
         printer.stdout.write_line(verification.head)
 

@@ -41,6 +41,7 @@ class Verification:
     records: int  # how many were found whole
     head: str  # the hash of the last of those
     problem: str | None = None
+    pruned: int = 0  # how many records came before the first, and are vouched for by nothing
 
     @property
     def ok(self) -> bool:
@@ -145,7 +146,7 @@ def _verify(database: sqlite3.Connection, saved_head: str | None) -> Verificatio
     if not found_head:
         pruning = f", or it was among the {pruned} records that were pruned" if pruned else ""
         return Verification(count, previous, f"The saved head is not in the chain: it was cut or rewritten{pruning}.")
-    return Verification(count, previous)
+    return Verification(count, previous, pruned=pruned)
 
 
 def _start_of_chain(database: sqlite3.Connection) -> tuple[int, str]:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stockade.errors import AuditError, SandboxClosed
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MASK = "[masked]"
 # Masking a value such as "1" would leave the code unreadable, and hide nothing.
 _SHORTEST_MASKED = 4
+_RECOGNISABLE = 16
 _LONGEST_OUTPUT = 8000
 _MOST_LISTED = 100
 # These hold our own words. Masking them for a value such as "error" would change what the record says.
@@ -48,7 +49,10 @@ class Trail:
         if new := {value for value in env.values() if len(value) >= _SHORTEST_MASKED} - self._secrets:
             # Also as they look once a command line or a message has quoted them.
             self._secrets |= {form for each in new for form in (each, each.replace("'", "'\"'\"'"), repr(each)[1:-1])}
-            self._pattern = re.compile("|".join(map(re.escape, sorted(self._secrets, key=len, reverse=True))))
+            whole = map(re.escape, sorted(self._secrets, key=len, reverse=True))
+            # A message or a table may have shortened a long value to its start and some dots.
+            starts = {re.escape(each[:_RECOGNISABLE]) for each in self._secrets if len(each) > _RECOGNISABLE}
+            self._pattern = re.compile("|".join([*whole, *(rf"{start}\S{{0,300}}?(?=\.\.\.|…)" for start in starts)]))
 
     async def record(self, kind: str, record_id: str, body: dict[str, Any], decided_by: str = "") -> None:
         text = _encode(self._masked(body) if self._pattern else body)
@@ -75,7 +79,7 @@ class Trail:
         if action.language:
             body["language"] = action.language
         if action.env:
-            body["env"] = dict.fromkeys(action.env, MASK)
+            body["env"] = {name: value if name in screened.env_as_code else MASK for name, value in action.env.items()}
         if decision is None:
             await self.record("question", action_id, {**body, "action": action.kind})
             return
@@ -117,8 +121,22 @@ class Trail:
         if len(text) <= _LONGEST_OUTPUT:
             return text
         # Masked before the cut, which could otherwise leave half of a value showing.
-        text, half = self._masked(text), _LONGEST_OUTPUT // 2
-        return text if len(text) <= _LONGEST_OUTPUT else f"{text[:half]}\n[... cut ...]\n{text[-half:]}"
+        half = _LONGEST_OUTPUT // 2
+        reach = half + max(map(len, self._secrets), default=0)
+        head, tail = self._masked_up_to(text[:reach], half), self._masked_from(text[-reach:], half)
+        return f"{head}\n[... cut ...]\n{tail}"
+
+    def _masked_up_to(self, text: str, length: int) -> str:
+        ends = (found.end() for found in self._found(text) if found.start() < length)
+        return str(self._masked(text[: max(length, *ends, 0)]))[:length]
+
+    def _masked_from(self, text: str, length: int) -> str:
+        cut = len(text) - length
+        starts = (found.start() for found in self._found(text) if found.end() > cut)
+        return str(self._masked(text[min(cut, *starts, cut) :]))[-length:]
+
+    def _found(self, text: str) -> Iterable[re.Match[str]]:
+        return self._pattern.finditer(text) if self._pattern else ()
 
     def _masked(self, value: Any, own_keys: bool = True) -> Any:
         if isinstance(value, str):

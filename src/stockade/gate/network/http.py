@@ -1,5 +1,6 @@
 """Plain HTTP through the proxy. Each connection carries one request, so each request is checked."""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import Sequence
@@ -75,8 +76,11 @@ class Exchange:
 
     async def forward(self, server: Link, proxy_headers: Headers | None = None) -> None:
         """`proxy_headers` is given where `server` is another proxy, which wants the whole URL."""
+        # Its answer is the request itself, with the password that we add.
+        if proxy_headers and self.method.upper() in ("TRACE", "TRACK"):
+            raise BadRequest("TRACE is not passed to the host's own proxy")
         sender = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
-        headers = [(b"Host", self._host), *_passed_on(self._request, b"host"), *(proxy_headers or ())]
+        headers = [(b"Host", self._host), *_passed_on(self._request, b"host", b"max-forwards"), *(proxy_headers or ())]
         target = self._path if proxy_headers is None else b"http://" + self._host + self._path
         await _send(sender, server, h11.Request(method=self._request.method, target=target, headers=headers))
         if self._parser.they_are_waiting_for_100_continue:
@@ -88,6 +92,8 @@ class Exchange:
             pass
         if not isinstance(response, h11.Response):
             raise ConnectionResetError("the server hung up without an answer")
+        if proxy_headers is not None and response.status_code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+            raise ConnectionError("the host's own proxy answered '407'")
         answer = h11.Response(status_code=response.status_code, reason=response.reason, headers=_passed_on(response))
         await _send(self._parser, self._client, answer)
         await _copy_body(sender, server, self._parser, self._client)
@@ -119,6 +125,7 @@ def _passed_on(message: h11.Request | h11.Response, *also_dropped: bytes) -> lis
 async def _next_event(parser: h11.Connection, source: Link) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
         parser.receive_data(await source.read())
+    await asyncio.sleep(0)  # one read can hold thousands of tiny chunks
     return event
 
 

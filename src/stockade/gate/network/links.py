@@ -40,6 +40,7 @@ class GuestLink:
         data, self._unread = self._unread, b""
         while not data and (received := await self._stream.receive()):
             data = received[1]
+            await asyncio.sleep(0)  # a full inbox never makes us wait, and other sandboxes share this thread
         return data
 
     async def write(self, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """Serves one sandbox's connections: checks each one, records it, and only then lets it out."""
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
@@ -22,6 +23,8 @@ from stockade.policy.values import format_size
 
 # Seconds that a client has to say what it wants.
 _OPENING_PATIENCE = 30
+# Each piece has the hello parsed again from its start.
+_MOST_HELLO_PIECES = 32
 
 
 class Proxy:
@@ -67,21 +70,24 @@ class _Connection:
         self._target: Target | None = None
         self._server: SocketLink | None = None
         self._recorded = False
+        self._found_nothing_inside = False
 
     async def run(self) -> None:
-        ending: dict[str, Any] = {"outcome": "ok"}
+        ending: dict[str, Any] = {"outcome": "closed"}
         try:
             async with asyncio.timeout(None) as deadline:
                 # A client that has gone must not hold its place for as long as the server stays silent.
                 self._stream.on_eof = lambda: deadline.reschedule(asyncio.get_running_loop().time() + LINGER)
                 try:
                     await self._carry()
+                    ending = {"outcome": "ok"}
                 finally:
                     self._stream.on_eof = None
         except Refused as refused:
             ending = {"outcome": "refused", "error": refused.denial.message}
             await self._refuse(refused.denial)
         except BadRequest as error:
+            ending = {"outcome": "refused", "error": str(error)}
             await self._answer(HTTPStatus.BAD_REQUEST, f"Stockade's proxy: {error}.")
         except AuditError:
             await self._answer(
@@ -130,6 +136,7 @@ class _Connection:
             if stream := await self._proxy.dial_inside(host, target.port):
                 break
         else:
+            self._found_nothing_inside = True
             return False
         inside = GuestLink(stream)
         try:
@@ -142,8 +149,18 @@ class _Connection:
         return True
 
     async def _find_route(self, target: Target, scheme: str) -> routes.Route:
+        allowed = self._policy.allowed_domains
+        if domains.address_of(target.host) is None and domains.matching_entry(allowed, target):
+            # The look-up already leaves the host, and a name can carry data.
+            await self._proxy.trail.record("lookup", new_id(), {"name": target.host})
         try:
-            return await routes.find_route(self._policy.allowed_domains, target, scheme)
+            return await routes.find_route(allowed, target, scheme)
+        except Refused as refused:
+            if not self._found_nothing_inside:
+                raise
+            message = f"Nothing listens on {target} inside the sandbox. {refused.denial.message}"
+            refused.denial = dataclasses.replace(refused.denial, message=message)
+            raise
         except OSError:
             await self._record({"decision": {"allow": True}})
             raise
@@ -162,21 +179,25 @@ class _Connection:
                 raise Refused(target, "the connection carries neither TLS nor HTTP") from None
             inner.check_host_header(target)
             return inner
-        while True:
-            try:
-                name = tls.server_name(opening)
-                name = name and domains.normal_host(name)
-                break
-            except tls.Incomplete:
-                if not (more := await self._client.read()):
-                    raise EOFError from None
-                opening += more
-            except ValueError:
-                raise Refused(target, "its TLS handshake cannot be read") from None
+        opening, name = await self._read_hello(target, opening)
         if name != target.host and (name is not None or domains.address_of(target.host) is None):
             raise Refused(target, f"the TLS server name is {name or 'missing'}")
         self._client.unread(opening)
         return None
+
+    async def _read_hello(self, target: Target, opening: bytes) -> tuple[bytes, str | None]:
+        for _ in range(_MOST_HELLO_PIECES):
+            try:
+                name = tls.server_name(opening)
+                return opening, name and domains.normal_host(name)
+            except tls.Incomplete as incomplete:
+                while len(opening) < incomplete.needed:
+                    if not (more := await self._client.read()):
+                        raise EOFError from None
+                    opening += more
+            except ValueError:
+                break
+        raise Refused(target, "its TLS handshake cannot be read")
 
     async def _connect(self, route: routes.Route, method: str, tunnel: bool) -> SocketLink:
         addresses = [str(address) for address in route.addresses]

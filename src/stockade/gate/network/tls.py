@@ -8,7 +8,10 @@ LONGEST_HELLO = 1 << 16
 
 
 class Incomplete(Exception):
-    """More bytes are needed."""
+    """More bytes are needed: there is no use in looking again before there are `needed` in all."""
+
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
 
 
 class _Fields:
@@ -65,7 +68,7 @@ def _client_hello(data: bytes) -> bytes:
         if at > LONGEST_HELLO:
             raise ValueError("the hello is too long")
         if at > len(data):
-            raise Incomplete
+            raise Incomplete(at if len(header) == 5 else len(data) + 1)
         message += data[at - length : at]
     if message[0] != 1 or len(message) != 4 + int.from_bytes(message[1:4]):
         raise ValueError("not one ClientHello")

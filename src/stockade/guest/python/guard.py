@@ -20,6 +20,8 @@ from stockade.guest.python.reporter import Reporter
 _SHELLS = ("/bin/sh", "/bin/bash")
 # Where each event holds the program and its argument list.
 _SPAWNING = {"subprocess.Popen": (0, 1), "os.exec": (0, 1), "os.posix_spawn": (0, 1), "os.spawn": (1, 2)}
+# These standard modules run fixed programs of their own choosing, such as uname.
+_ASKING_FOR_THEMSELVES = ("platform", "uuid")
 _OTHER_SPAWNING = ("os.system", "pty.spawn")
 
 
@@ -102,6 +104,8 @@ def _is_a_librarys_doing(frame: FrameType | None) -> bool:
     while frame:
         filename = frame.f_code.co_filename
         if is_installed(filename) and not any(part in filename for part in ("/IPython/", "/pexpect/", "/ptyprocess/")):
+            return True
+        if frame.f_globals.get("__name__") in _ASKING_FOR_THEMSELVES:
             return True
         if _runs_agent_code(frame):
             return False

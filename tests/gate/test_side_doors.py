@@ -1,0 +1,54 @@
+"""Ways to run code, or to reach out, that are not the code itself."""
+
+import io
+
+import pytest
+
+from stockade import ApprovalDenied, AuditLog, Decision
+
+
+def records_of(box, *kinds):
+    return [each.body for each in AuditLog().records(sandbox=box.sandbox_id, kinds=kinds)]
+
+
+def test_a_variable_that_runs_code_is_asked_about_and_recorded(make_box):
+    asked = []
+    box = make_box(approver=lambda request: bool(asked.append(request)))
+    box.files.write("canary", "")
+    with pytest.raises(ApprovalDenied):
+        box.commands.run("true", cwd="/tmp", env={"BASH_ENV": "$(rm /workspace/canary)", "TOKEN": "made-up"})
+    env = {"BASH_ENV": "$(rm /workspace/canary)", "TOKEN": "[masked]"}
+    assert asked[0].details == {"cwd": "/tmp", "env": env}
+    assert records_of(box, "command")[0]["env"] == env
+    assert box.files.exists("canary")
+
+
+def test_a_yes_to_unreadable_code_never_covers_the_next(make_box):
+    asked = []
+    box = make_box(approver=lambda request: asked.append(request) or Decision(True, scope="sandbox"))
+    box.run_code("print(1")
+    box.run_code("print(2")
+    assert len(asked) == 2
+
+
+def test_a_program_streamed_to_a_shell_is_recorded(box):
+    assert box.commands.run("bash", stdin=io.BytesIO(b"echo streamed\n")).stdout == "streamed\n"
+    assert [body["code"] for body in records_of(box, "input")] == ["echo streamed\n"]
+
+
+def test_a_kill_is_recorded(box):
+    box.commands.start(["sleep", "60"]).kill()
+    assert [body["code"] for body in records_of(box, "control")] == ["kill the process"]
+
+
+def test_a_shortened_secret_is_masked(make_box):
+    secret = "made-up-" + "0123456789" * 8
+    box = make_box(env={"TOKEN": secret})
+    box.run_code("import os; print(os.environ['TOKEN'][:40] + '...')")
+    assert secret[:20] not in str(records_of(box))
+
+
+def test_a_write_outside_paths_names_the_rule_and_what_is_allowed(make_box):
+    (denial,) = make_box(paths=["output"]).run_code("open('a.txt', 'w')").denials
+    assert denial.rule == "paths"
+    assert "/workspace/output" in denial.message
