@@ -30,7 +30,7 @@ def build(
     """Returns the image, and whether it is new. The one that it replaces stays, for the sandboxes running on it."""
     name = _usual_name(recipe) if name is None else name
     _check(recipe, name, builder)
-    with store.workshop(f"name-{name}") as scratch:
+    with store.workshop(f"{name}-name") as scratch:
         earlier = None if force else store.find(name)
         if earlier and earlier.recipe == recipe.digest() and (store.folder() / earlier.id).is_dir():
             return earlier, False

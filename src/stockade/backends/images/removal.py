@@ -13,7 +13,7 @@ from stockade.errors import BackendUnavailable, InvalidArgument
 def remove(name: str, report: Report) -> None:
     if not (image := store.find(name)):
         raise InvalidArgument(f"There is no image named {name!r}. `stockade image list` shows those there are.")
-    with store.workshop(f"name-{name}"):
+    with store.workshop(f"{name}-name"):
         store.retire(name)
     _sweep(lambda image_id: store.base_of(image_id) == image.id, report)
 

@@ -101,6 +101,8 @@ def clone(source: Path, root: Path, *, share: bool, without: Path | None = None)
             path.symlink_to(os.readlink(found.path))
         elif found.is_dir():
             make_folder(path)
+            if share:
+                shutil.copymode(found.path, path)
         elif found.is_file() and not (share and _linked(found.path, path)):
             status = found.stat()
             shutil.copyfile(found.path, path)
