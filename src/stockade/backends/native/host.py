@@ -7,12 +7,13 @@ import re
 import resource
 import sys
 
-from stockade.errors import CannotIsolate
+from stockade.errors import BackendUnavailable, CannotIsolate
 from stockade.guest.forking import write_file
 
 _OLDEST_KERNEL = (5, 14)  # where RLIMIT_NPROC began to count per user namespace
 # In a range that neither login accounts, subordinate ids nor systemd hand out.
 _UNUSED_ID = 2_100_001_000
+_PASSING_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def require_support() -> None:
@@ -58,11 +59,22 @@ def make_room_for_descriptors(latest: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft * 4), hard))
 
 
-def refusal(number: int | None, problem: str) -> CannotIsolate:
-    return CannotIsolate(f"The native backend cannot isolate here ({problem}). {_cure(number)}")
+def require_descriptors_for(sandboxes: int) -> None:
+    """The template holds a few for each sandbox, and must keep room to serve those that are open."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 40 + 5 * sandboxes > hard > 0:
+        raise BackendUnavailable(
+            f"The hard limit of {hard} open files leaves no room for another sandbox. Close some, or raise "
+            "the limit (`ulimit -Hn`, or LimitNOFILE in a systemd unit)."
+        )
 
 
-def _cure(number: int | None) -> str:
+def refusal(number: int | None, problem: str) -> BackendUnavailable:
+    kind = BackendUnavailable if number in _PASSING_SHORTAGES else CannotIsolate
+    return kind(f"The native backend cannot isolate here ({problem}). {cure(number)}")
+
+
+def cure(number: int | None) -> str:
     if _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
         python = os.path.realpath(sys.executable)
         profile = f"abi <abi/4.0>, profile stockade {python} flags=(unconfined) {{ userns, }}"
