@@ -83,6 +83,7 @@ def _engines_with_base(
         client = None
         try:
             client = engine.connect(kind)
+            client.timeout = engines.PATIENCE  # an engine is silent while it prepares an export
             # A user's image may exist nowhere else, so only ours is pulled again.
             refresh = force and not recipe.base
             base_id = engines.obtain(client, recipe.base or definition.BASE_IMAGE, report, refresh=refresh)

@@ -20,7 +20,7 @@ Report = Callable[[str], None]
 KINDS: tuple[Literal["docker", "podman"], ...] = ("docker", "podman")
 # "localhost" keeps an engine from ever looking for one of these in a public registry.
 REPOSITORY = "localhost/stockade"
-_PATIENCE = 1800
+PATIENCE = 1800
 _STEP = re.compile(r"step (\d+/\d+) ?: (\w+)", re.IGNORECASE)
 
 
@@ -81,7 +81,7 @@ def import_root(client: "docker.APIClient", root: Path, target: str, scratch: Pa
                 params={"fromSrc": "-", "repo": f"{repository}:{tag}", "changes": dockerfiles.for_import(tag)},
                 data=archive,
                 headers={"Content-Type": "application/x-tar"},
-                timeout=_PATIENCE,
+                timeout=PATIENCE,
             )
     if not find(client, target):
         raise BackendUnavailable(f"The engine could not import the image: {answer.text.strip()[-1000:]}")
