@@ -6,11 +6,11 @@ import sys
 import tarfile
 
 import pytest
+from support.backends import skip_unless_it_must_work
 
 from stockade import BackendUnavailable
 from stockade.backends import images
 from stockade.backends.images import package_sets
-from support.backends import skip_unless_it_must_work
 
 FACTS = {"version": "{}.{}.0".format(*sys.version_info), "machine": "x86_64", "glibc": "2.36"}
 

@@ -8,11 +8,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support.backends import skip_unless_it_must_work
 
 from stockade import PolicyError
 from stockade.backends import images
 from stockade.backends.images import definition, package_sets, trees
-from support.backends import skip_unless_it_must_work
 
 WALLS = ["unshare", "--map-user=1000", "--map-group=1000", "--net", "--pid", "--kill-child"]
 

@@ -144,14 +144,15 @@ def test_a_lost_folder_is_built_again():
 
 
 def test_removing_takes_what_was_derived_and_nothing_else():
-    doomed, kept = build()[0], build("kept")[0]
+    build()
+    kept, _ = build("kept")
     images.rootfs(None, ["six"])
-    (derived := store.folder() / "derived/vm").mkdir(parents=True)
-    for image in (doomed, kept):
-        (derived / f"{image.id}.disk").touch()
+    derived = store.folder() / "derived"
+    for name in ("disk-1", "snapshot-1", "kernel-1"):
+        (derived / name).mkdir(parents=True)
     removal.remove("default", print)
     assert (store.listing(), store.roots(), store.retired()) == ([kept], [kept.id], [])
-    assert [path.stem for path in derived.iterdir()] == [kept.id]
+    assert [path.name for path in derived.iterdir()] == ["kernel-1"]
 
 
 def test_removing_the_unused_keeps_what_has_a_name():

@@ -5,13 +5,13 @@ import os
 import secrets
 
 import pytest
+from support.backends import skip_unless_it_must_work
 
 from stockade import BackendUnavailable
 from stockade.backends import images
 from stockade.backends.docker import engine
 from stockade.backends.images import building, definition, engines, removal, store, trees
 from stockade.backends.images.definition import Recipe
-from support.backends import skip_unless_it_must_work
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -1,13 +1,15 @@
 """Removes images, and all that was made from them, from this host and from the engines that answer."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 from stockade.backends.docker import engine
 from stockade.backends.images import engines, store
 from stockade.backends.images.engines import Report
 from stockade.errors import BackendUnavailable, InvalidArgument
+
+# A microVM's copies of an image. Their names do not say of which, so all go; each is made again when next needed.
+_COPIES = ("derived/disk-*", "derived/snapshot-*")
 
 
 def remove(name: str, report: Report) -> None:
@@ -28,11 +30,13 @@ def remove_unused(report: Report) -> None:
 
 def _sweep(is_doomed: Callable[[str], bool], report: Report) -> None:
     engines_are_clear = _sweep_engines(is_doomed, report)
-    for image_id in filter(is_doomed, store.roots()):
-        # Moved first, so that nobody finds half a root filesystem.
-        with store.workshop(image_id) as scratch, contextlib.suppress(FileNotFoundError):
-            for number, path in enumerate([store.folder() / image_id, *_derived_from(image_id)]):
-                path.rename(scratch / str(number))
+    doomed = [store.folder() / image_id for image_id in filter(is_doomed, store.roots())]
+    if doomed:
+        doomed += [path for pattern in _COPIES for path in store.folder().glob(pattern)]
+    with store.workshop("removal") as scratch:
+        for path in doomed:
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(scratch / path.name)  # moved first, so that nobody finds half of it
     if engines_are_clear:
         for image_id in filter(is_doomed, store.retired()):
             store.forget(image_id)
@@ -53,12 +57,3 @@ def _sweep_engines(is_doomed: Callable[[str], bool], report: Report) -> bool:
                     report(f"{error}. Once it is out of use, run: stockade image remove --unused")
                     is_clear = False
     return is_clear
-
-
-def _derived_from(image_id: str, folder: Path | None = None) -> Iterator[Path]:
-    folder = folder or store.folder() / "derived"
-    for path in list(folder.glob("*")):
-        if image_id in path.name:
-            yield path
-        elif folder.name == "derived" and not path.is_symlink():  # a backend may keep a folder of its own
-            yield from _derived_from(image_id, path)

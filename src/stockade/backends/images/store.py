@@ -4,7 +4,7 @@ images/<id>/              a root filesystem; it appears whole and never changes
 images/names/<name>.json  the image that a name stands for
 images/retired/<id>       marks a build that has lost its name and is yet to be removed
 images/building/          locks, and work under way
-images/derived/           the backends' own files, each with its image's id in its name
+images/derived/           the backends' own files: disks, kernels and snapshots
 """
 
 import contextlib
