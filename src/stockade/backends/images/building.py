@@ -1,5 +1,6 @@
 """Builds a named image with whichever builder this host has."""
 
+import contextlib
 import re
 import shutil
 import sys
@@ -45,7 +46,7 @@ def build(
                 engines.build(client, recipe, image_id, scratch, report, force=force)
                 if _EXPORTS:
                     report("Exporting the root filesystem")
-                    engines.export_root(client, engines.reference(image_id), root, scratch)
+                    _export(client, engines.reference(image_id), root)
             return _keep(store.Image(name, image_id, digest, kind, time.time(), recipe.base, recipe.dev), root), True
         _fall_back(recipe, builder, problems, report)
         debootstrap.build(recipe, root, scratch, report)
@@ -106,6 +107,15 @@ def _fall_back(recipe: Recipe, builder: Builder, problems: list[str], report: Re
     for problem in problems:
         report(problem)
     report("Building with mmdebstrap")
+
+
+def _export(client: "docker.APIClient", reference: str, root: Path) -> None:
+    try:
+        engines.export_root(client, reference, root, root.parent)
+    except BaseException:
+        with contextlib.suppress(BackendUnavailable):  # no name stands for it, so nothing else would remove it
+            engines.remove(client, reference)
+        raise
 
 
 def _is_whole(image: store.Image, client: "docker.APIClient") -> bool:
