@@ -125,7 +125,7 @@ def test_where_nothing_is_exported_the_engine_holds_the_only_copy(client, kind, 
 
 
 def test_a_failing_step_is_quoted(kind, base, monkeypatch):
-    monkeypatch.setattr(definition, "_IS_RECENT", "raise SystemExit(1)")
+    monkeypatch.setattr(definition, "_ADD_PYTHON", definition._ADD_PYTHON.replace("(3, 11)", "(4, 0)"))
     with pytest.raises(BackendUnavailable, match=r"no Python 3\.11 or later") as caught:
         building.build(Recipe(base=base), "mine", kind, print)
     assert len(str(caught.value)) < 500
