@@ -1,5 +1,6 @@
 """Builds a named image with whichever builder this host has."""
 
+import contextlib
 import re
 import shutil
 import sys
@@ -30,7 +31,7 @@ def build(
     """Returns the image, and whether it is new. The one that it replaces stays, for the sandboxes running on it."""
     name = _usual_name(recipe) if name is None else name
     _check(recipe, name, builder)
-    with store.workshop(f"name-{name}") as scratch:
+    with store.workshop(f"{name}-name") as scratch:
         earlier = None if force else store.find(name)
         if earlier and earlier.recipe == recipe.digest() and (store.folder() / earlier.id).is_dir():
             return earlier, False
@@ -45,7 +46,7 @@ def build(
                 engines.build(client, recipe, image_id, scratch, report, force=force)
                 if _EXPORTS:
                     report("Exporting the root filesystem")
-                    engines.export_root(client, engines.reference(image_id), root, scratch)
+                    _export(client, engines.reference(image_id), root)
             return _keep(store.Image(name, image_id, digest, kind, time.time(), recipe.base, recipe.dev), root), True
         _fall_back(recipe, builder, problems, report)
         debootstrap.build(recipe, root, scratch, report)
@@ -83,6 +84,7 @@ def _engines_with_base(
         client = None
         try:
             client = engine.connect(kind)
+            client.timeout = engines.PATIENCE  # an engine is silent while it prepares an export
             # A user's image may exist nowhere else, so only ours is pulled again.
             refresh = force and not recipe.base
             base_id = engines.obtain(client, recipe.base or definition.BASE_IMAGE, report, refresh=refresh)
@@ -105,6 +107,15 @@ def _fall_back(recipe: Recipe, builder: Builder, problems: list[str], report: Re
     for problem in problems:
         report(problem)
     report("Building with mmdebstrap")
+
+
+def _export(client: "docker.APIClient", reference: str, root: Path) -> None:
+    try:
+        engines.export_root(client, reference, root, root.parent)
+    except BaseException:
+        with contextlib.suppress(BackendUnavailable):  # no name stands for it, so nothing else would remove it
+            engines.remove(client, reference)
+        raise
 
 
 def _is_whole(image: store.Image, client: "docker.APIClient") -> bool:
