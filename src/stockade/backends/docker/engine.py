@@ -1,6 +1,8 @@
 """Connects to Docker or Podman. Everything here blocks."""
 
+import functools
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from stockade.backends.docker import discovery
@@ -77,11 +79,18 @@ def _negotiate(kind: Kind, endpoint: Endpoint) -> "docker.APIClient":
 def _client(kind: Kind, endpoint: Endpoint, version: str) -> "docker.APIClient":
     import docker
 
-    if endpoint.url.startswith("ssh://"):
-        from stockade.backends.docker import ssh
+    from stockade.backends.docker import transports
 
-        client = docker.APIClient("unix:///ssh", version, _PATIENCE)
-        client.mount("http+docker://", ssh.SshAdapter(ssh.command(endpoint.url, kind), _PATIENCE))
+    dial = None
+    if endpoint.socket_path:
+        dial = functools.partial(transports.dial_unix, endpoint.socket_path)
+    elif endpoint.url.startswith("ssh://"):
+        if sys.platform == "win32":
+            raise BackendUnavailable("On Windows an engine cannot be reached by ssh. Use tcp:// with TLS.")
+        dial = functools.partial(transports.dial_command, transports.ssh_command(endpoint.url, kind))
+    if dial:
+        client = docker.APIClient("unix:///unused", version, _PATIENCE)
+        client.mount("http+docker://", transports.Adapter(dial, _PATIENCE))
     else:
         client = docker.APIClient(endpoint.url, version, _PATIENCE, tls=_tls(endpoint.tls) if endpoint.tls else False)
     # Otherwise REQUESTS_CA_BUNDLE would replace the engine's CA, and a proxy or .netrc would come into it.

@@ -1,0 +1,39 @@
+"""The entry points for Docker and Podman. They import without docker-py."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from stockade import runtime as stockade_runtime
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.backends.docker.discovery import Kind
+from stockade.backends.docker.engine import require_library
+from stockade.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class DockerBackend(Backend):
+    """`host` is the engine's address, found as the `docker` command finds it if None. `runtime` is an OCI runtime."""
+
+    name: ClassVar[Kind] = "docker"
+    host: str | None = None
+    runtime: str | None = None
+    spares: int = field(default=2, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in (("host", self.host), ("runtime", self.runtime)):
+            if value is not None and not (isinstance(value, str) and value and value.isprintable()):
+                raise InvalidArgument(f"{name} must be a string or None, not {value!r}.")
+
+    async def start(self, spec: Spec) -> Instance:
+        await stockade_runtime.in_thread(require_library)  # the first import is slow
+        from stockade.backends.docker import instance
+
+        return await instance.start(self.name, self.host, self.runtime, spec)
+
+
+@dataclass(frozen=True)
+class PodmanBackend(DockerBackend):
+    """The same through Podman's service, which CONTAINER_HOST names if `host` does not."""
+
+    name: ClassVar[Kind] = "podman"

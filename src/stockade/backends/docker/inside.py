@@ -1,0 +1,66 @@
+"""Runs first in the container: reports what the engine really built, and waits for the host's word to go on.
+
+This is guest code, so it takes nothing from the host side.
+"""
+
+import contextlib
+import os
+import re
+from typing import Any, NoReturn
+
+from stockade import wire
+from stockade.guest import standalone
+
+_GO_ON = b"+"
+
+
+def main(settings: dict[str, Any]) -> NoReturn:
+    probes = [f"{path}/{settings['probe']}" for path, writable in settings["mounts"] if writable]
+    report = {
+        "machine": os.uname().machine,
+        "boot": _read("/proc/sys/kernel/random/boot_id").strip(),
+        "routes": _read("/proc/net/route").splitlines()[1:],
+        "capabilities": re.findall(r"^Cap\w+:\s*(\w+)", _read("/proc/self/status"), re.MULTILINE),
+        "mounts": [_look_at(path) for path, _ in settings["mounts"]],
+        "writable_mount_points": _writable_mount_points(),
+    }
+    for probe in probes:
+        with contextlib.suppress(OSError):
+            os.close(os.open(probe, os.O_CREAT | os.O_EXCL, 0o600))
+    try:
+        os.write(1, wire.dumps(report) + b"\n")
+        word = os.read(0, 1)
+    finally:
+        for probe in probes:
+            with contextlib.suppress(OSError):
+                os.unlink(probe)
+    if word != _GO_ON:
+        os._exit(1)
+    standalone.main({**settings, "filters": [settings["programs"][report["machine"]]]})
+
+
+def _look_at(path: str) -> dict[str, Any]:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return {"file": None, "times": None, "readable": False, "writable": False}
+    return {
+        "file": [info.st_dev, info.st_ino],
+        "times": [info.st_mtime_ns, info.st_ctime_ns],
+        "readable": os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)),
+        "writable": os.access(path, os.W_OK),
+    }
+
+
+def _writable_mount_points() -> list[str]:
+    options = {row[4]: row[5] for row in (line.split(" ") for line in _read("/proc/self/mountinfo").split("\n") if line)}
+    points = (point for point, flags in options.items() if "rw" in flags.split(","))
+    return [re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point) for point in points]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="surrogateescape") as file:
+            return file.read()
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,190 @@
+"""One sandbox in a container.
+
+The channel runs: our socket pair, the pump, the engine's attachment, and then the stdin and stdout of process 1.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from docker.errors import DockerException
+
+from stockade import runtime, wire
+from stockade.backends import handover, images
+from stockade.backends.base import Instance, Spec
+from stockade.backends.docker import facts, mounts, request, seccomp
+from stockade.backends.docker.container import Container
+from stockade.backends.docker.discovery import Kind
+from stockade.backends.docker.engine import describe
+from stockade.backends.docker.facts import Engine
+from stockade.backends.docker.pump import Pump
+from stockade.errors import BackendUnavailable
+
+T = TypeVar("T")
+
+_logger = logging.getLogger("stockade")
+_INSIDE = "stockade.backends.docker.inside"
+_GO_ON, _GIVE_UP = b"+", b"-"
+_KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+_REPORT_PATIENCE = 120
+_LONGEST_REPORT = 1 << 20
+
+
+async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spec) -> Instance:
+    engine = None
+    try:
+        engine = await runtime.in_thread(lambda: facts.look_up(kind, host))
+        creation = await runtime.in_thread(functools.partial(_prepare, engine, oci_runtime, spec))
+        instance = ContainerInstance(engine, spec, engine.is_gvisor(oci_runtime))
+        try:
+            await instance.build(creation)
+        except BaseException:
+            await instance.destroy()
+            raise
+    except (BackendUnavailable, DockerException, OSError) as error:
+        if engine:
+            facts.forget(engine)  # it may be repaired or restarted before the next try
+        if isinstance(error, BackendUnavailable):
+            raise
+        problem, title = describe(error), engine.title if engine else kind.title()
+        if spec.mounts and "bind source path does not exist" in problem:
+            raise BackendUnavailable(
+                f"mounts: {title} does not share our files ({problem}). Copy them with files.upload() instead."
+            ) from error
+        raise BackendUnavailable(f"{title} could not start the sandbox: {problem}. Run `stockade doctor`.") from error
+    return instance
+
+
+def _prepare(engine: Engine, oci_runtime: str | None, spec: Spec) -> dict[str, Any]:
+    engine.check(spec, oci_runtime)
+    mounts.check_before_start(engine, spec)
+    image = engine.client.inspect_image(images.in_engine(engine.client, spec.image, spec.packages))
+    return request.for_container(engine, spec, oci_runtime, image)
+
+
+class ContainerInstance(Instance):
+    def __init__(self, engine: Engine, spec: Spec, is_gvisor: bool) -> None:
+        self.backend = engine.kind
+        self._engine = engine
+        self._spec = spec
+        self._is_gvisor = is_gvisor
+        self._container = Container(engine)
+        self._pump = Pump(self._on_container_end)
+        self._running: asyncio.Future[socket.socket] | None = None
+        self._is_built = self._is_destroyed = self._died_for_memory = False
+        in_cgroup = f"cgroup v{engine.info.get('CgroupVersion') or 1}"
+        self.limits = {
+            "memory": in_cgroup,
+            "cpus": in_cgroup,
+            "processes": "rlimit" if is_gvisor else in_cgroup,
+            "disk": "tmpfs for each folder",
+            "max_file_size": "rlimit",
+        }
+
+    async def build(self, creation: Mapping[str, Any]) -> None:
+        self._running = runtime.in_thread(lambda: self._container.run(creation))
+        self.stream = await self._pump.join(await asyncio.shield(self._running))
+        probe = f".stockade-{secrets.token_hex(8)}"
+        before = await self._off_the_loop(lambda: mounts.look_at(self._spec.mounts))
+        report = await self._ask_for_report(probe)
+        try:
+            self._check_walls(report)
+            await self._off_the_loop(lambda: mounts.check_seen(self._engine, self._spec.mounts, before, report, probe))
+        except BackendUnavailable:
+            await self._exchange(_GIVE_UP)  # so that it takes its probes away
+            raise
+        try:
+            await handover.load(self.stream, _GO_ON)
+        except BackendUnavailable:
+            self._raise_if_out_of_memory()
+            raise
+        await handover.release(self.stream)
+        self._is_built = True
+
+    def memory_kills(self) -> int:
+        return int(self._died_for_memory)
+
+    async def destroy(self) -> None:
+        self._is_destroyed = True
+        self._pump.abort()
+        if self._running and not hasattr(self, "stream"):
+            with contextlib.suppress(Exception):
+                (await self._running).close()
+        elif self._running and not self._is_built:
+            self.stream.close()
+        try:
+            try:
+                removal = runtime.in_thread(self._container.remove)
+            except RuntimeError:  # Python 3.12 starts no thread once the process is exiting
+                self._container.remove()
+            else:
+                await removal
+        except (DockerException, OSError) as error:
+            if self._is_built:
+                _logger.warning("%s may be left (%s). Run `stockade prune`.", self._container.name, describe(error))
+
+    async def _off_the_loop(self, look_at_mounts: Callable[[], T]) -> T:
+        return await runtime.in_thread(look_at_mounts) if self._spec.mounts else look_at_mounts()
+
+    async def _ask_for_report(self, probe: str) -> dict[str, Any]:
+        spec = self._spec
+        # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
+        rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
+        settings = {
+            **handover.settings_for(spec, rlimits=rlimits, kill_counters=_KILL_COUNTERS),
+            "programs": {machine: seccomp.program(machine) for machine in seccomp.AUDIT_ARCHITECTURES},
+            "mounts": [(mount.guest, mount.writable) for mount in spec.mounts],
+            "probe": probe,
+        }
+        line = await self._exchange(handover.parcel(settings, _INSIDE, (_INSIDE,)))
+        with contextlib.suppress(TypeError, ValueError):
+            return dict(wire.loads(line))
+        self._raise_if_out_of_memory()
+        said = " ".join((self._pump.frames.stderr or line[:2000]).decode(errors="replace").split())
+        raise BackendUnavailable(
+            f"The container's Python did not start: {said or 'it said nothing'!r}. The image needs Python 3.11 or "
+            "later and IPython; `stockade image build --from IMAGE` adds what is missing."
+        )
+
+    async def _exchange(self, message: bytes) -> bytes:
+        """The answer is one line, or whatever came before the container ended."""
+        loop, line = asyncio.get_running_loop(), b""
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            async with asyncio.timeout(_REPORT_PATIENCE):
+                await loop.sock_sendall(self.stream, message)
+                while b"\n" not in line and len(line) < _LONGEST_REPORT:
+                    if not (more := await loop.sock_recv(self.stream, 65536)):
+                        break
+                    line += more
+        return line
+
+    def _check_walls(self, report: Mapping[str, Any]) -> None:
+        """An engine's configuration can add to a request without saying so."""
+        title = self._engine.title
+        if report["machine"] not in seccomp.AUDIT_ARCHITECTURES:
+            raise BackendUnavailable(f"{title} must run on {' or '.join(seccomp.AUDIT_ARCHITECTURES)}.")
+        if report["routes"]:
+            raise BackendUnavailable(
+                f"{title} gave the container a network, so `allowed_domains` cannot hold. Check its configuration."
+            )
+        if any(int(held, 16) for held in report["capabilities"]):
+            raise BackendUnavailable(f"{title} left the container some capabilities. Check its configuration.")
+
+    def _raise_if_out_of_memory(self) -> None:
+        if self._died_for_memory:
+            raise BackendUnavailable("The container ran out of memory as it started. Raise `memory`.") from None
+
+    def _on_container_end(self) -> None:
+        if not self._is_destroyed:
+            runtime.current().spawn(self._learn_the_cause())
+
+    async def _learn_the_cause(self) -> None:
+        try:
+            self._died_for_memory = await runtime.in_thread(self._container.died_for_memory)
+        finally:
+            self._pump.finish()

@@ -1,0 +1,42 @@
+"""The folders that are laid over the image's read-only root."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from stockade.backends.base import Spec
+from stockade.backends.docker.discovery import Kind
+
+_WORKSPACE = "/workspace"
+# Podman makes these writable on a read-only root, and both engines leave /dev/mqueue so.
+_TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
+
+
+def writable_folders(spec: Spec) -> list[str]:
+    """Each gets a tmpfs of its own: an engine cannot show parts of one at several places."""
+    listed = [_WORKSPACE] if spec.paths is None else [str(PurePosixPath(_WORKSPACE, path)) for path in spec.paths]
+    roots = {"/home/user", "/tmp", "/dev/shm", *listed}
+    roots = {root for root in roots if not _is_within(root, roots - {root})}
+    # The engine would make the folders above a mount as root, and the guest could not write beside it.
+    above = {str(parent) for mount in spec.mounts for parent in PurePosixPath(mount.guest).parents}
+    folders = roots | {folder for folder in above if _is_within(folder, roots)}
+    return sorted(folder for folder in folders if not _is_within(folder, (mount.guest for mount in spec.mounts)))
+
+
+def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str]) -> dict[str, str]:
+    """`volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk."""
+    size = spec.room_for_files
+    if kind == "podman":
+        writable = f"rw,exec,nosuid,nodev,size={size},notmpcopyup,U"
+        empty = "ro,size=65536,mode=755,notmpcopyup"
+    else:
+        writable = f"rw,exec,nosuid,nodev,size={size},nr_inodes={size // 4096 + 64},uid={user[0]},gid={user[1]}"
+        empty = "ro,size=65536,mode=755"
+    covered = {_WORKSPACE, *_TO_COVER[kind], *(str(PurePosixPath("/", volume)) for volume in volumes)}
+    return {
+        **dict.fromkeys(sorted(covered - {mount.guest for mount in spec.mounts}), empty),
+        **{folder: f"{writable},mode={1777 if folder == '/tmp' else 755}" for folder in writable_folders(spec)},
+    }
+
+
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(PurePosixPath(path).is_relative_to(folder) for folder in folders)

@@ -1,0 +1,26 @@
+"""Only the engines that .ci/rigs start are tested, never one that the machine happens to have."""
+
+import os
+
+from stockade import BackendUnavailable
+from stockade.backends.docker.backend import DockerBackend, PodmanBackend
+from support.engines import Refusal, Variant
+
+
+def rig(kind):
+    variable = f"STOCKADE_TEST_{kind.upper()}_HOST"
+    if not os.environ.get(variable):
+        raise BackendUnavailable(f'{variable} is not set. As root, run: eval "$(.ci/rigs/{kind}.sh start DIR)"')
+    return os.environ[variable]
+
+
+_CANNOT = {}
+if os.geteuid() == 0:
+    _CANNOT["writable_mounts"] = Refusal(BackendUnavailable, "mounts: .* the caller is root")
+    _CANNOT["private_mounts"] = Refusal(BackendUnavailable, "mounts: .* may not read it")
+
+VARIANTS = {
+    "docker": Variant(lambda: DockerBackend(rig("docker")), _CANNOT),
+    "podman": Variant(lambda: PodmanBackend(rig("podman")), _CANNOT),
+    "docker-runsc": Variant(lambda: DockerBackend(rig("docker"), "runsc"), _CANNOT),
+}
