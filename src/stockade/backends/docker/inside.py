@@ -53,7 +53,9 @@ def _look_at(path: str) -> dict[str, Any]:
 
 
 def _writable_mount_points() -> list[str]:
-    options = {row[4]: row[5] for row in (line.split(" ") for line in _read("/proc/self/mountinfo").split("\n") if line)}
+    options = {
+        row[4]: row[5] for row in (line.split(" ") for line in _read("/proc/self/mountinfo").split("\n") if line)
+    }
     points = (point for point, flags in options.items() if "rw" in flags.split(","))
     return [re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point) for point in points]
 
