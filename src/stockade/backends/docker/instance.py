@@ -137,7 +137,7 @@ class ContainerInstance(Instance):
         rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
         settings = {
             **handover.settings_for(spec, rlimits=rlimits, kill_counters=_KILL_COUNTERS),
-            "programs": {machine: seccomp.program(machine) for machine in seccomp.AUDIT_ARCHITECTURES},
+            "programs": {machine: seccomp.program(machine, self._is_gvisor) for machine in seccomp.AUDIT_ARCHITECTURES},
             "mounts": [(mount.guest, mount.writable) for mount in spec.mounts],
             "probe": probe,
         }

@@ -43,10 +43,12 @@ def profile() -> str:
 
 
 @functools.cache
-def program(machine: str) -> bytes:
+def program(machine: str, is_gvisor: bool = False) -> bytes:
     """Classic BPF. A call that is not listed gets ENOSYS, as do all those of the x32 ABI, by their high numbers."""
     cases: defaultdict[str, list[Instruction]] = defaultdict(list)
     refusals = [*syscalls.refuse(syscalls.REFUSED), *syscalls.sandbox_rules(), *syscalls.refusals_by_argument()]
+    if is_gvisor:
+        refusals += syscalls.first_process_rules()
     for answer, name, conditions in refusals:
         cases[name] += _rule(conditions, _ALLOW if answer is None else _ERRNO | answer)
     for name in _allowed():
