@@ -20,7 +20,7 @@ if os.geteuid() == 0:
     _CANNOT["private_mounts"] = Refusal(BackendUnavailable, "mounts: .* may not read it")
 
 VARIANTS = {
-    "docker": Variant(lambda: DockerBackend(rig("docker")), _CANNOT),
-    "podman": Variant(lambda: PodmanBackend(rig("podman")), _CANNOT),
-    "docker-runsc": Variant(lambda: DockerBackend(rig("docker"), "runsc"), _CANNOT),
+    "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
+    "podman": Variant(lambda: PodmanBackend(rig("podman"), spares=1), _CANNOT),
+    "docker-runsc": Variant(lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT),
 }

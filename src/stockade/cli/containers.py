@@ -1,0 +1,96 @@
+"""`stockade ps` and `stockade prune`: the sandboxes' containers in Docker and Podman."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stockade.cli.exits import UsageError, reporting_failures
+from stockade.cli.terminal import one_line
+from stockade.errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from stockade.backends.docker.discovery import Kind
+    from stockade.backends.docker.facts import Engine
+
+_KINDS: "tuple[Kind, ...]" = ("docker", "podman")
+
+Backend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="docker or podman (both).")]
+Host = Annotated[str | None, typer.Option("--host", metavar="URL", help="The engine's address, if not the usual one.")]
+
+
+def ps(
+    backend: Backend = None,
+    host: Host = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list.")] = False,
+) -> None:
+    """List the sandboxes that run in Docker or Podman, and whose they are."""
+    from stockade.backends.docker import leftovers
+
+    with reporting_failures(as_json) as printer, _talking_to(backend, host) as engines:
+        found = [(engine.kind, each) for engine in engines for each in leftovers.containers(engine)]
+        if as_json:
+            printer.json(
+                [{"engine": kind, **dataclasses.asdict(each), "leftover": each.is_leftover} for kind, each in found]
+            )
+            return
+        rows = [("NAME", "ENGINE", "STATE", "AGE", "OWNER")]
+        rows += [
+            (each.name, kind, each.state, _age(each.age), f"{each.owner} ({each.owner_is})") for kind, each in found
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            printer.stdout.write_line(one_line("  ".join(map(str.ljust, row, widths)).rstrip()))
+        if count := sum(each.is_leftover for _, each in found):
+            printer.notice(f"{count} left over. Remove with `stockade prune`.")
+
+
+def prune(
+    backend: Backend = None,
+    host: Host = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+) -> None:
+    """Remove the containers that dead processes left in Docker or Podman."""
+    with reporting_failures() as printer, _talking_to(backend, host) as engines:
+        from stockade.backends.docker import container, leftovers
+
+        found = [(engine, each) for engine in engines for each in leftovers.containers(engine) if each.is_leftover]
+        for engine, each in found:
+            if not dry_run:
+                container.remove(engine, each.name)
+            printer.stdout.write_line(f"{'Would remove' if dry_run else 'Removed'} {one_line(each.name)}")
+        if not found:
+            printer.stdout.write_line("Nothing is left over.")
+
+
+@contextlib.contextmanager
+def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]]":
+    from stockade.backends.docker import engine, facts
+
+    if backend not in (None, *_KINDS):
+        raise UsageError(f"--backend must be docker or podman, not {backend!r}.")
+    engine.require_library()
+    from docker.errors import DockerException
+
+    engines, problems = {}, []
+    try:
+        for kind in (kind for kind in _KINDS if backend in (None, kind)):
+            try:
+                found = facts.look_up(kind, host)
+                engines[found.endpoint.url] = found
+            except BackendUnavailable as problem:
+                problems.append(problem)
+        if not engines:
+            raise problems[0]
+        yield list(engines.values())
+    except DockerException as error:
+        raise BackendUnavailable(f"The engine refused: {engine.describe(error)}. See its log.") from error
+
+
+def _age(seconds: float) -> str:
+    size, unit = next(
+        (size, unit) for size, unit in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if max(seconds, 1) >= size
+    )
+    return f"{seconds // size:.0f}{unit}"

@@ -1,0 +1,63 @@
+"""Servers that stand where an engine would."""
+
+import contextlib
+import http.server
+import json
+import select
+import socket
+import socketserver
+import threading
+
+from stockade.backends.docker import owners
+
+
+@contextlib.contextmanager
+def serving(server):
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def fake_engine(path, api="1.41"):
+    """Answers every request with its version, and with its own path as its name."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.dumps({"ApiVersion": api, "Name": str(path)}).encode()
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return serving(socketserver.ThreadingUnixStreamServer(str(path), Handler))
+
+
+def tcp_front(host, tls=None):
+    """A loopback port that leads to the test engine's socket."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as far:
+                near = tls.wrap_socket(self.request, server_side=True) if tls else self.request
+                far.connect(host.removeprefix("unix://"))
+                with near:
+                    while True:
+                        for source in select.select([near, far], [], [])[0]:
+                            if not (data := source.recv(65536)):
+                                return
+                            (far if source is near else near).sendall(data)
+
+    return serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler))
+
+
+def containers_of(client, pid):
+    return [each["Id"] for each in client.containers(all=True, filters={"label": f"{owners.PID}={pid}"})]
+
+
+def record_of(client, box):
+    """The engine's record of the sandbox's container, which the guest knows by the file that is its /etc/hostname."""
+    mounts = box.files.read_text("/proc/self/mountinfo")
+    (container,) = (each["Id"] for each in client.containers() if each["Id"] in mounts)
+    return client.inspect_container(container)
