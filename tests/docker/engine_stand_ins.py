@@ -57,7 +57,4 @@ def containers_of(client, pid):
 
 
 def record_of(client, box):
-    """The engine's record of the sandbox's container, which the guest knows by the file that is its /etc/hostname."""
-    mounts = box.files.read_text("/proc/self/mountinfo")
-    (container,) = (each["Id"] for each in client.containers() if each["Id"] in mounts)
-    return client.inspect_container(container)
+    return client.inspect_container(box._core._guest.instance.container_id)

@@ -14,7 +14,14 @@ from stockade import AsyncSandbox, Mount
 from stockade.backends import images
 from stockade.backends.docker import leftovers, owners
 
-COMMANDS = "import typer; from stockade.cli.containers import *; app = typer.Typer(); app.command()(ps); app.command()(prune); app()"
+COMMANDS = """
+import typer
+from stockade.cli.containers import prune, ps
+app = typer.Typer()
+app.command()(ps)
+app.command()(prune)
+app()
+"""
 
 
 def command(host, *words):

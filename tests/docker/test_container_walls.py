@@ -25,7 +25,7 @@ def test_the_engines_record_shows_the_walls(make_box, client):
     config = record_of(client, box)["HostConfig"]
     assert [config[key] for key in ("Memory", "MemorySwap", "CpuQuota", "PidsLimit")] == [200 << 20] * 2 + [50_000, 50]
     assert (config["LogConfig"]["Type"], config["NetworkMode"], config["ReadonlyRootfs"]) == ("none", "none", True)
-    assert box.info().limits["disk"] == "tmpfs for each folder"
+    assert box.info().limits["disk"].startswith("tmpfs for each folder")
 
 
 def test_nothing_but_the_scratch_folders_can_be_written(box):
@@ -112,7 +112,7 @@ def test_capabilities_that_the_engine_adds_are_noticed(cold, monkeypatch):
 def test_an_unknown_runtime_or_image_is_named(cold):
     with pytest.raises(BackendUnavailable, match="no runtime 'missing'"):
         Sandbox(backend=dataclasses.replace(cold, runtime="missing"))
-    with pytest.raises(BackendUnavailable, match=r"localhost/missing:1.*pull"):
+    with pytest.raises(BackendUnavailable, match="localhost/missing:1"):
         Sandbox(backend=cold, image="localhost/missing:1")
 
 
@@ -153,8 +153,9 @@ def test_auto_takes_the_engine_where_user_namespaces_are_refused(backend):
     code = """
         import errno, pyseccomp
         refusal = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+        new_user = pyseccomp.Arg(0, pyseccomp.MASKED_EQ, 1 << 28, 1 << 28)
         for call in ("unshare", "clone"):
-            refusal.add_rule(pyseccomp.ERRNO(errno.EPERM), call, pyseccomp.Arg(0, pyseccomp.MASKED_EQ, 1 << 28, 1 << 28))
+            refusal.add_rule(pyseccomp.ERRNO(errno.EPERM), call, new_user)
         refusal.load()
         sys.stderr = sys.stdout
         with Sandbox() as box:

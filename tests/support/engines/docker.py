@@ -2,7 +2,7 @@
 
 import os
 
-from stockade import BackendUnavailable
+from stockade import BackendUnavailable, SandboxClosed
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
 from support.engines import Refusal, Variant
 
@@ -19,8 +19,11 @@ if os.geteuid() == 0:
     _CANNOT["writable_mounts"] = Refusal(BackendUnavailable, "mounts: .* the caller is root")
     _CANNOT["private_mounts"] = Refusal(BackendUnavailable, "mounts: .* may not read it")
 
+# The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
+_UNDER_GVISOR = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
+
 VARIANTS = {
     "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
     "podman": Variant(lambda: PodmanBackend(rig("podman"), spares=1), _CANNOT),
-    "docker-runsc": Variant(lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT),
+    "docker-runsc": Variant(lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT | _UNDER_GVISOR),
 }

@@ -33,16 +33,16 @@ class Container:
         self.engine = engine
         # Ours, so that the container can be removed even if the answer to its creation is lost.
         self.name = f"stockade-{secrets.token_hex(8)}"
-        self._id = self.name
+        self.id = self.name
         self._created = 0
 
     def run(self, request: Mapping[str, Any]) -> socket.socket:
         """Creates and starts it, and gives its attachment."""
         client = self.engine.client
         created = client.create_container_from_config(request, self.name)
-        self._id = created["Id"]
+        self.id = created["Id"]
         self.engine.check_warnings(created.get("Warnings") or [])
-        record = client.inspect_container(self._id)
+        record = client.inspect_container(self.id)
         self._created = int(datetime.fromisoformat(record["Created"]).timestamp())
         for key, protection in _KEPT.items():
             if record["HostConfig"].get(key) != request["HostConfig"][key]:
@@ -50,9 +50,9 @@ class Container:
                     f"{self.engine.title} cannot enforce {protection}: it dropped {key} from the container. "
                     f"`{self.engine.kind} info` shows what it lacks."
                 )
-        connection = attachment.attach(self.engine, self._id)
+        connection = attachment.attach(self.engine, self.id)
         try:
-            client.start(self._id)
+            client.start(self.id)
         except BaseException:
             connection.close()
             raise
@@ -62,7 +62,7 @@ class Container:
         """By the engine's events, since it removes the container at once. Podman has no event for a memory kill."""
         client, actions = self.engine.client, set()
         with contextlib.suppress(Exception):  # whatever goes wrong, the cause stays unknown
-            query = {"since": self._created - 1, "filters": f'{{"container": ["{self._id}"]}}'}
+            query = {"since": self._created - 1, "filters": f'{{"container": ["{self.id}"]}}'}
             with client.get(client._url("/events"), params=query, stream=True, timeout=_EVENT_PATIENCE) as response:
                 for event in client._stream_helper(response, decode=True):
                     actions.add(event["Action"])
@@ -73,7 +73,7 @@ class Container:
         return False
 
     def remove(self) -> None:
-        remove(self.engine, self._id)
+        remove(self.engine, self.id)
 
 
 def remove(engine: Engine, container: str) -> None:

@@ -82,7 +82,7 @@ class ContainerInstance(Instance):
             "memory": in_cgroup,
             "cpus": in_cgroup,
             "processes": "rlimit" if is_gvisor else in_cgroup,
-            "disk": "tmpfs for each folder",
+            "disk": "tmpfs for each folder" + (", bytes only" if is_gvisor or engine.kind == "podman" else ""),
             "max_file_size": "rlimit",
         }
 
@@ -105,6 +105,10 @@ class ContainerInstance(Instance):
             raise
         await handover.release(self.stream)
         self._is_built = True
+
+    @property
+    def container_id(self) -> str:
+        return self._container.id
 
     def memory_kills(self) -> int:
         return int(self._died_for_memory)
