@@ -34,8 +34,8 @@ def fake_engine(path, api="1.41"):
     return serving(socketserver.ThreadingUnixStreamServer(str(path), Handler))
 
 
-def tcp_front(host, tls=None):
-    """A loopback port that leads to the test engine's socket."""
+def front(host, tls=None, path=None):
+    """A loopback port, or a socket at `path`, that leads to the test engine's socket."""
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
@@ -49,6 +49,8 @@ def tcp_front(host, tls=None):
                                 return
                             (far if source is near else near).sendall(data)
 
+    if path:
+        return serving(socketserver.ThreadingUnixStreamServer(str(path), Handler))
     return serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler))
 
 

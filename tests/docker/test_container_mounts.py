@@ -1,10 +1,19 @@
 import dataclasses
+import os
+import re
+import secrets
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from engine_stand_ins import front
+from support import as_plain_user
 
 from stockade import BackendUnavailable, Mount, PolicyError
 from stockade.backends.docker import request
+from stockade.backends.images import store
 
 
 @pytest.fixture
@@ -51,3 +60,26 @@ def test_a_link_cannot_steer_a_mount_inside_another(make_box, shared, tmp_path):
     for name in ("inner", "absent"):
         with pytest.raises(BackendUnavailable, match="inside another mount"):
             make_box(mounts=[Mount(shared, "in"), Mount(tmp_path / "other", f"in/{name}")])
+
+
+@pytest.mark.timeout(600)
+def test_mounts_conform_for_a_plain_user_who_is_not_1000(backend, machine):
+    """Root is refused writable mounts, so this is where a run by root tests them."""
+    shutil.copytree(store.folder() / "names", machine / "cache/images/names")
+    door = machine / secrets.token_hex(8)  # nobody can list the folder, so only the child finds it
+    env = {
+        **os.environ,
+        "STOCKADE_HOME": str(machine),
+        "STOCKADE_MUST_WORK": "1",
+        "STOCKADE_TEST_BACKENDS": backend.name,
+        f"STOCKADE_TEST_{backend.name.upper()}_HOST": f"unix://{door}",
+    }
+    runner = [sys.executable, as_plain_user.__file__] if os.geteuid() == 0 else []
+    tests = Path(__file__).parents[1] / "conformance"
+    chosen = [tests / "test_mounts.py", f"{tests}/threats/test_exhaustion.py::test_file_size_in_a_mount"]
+    with front(backend.host, path=door):
+        door.chmod(0o666)
+        machine.chmod(0o711)
+        command = [*runner, sys.executable, "-m", "pytest", "-q", "-k", "not overlaps", *chosen]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert (done.returncode, bool(re.search(r"\d+ passed", done.stdout))) == (0, True), done.stdout + done.stderr

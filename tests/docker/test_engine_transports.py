@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import trustme
-from engine_stand_ins import tcp_front
+from engine_stand_ins import front
 from hypothesis import given
 from hypothesis import strategies as st
 from support import backends
@@ -28,8 +28,8 @@ def assert_carries_any_bytes(backend, host):
 
 
 def test_tcp(backend):
-    with tcp_front(backend.host) as front:
-        assert_carries_any_bytes(backend, f"tcp://127.0.0.1:{front.server_address[1]}")
+    with front(backend.host) as server:
+        assert_carries_any_bytes(backend, f"tcp://127.0.0.1:{server.server_address[1]}")
 
 
 def test_tls_with_both_sides_checked(backend, machine, monkeypatch):
@@ -42,8 +42,8 @@ def test_tls_with_both_sides_checked(backend, machine, monkeypatch):
     ours.private_key_pem.write_to_path(machine / "key.pem")
     monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
     monkeypatch.setenv("DOCKER_CERT_PATH", str(machine))
-    with tcp_front(backend.host, context) as front:
-        host = f"tcp://127.0.0.1:{front.server_address[1]}"
+    with front(backend.host, context) as server:
+        host = f"tcp://127.0.0.1:{server.server_address[1]}"
         trustme.CA().cert_pem.write_to_path(machine / "ca.pem")
         with pytest.raises(BackendUnavailable, match="certificate verify failed"):
             assert_carries_any_bytes(backend, host)
