@@ -1,0 +1,1 @@
+"""The gVisor backend: `runsc` on an OCI bundle, with no daemon."""

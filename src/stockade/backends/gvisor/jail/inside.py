@@ -1,0 +1,44 @@
+"""The first code that gVisor's kernel runs. It becomes the guest's user, and then the supervisor.
+
+Without root or subordinate ids, runsc has one user on the host, and shows that user's files as uid 0's. So we start
+as uid 0, and a user namespace within gVisor renames it. It is the same for a caller who is root.
+"""
+
+import os
+from typing import NoReturn
+
+from stockade import wire
+from stockade.guest import linux_unsafe, standalone
+from stockade.guest.forking import write_file
+from stockade.guest.link import Message
+
+_NOBODY = 65534
+_UNWANTED_DEVICES = ("/dev/fuse", "/dev/net/tun")
+
+
+def main(settings: Message) -> NoReturn:
+    try:
+        _close_dev()
+        _become(settings["guest_id"])
+    except OSError as error:
+        os.write(1, wire.dumps({"problem": f"gVisor refused a step of the lockdown: {error}"}) + b"\n")
+        os._exit(1)
+    standalone.main(settings)
+
+
+def _close_dev() -> None:
+    """gVisor's /dev is a tmpfs with no size, which its owner could fill."""
+    for path in filter(os.path.exists, _UNWANTED_DEVICES):
+        os.unlink(path)
+    for folder, inner, _ in os.walk("/dev"):
+        inner[:] = set(inner) - {"pts", "shm"}
+        os.chmod(folder, 0o755)
+        os.chown(folder, _NOBODY, _NOBODY)
+
+
+def _become(guest_id: int) -> None:
+    linux_unsafe.unshare(linux_unsafe.CLONE_NEWUSER)
+    for name in ("uid_map", "gid_map"):
+        write_file(f"/proc/self/{name}", b"%d 0 1\n" % guest_id)
+    linux_unsafe.empty_bounding_set()
+    linux_unsafe.limit_capabilities()

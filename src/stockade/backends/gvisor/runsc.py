@@ -1,0 +1,66 @@
+"""Finds `runsc`, checks its age, and chooses its flags."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from stockade.errors import BackendUnavailable
+
+# The oldest release on which the limits were seen to hold. Early ones accept RLIMIT_NPROC and ignore it.
+_OLDEST = 20221219
+_INSTALL = (
+    "`sudo apt install runsc` (Debian 12, Ubuntu 24.04 or later), or see https://gvisor.dev/docs/user_guide/install/"
+)
+
+
+@dataclass(frozen=True)
+class Runsc:
+    path: str
+    release: int
+    has_directfs: bool
+
+    def flags(self, platform: str | None, has_host_mounts: bool) -> list[str]:
+        return [
+            "--rootless",
+            "--ignore-cgroups",  # it starts inside ours
+            "--network=none",
+            "--host-uds=none",
+            "--host-fifo=none",
+            "--overlay2=none",
+            # Caching is safe only where nothing but the guest changes the files.
+            f"--file-access-mounts={'shared' if has_host_mounts else 'exclusive'}",
+            # With directfs, gVisor's kernel may open host files itself.
+            *(["--directfs=false"] if self.has_directfs else []),
+            *([f"--platform={platform}"] if platform else []),
+        ]
+
+
+def find(chosen: str | os.PathLike[str] | None) -> Runsc:
+    """Blocks while it asks a program that it has not met before."""
+    name = "runsc" if chosen is None else os.fspath(chosen)
+    path = shutil.which(name)
+    if path is None:
+        raise BackendUnavailable(f"The gVisor backend needs runsc, and {name!r} was not found. Install it: {_INSTALL}")
+    return _examine(os.path.realpath(path), os.stat(path).st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=8)
+def _examine(path: str, _modified: int) -> Runsc:
+    found = re.search(r"^runsc version \S*?(20\d{6})", _ask(path, "--version"), re.MULTILINE)
+    if not found or int(found[1]) < _OLDEST:
+        has = f"is release {found[1]}" if found else "does not say which release it is"
+        raise BackendUnavailable(
+            f"The gVisor backend needs runsc {_OLDEST} or later, and {path} {has}. Install a newer one: {_INSTALL}"
+        )
+    return Runsc(path, int(found[1]), has_directfs="-directfs" in _ask(path, "flags"))
+
+
+def _ask(path: str, question: str) -> str:
+    try:
+        done = subprocess.run([path, question], stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendUnavailable(f"{path} does not run ({error}). Install runsc again: {_INSTALL}") from error
+    return (done.stdout + done.stderr).decode(errors="replace")
