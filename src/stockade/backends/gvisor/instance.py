@@ -105,6 +105,7 @@ class GvisorInstance(Instance):
                 "disk": spec.room_for_files,
                 "paths": oci.writable_paths(spec),
                 "mounts": [mount.guest for mount in spec.mounts],
+                "files": {path: content.hex() for path, content in runsc.added_files().items()},
                 "flags": runsc.flags(platform, has_host_mounts=bool(spec.mounts)),
                 "oci": oci.configuration(spec),
             }

@@ -7,10 +7,12 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from stockade.backends.gvisor import statx_shim
 from stockade.errors import BackendUnavailable
 
 # The oldest release on which the limits were seen to hold. Early ones accept RLIMIT_NPROC and ignore it.
-_OLDEST = 20221219
+_OLDEST = 20221219 if os.uname().machine == "x86_64" else statx_shim.FIXED_IN
+_SHIM = "/etc/stockade-statx.so"
 _INSTALL = (
     "`sudo apt install runsc` (Debian 12, Ubuntu 24.04 or later), or see https://gvisor.dev/docs/user_guide/install/"
 )
@@ -21,6 +23,12 @@ class Runsc:
     path: str
     release: int
     has_directfs: bool
+
+    def added_files(self) -> dict[str, bytes]:
+        """What the image needs besides, to work under this release."""
+        if self.release >= statx_shim.FIXED_IN:
+            return {}
+        return {_SHIM: statx_shim.library(), "/etc/ld.so.preload": f"{_SHIM}\n".encode()}
 
     def flags(self, platform: str | None, has_host_mounts: bool) -> list[str]:
         return [

@@ -18,12 +18,24 @@ _UNWANTED_DEVICES = ("/dev/fuse", "/dev/net/tun")
 
 def main(settings: Message) -> NoReturn:
     try:
+        _hide_supervisor()
         _close_dev()
         _become(settings["guest_id"])
     except OSError as error:
         os.write(1, wire.dumps({"problem": f"gVisor refused a step of the lockdown: {error}"}) + b"\n")
         os._exit(1)
     standalone.main(settings)
+
+
+def _hide_supervisor() -> None:
+    """gVisor shows these to any process of the same user, dumpable or not. Our pipes could be opened through them."""
+    for name in ("fd", "task"):
+        linux_unsafe.mount("tmpfs", f"/proc/1/{name}", "tmpfs", linux_unsafe.MS_RDONLY, "mode=0")
+    closed = "/dev/closed"
+    os.close(os.open(closed, os.O_CREAT, 0))
+    os.chown(closed, _NOBODY, _NOBODY)
+    linux_unsafe.mount(closed, "/proc/1/environ", flags=linux_unsafe.MS_BIND)
+    os.unlink(closed)
 
 
 def _close_dev() -> None:

@@ -40,6 +40,8 @@ def build(order: dict[str, Any], trees: Sequence[int]) -> None:
     _mount_scratch(order["disk"], order["paths"])
     for folder in (*_SYSTEM_MOUNT_POINTS, *SCRATCH):
         _make_room_in_image(folder, is_folder=True)
+    for path, content in order["files"].items():
+        _add_to_image(path, bytes.fromhex(content))
     targets = order["mounts"]
     for index, tree in enumerate(mounts):
         _attach(tree, mount_source(index))
@@ -70,6 +72,14 @@ def _prepare_target(target: str, is_folder: bool, earlier: Sequence[str]) -> Non
         _make_mount_point(SCRATCH_SPACE + target, is_folder)
     else:
         _make_room_in_image(target, is_folder)
+
+
+def _add_to_image(target: str, content: bytes) -> None:
+    """An image's own file of that name stays."""
+    if not os.path.lexists(ROOT + target):
+        _make_room_in_image(target, is_folder=False)
+        with open(ROOT + target, "wb") as file:
+            file.write(content)
 
 
 def _make_room_in_image(target: str, is_folder: bool) -> None:
