@@ -106,7 +106,7 @@ class GvisorInstance(Instance):
                 "paths": oci.writable_paths(spec),
                 "mounts": [mount.guest for mount in spec.mounts],
                 "files": {path: content.hex() for path, content in runsc.added_files().items()},
-                "flags": runsc.flags(platform, has_host_mounts=bool(spec.mounts)),
+                "flags": runsc.flags(platform),
                 "oci": oci.configuration(spec),
             }
             given.append(await launch.fetch(runsc.path))

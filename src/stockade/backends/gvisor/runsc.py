@@ -30,7 +30,7 @@ class Runsc:
             return {}
         return {_SHIM: statx_shim.library(), "/etc/ld.so.preload": f"{_SHIM}\n".encode()}
 
-    def flags(self, platform: str | None, has_host_mounts: bool) -> list[str]:
+    def flags(self, platform: str | None) -> list[str]:
         return [
             "--rootless",
             "--ignore-cgroups",  # it starts inside ours
@@ -38,8 +38,8 @@ class Runsc:
             "--host-uds=none",
             "--host-fifo=none",
             "--overlay2=none",
-            # Caching is safe only where nothing but the guest changes the files.
-            f"--file-access-mounts={'shared' if has_host_mounts else 'exclusive'}",
+            # With "exclusive", two hard links to one file disagree about its size.
+            "--file-access-mounts=shared",
             # With directfs, gVisor's kernel may open host files itself.
             *(["--directfs=false"] if self.has_directfs else []),
             *([f"--platform={platform}"] if platform else []),
