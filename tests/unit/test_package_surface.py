@@ -8,9 +8,10 @@ import pytest
 import stockade
 
 EXPORTS = """
-    ApprovalDenied AsyncProcess AsyncSandbox BackendUnavailable ChangedFile CloseReason Execution ExecutionError
-    FileError FileInfo InvalidArgument Mount NativeBackend Outcome Policy PolicyError PolicyViolation Process Result
-    Sandbox SandboxClosed SandboxInfo SandboxStatus StockadeError Transfer
+    ApprovalDenied ApprovalRequest AsyncProcess AsyncSandbox AuditError AuditLog AuditRecord BackendUnavailable
+    ChangedFile CloseReason Decision Denial Execution ExecutionError FileError FileInfo Finding InvalidArgument Mount
+    NativeBackend Outcome Policy PolicyError PolicyViolation Process Result Sandbox SandboxClosed SandboxInfo
+    SandboxStatus Severity StockadeError Transfer Verification analyze
 """
 
 WITHOUT_LINUX = """
@@ -79,7 +80,9 @@ def test_importing_the_package_loads_nothing_else():
 def test_the_public_api_loads_nothing_heavy_and_starts_no_thread():
     loaded = loaded_by("from stockade import *; import threading; assert threading.active_count() == 1")
     assert "stockade.sandbox.facades" in loaded
-    assert not loaded & {"IPython", "numpy", "pandas", "matplotlib", "rich", "typer", "pyseccomp", "stockade.guest"}
+    assert not loaded & {"IPython", "numpy", "pandas", "matplotlib", "rich", "typer", "pyseccomp", "h11"}
+    # The gate shares the guest's rules and its reader of shell commands, and nothing else.
+    assert {name.split(".")[2] for name in loaded if name.startswith("stockade.guest.")} <= {"rules", "shell"}
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

@@ -46,6 +46,7 @@ class NativeInstance(Instance):
     async def build(self) -> None:
         spec, template = self._spec, self._lease.template
         self._refuse_what_cannot_hold()
+        host.require_descriptors_for(self._lease.users)
         self.stream, theirs = socket.socketpair()
         self.stream.setblocking(False)
         host.make_room_for_descriptors(self.stream.fileno())
@@ -120,7 +121,7 @@ class NativeInstance(Instance):
         data = spec.memory + spec.processes * (8 << 20) + (1 << 30)
         return {
             "cgroups": cgroups,
-            "disk": spec.room_for_files,
+            "disk": (spec.room_for_files, spec.most_files),
             "paths": None if spec.paths is None else [f"/workspace/{path}" for path in spec.paths],
             "mounts": [(each.guest, os.path.isdir(each.host), each.writable) for each in spec.mounts],
             "limits": {

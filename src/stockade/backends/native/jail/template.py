@@ -21,7 +21,10 @@ def main() -> NoReturn:
     forker = Forker.load(settings["preload"], registry, shared=True)
 
     def register() -> None:
-        payload, given = descriptors.receive(registry)
+        try:
+            payload, given = descriptors.receive(registry)
+        except OSError:  # out of descriptors: that sandbox fails to start, and the others live
+            return
         if not payload:
             os._exit(0)
         forker.add(_Sandbox(wire.loads(payload), given, settings["filters"]))
