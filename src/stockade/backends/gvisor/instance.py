@@ -36,6 +36,7 @@ class GvisorInstance(Instance):
     async def build(self, runsc: Runsc, platform: str | None, image: str) -> None:
         launcher, parcel = await runtime.in_thread(lambda: (cgroups.launcher(), _parcel(self._spec)))
         launch = self._launch = Launch(launcher)
+        self.host_pid = launch.anchor
         await self._make_cgroup(launch, in_scope=bool(launcher))
         self.stream, theirs = socket.socketpair()
         try:
@@ -102,7 +103,7 @@ class GvisorInstance(Instance):
                 "guest_id": guest_id,
                 "cgroups": len(given),
                 "cores": None if "cpu" in self._cgroup.folders else _pick_cores(math.ceil(spec.cpus)),
-                "disk": spec.room_for_files,
+                "disk": (spec.room_for_files, spec.most_files),
                 "paths": oci.writable_paths(spec),
                 "mounts": [mount.guest for mount in spec.mounts],
                 "files": {path: content.hex() for path, content in runsc.added_files().items()},

@@ -3,6 +3,7 @@
 import os
 import resource
 import select
+import signal
 import socket
 import sys
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ def main() -> NoReturn:
     owner = int(sys.argv[3])
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[4:6])
     _die_with(owner)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = os.pidfd_open(os.getpid())
     porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
     porter_line.close()

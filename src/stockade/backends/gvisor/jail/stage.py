@@ -52,10 +52,10 @@ def build(order: dict[str, Any], trees: Sequence[int]) -> None:
         file.write(wire.dumps(order["oci"]))
 
 
-def _mount_scratch(size: int, paths: Sequence[str]) -> None:
+def _mount_scratch(room: Sequence[int], paths: Sequence[str]) -> None:
     """One tmpfs of the host's for all the writable folders. gVisor's own has a size each, and counts no files."""
     os.mkdir(SCRATCH_SPACE)
-    mount("tmpfs", SCRATCH_SPACE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={size},nr_inodes={size // 4096 + 64}")
+    mount("tmpfs", SCRATCH_SPACE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={room[0]},nr_inodes={room[1]}")
     for folder in (*SCRATCH, *paths):
         os.makedirs(SCRATCH_SPACE + folder, exist_ok=True)
     os.chmod(f"{SCRATCH_SPACE}/tmp", 0o1777)
