@@ -19,6 +19,7 @@ from stockade.errors import BackendUnavailable
 from stockade.guest import descriptors
 
 _FILTERS = ("allowlist", "refusals", "sandbox", "first_process")
+_GET_CGROUPS = "Run in a systemd user session, or set STOCKADE_CGROUP to a delegated cgroup v2 folder."
 _next_core = itertools.count(os.getpid())
 
 
@@ -89,7 +90,7 @@ class GvisorInstance(Instance):
         if spec.strict_limits and (watched := [name for name, holder in self.limits.items() if holder == "watchdog"]):
             raise BackendUnavailable(
                 f"strict_limits is set, but with no cgroup here `{'` and `'.join(watched)}` could only be watched. "
-                "Run in a systemd user session, or set STOCKADE_CGROUP to a delegated cgroup v2 folder."
+                f"{_GET_CGROUPS}"
             )
         await launch.leave_to_porter(list(tree.folders.values()))
         cgroups.establish(tree, launch.anchor, porter, in_scope)
@@ -135,6 +136,8 @@ class GvisorInstance(Instance):
             if words := launch.last_words():
                 raise BackendUnavailable(f"runsc did not start the sandbox: {words} Run `stockade doctor`.") from error
             raise
+        if self._watchdog and self.limits["memory"] == "watchdog" and not self._watchdog.find_memory():
+            raise BackendUnavailable(f"With no cgroup here, `memory` cannot be held under this runsc. {_GET_CGROUPS}")
         await handover.release(self.stream)
 
 

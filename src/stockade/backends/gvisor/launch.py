@@ -30,7 +30,7 @@ class Launch:
         # systemd-run needs these to find its bus, and drops them before our interpreter starts.
         bus = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if launcher else ()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            self._log = ours.enter_context(open(os.memfd_create("stockade-log"), "rb", buffering=0))  # noqa: SIM115
+            self._log = ours.enter_context(open(os.memfd_create("stockade-log"), "rb", buffering=0))
             self._control, their_control = _line(ours, theirs)
             self._porter, their_porter = _line(ours, theirs)
             code = in_memory(_bundle())
@@ -119,7 +119,9 @@ class Launch:
         if given:
             return wire.loads(payload), given
         self._may_be_running = False
-        message = wire.loads(payload) if payload else {"problem": self.last_words() or "its helper died at once"}
+        if not payload:
+            raise BackendUnavailable(f"The sandbox died as it was built. Run `stockade doctor`. {self.last_words()}")
+        message = wire.loads(payload)
         if "refused" in message:
             raise BackendUnavailable(
                 f"gVisor cannot be confined here ({message['problem']}). {host.cure(message['refused'])}"

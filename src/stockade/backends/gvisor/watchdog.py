@@ -1,45 +1,53 @@
 """Holds the memory limit where there is no cgroup. The host cannot single out one of gVisor's processes."""
 
+import contextlib
 import os
 import signal
+from collections.abc import Iterable
 
 from stockade.backends.native.watchdog import Watchdog
 
 _SENTRY = b"runsc-sandbox\0"
 _MEMORY_FILE = "/memfd:runsc-memory"
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class SentryWatchdog(Watchdog):
     """All of the guest's memory, mapped or not, is in one file that gVisor's kernel holds open."""
 
-    _memory_file: str | None = None
+    _memory_file = -1
+
+    def find_memory(self) -> bool:
+        """Call once the guest has loaded. Until then no code of the agent's runs, and its memory is not counted."""
+        with contextlib.suppress(OSError):
+            for pid in filter(str.isdigit, os.listdir(self._proc)):
+                if self._read(f"{pid}/cmdline").startswith(_SENTRY):
+                    self._open_memory_file(pid)
+        return self._memory_file >= 0
+
+    def close(self) -> None:
+        super().close()
+        if self._memory_file >= 0:
+            os.close(self._memory_file)
 
     def _hold_memory(self, resident: dict[str, int], limit: int) -> None:
         scratch = os.fstatvfs(self._scratch)
-        used = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize + sum(map(self._private_size, resident))
-        self._memory_file = self._memory_file or self._find_memory_file(resident)
-        # Before the file exists, or with a runsc that names it otherwise, this errs on the side of a kill.
-        used += (
-            os.stat(self._memory_file, dir_fd=self._proc).st_blocks * 512
-            if self._memory_file
-            else sum(resident.values())
-        )
-        if used > limit:
+        in_files = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
+        in_guest = os.fstat(self._memory_file).st_blocks * 512 if self._memory_file >= 0 else 0
+        if in_files + in_guest + self._taken_by_gvisor(resident) > limit:
             self.kills = 1
             self._signal("1", signal.SIGKILL)
 
-    def _private_size(self, pid: str) -> int:
-        sizes = self._read(f"{pid}/statm").split()
-        return (int(sizes[1]) - int(sizes[2])) * os.sysconf("SC_PAGE_SIZE") if sizes else 0
+    def _taken_by_gvisor(self, pids: Iterable[str]) -> int:
+        sizes = (self._read(f"{pid}/statm").split() for pid in pids)
+        return sum(int(each[1]) - int(each[2]) for each in sizes if each) * _PAGE
 
-    def _find_memory_file(self, resident: dict[str, int]) -> str | None:
-        for pid in resident:
-            if self._read(f"{pid}/cmdline").startswith(_SENTRY):
-                folder = os.open(f"{pid}/fd", os.O_RDONLY, dir_fd=self._proc)
-                try:
-                    for name in os.listdir(folder):
-                        if os.readlink(name, dir_fd=folder).startswith(_MEMORY_FILE):
-                            return f"{pid}/fd/{name}"
-                finally:
-                    os.close(folder)
-        return None
+    def _open_memory_file(self, pid: str) -> None:
+        folder = os.open(f"{pid}/fd", os.O_RDONLY, dir_fd=self._proc)
+        try:
+            for name in os.listdir(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    if self._memory_file < 0 and os.readlink(name, dir_fd=folder).startswith(_MEMORY_FILE):
+                        self._memory_file = os.open(name, os.O_PATH, dir_fd=folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,95 @@
+"""Every flood here stops by itself at a size that the host can bear."""
+
+import os
+import time
+
+import pytest
+from support.host import alive, cgroups_of, confined, descendants, eventually
+
+from stockade import BackendUnavailable, SandboxClosed
+
+HOGS = {
+    "heap": "held = b'x' * (384 << 20)",
+    "unmapped": "held = os.memfd_create('hog')\nfor _ in range(384): os.write(held, b'x' * (1 << 20))",
+    "scratch": "os.system('head -c 130M /dev/zero > ballast')\nheld = b'x' * (80 << 20)",
+}
+
+
+@pytest.fixture
+def no_cgroups(backend, monkeypatch):
+    monkeypatch.setenv("STOCKADE_CGROUP", "none")
+
+
+@pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.parametrize("hog", HOGS)
+def test_a_hog_closes_its_own_sandbox_with_reason_memory(make_box, request, hog, watched):
+    if watched:
+        request.getfixturevalue("no_cgroups")
+    box, neighbour = make_box(memory="192m"), make_box()
+    assert box.info().limits["memory"] == "watchdog" or not watched
+    assert box.run_code("len(b'x' * (80 << 20)) >> 20").text == "80"
+    code = f"import os, time\n{HOGS[hog]}\n"
+    with pytest.raises(SandboxClosed) as caught:
+        box.run_code(code + "time.sleep(20)")
+    assert caught.value.reason == box.info().close_reason == "memory"
+    assert neighbour.run_code(code).outcome == "ok"
+
+
+def test_too_little_memory_to_start_is_named(make_box):
+    with pytest.raises(BackendUnavailable, match="`memory`"):
+        make_box(memory="32m")
+
+
+def test_the_watchdog_holds_a_part_of_a_core(make_box, no_cgroups):
+    """0.3 s of work on a fifth of a core takes 1.5 s by the host's clock. A busy machine only makes it longer."""
+    box = make_box(cpus=0.2)
+    assert box.info().limits["cpus"] == "watchdog"
+    count = "import time\nstart = time.process_time()\nwhile time.process_time() < start + 0.3: sum(range(10**5))"
+    start = time.monotonic()
+    assert confined(box, count).outcome == "ok"
+    assert time.monotonic() - start > 0.9
+
+
+def test_affinity_holds_whole_cores_whatever_the_guest_asks(make_box, no_cgroups):
+    box = make_box(cpus=1)
+    assert box.info().limits["cpus"] == "affinity"
+    assert box.run_code("import os; os.sched_setaffinity(0, range(64))").outcome == "ok"
+    anchor = box._core._guest.instance.host_pid
+    confined_parts = [pid for pid in descendants(anchor) if _pid_namespace(pid) != _pid_namespace("self")]
+    assert len(set().union(*map(os.sched_getaffinity, confined_parts))) == 1
+
+
+def _pid_namespace(pid):
+    return os.readlink(f"/proc/{pid}/ns/pid")
+
+
+def test_strict_limits_names_the_limits_and_the_cure(make_box, no_cgroups):
+    with pytest.raises(BackendUnavailable, match=r"`memory` and `cpus`.*STOCKADE_CGROUP"):
+        make_box(strict_limits=True, cpus=0.5)
+
+
+def test_closing_leaves_no_process_or_cgroup(make_box):
+    box = make_box()
+    anchor = box._core._guest.instance.host_pid
+    processes = {anchor, *descendants(anchor)}
+    cgroups = {each for each in cgroups_of(os.getpid()) if processes & _members(each)}
+    assert len(processes) > 4
+    assert bool(cgroups) == ("cgroup" in box.info().limits["memory"])
+    box.close()
+    assert [pid for pid in processes if os.path.exists(f"/proc/{pid}")] == []
+    assert eventually(lambda: not any(each.parent.exists() for each in cgroups))
+
+
+def _members(cgroup):
+    try:
+        return set(map(int, (cgroup / "cgroup.procs").read_text().split()))
+    except OSError:
+        return set()
+
+
+def test_a_sandbox_whose_anchor_is_killed_ends_as_crashed(box):
+    anchor = box._core._guest.instance.host_pid
+    processes = descendants(anchor)
+    os.kill(anchor, 9)
+    assert eventually(lambda: box.info().close_reason) == "crashed"
+    assert eventually(lambda: not alive(processes))
