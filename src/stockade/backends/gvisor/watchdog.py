@@ -1,0 +1,53 @@
+"""Holds the memory limit where there is no cgroup. The host cannot single out one of gVisor's processes."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+
+from stockade.backends.native.watchdog import Watchdog
+
+_SENTRY = b"runsc-sandbox\0"
+_MEMORY_FILE = "/memfd:runsc-memory"
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+class SentryWatchdog(Watchdog):
+    """All of the guest's memory, mapped or not, is in one file that gVisor's kernel holds open."""
+
+    _memory_file = -1
+
+    def find_memory(self) -> bool:
+        """Call once the guest has loaded. Until then no code of the agent's runs, and its memory is not counted."""
+        with contextlib.suppress(OSError):
+            for pid in filter(str.isdigit, os.listdir(self._proc)):
+                if self._read(f"{pid}/cmdline").startswith(_SENTRY):
+                    self._open_memory_file(pid)
+        return self._memory_file >= 0
+
+    def close(self) -> None:
+        super().close()
+        if self._memory_file >= 0:
+            os.close(self._memory_file)
+
+    def _hold_memory(self, resident: dict[str, int], limit: int) -> None:
+        scratch = os.fstatvfs(self._scratch)
+        in_files = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
+        in_guest = os.fstat(self._memory_file).st_blocks * 512 if self._memory_file >= 0 else 0
+        if in_files + in_guest + self._taken_by_gvisor(resident) > limit:
+            self.kills = 1
+            self._signal("1", signal.SIGKILL)
+
+    def _taken_by_gvisor(self, pids: Iterable[str]) -> int:
+        sizes = (self._read(f"{pid}/statm").split() for pid in pids)
+        return sum(int(each[1]) - int(each[2]) for each in sizes if each) * _PAGE
+
+    def _open_memory_file(self, pid: str) -> None:
+        folder = os.open(f"{pid}/fd", os.O_RDONLY, dir_fd=self._proc)
+        try:
+            for name in os.listdir(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    if self._memory_file < 0 and os.readlink(name, dir_fd=folder).startswith(_MEMORY_FILE):
+                        self._memory_file = os.open(name, os.O_PATH, dir_fd=folder)
+        finally:
+            os.close(folder)
