@@ -36,7 +36,20 @@ def main(settings: dict[str, Any]) -> NoReturn:
                 os.unlink(probe)
     if word != _GO_ON:
         os._exit(1)
+    if settings.get("shim") and report["machine"] == "x86_64":
+        _mend_statx(settings["env"], *settings["shim"])
     standalone.main({**settings, "filters": [settings["programs"][report["machine"]]]})
+
+
+def _mend_statx(env: dict[str, str], folder: str, library: bytes) -> None:
+    """The engine does not tell gVisor's release, so we look for the symptom: `ls` fails."""
+    quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
+    with contextlib.suppress(FileNotFoundError):
+        if os.waitpid(os.posix_spawnp("ls", ["ls", "-ld", "/"], {}, file_actions=quiet), 0)[1]:
+            env["LD_PRELOAD"] = f"{folder}/statx.so"
+            with open(env["LD_PRELOAD"], "wb") as file:
+                file.write(library)
+    os.chmod(folder, 0o555)
 
 
 def _look_at(path: str) -> dict[str, Any]:

@@ -17,12 +17,13 @@ from docker.errors import DockerException
 from stockade import runtime, wire
 from stockade.backends import handover, images
 from stockade.backends.base import Instance, Spec
-from stockade.backends.docker import facts, mounts, request, seccomp
+from stockade.backends.docker import facts, layout, mounts, request, seccomp
 from stockade.backends.docker.container import Container
 from stockade.backends.docker.discovery import Kind
 from stockade.backends.docker.engine import describe
 from stockade.backends.docker.facts import Engine
 from stockade.backends.docker.pump import Pump
+from stockade.backends.gvisor import statx_shim
 from stockade.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -144,6 +145,7 @@ class ContainerInstance(Instance):
             "programs": {machine: seccomp.program(machine, self._is_gvisor) for machine in seccomp.AUDIT_ARCHITECTURES},
             "mounts": [(mount.guest, mount.writable) for mount in spec.mounts],
             "probe": probe,
+            "shim": (layout.SHIM_FOLDER, statx_shim.library()) if self._is_gvisor else None,
         }
         line = await self._exchange(handover.parcel(settings, _INSIDE, (_INSIDE,)))
         with contextlib.suppress(TypeError, ValueError):

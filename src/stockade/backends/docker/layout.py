@@ -6,6 +6,9 @@ from pathlib import PurePosixPath
 from stockade.backends.base import Spec
 from stockade.backends.docker.discovery import Kind
 
+# Under gVisor only: room for the library that an old release needs, and for nothing else.
+SHIM_FOLDER = "/opt/stockade/shim"
+
 _WORKSPACE = "/workspace"
 # Podman makes these writable on a read-only root, and both engines leave /dev/mqueue so.
 _TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
@@ -22,7 +25,7 @@ def writable_folders(spec: Spec) -> list[str]:
     return sorted(folder for folder in folders if not _is_within(folder, (mount.guest for mount in spec.mounts)))
 
 
-def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str]) -> dict[str, str]:
+def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str], is_gvisor: bool) -> dict[str, str]:
     """`volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk."""
     size = spec.room_for_files
     if kind == "podman":
@@ -32,7 +35,9 @@ def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str])
         writable = f"rw,exec,nosuid,nodev,size={size},nr_inodes={size // 4096 + 64},uid={user[0]},gid={user[1]}"
         empty = "ro,size=65536,mode=755"
     covered = {_WORKSPACE, *_TO_COVER[kind], *(str(PurePosixPath("/", volume)) for volume in volumes)}
+    shim = {SHIM_FOLDER: f"rw,exec,nosuid,nodev,size=4096,mode=755,uid={user[0]},gid={user[1]}"} if is_gvisor else {}
     return {
+        **shim,
         **dict.fromkeys(sorted(covered - {mount.guest for mount in spec.mounts}), empty),
         **{folder: f"{writable},mode={1777 if folder == '/tmp' else 755}" for folder in writable_folders(spec)},
     }

@@ -20,6 +20,7 @@ _GVISOR_THREADS, _GVISOR_THREADS_PER_PROCESS = 256, 4
 
 def for_container(engine: Engine, spec: Spec, runtime: str | None, image: Mapping[str, Any]) -> dict[str, Any]:
     user = mounts.guest_user(engine, spec)
+    volumes = (image.get("Config") or {}).get("Volumes") or ()
     pids = spec.processes
     if engine.is_gvisor(runtime):
         pids = _GVISOR_THREADS + _GVISOR_THREADS_PER_PROCESS * spec.processes
@@ -33,7 +34,7 @@ def for_container(engine: Engine, spec: Spec, runtime: str | None, image: Mappin
         "IpcMode": "private",
         "CgroupnsMode": "private",
         "ReadonlyRootfs": True,
-        "Tmpfs": layout.tmpfs(spec, engine.kind, user, (image.get("Config") or {}).get("Volumes") or ()),
+        "Tmpfs": layout.tmpfs(spec, engine.kind, user, volumes, engine.is_gvisor(runtime)),
         "Mounts": [
             {"Type": "bind", "Source": each.host, "Target": each.guest, "ReadOnly": not each.writable}
             for each in spec.mounts
