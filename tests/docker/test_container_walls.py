@@ -112,7 +112,7 @@ def test_capabilities_that_the_engine_adds_are_noticed(cold, monkeypatch):
 def test_an_unknown_runtime_or_image_is_named(cold):
     with pytest.raises(BackendUnavailable, match="no runtime 'missing'"):
         Sandbox(backend=dataclasses.replace(cold, runtime="missing"))
-    with pytest.raises(BackendUnavailable, match="localhost/missing:1"):
+    with pytest.raises(BackendUnavailable, match="pull localhost/missing:1"):
         Sandbox(backend=cold, image="localhost/missing:1")
 
 

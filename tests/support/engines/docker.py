@@ -21,9 +21,13 @@ if os.geteuid() == 0:
 
 # The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
 _UNDER_GVISOR = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
+# Hiding these takes a capability that no container of ours is given.
+_SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
 VARIANTS = {
     "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
     "podman": Variant(lambda: PodmanBackend(rig("podman"), spares=1), _CANNOT),
-    "docker-runsc": Variant(lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT | _UNDER_GVISOR),
+    "docker-runsc": Variant(
+        lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT | _UNDER_GVISOR, exposes=_SHOWN_BY_GVISOR
+    ),
 }

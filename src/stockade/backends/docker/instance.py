@@ -12,7 +12,7 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from docker.errors import DockerException
+from docker.errors import DockerException, NotFound
 
 from stockade import runtime, wire
 from stockade.backends import handover, images
@@ -64,7 +64,14 @@ async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spe
 def _prepare(engine: Engine, oci_runtime: str | None, spec: Spec) -> dict[str, Any]:
     engine.check(spec, oci_runtime)
     mounts.check_before_start(engine, spec)
-    image = engine.client.inspect_image(images.in_engine(engine.client, spec.image, spec.packages))
+    reference = images.in_engine(engine.client, spec.image, spec.packages)
+    try:
+        image = engine.client.inspect_image(reference)
+    except NotFound:
+        raise BackendUnavailable(
+            f"image: {engine.title} does not have {reference}. Run `{engine.kind} pull {reference}`, or pick a name "
+            "from `stockade image list`."
+        ) from None
     return request.for_container(engine, spec, oci_runtime, image)
 
 

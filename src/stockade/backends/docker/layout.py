@@ -29,13 +29,16 @@ def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str],
     """`volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk."""
     size = spec.room_for_files
     if kind == "podman":
-        writable = f"rw,exec,nosuid,nodev,size={size},notmpcopyup,U"
-        empty = "ro,size=65536,mode=755,notmpcopyup"
+        owned, inodes, empty = "notmpcopyup,U", "", "ro,size=65536,mode=755,notmpcopyup"
     else:
-        writable = f"rw,exec,nosuid,nodev,size={size},nr_inodes={size // 4096 + 64},uid={user[0]},gid={user[1]}"
-        empty = "ro,size=65536,mode=755"
+        owned, inodes, empty = (
+            f"uid={user[0]},gid={user[1]}",
+            f",nr_inodes={size // 4096 + 64}",
+            "ro,size=65536,mode=755",
+        )
+    writable = f"rw,exec,nosuid,nodev,{owned},size={size}{inodes}"
     covered = {_WORKSPACE, *_TO_COVER[kind], *(str(PurePosixPath("/", volume)) for volume in volumes)}
-    shim = {SHIM_FOLDER: f"rw,exec,nosuid,nodev,size=4096,mode=755,uid={user[0]},gid={user[1]}"} if is_gvisor else {}
+    shim = {SHIM_FOLDER: f"rw,exec,nosuid,nodev,{owned},size=4096,mode=755"} if is_gvisor else {}
     return {
         **shim,
         **dict.fromkeys(sorted(covered - {mount.guest for mount in spec.mounts}), empty),
