@@ -88,7 +88,6 @@ def _become_runsc(control: socket.socket, anchor: int, order: dict[str, Any], gi
     handles = [os.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(stage.SCRATCH_SPACE, os.O_RDONLY)]
     descriptors.send(control, wire.dumps({}), handles)
     os.dup2(channel, 0)
-    os.dup2(channel, 1)
     descriptors.close_others([])
     command = ["runsc", *order["flags"], f"--root={stage.STATE}", "run", f"--bundle={stage.BUNDLE}", "stockade"]
     os.execve(stage.RUNSC, command, {})

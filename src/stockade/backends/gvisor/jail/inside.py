@@ -17,6 +17,8 @@ _UNWANTED_DEVICES = ("/dev/fuse", "/dev/net/tun")
 
 
 def main(settings: Message) -> NoReturn:
+    # Given one socket as both stdin and stdout, gVisor makes one of the two non-blocking, at random.
+    os.dup2(0, 1)
     try:
         _hide_supervisor()
         _close_dev()
