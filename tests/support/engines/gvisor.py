@@ -1,7 +1,16 @@
-from stockade import SandboxClosed
+import contextlib
+import sys
+
+from stockade import BackendUnavailable, SandboxClosed
 from support.engines import Refusal, Variant
 
-VARIANTS = {
-    # The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
-    "gvisor": Variant(lambda: "gvisor", cannot={"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}),
-}
+# The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
+CANNOT = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
+if sys.platform == "linux":
+    from stockade.backends.gvisor import runsc
+
+    with contextlib.suppress(BackendUnavailable):
+        if runsc.find(None).no_ctrl_c:
+            CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
+
+VARIANTS = {"gvisor": Variant(lambda: "gvisor", CANNOT)}

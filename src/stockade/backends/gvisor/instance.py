@@ -37,7 +37,7 @@ class GvisorInstance(Instance):
     async def build(self, runsc: Runsc, platform: str | None, image: str) -> None:
         launcher, parcel = await runtime.in_thread(lambda: (cgroups.launcher(), _parcel(self._spec)))
         launch = self._launch = Launch(launcher)
-        self.host_pid = launch.anchor
+        self.host_pid, self.no_ctrl_c = launch.anchor, runsc.no_ctrl_c
         await self._make_cgroup(launch, in_scope=bool(launcher))
         self.stream, theirs = socket.socketpair()
         try:

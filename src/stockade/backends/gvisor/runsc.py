@@ -12,6 +12,7 @@ from stockade.errors import BackendUnavailable
 
 # The oldest release on which the limits were seen to hold. Early ones accept RLIMIT_NPROC and ignore it.
 _OLDEST = 20221219 if os.uname().machine == "x86_64" else statx_shim.FIXED_IN
+_FIRST_WITH_CTRL_C = 20230227
 _SHIM = "/etc/stockade-statx.so"
 _INSTALL = (
     "`sudo apt install runsc` (Debian 12, Ubuntu 24.04 or later), or see https://gvisor.dev/docs/user_guide/install/"
@@ -23,6 +24,15 @@ class Runsc:
     path: str
     release: int
     has_directfs: bool
+
+    @property
+    def no_ctrl_c(self) -> str | None:
+        if self.release >= _FIRST_WITH_CTRL_C:
+            return None
+        return (
+            f"Ctrl-C does nothing on a terminal under runsc {self.release}. Use send_signal() or kill(), "
+            f"or install runsc {_FIRST_WITH_CTRL_C} or later."
+        )
 
     def added_files(self) -> dict[str, bytes]:
         """What the image needs besides, to work under this release."""
