@@ -109,6 +109,7 @@ main() {
     init)
         mount_private_folders
         mkdir -p "$dir/state"
+        cd "$dir/state" # conmon leaves a file in its working folder after a memory kill
         serve &
         wait $!
         ;;

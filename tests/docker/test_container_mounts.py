@@ -83,3 +83,16 @@ def test_mounts_conform_for_a_plain_user_who_is_not_1000(backend, machine):
         command = [*runner, sys.executable, "-m", "pytest", "-q", "-k", "not overlaps", *chosen]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert (done.returncode, bool(re.search(r"\d+ passed", done.stdout))) == (0, True), done.stdout + done.stderr
+
+
+def test_a_folder_that_turns_into_a_link_after_its_check_is_refused(make_box, shared, tmp_path, monkeypatch):
+    honest = request.for_container
+
+    def swap_first(engine, spec, *rest):
+        if spec.mounts:
+            shared.symlink_to(shared.rename(tmp_path / "moved"))
+        return honest(engine, spec, *rest)
+
+    monkeypatch.setattr(request, "for_container", swap_first)
+    with pytest.raises(BackendUnavailable, match="become a link"):
+        make_box(mounts=[Mount(shared, "in")])

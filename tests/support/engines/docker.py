@@ -2,9 +2,9 @@
 
 import os
 
-from stockade import BackendUnavailable, SandboxClosed
+from stockade import BackendUnavailable
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
-from support.engines import Refusal, Variant
+from support.engines import Refusal, Variant, gvisor
 
 
 def rig(kind):
@@ -19,8 +19,6 @@ if os.geteuid() == 0:
     _CANNOT["writable_mounts"] = Refusal(BackendUnavailable, "mounts: .* the caller is root")
     _CANNOT["private_mounts"] = Refusal(BackendUnavailable, "mounts: .* may not read it")
 
-# The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
-_UNDER_GVISOR = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
 # Hiding these takes a capability that no container of ours is given.
 _SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
@@ -28,6 +26,6 @@ VARIANTS = {
     "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
     "podman": Variant(lambda: PodmanBackend(rig("podman"), spares=1), _CANNOT),
     "docker-runsc": Variant(
-        lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT | _UNDER_GVISOR, exposes=_SHOWN_BY_GVISOR
+        lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT | gvisor.CANNOT, exposes=_SHOWN_BY_GVISOR
     ),
 }

@@ -16,12 +16,13 @@ _GO_ON = b"+"
 
 def main(settings: dict[str, Any]) -> NoReturn:
     probes = [f"{path}/{settings['probe']}" for path, writable in settings["mounts"] if writable]
-    report = {
+    report: dict[str, Any] = {
         "machine": os.uname().machine,
         "boot": _read("/proc/sys/kernel/random/boot_id").strip(),
         "routes": _read("/proc/net/route").splitlines()[1:],
         "capabilities": re.findall(r"^Cap\w+:\s*(\w+)", _read("/proc/self/status"), re.MULTILINE),
         "mounts": [_look_at(path) for path, _ in settings["mounts"]],
+        "is_old_gvisor": bool(settings["shim"]) and _ls_fails(),
         "writable_mount_points": _writable_mount_points(),
     }
     for probe in probes:
@@ -36,20 +37,26 @@ def main(settings: dict[str, Any]) -> NoReturn:
                 os.unlink(probe)
     if word != _GO_ON:
         os._exit(1)
-    if settings.get("shim") and report["machine"] == "x86_64":
+    if report["is_old_gvisor"] and report["machine"] == "x86_64":
         _mend_statx(settings["env"], *settings["shim"])
+    if settings["shim"]:
+        os.chmod(settings["shim"][0], 0o555)
     standalone.main({**settings, "filters": [settings["programs"][report["machine"]]]})
 
 
-def _mend_statx(env: dict[str, str], folder: str, library: bytes) -> None:
-    """The engine does not tell gVisor's release, so we look for the symptom: `ls` fails."""
+def _ls_fails() -> bool:
+    """The engine does not tell gVisor's release, so we look for the symptom of an old one."""
     quiet = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
-    with contextlib.suppress(FileNotFoundError):
-        if os.waitpid(os.posix_spawnp("ls", ["ls", "-ld", "/"], {}, file_actions=quiet), 0)[1]:
-            env["LD_PRELOAD"] = f"{folder}/statx.so"
-            with open(env["LD_PRELOAD"], "wb") as file:
-                file.write(library)
-    os.chmod(folder, 0o555)
+    try:
+        return os.waitpid(os.posix_spawnp("ls", ["ls", "-ld", "/"], {}, file_actions=quiet), 0)[1] != 0
+    except FileNotFoundError:
+        return False
+
+
+def _mend_statx(env: dict[str, str], folder: str, library: bytes) -> None:
+    env["LD_PRELOAD"] = f"{folder}/statx.so"
+    with open(env["LD_PRELOAD"], "wb") as file:
+        file.write(library)
 
 
 def _look_at(path: str) -> dict[str, Any]:

@@ -32,6 +32,10 @@ _logger = logging.getLogger("stockade")
 _INSIDE = "stockade.backends.docker.inside"
 _GO_ON, _GIVE_UP = b"+", b"-"
 _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+_NO_CTRL_C = (
+    "Ctrl-C does nothing on a terminal under the engine's release of runsc. Send the signal to the process instead, "
+    "or upgrade runsc to 20230227 or later."
+)
 _REPORT_PATIENCE = 120
 _LONGEST_REPORT = 1 << 20
 
@@ -106,6 +110,8 @@ class ContainerInstance(Instance):
         except BackendUnavailable:
             await self._exchange(_GIVE_UP)  # so that it takes its probes away
             raise
+        if report["is_old_gvisor"]:
+            self.no_ctrl_c = _NO_CTRL_C
         try:
             await handover.load(self.stream, _GO_ON)
         except BackendUnavailable:

@@ -58,6 +58,9 @@ def check_seen(
 ) -> None:
     """`report` is the container's, made after `before`, and before it has run anything that we did not send."""
     for mount, earlier, now, seen in zip(mounts, before, look_at(mounts), report["mounts"], strict=True):
+        # The engine follows links, and another sandbox with a writable mount could have put one on the way.
+        if os.path.realpath(mount.host) != mount.host:
+            _refuse(engine, mount, "it has become a link since it was checked.")
         if report["boot"] and report["boot"] == owners.boot_id():
             is_same = seen["file"] == [now.st_dev, now.st_ino]
         else:
