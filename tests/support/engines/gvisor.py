@@ -1,0 +1,16 @@
+import contextlib
+import sys
+
+from stockade import BackendUnavailable, SandboxClosed
+from support.engines import Refusal, Variant
+
+# The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
+CANNOT = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
+if sys.platform == "linux":
+    from stockade.backends.gvisor import runsc
+
+    with contextlib.suppress(BackendUnavailable):
+        if runsc.find(None).no_ctrl_c:
+            CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
+
+VARIANTS = {"gvisor": Variant(lambda: "gvisor", CANNOT)}
