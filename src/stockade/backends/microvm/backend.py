@@ -1,0 +1,55 @@
+"""What the two monitors' backends share. It imports on every system; what it starts needs Linux on x86-64."""
+
+import os
+import platform
+import sys
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.errors import BackendUnavailable, InvalidArgument
+
+
+@dataclass(frozen=True)
+class MicrovmBackend(Backend):
+    """`kernel` takes the place of Debian's cloud kernel, with `initrd` if its drivers are not built in."""
+
+    most_vcpus: ClassVar[int]
+    spares: int = 1
+    kernel: str | None = None
+    initrd: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle_paths("kernel", "initrd")
+        if self.initrd and not self.kernel:
+            raise InvalidArgument("initrd goes with a kernel of your own: give `kernel` too.")
+
+    async def start(self, spec: Spec) -> Instance:
+        if sys.platform != "linux" or platform.machine() != "x86_64":
+            raise BackendUnavailable(f"The {self.name} backend needs Linux on x86-64. Use Docker or Podman.")
+        if spec.mounts:
+            raise BackendUnavailable(
+                f"The {self.name} backend cannot give `mounts`: its VM shares no files with the host. "
+                "Use files.upload and files.download, or another backend."
+            )
+        if spec.cpus > self.most_vcpus:
+            raise BackendUnavailable(f"The {self.name} backend can give `cpus` up to {self.most_vcpus}. Ask for fewer.")
+        try:
+            return await self._start(spec)
+        except OSError as error:
+            raise BackendUnavailable(f"The VM could not be started: {error}. Run `stockade doctor`.") from error
+
+    @abstractmethod
+    async def _start(self, spec: Spec) -> Instance: ...
+
+    def _settle_paths(self, *names: str) -> None:
+        for name in names:
+            value: object = getattr(self, name)
+            if value is None:
+                continue
+            path = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if not isinstance(path, str) or not path or "\0" in path:
+                raise InvalidArgument(f"{name} must be a file's path, not {value!r}.")
+            object.__setattr__(self, name, os.path.abspath(path))

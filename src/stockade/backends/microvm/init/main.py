@@ -1,0 +1,104 @@
+"""The VM's first process. When it ends, for any reason, the kernel stops and the monitor exits.
+
+It builds the walls that every policy shares, starts the guest, and waits; a snapshot is taken there. On the
+control line the host then sends the rest of the policy and, last, the time and fresh entropy.
+"""
+
+import fcntl
+import os
+import resource
+import select
+import socket
+import struct
+from collections.abc import Callable
+from typing import NoReturn
+
+from stockade import wire
+from stockade.backends.microvm.init import filesystems, renewal
+from stockade.backends.microvm.init.cgroup import Cgroup
+from stockade.backends.microvm.init.connect import CONTROL
+from stockade.guest import linux_unsafe, standalone
+from stockade.guest.forking import fork, write_file
+from stockade.guest.link import Message
+
+_KERNEL_SETTINGS = {
+    "kernel/modules_disabled": b"1",
+    "kernel/dmesg_restrict": b"1",
+    "kernel/kptr_restrict": b"2",
+    "user/max_user_namespaces": b"0",
+}
+_SIOCSIFFLAGS = 0x8914
+_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 1)
+
+
+def main(settings: Message) -> NoReturn:
+    user = settings["user"]
+    filesystems.mount_proc()
+    _set_up_kernel()
+    cgroup = Cgroup(filesystems.open_cgroups(), settings["memory"])
+    filesystems.mount_devices()
+    filesystems.mount_scratch(user)
+
+    linux_unsafe.unshare(linux_unsafe.CLONE_NEWPID)
+    guest = os.pidfd_open(fork(lambda: _become_guest(settings, cgroup), keep=[cgroup.folder]))
+    os.close(0)
+    os.close(1)
+
+    for step in (lambda order: _apply_policy(order, cgroup, user), _renew):
+        if guest in select.select([guest, CONTROL], [], [])[0]:
+            break
+        _obey(step)
+    # The host has nothing more to say, so a readable control line means that it is gone.
+    select.select([guest, CONTROL], [], [])
+    os.write(CONTROL, wire.dumps({"memory_kill": cgroup.has_killed()}) + b"\n")
+    os._exit(0)
+
+
+def _set_up_kernel() -> None:
+    for name, value in _KERNEL_SETTINGS.items():
+        if os.path.exists(f"/proc/sys/{name}"):  # a kernel built without the feature has no switch for it
+            write_file(f"/proc/sys/{name}", value)
+    socket.sethostname("stockade")
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _LOOPBACK_UP)
+
+
+def _become_guest(settings: Message, cgroup: Cgroup) -> NoReturn:
+    user = settings["user"]
+    cgroup.join()
+    os.close(cgroup.folder)
+    filesystems.mount_proc()
+    # The kernel's defaults are below what a policy may ask for, and only root can raise them.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (settings["rlimits"]["RLIMIT_NOFILE"],) * 2)
+    resource.setrlimit(resource.RLIMIT_NPROC, (settings["rlimits"]["RLIMIT_NPROC"],) * 2)
+    os.setsid()
+    linux_unsafe.empty_bounding_set()
+    os.setgroups([])
+    os.setresgid(user, user, user)
+    os.setresuid(user, user, user)
+    linux_unsafe.limit_capabilities()
+    linux_unsafe.set_dumpable(True)  # as after an exec
+    standalone.main(settings)
+
+
+def _obey(step: Callable[[Message], None]) -> None:
+    line = b""
+    while not line.endswith(b"\n"):
+        line += os.read(CONTROL, 65536) or os._exit(0)
+    try:
+        step(wire.loads(line))
+    except OSError as error:
+        os.write(CONTROL, wire.dumps({"problem": str(error)}) + b"\n")
+        os._exit(1)
+    os.write(CONTROL, wire.dumps({"done": True}) + b"\n")
+
+
+def _apply_policy(order: Message, cgroup: Cgroup, user: int) -> None:
+    if order["paths"] is not None:
+        filesystems.restrict_workspace(order["paths"], user)
+    filesystems.resize_scratch(order["disk"])
+    cgroup.limit(order["cpus"], order["processes"], order["max_file_size"])
+
+
+def _renew(order: Message) -> None:
+    renewal.renew(bytes.fromhex(order["entropy"]), order["now"])
