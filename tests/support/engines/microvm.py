@@ -1,4 +1,4 @@
 from stockade import BackendUnavailable
 from support.engines import Refusal, Variant
 
-VARIANTS = {"qemu": Variant(lambda: "qemu", {"mounts": Refusal(BackendUnavailable, "cannot give `mounts`")})}
+VARIANTS = {"qemu": Variant(lambda: "qemu", cannot={"mounts": Refusal(BackendUnavailable, "cannot give `mounts`")})}

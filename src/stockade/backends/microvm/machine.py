@@ -27,6 +27,7 @@ class Machine(Instance):
     def __init__(self, backend: str, monitor: Monitor, channel: socket.socket, control: socket.socket) -> None:
         self.backend = backend
         self.stream = channel
+        self.host_pid = monitor.pid
         self._monitor = monitor
         self._control = control
         self._ended_by_memory = False
@@ -46,9 +47,9 @@ class Machine(Instance):
         await self._order(entropy=os.urandom(64).hex(), now=time.time_ns())
         await handover.release(self.stream)
         self.limits = {
-            "memory": "VM size, guest cgroup",
-            "cpus": "vCPUs, guest cgroup" if spec.cpus % 1 else "vCPUs",
-            "processes": "guest cgroup",
+            "memory": "VM size, guest kernel",
+            "cpus": "vCPUs, guest kernel" if spec.cpus % 1 else "vCPUs",
+            "processes": "guest kernel",
             "disk": "tmpfs",
             "max_file_size": "rlimit",
         }

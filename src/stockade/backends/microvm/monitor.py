@@ -37,11 +37,12 @@ class Monitor:
             start_new_session=True,
         )
         assert self._process.stdout
+        self.pid = self._process.pid
         self._pipe = self._process.stdout
         self._output = b""
         self._received = 0
         try:
-            self._handle = os.pidfd_open(self._process.pid)
+            self._handle = os.pidfd_open(self.pid)
         except OSError:
             with self._process:
                 self._process.kill()
