@@ -26,7 +26,7 @@ exec /busybox switch_root /root {INIT}
 
 
 def build(busybox: Path, modules: Path) -> bytes:
-    members = {name: (stat.S_IFDIR, b"") for name in ("dev", "root", *MODULES)}
+    members = dict.fromkeys(("dev", "root", *MODULES), (stat.S_IFDIR, b""))
     members["init"] = stat.S_IFREG, SCRIPT.encode()
     members["busybox"] = stat.S_IFREG, busybox.read_bytes()
     files = {path.name.partition(".")[0]: path for path in modules.rglob("*.ko*")}

@@ -1,0 +1,1 @@
+"""The microVM backends, beyond the conformance suite."""

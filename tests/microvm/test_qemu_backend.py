@@ -1,0 +1,144 @@
+import ast
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+from support.host import alive, status_of
+
+from stockade import BackendUnavailable, InvalidArgument, Mount, Sandbox, runtime
+from stockade.backends.microvm import kernels, qemu_start
+from stockade.backends.microvm.firecracker import FirecrackerBackend
+from stockade.backends.microvm.qemu import QemuBackend
+
+FRESH = QemuBackend(spares=0)
+
+
+def monitor_of(box):
+    return box._session._guest.instance.host_pid
+
+
+@pytest.fixture
+def snapshots_used(monkeypatch):
+    used, restore = [], qemu_start._restore
+
+    async def watched(qemu, folder, spec):
+        used.append(folder)
+        return await restore(qemu, folder, spec)
+
+    monkeypatch.setattr(qemu_start, "_restore", watched)
+    return used
+
+
+def test_clones_of_a_snapshot_draw_different_numbers_and_know_the_time(make_box, snapshots_used):
+    preload = ["numpy.random", "random", "ssl", "tempfile", "uuid"]
+    draw = "import numpy, os, random; print(os.urandom(16).hex(), random.random(), numpy.random.rand())"
+    draws = []
+    for _ in range(2):
+        box = make_box(backend=FRESH, preload=preload)
+        draws += box.run_code(draw).stdout.split()
+        before = time.time()
+        inside = float(box.run_code("import time; time.time()").text)
+        assert before - 1 < inside < time.time() + 1
+        time.sleep(2)  # so that the snapshot's own time is wrong for the second clone at least
+    assert len(set(draws)) == 6
+    assert snapshots_used[-1] == snapshots_used[-2]
+
+
+def test_policies_that_differ_in_late_limits_share_a_snapshot(make_box, snapshots_used):
+    make_box(backend=FRESH)
+    box = make_box(backend=FRESH, cpus=0.9, processes=20, disk="8m", max_file_size="1m", paths=["out"])
+    assert snapshots_used[-1] == snapshots_used[-2]
+    assert box.commands.run("df -k --output=size /tmp | tail -1; ls").stdout.split() == ["8192", "out"]
+
+
+def test_without_snapshots_it_boots_and_takes_the_callers_kernel(make_box, snapshots_used, tmp_path):
+    for path in runtime.run_blocking(kernels.obtain(None, None)):
+        Path(shutil.copy(path, tmp_path)).chmod(0o600)
+    own = QemuBackend(kernel=tmp_path / "kernel", initrd=tmp_path / "initrd", snapshots=False, spares=0)
+    used = len(snapshots_used)
+    assert make_box(backend=own).run_code("6 * 7").text == "42"
+    assert len(snapshots_used) == used
+
+
+def test_a_damaged_snapshot_is_taken_again(make_box, snapshots_used):
+    make_box(backend=FRESH, memory="77m").close()  # a size whose snapshot no other test uses
+    state = snapshots_used[-1] / "state"
+    state.unlink()
+    state.write_bytes(b"damaged")
+    assert make_box(backend=FRESH, memory="77m").run_code("6 * 7").text == "42"
+    assert state.stat().st_size > 1 << 20
+
+
+def test_the_vm_has_its_own_kernel_the_stated_size_and_no_network_device(make_box):
+    code = """
+import os, socket
+total = int(open("/proc/meminfo").readline().split()[1]) >> 10
+total, os.cpu_count(), [name for _, name in socket.if_nameindex()], open("/proc/sys/kernel/random/boot_id").read()
+"""
+    total, cpus, interfaces, boot_id = ast.literal_eval(make_box(memory="256m").run_code(code).text)
+    assert 256 < total <= 360
+    assert (cpus, interfaces) == (1, ["lo"])
+    assert boot_id != Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def test_the_agent_reaches_neither_the_lines_nor_the_disk_nor_the_cgroup(box):
+    run = box.commands.run("ls -l /proc/[0-9]*/fd/ /dev /sys /tmp 2>&1")
+    assert "null" in run.stdout
+    assert not [word for word in ("vport", "vda", "cgroup") if word in run.stdout]
+    assert box.run_code("import socket; socket.socket(socket.AF_VSOCK)").error.name == "OSError"
+
+
+def test_the_monitor_is_unprivileged_and_holds_no_file_open_for_writing(box):
+    pid = monitor_of(box)
+    status = status_of(pid)
+    assert "0" not in status["Uid"] + status["Gid"] + status["Groups"]
+    assert (status["NoNewPrivs"], status["Seccomp"], int(status["CapEff"][0], 16)) == (["1"], ["2"], 0)
+    assert Path(f"/proc/{pid}/environ").read_bytes() == b""
+    files = [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.is_file() and "derived" in os.readlink(each)]
+    assert files
+    assert not [each for each in files if each.lstat().st_mode & 0o200]
+    box.close()
+    assert not alive({pid})
+
+
+def test_a_kernel_that_does_not_boot_is_reported_with_the_monitors_words(backend, tmp_path):
+    (tmp_path / "kernel").write_bytes(b"not a kernel")
+    with pytest.raises(BackendUnavailable, match=r"ended as it booted.*qemu"):
+        Sandbox(backend=QemuBackend(kernel=tmp_path / "kernel"))
+    with pytest.raises(BackendUnavailable, match="is not a file"):
+        Sandbox(backend=QemuBackend(kernel=tmp_path / "absent"))
+
+
+def test_a_kvm_that_hangs_is_given_up_once_and_for_all(make_box, open_folder, monkeypatch):
+    program = open_folder / "qemu-system-x86_64"
+    program.write_text(f'#!/bin/sh\ncase "$*" in *"-accel kvm"*) echo >>{open_folder}/tries; exec sleep 60;; esac\n')
+    program.chmod(0o755)
+    (open_folder / "kvm").touch()
+    monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
+    monkeypatch.setattr(qemu_start, "KVM", str(open_folder / "kvm"))
+    monkeypatch.setattr(qemu_start, "_PROBE_PATIENCE", 2)
+    chosen = []
+
+    async def boot(qemu, spec):
+        chosen.append(qemu.kvm)
+        raise BackendUnavailable("far enough")
+
+    monkeypatch.setattr(qemu_start, "_boot", boot)
+    for _ in range(2):
+        with pytest.raises(BackendUnavailable, match="far enough"):
+            make_box(backend=QemuBackend(snapshots=False))
+    assert (chosen, (open_folder / "tries").read_text()) == ([False, False], "\n")
+
+
+@pytest.mark.parametrize("kind", [QemuBackend, FirecrackerBackend])
+def test_mounts_are_refused_by_name(backend, kind, tmp_path):
+    with pytest.raises(BackendUnavailable, match="`mounts`"):
+        Sandbox(backend=kind(), mounts=[Mount(tmp_path, "/workspace/in")])
+
+
+@pytest.mark.parametrize("keys", [{"kernel": 3}, {"kernel": ""}, {"initrd": "x"}, {"snapshots": "no"}, {"spares": -1}])
+def test_a_bad_setting_is_named(keys):
+    with pytest.raises(InvalidArgument, match=next(iter(keys))):
+        QemuBackend(**keys)
