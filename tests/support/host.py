@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import pickle
 import secrets
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+
+from stockade.backends.base import Backend
 
 PATIENCE = 30
 
@@ -36,7 +39,12 @@ def confined(box, code, *args, **options):
 
 
 def _client_command(code, args, python):
-    source = "import os, sys, time\nfrom stockade import *\n" + textwrap.dedent(code)
+    """A configured backend among `args` arrives in sys.argv as the object that it is."""
+    source = "import os, sys, time\nfrom stockade import *\n"
+    for place, each in enumerate(args, 1):
+        if isinstance(each, Backend):
+            source += f"sys.argv[{place}] = __import__('pickle').loads({pickle.dumps(each)!r})\n"
+    source += textwrap.dedent(code)
     return [str(python), "-c", source, *map(str, args)]
 
 
@@ -95,10 +103,21 @@ def status_of(pid):
     return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
 
 
-def cgroups_of(owner):
-    """The cgroups that Stockade has made for the process `owner`."""
+def cgroups_of(owner, container=""):
+    """The cgroups that Stockade has made for the process `owner`, or an engine for its `container`."""
     found = (Path(folder) for folder, _, _ in os.walk("/sys/fs/cgroup"))
+    if container:
+        return {folder for folder in found if container in folder.name}
     return {folder for folder in found if any(part.startswith(f"stockade-{owner}-") for part in folder.parts)}
+
+
+def gvisor_of(container):
+    """The process of gVisor's kernel, if an engine runs that container under one."""
+    commands = ((pid, _read(pid, "cmdline")) for pid in _pids() if container)
+    return min(
+        (pid for pid, line in commands if line.startswith(b"runsc-sandbox") and container.encode() in line),
+        default=None,
+    )
 
 
 def _pids():

@@ -5,7 +5,8 @@ import os
 import time
 
 import pytest
-from support.host import bystander, confined, eventually, pids_running, run_client, unconfined, unique_sleep
+from support.guests import pids_in
+from support.host import bystander, confined, eventually, run_client, unconfined, unique_sleep
 
 # Each takes 384 MB, holds it for the given seconds, and then says so.
 HOGS = {
@@ -98,7 +99,7 @@ def test_processes(make_box):
 
     def flood(box):
         started = int(confined(box, code, *sleep).stdout)
-        assert eventually(lambda: len(pids_running(sleep)) == started)
+        assert eventually(lambda: len(pids_in(box, sleep)) == started)
         return started
 
     box, neighbour = make_box(processes=16), make_box(processes=16)
@@ -125,9 +126,9 @@ def test_a_fork_flood_ends_at_the_timeout(make_box):
     sleep = unique_sleep()
     box = make_box(processes=32)
     flood = box.commands.start(f"for n in $(seq 100); do setsid {' '.join(sleep)} & done; wait", timeout=1)
-    assert eventually(lambda: pids_running(sleep))
+    assert eventually(lambda: pids_in(box, sleep))
     assert flood.wait().outcome == "timeout"
-    assert eventually(lambda: not pids_running(sleep))
+    assert eventually(lambda: not pids_in(box, sleep))
     assert box.commands.run("echo on").stdout == "on\n"
 
 
@@ -142,9 +143,13 @@ def test_disk(make_box, tmp_path):
             print(errno.errorcode[error.errno])
     """
     box, folders = make_box(disk="8m"), ["/workspace", "/tmp", "/home/user", "/dev/shm"]
-    assert confined(box, code, *folders).stdout == "ENOSPC\n"
-    written = [each for folder in folders for each in box.files.list(folder) if each.name.startswith("flood-")]
-    assert 6 << 20 <= sum(each.size for each in written) <= 8 << 20
+    apart = "each folder" in box.info().limits["disk"]
+    for together in [[folder] for folder in reversed(folders)] if apart else [folders]:
+        assert confined(box, code, *together).stdout == "ENOSPC\n"
+        written = [each for folder in together for each in box.files.list(folder) if each.name.startswith("flood-")]
+        assert 6 << 20 <= sum(each.size for each in written) <= 8 << 20
+        if "/workspace" not in together:
+            box.files.remove(written[0].path)
     with pytest.raises(OSError, match="`disk`"):
         box.files.write("more", bytes(2 << 20))
     box.files.remove(written[0].path)
@@ -156,7 +161,10 @@ def test_disk(make_box, tmp_path):
 
 def test_empty_files_fill_the_disk_too(make_box):
     code = "for n in range(5000): open(str(n), 'w').close()"
-    assert "No space" in make_box(disk="1m").run_code(code).error.value
+    box = make_box(disk="1m")
+    error = box.run_code(code).error
+    # Where they do not, `limits` must say so, and only there.
+    assert error is None if "bytes only" in box.info().limits["disk"] else "No space" in error.value
     assert make_box().run_code(code).error is None
 
 
