@@ -1,4 +1,12 @@
 from stockade import BackendUnavailable
 from support.engines import Refusal, Variant
 
-VARIANTS = {"qemu": Variant(lambda: "qemu", cannot={"mounts": Refusal(BackendUnavailable, "cannot give `mounts`")})}
+_NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
+
+VARIANTS = {
+    "qemu": Variant(
+        lambda: "qemu",
+        cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
+        slowness=5,  # under emulation
+    )
+}
