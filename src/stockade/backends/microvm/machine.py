@@ -17,15 +17,18 @@ from stockade.backends.microvm.monitor import Monitor
 from stockade.backends.microvm.plan import Plan
 from stockade.errors import BackendUnavailable
 
-PATIENCE = 120
+PATIENCE = 300  # an emulated boot that preloads pandas, on a busy host
 _LONGEST_ANSWER = 4096
 
 
 class Machine(Instance):
     """Its life: `await_boot` and `load`, unless a snapshot has been through them; then `release` and `destroy`."""
 
-    def __init__(self, backend: str, monitor: Monitor, channel: socket.socket, control: socket.socket) -> None:
+    def __init__(
+        self, backend: str, monitor: Monitor, channel: socket.socket, control: socket.socket, emulated: bool = False
+    ) -> None:
         self.backend = backend
+        self._vcpus = "emulated vCPUs" if emulated else "vCPUs"
         self.stream = channel
         self.host_pid = monitor.pid
         self._monitor = monitor
@@ -48,7 +51,7 @@ class Machine(Instance):
         await handover.release(self.stream)
         self.limits = {
             "memory": "VM size, guest kernel",
-            "cpus": "vCPUs, guest kernel" if spec.cpus % 1 else "vCPUs",
+            "cpus": f"{self._vcpus}, guest kernel" if spec.cpus % 1 else self._vcpus,
             "processes": "guest kernel",
             "disk": "tmpfs",
             "max_file_size": "rlimit",

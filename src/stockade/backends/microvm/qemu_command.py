@@ -67,7 +67,7 @@ class Qemu:
             if qmp:
                 given.append(qmp.fileno())
                 command += ["-chardev", f"socket,id=qmp,fd={qmp.fileno()}", "-mon", "chardev=qmp,mode=control"]
-            machine = Machine("qemu", Monitor(command, given), *lines)
+            machine = Machine("qemu", Monitor(command, given), lines[0], lines[1], emulated=not self.kvm)
             ours.pop_all()
         return machine
 

@@ -85,5 +85,6 @@ async def _kvm_works(binary: str, plan: Plan) -> bool:
     device = os.stat(KVM)
     access = device.st_mode, device.st_gid, os.getgroups()
     this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    key = this_boot, access, cache.identity(binary), cache.identity(plan.kernel.image)
+    # A kernel or an image that cannot boot at all must not condemn KVM for the others.
+    key = this_boot, access, [cache.identity(path) for path in (binary, plan.kernel.image, plan.disk)]
     return not (await cache.entry("probe", key, probe) / "why-not").exists()

@@ -26,6 +26,7 @@ _KERNEL_SETTINGS = {
     "kernel/dmesg_restrict": b"1",
     "kernel/kptr_restrict": b"2",
     "user/max_user_namespaces": b"0",
+    "vm/overcommit_memory": b"1",  # the cgroup decides, as on other backends, and not the size of the VM
 }
 _SIOCSIFFLAGS = 0x8914
 _LOOPBACK_UP = struct.pack("16sH22x", b"lo", 1)
