@@ -55,7 +55,7 @@ def test_a_guest_boots_from_the_requests_and_serves(stand_in):
         assert box.files.read("out/data") == content
         assert box.commands.run("touch top").exit_code == 1
         assert box.run_code(NO_VSOCK).error.name == "OSError"
-        monitor = box._session._guest.instance.host_pid
+        monitor = box._core._guest.instance.host_pid
         assert os.readlink(f"/proc/{monitor}/cwd").endswith(" (deleted)")
         processes = {monitor, *descendants(monitor)}
     assert eventually(lambda: not alive(processes))

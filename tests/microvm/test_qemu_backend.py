@@ -16,7 +16,7 @@ FRESH = QemuBackend(spares=0)
 
 
 def monitor_of(box):
-    return box._session._guest.instance.host_pid
+    return box._core._guest.instance.host_pid
 
 
 @pytest.fixture
