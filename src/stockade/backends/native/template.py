@@ -93,7 +93,8 @@ class Template:
                 porter = (await self._hear())["porter"]
                 host.map_ids(self._anchor.pid, as_root=self.guest_id is not None)
                 self.cgroups = cgroups.plan(self._anchor.pid, bool(self._launcher))
-                await waiting.send(self._porter, wire.dumps({"cgroups": list(self.cgroups.folders.values())}))
+                if not self._launcher:  # systemd removes a scope itself, once the porter has left it
+                    await waiting.send(self._porter, wire.dumps({"cgroups": list(self.cgroups.folders.values())}))
                 cgroups.establish(self.cgroups, self._anchor.pid, porter, bool(self._launcher))
                 await waiting.send(self._control, b"!")
                 await self._hear()
