@@ -131,7 +131,7 @@ class Background:
             async for piece in pieces:
                 if not self.running:
                     break
-                if self._is_terminal and (cause := self._run.instance.no_ctrl_c) and b"\x03" in piece:
+                if self._is_terminal and (cause := self._run.instance.no_ctrl_c) and b"\x03" in bytes(piece):
                     raise BackendUnavailable(cause)
                 action, unfinished_line = self._input_action(piece)
                 async with await self._session.admit(action):
