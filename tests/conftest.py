@@ -21,6 +21,9 @@ def stockade_home(tmp_path_factory):
     share_images(home)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_HOME", str(home))
+        # "auto" and `stockade doctor` look for an engine, and must not find the developer's own.
+        patch.setenv("DOCKER_HOST", f"unix://{home}/no-docker.sock")
+        patch.setenv("CONTAINER_HOST", f"unix://{home}/no-podman.sock")
         yield home
 
 

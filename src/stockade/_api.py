@@ -1,5 +1,9 @@
 """Gathers the public names for the package root."""
 
+from stockade.backends.docker.backend import DockerBackend, PodmanBackend
+from stockade.backends.gvisor.backend import GvisorBackend
+from stockade.backends.microvm.firecracker import FirecrackerBackend
+from stockade.backends.microvm.qemu import QemuBackend
 from stockade.backends.native.backend import NativeBackend
 from stockade.errors import (
     ApprovalDenied,
@@ -35,19 +39,24 @@ __all__ = [
     "CloseReason",
     "Decision",
     "Denial",
+    "DockerBackend",
     "Execution",
     "ExecutionError",
     "FileError",
     "FileInfo",
     "Finding",
+    "FirecrackerBackend",
+    "GvisorBackend",
     "InvalidArgument",
     "Mount",
     "NativeBackend",
     "Outcome",
+    "PodmanBackend",
     "Policy",
     "PolicyError",
     "PolicyViolation",
     "Process",
+    "QemuBackend",
     "Result",
     "Sandbox",
     "SandboxClosed",

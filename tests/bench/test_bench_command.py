@@ -27,7 +27,7 @@ def invoke(*arguments):
 @pytest.fixture(scope="module")
 def report():
     """Every kind of measurement. The pandas row is the first one again, with a slow import."""
-    return suite.run([row for row in rows.ROWS.values() if not row.preload], TINY)
+    return suite.run([rows.ROWS[name] for name in ("start", "cell", "density", "transfer")], TINY)
 
 
 def test_every_row_has_a_figure_and_a_verdict(report):

@@ -8,6 +8,7 @@ from stockade import __version__
 from stockade.cli.audit import audit
 from stockade.cli.bench import bench
 from stockade.cli.check import check
+from stockade.cli.containers import prune, ps
 from stockade.cli.doctor import doctor
 from stockade.cli.image import image_app
 from stockade.cli.run import run
@@ -43,5 +44,7 @@ app.command()(shell)
 app.command()(check)
 app.add_typer(audit)
 app.add_typer(image_app)
+app.command()(ps)
+app.command()(prune)
 app.command()(doctor)
 app.command()(bench)

@@ -3,8 +3,8 @@
 rows        what is measured, against which peers and bar; add a row here
 peers       what we are compared with; add a peer here
 suite       gives each row a fresh process (`worker`) and a temporary STOCKADE_HOME
-speed, density, transfer    the three kinds of measurement
-report, table               the figures, and how they are shown
+speed, density, transfer, engines    the kinds of measurement
+report, table                        the figures, and how they are shown
 """
 
 from typing import Annotated
@@ -15,12 +15,12 @@ import typer
 def bench(
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Measure only this row: start, pandas, cell, density or transfer."),
+        typer.Option(metavar="NAME", help="Measure only this row, such as start, cell or docker-spare. Repeatable."),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Do less work, for rougher figures.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Measure speed and memory on this machine, beside a bare Python subprocess.
+    """Measure speed and memory on this machine, beside a bare Python subprocess and each engine that is set up.
 
     Exits with 1 if a row fails to run or gives wrong output. A missed bar is only reported.
     """

@@ -29,4 +29,13 @@ class Under:
         return f"< {self.megabytes:g} MB"
 
 
-Bar = TimesFaster | Under
+@dataclass(frozen=True)
+class NoBar:
+    def judge(self, measurement: Measurement) -> Verdict:
+        return Verdict.MEASURED
+
+    def __str__(self) -> str:
+        return ""
+
+
+Bar = TimesFaster | Under | NoBar

@@ -12,6 +12,7 @@ MEGABYTE = 1_000_000
 
 
 class Verdict(enum.StrEnum):
+    MEASURED = "measured"  # it has no bar
     MET = "met"
     MISSED = "missed"
     UNKNOWN = "unknown"  # only an upper bound could be had, and it is over the bar

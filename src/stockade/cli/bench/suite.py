@@ -20,6 +20,7 @@ from stockade.cli.bench.scale import Scale
 def run(rows: Sequence[Row], scale: Scale, announce: Callable[[str], object] = lambda name: None) -> Report:
     results = []
     with _scratch_folder() as scratch:
+        _share_images(Path(scratch, "home", "cache"))
         for row in rows:
             announce(row.name)
             results.append(_in_fresh_process(row, scale, scratch))
@@ -33,6 +34,13 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
     with contextlib.suppress(OSError):
         return tempfile.TemporaryDirectory(prefix="stockade-bench-", dir=nearest)
     return tempfile.TemporaryDirectory(prefix="stockade-bench-")
+
+
+def _share_images(cache: Path) -> None:
+    images = Path(home.cache_folder(), "images")
+    if images.is_dir():
+        cache.mkdir(parents=True)
+        (cache / "images").symlink_to(images, target_is_directory=True)
 
 
 def _in_fresh_process(row: Row, scale: Scale, scratch: str) -> RowResult:

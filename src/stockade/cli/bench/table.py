@@ -50,12 +50,12 @@ def _notes(report: Report) -> Iterator[str]:
     timed = [row for row in report.rows if row.measurement and row.measurement.peers]
     starts = [f"{row.template_start_ms:,.0f} ms ({row.name})" for row in report.rows if row.template_start_ms]
     if starts:
-        yield f"Template start, once per process and not in the rows: {', '.join(starts)}."
+        yield f"Template start or first start, once per process and not in the rows: {', '.join(starts)}."
     if timed:
         peers = dict.fromkeys(peer.name for row in timed if row.measurement for peer in row.measurement.peers)
         yield (
             f"Times are medians of {report.scale.rounds} batches, interleaved with the peer ({', '.join(peers)}). "
-            "Ours include teardown and refilling the spares."
+            "Ours include teardown and refilling the spares, unless a note says otherwise."
         )
     for row in report.rows:
         if note := row.measurement.note if row.measurement else row.problem:

@@ -7,11 +7,12 @@ import time
 
 import msgspec
 
-from stockade import Policy, Sandbox, StockadeError
+from stockade import BackendUnavailable, Policy, Sandbox, StockadeError
 from stockade.cli.bench.report import RowResult, Verdict
 from stockade.cli.bench.rows import ROWS, Row
 from stockade.cli.bench.scale import Scale
 from stockade.cli.bench.work import PRINT_ONE, WrongOutput
+from stockade.cli.launch import backend_without_spares
 
 
 def measure(row: Row, scale: Scale) -> RowResult:
@@ -21,17 +22,19 @@ def measure(row: Row, scale: Scale) -> RowResult:
             return row.result(scale, Verdict.SKIPPED, cure)
     policy = Policy(preload=row.preload)
     try:
-        template_start_ms, limits = _start_template(policy)
+        template_start_ms, limits = _start_template(policy, row.backend)
         measurement = row.measure(policy, scale)
+    except BackendUnavailable as error:
+        return row.result(scale, Verdict.FAILED if row.backend == "native" else Verdict.SKIPPED, str(error))
     except (StockadeError, WrongOutput, OSError) as error:
         return row.result(scale, Verdict.FAILED, str(error))
     result = row.result(scale, row.bar.judge(measurement))
     return dataclasses.replace(result, measurement=measurement, template_start_ms=template_start_ms, limits=limits)
 
 
-def _start_template(policy: Policy) -> tuple[float, dict[str, str]]:
+def _start_template(policy: Policy, backend: str) -> tuple[float, dict[str, str]]:
     began = time.perf_counter()
-    with Sandbox(policy) as box:
+    with Sandbox(policy, backend=backend_without_spares(backend)) as box:
         PRINT_ONE.run_in(box)
         return (time.perf_counter() - began) * 1000, dict(box.info().limits)
 

@@ -1,6 +1,6 @@
 """The order of the doctor's work: look at the host, start a sandbox, then try its walls."""
 
-from stockade.cli.doctor import canaries, host
+from stockade.cli.doctor import canaries, engines, host
 from stockade.cli.doctor.report import Report, Verdict
 from stockade.cli.launch import backend_without_spares
 from stockade.errors import StockadeError
@@ -22,7 +22,9 @@ def examine(backend_name: str) -> Report:
             backend = backend_without_spares(backend_name)
             box = Sandbox(backend=backend)
         except StockadeError as error:
-            return Report(verdicts, Verdict("sandbox", "fail", "it cannot start", str(error)))
+            return Report(
+                verdicts, Verdict("sandbox", "fail", "it cannot start", str(error)), backends=engines.verdicts()
+            )
         with box:
             info = box.info()
             checks = canaries.check_walls(box, planted) + canaries.check_limits(box, backend)
@@ -30,7 +32,9 @@ def examine(backend_name: str) -> Report:
         verdicts.append(_cgroups(set(info.limits.values())))
     limits = [_limit(name, holder) for name, holder in info.limits.items()]
     limits += [Verdict(name, "ok", "Stockade, on the host") for name in ("max_output", "timeout")]
-    return Report(verdicts, Verdict("sandbox", "ok", f"starts on the {info.backend} backend"), limits, checks)
+    return Report(
+        verdicts, Verdict("sandbox", "ok", f"starts on the {info.backend} backend"), limits, checks, engines.verdicts()
+    )
 
 
 def _cgroups(holders: set[str]) -> Verdict:
@@ -42,4 +46,6 @@ def _cgroups(holders: set[str]) -> Verdict:
 def _limit(name: str, holder: str) -> Verdict:
     if holder == "watchdog":
         return Verdict(name, "warn", "a watchdog, which samples, so a burst can overshoot", _CGROUP_FIX)
-    return Verdict(name, "ok", _HOLDERS.get(holder, f"the kernel, by {holder}"))
+    return Verdict(
+        name, "ok", _HOLDERS.get(holder, f"the kernel, by {holder}" if holder.startswith("cgroup") else holder)
+    )

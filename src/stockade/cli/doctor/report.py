@@ -13,13 +13,13 @@ from rich.text import Text
 from stockade.cli.printing import Printer
 from stockade.cli.terminal import one_line
 
-_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "off": "dim"}
 
 
 @dataclass(frozen=True)
 class Verdict:
     name: str
-    status: Literal["ok", "warn", "fail"]
+    status: Literal["ok", "warn", "fail", "off"]
     detail: str
     fix: str | None = None
 
@@ -30,6 +30,7 @@ class Report:
     sandbox: Verdict
     limits: list[Verdict] = field(default_factory=list)
     checks: list[Verdict] = field(default_factory=list)
+    backends: list[Verdict] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -47,6 +48,7 @@ def show(report: Report, printer: Printer) -> None:
         "Host": [*report.host, report.sandbox],
         "What holds each limit": report.limits,
         "Live checks, each with a control": report.checks,
+        "Other backends (prove one with --backend NAME)": report.backends,
     }
     fixes: dict[str, list[str]] = {}
     for title, verdicts in sections.items():
