@@ -4,22 +4,33 @@ PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.1
 	$$each -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$each && break; done)
 PIP_FLAGS ?=
 PYTEST_FLAGS ?= -q -n 2
+ENGINES ?= docker,podman,docker-runsc,gvisor,qemu
 
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
+ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm
 INSTALLED := $(VENV)/.installed
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test lint install
+.PHONY: demo test test-native test-engines lint install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/analyse_csv.py
 
+test: test-native test-engines
+
 # Root and a plain user are confined by different means, so root takes the tests of the walls as both.
-test: $(INSTALLED)
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+test-native: export STOCKADE_TEST_BACKENDS = native
+test-native: $(INSTALLED)
+	$(PYTEST) $(addprefix --ignore=,$(ENGINE_TESTS))
 ifeq ($(shell id -u),0)
-	$(BIN)/python tests/support/as_plain_user.py $(BIN)/python -m pytest $(PYTEST_FLAGS) tests/conformance tests/native
+	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/conformance tests/native
 endif
+
+# Skips each engine that is absent, and says so.
+test-engines: export STOCKADE_TEST_BACKENDS = $(ENGINES)
+test-engines: $(INSTALLED)
+	$(PYTEST) tests/conformance $(ENGINE_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import contextlib
+from collections import Counter
 
 import pytest
 
@@ -12,6 +13,12 @@ from support.host import share_images  # noqa: E402
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(feature): a backend that lacks the feature must refuse it by name")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} x {reason}")
 
 
 @pytest.fixture(scope="session", autouse=True)
