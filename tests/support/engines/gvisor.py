@@ -13,4 +13,4 @@ if sys.platform == "linux":
         if runsc.find(None).no_ctrl_c:
             CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
 
-VARIANTS = {"gvisor": Variant(lambda: "gvisor", CANNOT)}
+VARIANTS = {"gvisor": Variant(lambda: "gvisor", CANNOT, slowness=3)}
