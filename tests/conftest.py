@@ -1,4 +1,5 @@
 import contextlib
+from collections import Counter
 
 import pytest
 
@@ -14,6 +15,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs(feature): a backend that lacks the feature must refuse it by name")
 
 
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} x {reason}")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def stockade_home(tmp_path_factory):
     """Keeps the audit log, caches and keys of a test run out of the developer's own."""
@@ -21,6 +28,9 @@ def stockade_home(tmp_path_factory):
     share_images(home)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOCKADE_HOME", str(home))
+        # "auto" and `stockade doctor` look for an engine, and must not find the developer's own.
+        patch.setenv("DOCKER_HOST", f"unix://{home}/no-docker.sock")
+        patch.setenv("CONTAINER_HOST", f"unix://{home}/no-podman.sock")
         yield home
 
 
