@@ -37,7 +37,11 @@ def writable_paths(spec: Spec) -> list[str]:
 def _mounts(spec: Spec) -> list[dict[str, Any]]:
     scratch = dict.fromkeys(SCRATCH, True) | {"/workspace": spec.paths is None}
     scratch |= dict.fromkeys(writable_paths(spec), True)
+    # Through the gofer, a named semaphore never wakes a process that opened it by name, and multiprocessing hangs.
+    del scratch["/dev/shm"]
+    options = ["mode=1777", f"size={spec.room_for_files}"]
     return [
+        {"type": "tmpfs", "source": "tmpfs", "destination": "/dev/shm", "options": options},
         *(
             _bind(stage.SCRATCH_SPACE + target, target, writable)
             for target, writable in scratch.items()
