@@ -84,7 +84,7 @@ class GvisorInstance(Instance):
             "memory": in_cgroup if "memory" in tree.folders else "watchdog",
             "cpus": in_cgroup if "cpu" in tree.folders else "watchdog" if spec.cpus % 1 else "affinity",
             "processes": "rlimit",
-            "disk": "tmpfs for each folder",
+            "disk": "tmpfs, and another for /dev/shm",
             "max_file_size": "rlimit",
         }
         if spec.strict_limits and (watched := [name for name, holder in self.limits.items() if holder == "watchdog"]):
