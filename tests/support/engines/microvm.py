@@ -7,6 +7,6 @@ VARIANTS = {
     "qemu": Variant(
         lambda: "qemu",
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
-        slowness=5,  # under emulation
+        slowness=10,  # under emulation
     )
 }
