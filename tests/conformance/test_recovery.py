@@ -37,6 +37,7 @@ def test_a_workspace_without_rights_can_be_mended(box):
     assert box.commands.run("pwd").stdout == "/workspace\n"
 
 
+@pytest.mark.needs("memory_recovery")
 def test_many_small_files_fill_the_disk_and_leave_the_sandbox_standing(make_box, slowness):
     box = make_box(memory="128m", timeout=100 * slowness)
     run = box.run_code("for n in range(60_000):\n    with open(f'f{n}', 'w') as file: file.write('x' * 3000)")
