@@ -143,8 +143,9 @@ def test_disk(make_box, tmp_path):
             print(errno.errorcode[error.errno])
     """
     box, folders = make_box(disk="8m"), ["/workspace", "/tmp", "/home/user", "/dev/shm"]
-    apart = "each folder" in box.info().limits["disk"]
-    for together in [[folder] for folder in reversed(folders)] if apart else [folders]:
+    holder = box.info().limits["disk"]
+    groups = [folders[-1:], folders[:-1]] if "/dev/shm" in holder else [folders]
+    for together in [[folder] for folder in reversed(folders)] if "each folder" in holder else groups:
         assert confined(box, code, *together).stdout == "ENOSPC\n"
         written = [each for folder in together for each in box.files.list(folder) if each.name.startswith("flood-")]
         assert 6 << 20 <= sum(each.size for each in written) <= 8 << 20
