@@ -37,7 +37,9 @@ def open_sandbox(options: SandboxOptions, printer: Printer, prompt: Prompt) -> I
     if policy.packages and not packages.is_built(policy.packages):
         printer.notice(f"Preparing {', '.join(policy.packages)}. A first build takes a while; later runs reuse it.")
     with (
-        Sandbox(policy, backend=backend, image=options.image, env=env, metadata=metadata, approver=prompt.approver) as box,
+        Sandbox(
+            policy, backend=backend, image=options.image, env=env, metadata=metadata, approver=prompt.approver
+        ) as box,
         prompt.attending(),
     ):
         for upload in uploads:

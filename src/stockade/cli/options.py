@@ -52,4 +52,4 @@ class SandboxOptions:
         bool, flag("--strict-limits", None, "Refuse a host where a limit could only be watched.")
     ] = False
     backend: Annotated[str, flag("--backend", "NAME", "Where the sandbox runs (STOCKADE_BACKEND, or auto).")] = "auto"
-    image: Annotated[str | None, _flag("--image", "NAME", "The image, for a backend that runs one.")] = None
+    image: Annotated[str | None, flag("--image", "NAME", "The image, for a backend that runs one.")] = None

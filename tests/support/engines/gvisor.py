@@ -1,7 +1,7 @@
 import contextlib
 import sys
 
-from stockade import BackendUnavailable, SandboxClosed
+from stockade import BackendUnavailable, GvisorBackend, SandboxClosed
 from support.engines import Refusal, Variant
 
 # The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
@@ -13,4 +13,4 @@ if sys.platform == "linux":
         if runsc.find(None).no_ctrl_c:
             CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
 
-VARIANTS = {"gvisor": Variant(lambda: "gvisor", CANNOT, slowness=3)}
+VARIANTS = {"gvisor": Variant(lambda: GvisorBackend(spares=0), CANNOT, slowness=3)}
