@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import json
 import random
@@ -61,6 +62,12 @@ def make_site():
 @pytest.fixture
 def site(make_site):
     return make_site()
+
+
+@pytest.fixture
+def make_box(make_box, backend):
+    """Of the images, only `dev` has curl and git."""
+    return make_box if backend == "native" else functools.partial(make_box, image="dev")
 
 
 @pytest.fixture

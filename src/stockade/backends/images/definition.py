@@ -44,10 +44,10 @@ _SYSTEM_PACKAGES = (
     *("bash", "ca-certificates", "coreutils", "libstdc++6", "media-types", "netbase", "procps", "python3", "tzdata"),
 )
 _DEV_PACKAGES = ("curl", "g++", "gcc", "git", "libc6-dev", "make", "python3-dev")
-# The extras `data`, `web` and `code`.
+# The extras `data`, `web` and `code`, and httpx.
 _PYTHON_PACKAGES = (
     *("matplotlib", "numpy", "openpyxl", "pandas", "scikit-learn", "scipy", "seaborn"),
-    *("beautifulsoup4", "requests"),
+    *("beautifulsoup4", "httpx", "lxml", "requests"),
     *("mypy", "pytest", "ruff"),
 )
 
