@@ -90,7 +90,7 @@ def test_the_images_own_python_compiles_where_the_hosts_differs(
     trees.clone(default_root, root, share=True, without=trees.entry(default_root, definition.SITE_PACKAGES))
     monkeypatch.setattr(package_sets.platform, "python_version_tuple", lambda: ("3", "99", "0"))
     monkeypatch.setattr(package_sets.sys, "executable", "/bin/false")
-    package_sets.put_into(root, ["sample"], tmp_path)
+    package_sets.put_into(root, ["sample"], tmp_path, from_debian=True)
     code = "import os, sample; print(os.path.exists(sample.__cached__))"
     assert run_in(root, "python", "-c", code) == "True\n"
     trees.remove(root)

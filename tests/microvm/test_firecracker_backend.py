@@ -11,6 +11,7 @@ from stockade import BackendUnavailable, Sandbox
 from stockade.backends.microvm import cache, plan
 from stockade.backends.microvm.firecracker import FirecrackerBackend
 from stockade.backends.microvm.qemu_command import emulation_options
+from stockade.errors import CannotIsolate
 
 NO_VSOCK = "import socket; socket.socket(socket.AF_VSOCK)"
 
@@ -115,7 +116,10 @@ def test_what_a_killed_owner_left_is_swept_by_a_later_start(stand_in):
 
 
 def test_without_seccomp_the_vsock_cannot_be_closed_off(stand_in, monkeypatch):
-    monkeypatch.setattr(plan, "_filters", list)
+    def missing():
+        raise CannotIsolate("no libseccomp")
+
+    monkeypatch.setattr(plan.seccomp, "filters", missing)
     with pytest.raises(BackendUnavailable, match="libseccomp"):
         Sandbox(backend=stand_in.backend())
 

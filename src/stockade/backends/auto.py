@@ -1,5 +1,6 @@
 """The default: the native backend, or Docker or Podman on a host that cannot isolate by itself."""
 
+import functools
 import logging
 from dataclasses import dataclass
 from typing import ClassVar
@@ -25,7 +26,6 @@ class AutoBackend(Backend):
             except CannotIsolate as refusal:
                 _native_refusal.append(str(refusal))
         engine = backends.choose("docker")
-        is_first = engine not in _used
         try:
             instance = await _start(engine, spec)
         except BackendUnavailable as error:
@@ -35,13 +35,18 @@ class AutoBackend(Backend):
                 else "`image` needs Docker or Podman, which"
             )
             raise BackendUnavailable(f"{why} cannot be used either: {error}") from error
-        if is_first and _native_refusal:
-            _logger.warning("Stockade is using %s, since this host cannot run the native backend.", instance.backend)
+        if _native_refusal:
+            _announce(instance.backend)
         return instance
 
     async def shut_down(self) -> None:
         for backend in _used:
             await backend.shut_down()
+
+
+@functools.cache
+def _announce(name: str) -> None:
+    _logger.warning("Stockade is using %s, since this host cannot run the native backend.", name)
 
 
 async def _start(backend: Backend, spec: Spec) -> Instance:

@@ -17,7 +17,8 @@ from stockade.errors import BackendUnavailable, PolicyError
 from stockade.guest import bundle
 
 # What a backend runs as process 1, as uid 1000, with the channel on stdin and stdout.
-COMMAND = ("python", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
+# Without `site`, so that no .pth file runs before the guest has confined itself.
+COMMAND = ("python", "-S", "-s", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
 GUEST_ID = 1000
 
 _MODULES = ("stockade.wire", "stockade.guest")

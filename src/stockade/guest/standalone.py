@@ -7,6 +7,7 @@ stdout. Once the template has loaded it says so in one line and waits for one by
 import os
 import resource
 import signal
+import site
 import socket
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -26,7 +27,8 @@ def main(settings: Message) -> NoReturn:
     channel = os.dup(0), os.dup(1)
     try:
         oom_score = _settle_in(settings)
-        template, verdict = _start_template(settings)
+        template = _start_template(settings)
+        verdict = template.recv(65536) or wire.dumps({"problem": "it died as it loaded, perhaps for want of `memory`"})
     except OSError as error:
         verdict = wire.dumps({"problem": str(error)})
     os.write(channel[1], verdict + b"\n")
@@ -62,19 +64,20 @@ def _settle_in(settings: Message) -> int:
     return oom_score
 
 
-def _start_template(settings: Message) -> tuple[socket.socket, bytes]:
+def _start_template(settings: Message) -> socket.socket:
     ours, theirs = descriptors.message_pair()
 
     def become_template() -> None:
         signal.set_wakeup_fd(-1)
         os.setsid()
+        site.main()
         forker = Forker.load(settings["preload"], theirs, shared=False)
         forker.add(Tenant(theirs))
         forker.run()
 
     with theirs:
         fork(become_template, keep=[theirs.fileno()])
-    return ours, ours.recv(65536) or wire.dumps({"problem": "it died as it loaded, perhaps for want of `memory`"})
+    return ours
 
 
 class _OwnForks(Forks):
@@ -86,9 +89,16 @@ class _OwnForks(Forks):
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
         if self._template.fileno() < 0:
-            self._template, _ = _start_template(self._settings)
-            self.reactor.on_readable(self._template.fileno(), self._read)
+            # The request waits in the socket, so a template that never loads holds up nothing else.
+            self._template = _start_template(self._settings)
+            self._template.setblocking(False)
+            self.reactor.on_readable(self._template.fileno(), self._read_verdict)
         super().request(given, on_exit)
+
+    def _read_verdict(self) -> None:
+        """A template that failed hangs up next, so the verdict itself does not matter."""
+        descriptors.receive(self._template)
+        self.reactor.on_readable(self._template.fileno(), self._read)
 
     def _template_died(self) -> None:
         self.reactor.on_readable(self._template.fileno(), None)

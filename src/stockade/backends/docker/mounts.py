@@ -50,7 +50,25 @@ def check_before_start(engine: Engine, spec: Spec) -> None:
 
 
 def look_at(mounts: Sequence[Mount]) -> list[os.stat_result]:
-    return [os.stat(mount.host) for mount in mounts]
+    return [_stat_without_links(mount.host) for mount in mounts]
+
+
+def _stat_without_links(path: str) -> os.stat_result:
+    """Part by part, so that a link which comes and goes cannot pass for the folder that it stands in for."""
+    if os.stat not in os.supports_dir_fd:  # Windows
+        return os.stat(path)
+    *parents, name = PurePosixPath(path).parts
+    folder = None
+    try:
+        for part in parents:
+            inner = os.open(part, getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+            if folder is not None:
+                os.close(folder)
+            folder = inner
+        return os.stat(name, dir_fd=folder, follow_symlinks=False)
+    finally:
+        if folder is not None:
+            os.close(folder)
 
 
 def check_seen(
@@ -67,7 +85,8 @@ def check_seen(
             # Through a local VM's file sharing, or gVisor, only the times survive. No copy can keep a change time.
             is_local = engine.endpoint.url.startswith(("unix://", "npipe://"))
             is_same = is_local and seen["times"] in ([each.st_mtime_ns, each.st_ctime_ns] for each in (earlier, now))
-        if not is_same and not _is_ours(mount, probe):
+        # On one kernel the inode settles it. The probe is looked up by path, which a link could steer.
+        if not is_same and (report["boot"] == owners.boot_id() or not _is_ours(mount, probe)):
             _refuse(engine, mount, f"the engine does not see the same file at that path as we do. {_COPY_INSTEAD}")
         if not seen["readable"]:
             _refuse(engine, mount, f"the guest's user may not read it. Let others read it. {_COPY_INSTEAD}")

@@ -22,7 +22,7 @@ def build(recipe: definition.Recipe, root: Path, scratch: Path, report: Callable
         trees.unpack(archive, root)
     trees.furnish(root)
     report("Installing and compiling the Python packages")
-    package_sets.put_into(root, recipe.python_packages, scratch)
+    package_sets.put_into(root, recipe.python_packages, scratch, from_debian=True)
 
 
 def _run(recipe: definition.Recipe, output: int, report: Callable[[str], None]) -> None:

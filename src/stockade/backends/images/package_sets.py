@@ -58,14 +58,14 @@ def download(requirements: Sequence[str], python: Python, target: Path) -> None:
     (target / ".lock").unlink(missing_ok=True)  # uv leaves it writable by all
 
 
-def put_into(root: Path, requirements: Sequence[str], scratch: Path) -> None:
-    """`root` has no package set yet."""
+def put_into(root: Path, requirements: Sequence[str], scratch: Path, *, from_debian: bool = False) -> None:
+    """`root` has no package set yet. Only a root that we have just made from Debian's packages may run its Python."""
     python = Python.of(root)
     download(requirements, python, fresh := scratch / "site-packages")
     trees.remove(target := trees.entry(root, SITE_PACKAGES))
     fresh.rename(target)
     _link_scripts(target / "bin", trees.inside(root, SCRIPT_LINKS))
-    _compile(root, target, python)
+    _compile(root, target, python, from_debian)
 
 
 def _link_scripts(scripts: Path, links: Path) -> None:
@@ -77,11 +77,11 @@ def _link_scripts(scripts: Path, links: Path) -> None:
             (links / script.name).symlink_to(f"{SITE_PACKAGES}/bin/{script.name}")
 
 
-def _compile(root: Path, target: Path, python: Python) -> None:
+def _compile(root: Path, target: Path, python: Python, may_run: bool) -> None:
     """Bytecode only saves time, so files that do not compile, and hosts that cannot do it, are let pass."""
     if sys.implementation.name == "cpython" and ".".join(platform.python_version_tuple()[:2]) == python.release:
         command = [sys.executable, *definition.COMPILE, "-j0", "-s", str(target), "-p", SITE_PACKAGES, str(target)]
-    elif unshare := shutil.which("unshare"):
+    elif may_run and (unshare := shutil.which("unshare")):
         # The image's own Python, with no capability, network or file of the host's.
         walls = [f"--map-user={GUEST_ID}", f"--map-group={GUEST_ID}", "--net", "--ipc", "--pid", "--kill-child"]
         command = [unshare, *walls, f"--root={root}", packages.GUEST_PYTHON, *definition.COMPILE, SITE_PACKAGES]

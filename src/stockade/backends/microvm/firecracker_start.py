@@ -35,11 +35,6 @@ async def start(spec: Spec, binary: str | None, jailer: str | None, kernel: str 
         raise BackendUnavailable("Firecracker's jailer needs root. Run as root, or leave `jailer` out.")
     jailer = jailer and tools.find(jailer, "The jailer comes with Firecracker.")
     plan = await Plan.for_spec(spec, await kernels.as_elf(await kernels.obtain(kernel, initrd)))
-    if not plan.settings["filters"]:
-        raise BackendUnavailable(
-            "The firecracker backend needs libseccomp, to keep the agent from the VM's vsock. "
-            "Install it: `apt install libseccomp2` or `dnf install libseccomp`."
-        )
     async with _start_folder() as base:
         root = base / os.path.basename(binary) / _JAIL_ID / "root"  # where the jailer expects it
         _furnish(root, plan, user)

@@ -14,7 +14,7 @@ from stockade.backends.base import Spec
 from stockade.backends.images.definition import PATH
 from stockade.backends.microvm import cache, disk, kernels
 from stockade.backends.native import seccomp
-from stockade.errors import CannotIsolate
+from stockade.errors import BackendUnavailable, CannotIsolate
 from stockade.guest import bundle
 
 _INIT = "stockade.backends.microvm.init"
@@ -72,8 +72,8 @@ def memory_mib(memory: int) -> int:
 def _filters() -> list[bytes]:
     try:
         compiled = seccomp.filters()
-    except CannotIsolate:
-        return []
+    except CannotIsolate as error:
+        raise BackendUnavailable("A microVM needs libseccomp on the host: `apt install libseccomp2`.") from error
     return [compiled[name] for name in ("allowlist", "refusals", "sandbox")]
 
 

@@ -1,6 +1,8 @@
 """Starts a sandbox under QEMU: chooses KVM or emulation, then restores a snapshot or boots."""
 
 import dataclasses
+import functools
+import logging
 import os
 import socket
 from pathlib import Path
@@ -21,7 +23,9 @@ _PROBE_MEMORY_MIB = 256
 async def start(spec: Spec, kernel: str | None, initrd: str | None, snapshots: bool) -> Machine:
     binary = tools.find("qemu-system-x86_64", "Install it: `apt install qemu-system-x86` or `dnf install qemu-kvm`.")
     plan = await Plan.for_spec(spec, await kernels.obtain(kernel, initrd))
-    qemu = Qemu(binary, plan, await _kvm_works(binary, plan))
+    if not (has_kvm := await _kvm_works(binary, plan)):
+        _warn_of_emulation()
+    qemu = Qemu(binary, plan, has_kvm)
     if not snapshots:
         return await _boot(qemu, spec)
     folder = await _snapshot(qemu)
@@ -88,3 +92,8 @@ async def _kvm_works(binary: str, plan: Plan) -> bool:
     # A kernel or an image that cannot boot at all must not condemn KVM for the others.
     key = this_boot, access, [cache.identity(path) for path in (binary, plan.kernel.image, plan.disk)]
     return not (await cache.entry("probe", key, probe) / "why-not").exists()
+
+
+@functools.cache
+def _warn_of_emulation() -> None:
+    logging.getLogger("stockade").warning("KVM does not work here, so QEMU emulates: slow, and a weaker wall.")
