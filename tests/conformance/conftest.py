@@ -41,7 +41,12 @@ def pytest_runtest_call(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    left_out = set()
     for item in items:
         variant = backends.VARIANTS.get(item.callspec.params.get("backend")) if hasattr(item, "callspec") else None
         if variant and variant.slowness > 1:
             item.add_marker(pytest.mark.timeout(float(config.getini("timeout")) * variant.slowness))
+        if variant and variant.only and not any(part in item.nodeid for part in variant.only):
+            left_out.add(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

@@ -16,4 +16,5 @@ class Variant(NamedTuple):
     backend: Callable[[], object]  # gives the `backend` argument of Sandbox
     cannot: dict[str, Refusal] = {}  # noqa: RUF012  # a test marked `needs(feature)` must end in this refusal
     slowness: float = 1  # multiplies the deadlines within which a test needs the guest to get something done
+    only: tuple[str, ...] = ()  # for a second engine of one backend: the parts of the suite that it takes
     exposes: frozenset[str] = frozenset()  # paths inside that others hide and its docs admit; tests expect just these

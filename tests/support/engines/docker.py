@@ -24,8 +24,15 @@ _SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
 VARIANTS = {
     "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
-    "podman": Variant(lambda: PodmanBackend(rig("podman"), spares=1), _CANNOT),
+    "podman": Variant(
+        lambda: PodmanBackend(rig("podman"), spares=0),
+        _CANNOT,
+        only=("threats/", "test_user_cases", "test_mounts", "test_paths", "test_nothing_outlives"),
+    ),
     "docker-runsc": Variant(
-        lambda: DockerBackend(rig("docker"), "runsc", spares=1), _CANNOT | gvisor.CANNOT, exposes=_SHOWN_BY_GVISOR
+        lambda: DockerBackend(rig("docker"), "runsc", spares=0),
+        _CANNOT | gvisor.CANNOT,
+        only=("test_user_cases", "test_secrets", "test_neighbours"),
+        exposes=_SHOWN_BY_GVISOR,
     ),
 }
