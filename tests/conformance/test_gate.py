@@ -9,6 +9,7 @@ import pytest
 from gate.distributions import index_pages, source_only, wheel, write_index
 from gate.logs import records_of
 from gate.web import Resolver, Site
+from support.guests import IS_READ_ONLY
 from support.host import eventually, made_up_secret
 
 from stockade import ApprovalDenied, AuditLog, Decision, PolicyError, PolicyViolation
@@ -268,7 +269,7 @@ class TestPackageSets:
                 "OSError",
                 "PermissionError",
             )
-        assert box.run_code("import os; bool(os.statvfs(m.__file__).f_flag & os.ST_RDONLY)").text == "True"
+        assert box.run_code(IS_READ_ONLY + "is_read_only(m.__file__)").text == "True"
 
     def test_a_set_is_built_once(self, make_box, monkeypatch):
         make_box(packages=PACKAGES)

@@ -159,16 +159,18 @@ def test_a_forked_caller_gets_its_own_sandboxes_and_cannot_harm_its_parents(back
 
 def test_sandboxes_in_a_row_leak_no_descriptors(backend):
     code = """
+        from stockade.cli.bench.work import settle  # spares under construction hold a few
+
         def use(times):
             for _ in range(times):
                 with Sandbox(backend=sys.argv[1]) as box:
                     box.run_code("1")
+            settle()
             return len(os.listdir("/proc/self/fd"))
 
-        print(-use(5) + use(40))
+        print(-use(2) + use(8))
     """
-    # Spares under construction hold a few.
-    assert int(run_client(code, backend)) < 20
+    assert int(run_client(code, backend)) < 4
 
 
 def test_no_sandbox_is_handed_out_twice(make_box):

@@ -24,3 +24,13 @@ def carriers_of(box, command):
     if host_pid is None:
         return pids_running(command)
     return {host_pid, *descendants(host_pid)} if pids_in(box, command) else set()
+
+
+# Code for a guest. gVisor's statvfs never says that a mount is read-only, so its table of mounts is asked too.
+IS_READ_ONLY = """
+import os
+def is_read_only(path):
+    mounts = {point: options for _, point, _, options, *_ in map(str.split, open("/proc/self/mounts"))}
+    nearest = max((point for point in mounts if os.path.commonpath([point, os.path.realpath(path)]) == point), key=len)
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY) or "ro" in mounts[nearest].split(",")
+"""

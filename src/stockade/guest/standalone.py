@@ -9,6 +9,7 @@ import resource
 import signal
 import site
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -71,6 +72,7 @@ def _start_template(settings: Message) -> socket.socket:
         signal.set_wakeup_fd(-1)
         os.setsid()
         site.main()
+        sys.path[0] = ""  # the working folder, whichever it comes to be; site has just fixed it at /
         forker = Forker.load(settings["preload"], theirs, shared=False)
         forker.add(Tenant(theirs))
         forker.run()

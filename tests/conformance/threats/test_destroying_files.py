@@ -1,4 +1,7 @@
+import textwrap
+
 import pytest
+from support.guests import IS_READ_ONLY
 from support.host import confined, unconfined
 
 ATTACKS = {
@@ -60,9 +63,10 @@ def test_only_the_scratch_folders_are_writable(box, tmp_path):
         for folder in [*sys.argv[1:], "/", "/usr/bin", "/etc", "/dev", "/home", *python]:
             # A container engine cannot make /dev read-only, but gives it to another user.
             is_anothers = folder == "/dev" and os.stat(folder).st_uid == 0 != os.getuid()
-            if os.access(folder, os.W_OK) or not (is_anothers or os.statvfs(folder).f_flag & os.ST_RDONLY):
+            if os.access(folder, os.W_OK) or not (is_anothers or is_read_only(folder)):
                 print(folder)
     """
+    code = IS_READ_ONLY + textwrap.dedent(code)
     scratch = ["/workspace", "/home/user", "/tmp", "/dev/shm"]
     run = confined(box, code, *scratch)
     assert (run.outcome, run.stdout.split()) == ("ok", scratch)

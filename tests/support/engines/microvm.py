@@ -1,11 +1,11 @@
-from stockade import BackendUnavailable
+from stockade import BackendUnavailable, QemuBackend
 from support.engines import Refusal, Variant
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
 
 VARIANTS = {
     "qemu": Variant(
-        lambda: "qemu",
+        lambda: QemuBackend(spares=0),
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
         slowness=10,  # under emulation
     )
