@@ -4,7 +4,7 @@ PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.1
 	$$each -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$each && break; done)
 PIP_FLAGS ?=
 PYTEST_FLAGS ?= -q -n 2
-ENGINES ?= docker,podman,docker-runsc,gvisor,qemu
+ENGINES ?= docker podman docker-runsc gvisor qemu
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
@@ -27,10 +27,10 @@ ifeq ($(shell id -u),0)
 	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/conformance tests/native
 endif
 
-# Skips each engine that is absent, and says so.
-test-engines: export STOCKADE_TEST_BACKENDS = $(ENGINES)
+# Skips each engine that is absent, and says so. One at a time, so that an emulated VM starves no other's deadlines.
 test-engines: $(INSTALLED)
-	$(PYTEST) tests/conformance $(ENGINE_TESTS)
+	set -e; for engine in $(ENGINES); do STOCKADE_TEST_BACKENDS=$$engine $(PYTEST) tests/conformance; done
+	$(PYTEST) $(ENGINE_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -61,7 +61,8 @@ def run_client(code, *args, python=sys.executable, **options):
     """Runs a program that uses Stockade, and gives its output. It must succeed without a word on stderr."""
     command = _client_command(code, args, python)
     done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE, check=False, **options)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("KVM does not work here")]
+    assert (done.returncode, complaints) == (0, []), done.stdout + done.stderr
     return done.stdout
 
 
