@@ -32,7 +32,7 @@ def run_in():
 def test_it_is_defined_with_what_the_extras_need():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extras = {name for extra in ("data", "web", "code") for name in project["optional-dependencies"][extra]}
-    assert set(definition.Recipe().python_packages) == extras
+    assert set(definition.Recipe().python_packages) == {*extras, "httpx"}
 
 
 def test_all_can_read_it_and_nothing_is_privileged(default_root):

@@ -92,7 +92,8 @@ def configure(api, settings):
                     client.sendall(b"HTTP/1.1 400 \r\nContent-Length: %d\r\n\r\n%s" % (len(text), text))
                     continue
                 if target == settings.get("die_at"):
-                    sys.exit("made-up crash")
+                    print("made-up crash", file=sys.stderr, flush=True)  # before the socket closes, as a panic would
+                    sys.exit(1)
                 accepted[target] = body
                 if target == "/vsock":
                     vsock = listen(body["uds_path"])
