@@ -26,6 +26,8 @@ class Request:
 
 
 class ScriptedGuest(Instance):
+    backend = "scripted"
+
     def __init__(self, script):
         self.stream, self._socket = socket.socketpair()
         self.limits = {}

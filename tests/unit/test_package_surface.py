@@ -9,9 +9,10 @@ import stockade
 
 EXPORTS = """
     ApprovalDenied ApprovalRequest AsyncProcess AsyncSandbox AuditError AuditLog AuditRecord BackendUnavailable
-    ChangedFile CloseReason Decision Denial Execution ExecutionError FileError FileInfo Finding InvalidArgument Mount
-    NativeBackend Outcome Policy PolicyError PolicyViolation Process Result Sandbox SandboxClosed SandboxInfo
-    SandboxStatus Severity StockadeError Transfer Verification analyze
+    ChangedFile CloseReason Decision Denial DockerBackend Execution ExecutionError FileError FileInfo Finding
+    FirecrackerBackend GvisorBackend InvalidArgument Mount NativeBackend Outcome PodmanBackend Policy PolicyError
+    PolicyViolation Process QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity
+    StockadeError Transfer Verification analyze
 """
 
 WITHOUT_LINUX = """

@@ -246,7 +246,8 @@ class Session:
         self._started_at = datetime.now(UTC)
         self._gate.configure(self._env)
         self._expire_in(self.policy.lifetime)
-        await trail.record_outcome(trail.id, {"backend": guest.instance.backend, "limits": dict(guest.instance.limits)})
+        if guest.instance.backend != self._backend.name:  # "auto" has chosen
+            await trail.record_afterwards("backend", trail.id, {"backend": guest.instance.backend})
 
     async def _ended(self, closed: SandboxClosed) -> None:
         if self._expiry:

@@ -9,7 +9,7 @@ from stockade.gate.audit.log import AuditLog, AuditRecord
 ACTION_KINDS = ("code", "command", "input", "file", "control", "connection")
 LISTED_KINDS = (*ACTION_KINDS, "sandbox", "checkpoint")
 _ENDINGS = ("outcome", "closed")
-RECORD_KINDS = (*LISTED_KINDS, "question", "lookup", *_ENDINGS)
+RECORD_KINDS = (*LISTED_KINDS, "question", "backend", "lookup", *_ENDINGS)
 _LONGEST_FIRST_LINE = 200
 
 

@@ -15,7 +15,11 @@ import typer
 def bench(
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Measure only this row, such as start, cell or docker-spare. Repeatable."),
+        typer.Option(
+            metavar="NAME",
+            help="Measure only this row: start, pandas, cell, density, transfer, docker-spare, docker-cell, "
+            "gvisor-cell, qemu-snapshot, native-cold, docker-cold, podman-cold, gvisor-cold or qemu-cold. Repeatable.",
+        ),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Do less work, for rougher figures.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
