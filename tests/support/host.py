@@ -27,7 +27,7 @@ def eventually(check, patience=PATIENCE):
 def share_images(home):
     """Images take minutes to build, so another STOCKADE_HOME uses the ones that `stockade image build` made."""
     images = Path(cache_folder(), "images")
-    if images.is_dir():
+    if os.path.isdir(images):  # false, not an error, for another user's cache
         (home / "cache").mkdir()
         (home / "cache" / "images").symlink_to(images)
 
