@@ -61,8 +61,8 @@ def test_only_the_scratch_folders_are_writable(box, tmp_path):
         import os, sys, sysconfig
         python = map(sysconfig.get_path, ["stdlib", "purelib", "scripts"])
         for folder in [*sys.argv[1:], "/", "/usr/bin", "/etc", "/dev", "/home", *python]:
-            # A container engine cannot make /dev read-only, but gives it to another user.
-            is_anothers = folder == "/dev" and os.stat(folder).st_uid == 0 != os.getuid()
+            # An engine, or gVisor, cannot make /dev read-only, but gives it to another user.
+            is_anothers = folder == "/dev" and os.stat(folder).st_uid != os.getuid()
             if os.access(folder, os.W_OK) or not (is_anothers or is_read_only(folder)):
                 print(folder)
     """
