@@ -1,0 +1,74 @@
+"""`stockade keys`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stockade.cli import exits
+from stockade.cli.columns import aligned
+from stockade.cli.flags import flag
+
+if TYPE_CHECKING:
+    from stockade.server.keys import KeyStore
+
+keys_app = typer.Typer(
+    name="keys", help="Add and revoke the API keys of `stockade serve`.", no_args_is_help=True, rich_markup_mode=None
+)
+
+_Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+_Sandboxes = Annotated[int | None, flag("--max-sandboxes", "NUMBER", "How many sandboxes it may have at once.")]
+_Memory = Annotated[str | None, flag("--max-memory", "SIZE", "The memory of all its sandboxes together, such as 8g.")]
+
+
+@keys_app.command()
+def add(name: _Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = None) -> None:
+    """Make a key and print it. A running server accepts it at once."""
+    with exits.reporting_failures() as printer:
+        _, secret = _store().add(name, max_sandboxes=max_sandboxes, max_memory=max_memory)
+        printer.notice(f"Added the key {name}. Only its hash is kept, so save it now:")
+        printer.stdout.write_line(secret)
+
+
+@keys_app.command("list")
+def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON array.")] = False) -> None:
+    """Show the keys' names and quotas."""
+    with exits.reporting_failures(as_json) as printer:
+        import msgspec
+
+        from stockade.policy.values import format_size
+
+        keys = _store().all()
+        if as_json:
+            printer.json([{k: v for k, v in msgspec.to_builtins(key).items() if k != "sha256"} for key in keys])
+        elif not keys:
+            printer.notice("There are no keys. Make one with: stockade keys add NAME")
+        else:
+            rows = [("NAME", "CREATED", "SANDBOXES", "MEMORY")]
+            for key in keys:
+                memory = format_size(key.max_memory) if key.max_memory else "default"
+                created = f"{key.created.astimezone():%Y-%m-%d %H:%M}"
+                rows.append((key.name, created, str(key.max_sandboxes or "default"), memory))
+            printer.stdout.write_line("\n".join(aligned(rows)))
+
+
+@keys_app.command()
+def quota(name: _Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = None) -> None:
+    """Change a key's quota. Its running sandboxes stay."""
+    with exits.reporting_failures() as printer:
+        if max_sandboxes is None and max_memory is None:
+            raise exits.UsageError("Give --max-sandboxes, --max-memory or both.")
+        key = _store().set_quota(name, max_sandboxes=max_sandboxes, max_memory=max_memory)
+        printer.notice(f"Changed the quota of {key.name}.")
+
+
+@keys_app.command()
+def revoke(name: Annotated[str, typer.Argument(metavar="NAME", help="The key's name, or the key itself.")]) -> None:
+    """Revoke a key. A running server refuses it at once, and ends its sandboxes."""
+    with exits.reporting_failures() as printer:
+        printer.notice(f"Revoked the key {_store().revoke(name).name}.")
+
+
+def _store() -> "KeyStore":
+    from stockade.server.keys import KeyStore
+
+    return KeyStore()
