@@ -41,7 +41,8 @@ def list_actions(
     For example: stockade audit list --on tuesday --metadata agent=reporter
     """
     with exits.reporting_failures(as_json) as printer:
-        from stockade.cli.audit import actions, table
+        from stockade.cli.audit import table
+        from stockade.gate.audit import actions
 
         if limit is not None and limit < 1:
             raise exits.UsageError(f"--limit {limit}: expected 1 or more.")
@@ -85,7 +86,7 @@ def show(
 def export(options: Filters) -> None:
     """Print records as JSON Lines, oldest first."""
     with exits.reporting_failures() as printer:
-        from stockade.cli.audit.actions import RECORD_KINDS
+        from stockade.gate.audit.actions import RECORD_KINDS
 
         log = _find_log(printer)
         query = options.query(log, RECORD_KINDS)

@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from stockade.cli.audit import actions, table
-from stockade.cli.audit.filters import Query
+from stockade.cli.audit import table
 from stockade.cli.audit.lookup import Subject
 from stockade.cli.audit.times import local
 from stockade.cli.listing import Listing
 from stockade.cli.terminal import code_line, one_line
 from stockade.findings import Severity
+from stockade.gate.audit import actions
 from stockade.gate.audit.log import AuditRecord
 
 _LABEL_WIDTH = 18
@@ -28,7 +28,7 @@ def lines(subject: Subject) -> Iterator[str]:
         yield from _section(record, shown)
         yield ""
     if subject.is_sandbox:
-        rows, _ = actions.latest(subject.log, Query(sandbox=subject.sandbox), None)
+        rows, _ = actions.latest(subject.log, actions.Query(sandbox=subject.sandbox), None)
         yield from table.lines(rows) if rows else ["No actions are recorded."]
 
 
@@ -55,6 +55,8 @@ def _field(name: str, value: Any, record: AuditRecord) -> Iterator[str]:
         block = [row.text for row in listing.whole()]
     elif name == "findings":
         block = [f"line {each['line']}: {each['message']} ({each['rule']}, {each['severity']})" for each in value]
+    elif name == "figures":
+        block = [f"{each['mime']}, {len(each['data']) * 3 // 4:,} bytes (--json has it in Base64)" for each in value]
     elif name in _OUTPUTS:
         # The margin keeps the sandbox's output from passing for a field.
         block = [f"| {line}" for line in str(value).removesuffix("\n").split("\n")]

@@ -3,25 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated
 
 from stockade.cli.audit.times import parse_day, parse_moment
 from stockade.cli.exits import UsageError
 from stockade.cli.flags import flag, parse_metadata
 
 if TYPE_CHECKING:
+    from stockade.gate.audit.actions import Query
     from stockade.gate.audit.log import AuditLog
-
-
-class Query(TypedDict, total=False):
-    """Arguments for AuditLog.records."""
-
-    since: datetime | None
-    until: datetime | None
-    sandbox: str | None
-    by: str | None
-    kinds: Sequence[str]
-    metadata: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -38,8 +28,9 @@ class Filters:
         list[str] | None, flag("--metadata", "KEY=VALUE", "In sandboxes with this label. Repeatable.")
     ] = None
 
-    def query(self, log: "AuditLog | None", valid_kinds: Sequence[str]) -> Query:
+    def query(self, log: "AuditLog | None", valid_kinds: Sequence[str]) -> "Query":
         from stockade.cli.audit.lookup import full_sandbox_name
+        from stockade.gate.audit.actions import Query
 
         since, until = self._period()
         kinds = [kind for each in self.kind or () for kind in each.split(",")]

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from stockade.cli.audit.actions import ACTION_KINDS, ActionRow
 from stockade.cli.audit.times import local
+from stockade.cli.columns import aligned
 from stockade.cli.terminal import one_line
 from stockade.gate.approval import POLICY
+from stockade.gate.audit.actions import ACTION_KINDS, ActionRow
 
 _HEADINGS = ("LOCAL TIME", "ID", "SANDBOX", "KIND", "FIRST LINE", "DECISION", "OUTCOME")
 _GENERATED_LABEL = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -17,10 +18,7 @@ _LONGEST_CODE = 48
 
 
 def lines(rows: Sequence[ActionRow]) -> Iterator[str]:
-    table = [_HEADINGS, *(tuple(map(one_line, _cells(row))) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        yield "  ".join(map(str.ljust, cells, widths)).rstrip()
+    return aligned([_HEADINGS, *map(_cells, rows)])
 
 
 def verdict(by: str, decision: Mapping[str, Any]) -> str:

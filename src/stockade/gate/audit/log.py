@@ -18,6 +18,15 @@ _PATIENCE = 30
 # Pruning lets go of the write lock this often, so that sandboxes can go on.
 _PRUNED_AT_ONCE = 20_000
 _COLUMNS = "seq, time, kind, id, sandbox, sandbox_id, decided_by, body, hash"
+# The raw body is tried first, being quick; the parsed one then rules out our own keys and the figures' Base64.
+_HOLDS_TEXT = """(
+    instr(lower(id || ' ' || sandbox_id || ' ' || decided_by), lower(?))
+    OR instr(lower(body), lower(?)) AND EXISTS (
+        SELECT 1 FROM json_tree(body) AS part
+        WHERE part.type = 'text' AND part.path NOT LIKE '$.figures%' AND instr(lower(part.atom), lower(?))
+    )
+)"""
+_REFUSED = "(json_extract(body, '$.decision.allow') = 0 OR json_array_length(body, '$.denials') > 0)"
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,10 @@ class Verification:
 class AuditLog:
     """The log under STOCKADE_HOME, or the one at `path`."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> None:
+        """With `timeout`, a read that takes more seconds than that raises AuditError."""
         self.path = store.default_path() if path is None else os.fspath(path)
+        self._timeout = timeout
 
     def records(
         self,
@@ -67,12 +78,18 @@ class AuditLog:
         kinds: Sequence[str] = (),
         metadata: Mapping[str, str] | None = None,
         id: str | None = None,
+        ids: Sequence[str] | None = None,
+        seqs: range | None = None,
+        text: str | None = None,
+        refused: bool = False,
+        by_a_person: bool = False,
         newest_first: bool = False,
     ) -> Iterator[AuditRecord]:
         """The records that pass every filter given. `id` may be the start of one; a naive time is local time.
 
         `by` gives all the records of the actions that this person decided, and `metadata` all those of the
-        sandboxes that have these values.
+        sandboxes that have these values. `text` is sought in names and values, whatever the case of ASCII letters.
+        `refused` keeps denied actions, and the outcomes of those in which a rule refused something.
         """
         filters: list[tuple[str, Sequence[object]]] = [("1", ())]
         if since is not None:
@@ -87,6 +104,16 @@ class AuditLog:
             filters.append((f"kind IN ({', '.join('?' * len(kinds))})", kinds))
         if id is not None:
             filters.append(("substr(id, 1, length(?)) = ?", [id, id]))
+        if ids is not None:
+            filters.append(("id IN (SELECT value FROM json_each(?))", [json.dumps(list(ids))]))
+        if seqs is not None:
+            filters.append(("seq >= ? AND seq < ?", [seqs.start, seqs.stop]))
+        if text:
+            filters.append((_HOLDS_TEXT, [text, json.dumps(text)[1:-1], text]))
+        if refused:
+            filters.append((_REFUSED, ()))
+        if by_a_person:
+            filters.append(("decided_by NOT IN ('', 'policy')", ()))
         for pair in (metadata or {}).items():
             having = "SELECT sandbox FROM records, json_each(body, '$.metadata') AS each"
             filters.append((f"sandbox IN ({having} WHERE each.key = ? AND CAST(each.value AS TEXT) = ?)", pair))
@@ -122,8 +149,13 @@ class AuditLog:
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             with contextlib.closing(store.connect(self.path, create=False, patience=_PATIENCE)) as database:
+                if self._timeout is not None:
+                    deadline = time.monotonic() + self._timeout
+                    database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
                 yield database
         except (sqlite3.Error, UnicodeError) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
+                raise AuditError(f"Reading the audit log took over {self._timeout} s. Ask for less.") from error
             raise AuditError(f"Cannot read the audit log {self.path}: {error}.") from error
 
 

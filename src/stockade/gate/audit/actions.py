@@ -1,16 +1,29 @@
 """Folds an action's question, decision and outcome, which are records of their own, into one row."""
 
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple, TypedDict
 
-from stockade.cli.audit.filters import Query
 from stockade.gate.audit.log import AuditLog, AuditRecord
 
-ACTION_KINDS = ("code", "command", "input", "file", "control", "connection")
+ACTION_KINDS = ("code", "command", "input", "file", "control", "tool", "desktop", "connection")
 LISTED_KINDS = (*ACTION_KINDS, "sandbox", "checkpoint")
-_ENDINGS = ("outcome", "closed")
-RECORD_KINDS = (*LISTED_KINDS, "question", "backend", "lookup", *_ENDINGS)
+ENDINGS = ("outcome", "closed")
+RECORD_KINDS = (*LISTED_KINDS, "question", "backend", "lookup", *ENDINGS)
 _LONGEST_FIRST_LINE = 200
+
+
+class Query(TypedDict, total=False):
+    """Arguments for AuditLog.records."""
+
+    since: datetime | None
+    until: datetime | None
+    sandbox: str | None
+    by: str | None
+    kinds: Sequence[str]
+    metadata: dict[str, str]
 
 
 @dataclass(kw_only=True)
@@ -35,21 +48,32 @@ class ActionRow:
         return self.decision is not None and not self.decision.get("allow")
 
 
+class Folded(NamedTuple):
+    row: ActionRow
+    seq: int  # of the action's decision, or else of its question
+    ending_seq: int | None
+
+
+def fold(newest_first: Iterable[AuditRecord], kinds: Sequence[str], *, in_full: bool = False) -> Iterator[Folded]:
+    seen: set[str] = set()
+    endings: dict[str, tuple[int | None, str | None, int | None]] = {}
+    for record in newest_first:
+        if record.kind in ENDINGS:
+            endings[record.id] = record.seq, *_ending(record)
+        elif record.id not in seen and _kind(record) in kinds:
+            seen.add(record.id)
+            row = _row(record, in_full)
+            ending_seq, row.outcome, row.exit_code = endings.pop(record.id, (None, None, None))
+            yield Folded(row, record.seq, ending_seq)
+
+
 def latest(log: AuditLog, query: Query, limit: int | None, *, in_full: bool = False) -> tuple[list[ActionRow], bool]:
     """The rows, oldest first, and whether `limit` left any out."""
     kinds = query.get("kinds") or ACTION_KINDS
-    query = query | Query(kinds=[*kinds, "question", *_ENDINGS])
-    rows: dict[str, ActionRow] = {}
-    endings: dict[str, tuple[str | None, int | None]] = {}
-    has_more = False
-    for record in log.records(**query, newest_first=True):
-        if record.kind in _ENDINGS:
-            endings[record.id] = _ending(record)
-        elif record.id not in rows and _kind(record) in kinds:
-            if has_more := len(rows) == limit:
-                break
-            row = rows[record.id] = _row(record, in_full)
-            row.outcome, row.exit_code = endings.pop(record.id, (None, None))
+    query = query | Query(kinds=[*kinds, "question", *ENDINGS])
+    folded = fold(log.records(**query, newest_first=True), kinds, in_full=in_full)
+    rows = {each.row.id: each.row for each in itertools.islice(folded, limit)}
+    has_more = next(folded, None) is not None
     if until := query.get("until"):
         _follow_up(log, query | Query(since=until, until=None), rows)
     return list(reversed(rows.values())), has_more
@@ -64,7 +88,7 @@ def _follow_up(log: AuditLog, later: Query, rows: dict[str, ActionRow]) -> None:
         if record.id not in unfinished:
             continue
         row = rows[record.id]
-        if record.kind in _ENDINGS:
+        if record.kind in ENDINGS:
             row.outcome, row.exit_code = _ending(record)
         else:
             row.decided_by, row.decision = record.decided_by, record.body.get("decision")
