@@ -1,0 +1,1 @@
+"""`stockade serve`: sandboxes over HTTP, in the form that the E2B SDKs expect, and a console for people."""

@@ -1,0 +1,83 @@
+"""Every refusal that the API gives, and the one place where the core's errors become one."""
+
+import errno
+from http import HTTPStatus
+
+from starlette.responses import JSONResponse, Response
+
+from stockade import errors
+
+# The SDKs look for these phrases to tell a sandbox that has ended from a fault.
+_GONE = "was not found"
+_ENDED_MEANWHILE = "The sandbox was killed or reached its end of life while the request was in flight."
+
+_RPC_CODES = {
+    400: "invalid_argument",
+    401: "unauthenticated",
+    403: "permission_denied",
+    404: "not_found",
+    405: "unimplemented",
+    408: "deadline_exceeded",
+    409: "already_exists",
+    413: "resource_exhausted",
+    429: "resource_exhausted",
+    502: "unavailable",
+    503: "unavailable",
+    507: "resource_exhausted",
+}
+_FILE_STATUSES = {
+    errno.ENOENT: 404,
+    errno.EEXIST: 409,
+    errno.EACCES: 403,
+    errno.EPERM: 403,
+    errno.EROFS: 403,
+    errno.EFBIG: 413,
+    errno.ENOSPC: 507,
+    errno.EDQUOT: 507,
+}
+
+
+class Problem(Exception):
+    """An answer that is not a success. `reason` is a short fixed word, fit to label a metric."""
+
+    def __init__(self, status: int, message: str, *, reason: str = "", rpc_code: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message.encode(errors="replace").decode()
+        self.reason = reason or HTTPStatus(status).name.lower()
+        self.rpc_code = rpc_code or _RPC_CODES.get(status, "invalid_argument" if status < 500 else "internal")
+
+    def as_rpc(self) -> dict[str, str]:
+        return {"code": self.rpc_code, "message": self.message}
+
+    def response(self, *, for_rpc: bool = False) -> Response:
+        body = self.as_rpc() if for_rpc else {"code": self.status, "message": self.message}
+        # Or the SDK would try again for a while, and a refusal would not be quick.
+        return JSONResponse(body, self.status, {"Should-Retry": "false"})
+
+
+def not_offered(feature: str, instead: str = "") -> Problem:
+    message = f"This server does not offer {feature}. {instead}".rstrip()
+    return Problem(400, message, reason="not_offered", rpc_code="unimplemented")
+
+
+def no_such_sandbox(sandbox_id: str, status: int, ending: str = "") -> Problem:
+    """The control plane says 404, and a sandbox's own routes say 502."""
+    return Problem(status, f"The sandbox {sandbox_id[:100]!r} {_GONE}. {ending}".rstrip(), reason="no_such_sandbox")
+
+
+def problem_for(error: Problem | errors.StockadeError) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, errors.FileError):
+        where = f"{error.filename}: " if error.filename else ""
+        return Problem(_FILE_STATUSES.get(error.errno or 0, 400), f"{where}{error.strerror}", reason="file")
+    if isinstance(error, errors.PolicyViolation):
+        return Problem(403, f"Refused by the policy. {error}", reason="policy")
+    if isinstance(error, errors.ApprovalDenied):
+        return Problem(403, str(error), reason="not_approved")
+    if isinstance(error, errors.SandboxClosed):
+        return Problem(502, f"{_ENDED_MEANWHILE} It {_GONE} afterwards. {error}", reason="sandbox_ended")
+    if isinstance(error, errors.BackendUnavailable | errors.AuditError):
+        return Problem(503, str(error), reason="unavailable")
+    return Problem(400, str(error))
