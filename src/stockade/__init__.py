@@ -1,23 +1,46 @@
 """Stockade runs an AI agent's code in a disposable sandbox, under a least-privilege policy.
 
-The public names are listed in `_api`. They load on first use, which keeps `import stockade` quick.
+Each public name loads on first use, which keeps `import stockade` quick. Type checkers read `__init__.pyi`.
 """
 
 __version__ = "0.1.0"
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from stockade._api import *  # noqa: F403
-else:
+_EXPORTS = {
+    "backends.docker.backend": "DockerBackend PodmanBackend",
+    "backends.e2b.backend": "E2BBackend",
+    "backends.gvisor.backend": "GvisorBackend",
+    "backends.kubernetes.backend": "KubernetesBackend",
+    "backends.microvm.firecracker": "FirecrackerBackend",
+    "backends.microvm.qemu": "QemuBackend",
+    "backends.native.backend": "NativeBackend",
+    "backends.schedulers.pbs": "PbsBackend",
+    "backends.schedulers.slurm": "SlurmBackend",
+    "batch.jobs": "Job JobResult",
+    "batch.running": "run_many run_many_async",
+    "desktop.facades": "AsyncDesktop Desktop",
+    "errors": ("ApprovalDenied AuditError BackendUnavailable CloseReason FileError InvalidArgument MissingExtra "
+"PolicyError PolicyViolation SandboxClosed StockadeError"),
+    "findings": "Denial Finding Severity",
+    "gate.analysis": "analyze",
+    "gate.approval": "ApprovalRequest Decision",
+    "gate.audit.log": "AuditLog AuditRecord Verification",
+    "policy": "Mount Policy",
+    "results": "ChangedFile Execution ExecutionError FileInfo Outcome Result Transfer Usage",
+    "sandbox.contract": "BaseSandbox EnvironmentType SandboxInfo SandboxStatus",
+    "sandbox.facades": "AsyncProcess AsyncSandbox McpServers Process Sandbox",
+    "sandbox.family": "KubernetesSandbox LocalSandbox SuperSandbox",
+    "sandbox.tools.model": "ActionResult Context Image",
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
-    def __getattr__(name: str) -> object:
-        if name == "__all__" or name[:1].isupper() or name == "analyze":
-            import stockade._api as api
 
-            globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
-        if name not in globals():
-            raise AttributeError(f"module 'stockade' has no attribute {name!r}")
-        return globals()[name]
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'stockade' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(f"stockade.{_MODULES[name]}", fromlist=[name]), name)
+    return value
 
-    def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "__version__"]
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

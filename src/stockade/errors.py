@@ -7,7 +7,8 @@ StockadeError
 ├── ApprovalDenied
 ├── AuditError
 ├── BackendUnavailable
-│   └── CannotIsolate
+│   ├── CannotIsolate
+│   └── MissingExtra
 ├── SandboxClosed
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
 """
@@ -54,6 +55,10 @@ class CannotIsolate(BackendUnavailable):
     """The host itself rules the native backend out, whatever the policy."""
 
 
+class MissingExtra(BackendUnavailable):
+    """An optional library is not installed. The message has the command that installs it."""
+
+
 class CloseReason(enum.StrEnum):
     CLOSED = "closed"
     LIFETIME = "lifetime"
@@ -61,6 +66,9 @@ class CloseReason(enum.StrEnum):
     CRASHED = "crashed"
     UNRESPONSIVE = "unresponsive"
     PROTOCOL = "protocol"
+    EVICTED = "evicted"
+    PREEMPTED = "preempted"
+    TIME_LIMIT = "time_limit"
 
 
 _EXPLANATIONS = {
@@ -70,6 +78,9 @@ _EXPLANATIONS = {
     CloseReason.CRASHED: "it crashed",
     CloseReason.UNRESPONSIVE: "it stopped answering",
     CloseReason.PROTOCOL: "it broke the protocol",
+    CloseReason.EVICTED: "the cluster evicted it",
+    CloseReason.PREEMPTED: "the scheduler pre-empted it for other work",
+    CloseReason.TIME_LIMIT: "it reached the scheduler's time limit",
 }
 
 

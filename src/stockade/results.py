@@ -173,6 +173,15 @@ class FileInfo:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What a sandbox is using now."""
+
+    memory: int  # bytes, in processes; pages that sandboxes share are split among them
+    cpu_time: float  # seconds, of the processes that are running and those that they have waited for
+    disk: int  # bytes, in the file system that holds /workspace
+
+
+@dataclass(frozen=True)
 class Transfer:
     """What an upload or download moved."""
 

@@ -51,6 +51,11 @@ class Runtime:
         task.add_done_callback(self._forget)
         return task
 
+    def spawn_soon(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """spawn() for finalizers: it is safe on any thread, at any moment, and does nothing in a forked child."""
+        if self.pid == os.getpid():
+            self.loop.call_soon_threadsafe(lambda: self.spawn(work()))
+
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
@@ -114,18 +119,22 @@ class _OtherLoop:
         self._loop = loop
 
     def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]:
-        async def run() -> Any:
-            result = function()
-            return await result if inspect.isawaitable(result) else result
-
         if self._loop.is_closed():
             return in_thread(function)
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._loop))
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(OwnThread().invoke(function), self._loop))
 
 
 class _AnyThread:
     def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]:
         return in_thread(function)
+
+
+class OwnThread:
+    """For callbacks that are Stockade's own, and so never hold the runtime up."""
+
+    async def invoke(self, function: Callable[[], Any]) -> Any:
+        result = function()
+        return await result if inspect.isawaitable(result) else result
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -173,6 +182,21 @@ def detached_caller() -> _Caller:
     """Where callbacks can run once the present call has returned."""
     caller = _caller.get()
     return caller if isinstance(caller, _OtherLoop) else _AnyThread()
+
+
+async def call_apart(function: Callable[[], Any]) -> Any:
+    """Starts the caller's function on a thread of its own, where one that blocks stalls no loop and no deadline.
+
+    What it returns is awaited, if it can be, in the caller's event loop.
+    """
+    (answer,) = await in_thread(lambda: (function(),))
+    if not inspect.isawaitable(answer):
+        return answer
+
+    async def wait() -> object:
+        return await answer
+
+    return await detached_caller().invoke(wait)
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:

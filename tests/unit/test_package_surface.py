@@ -8,11 +8,13 @@ import pytest
 import stockade
 
 EXPORTS = """
-    ApprovalDenied ApprovalRequest AsyncProcess AsyncSandbox AuditError AuditLog AuditRecord BackendUnavailable
-    ChangedFile CloseReason Decision Denial DockerBackend Execution ExecutionError FileError FileInfo Finding
-    FirecrackerBackend GvisorBackend InvalidArgument Mount NativeBackend Outcome PodmanBackend Policy PolicyError
-    PolicyViolation Process QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity
-    StockadeError Transfer Verification analyze
+    ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncProcess AsyncSandbox AuditError AuditLog
+    AuditRecord BackendUnavailable BaseSandbox ChangedFile CloseReason Context Decision Denial Desktop DockerBackend
+    E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend GvisorBackend
+    Image InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers MissingExtra
+    Mount NativeBackend Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation Process QemuBackend
+    Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError SuperSandbox Transfer
+    Usage Verification analyze run_many run_many_async
 """
 
 WITHOUT_LINUX = """

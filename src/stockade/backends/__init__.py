@@ -15,6 +15,10 @@ _CLASSES = {
     "gvisor": "gvisor.backend:GvisorBackend",
     "qemu": "microvm.qemu:QemuBackend",
     "firecracker": "microvm.firecracker:FirecrackerBackend",
+    "kubernetes": "kubernetes.backend:KubernetesBackend",
+    "slurm": "schedulers.slurm:SlurmBackend",
+    "pbs": "schedulers.pbs:PbsBackend",
+    "e2b": "e2b.backend:E2BBackend",
 }
 NAMES = tuple(_CLASSES)
 
@@ -24,15 +28,19 @@ def choose(backend: str | Backend) -> Backend:
         return backend
     if not isinstance(backend, str):
         raise InvalidArgument(f"backend must be a name or a Backend, not {type(backend).__name__}.")
-    name = (os.environ.get("STOCKADE_BACKEND") or backend) if backend == "auto" else backend
+    name = default_name() if backend == "auto" else backend
     if name not in _CLASSES:
         origin = " (from STOCKADE_BACKEND)" if backend == "auto" else ""
         raise BackendUnavailable(f"There is no backend {name[:100]!r}{origin}. Choose from: {', '.join(NAMES)}.")
-    return _by_name(name)
+    return by_name(name)
+
+
+def default_name() -> str:
+    return os.environ.get("STOCKADE_BACKEND") or "auto"
 
 
 @functools.cache
-def _by_name(name: str) -> Backend:
+def by_name(name: str) -> Backend:
     module, _, attribute = _CLASSES[name].partition(":")
     backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)()
     return backend

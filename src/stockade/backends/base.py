@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stockade.errors import InvalidArgument
+from stockade.errors import InvalidArgument, SandboxClosed
 from stockade.policy import Mount
 
 _KEPT_FOR_PROCESSES = 20 << 20
@@ -29,6 +29,9 @@ class Spec:
     image: str | None
     private_folders: tuple[str, ...]  # the caller's, which the guest must not see wherever they are
     cgroup: str | None  # STOCKADE_CGROUP, so that a spare made under another setting is not used
+    max_lifetime: float  # for a backend whose engine must end the guest even if we cannot
+    uses_network: bool  # whether the policy allows any domain
+    desktop: bool  # whether the guest needs what an X server and a browser need
 
     @property
     def room_for_files(self) -> int:
@@ -50,6 +53,7 @@ class Instance(ABC):
     limits: Mapping[str, str]  # what holds each limit
     host_pid: int | None = None  # where the guest has a kernel of its own: the process in or below which that runs
     no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal
+    ending: SandboxClosed | None = None  # why it ended, where the engine says; set before the stream is closed
 
     @abstractmethod
     async def destroy(self) -> None:
@@ -76,6 +80,10 @@ class Backend(ABC):
     @abstractmethod
     async def start(self, spec: Spec) -> Instance:
         """Raises BackendUnavailable if any protection in `spec` cannot be had."""
+
+    def for_many(self, concurrency: int) -> "Backend":
+        """The backend for a long run of short sandboxes. If it is another object, the caller shuts that down."""
+        return self
 
     async def shut_down(self) -> None:  # noqa: B027
         """Releases what outlasts single sandboxes. Called as the process exits."""

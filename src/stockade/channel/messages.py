@@ -67,6 +67,12 @@ class Entry(Struct):
     unreadable: bool = False
 
 
+class Usage(Struct):
+    memory: Amount
+    cpu_time: Seconds
+    disk: Amount
+
+
 class Location(Struct):
     path: Path
     exists: bool

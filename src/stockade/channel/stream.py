@@ -29,7 +29,7 @@ class Stream:
         self.id = stream_id
         self._patience = patience
         self._changed = asyncio.Event()
-        self._inbox: deque[tuple[int, bytes]] = deque()
+        self._inbox: deque[tuple[int, bytes | None]] = deque()  # None for a mark of our own
         self._in_flight = 0
         self._owed = 0
         self._credit = wire.WINDOW
@@ -72,7 +72,12 @@ class Stream:
             await self._wait()
         kind, payload = self._inbox.popleft()
         self._consumed(payload)
-        return kind, payload
+        return kind, payload or b""
+
+    def mark(self, kind: int) -> None:
+        """Has receive() give an empty frame of this kind, after all that has arrived so far."""
+        self._inbox.append((kind, None))
+        self._changed.set()
 
     async def reply(self, shape: type[T], path: str | None = None) -> T:
         """Waits for the end. A failure is raised as a file error about `path`."""
@@ -157,8 +162,8 @@ class Stream:
             self.on_eof()
         self._at_eof = True
 
-    def _consumed(self, payload: bytes) -> None:
-        self._owed += wire.cost(payload)
+    def _consumed(self, payload: bytes | None) -> None:
+        self._owed += 0 if payload is None else wire.cost(payload)
         if self._owed >= wire.WINDOW // 4:
             self.send(wire.CREDIT, wire.COUNT.pack(self._owed))
             self._in_flight -= self._owed

@@ -8,6 +8,9 @@ from stockade.cli import exits
 from stockade.cli.flags import with_options
 from stockade.cli.options import SandboxOptions
 from stockade.cli.printing import limited_streams
+from stockade.cli.script_arguments import ScriptCommand
+
+COMMAND_CLASS = ScriptCommand
 
 
 @with_options(SandboxOptions)

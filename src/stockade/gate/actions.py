@@ -21,11 +21,13 @@ class Effect:
 
 @dataclass(kw_only=True)
 class Action:
-    kind: Literal["code", "command", "input", "file", "control"]
+    kind: Literal["code", "command", "input", "file", "control", "tool", "desktop"]
     code: str | bytes | Sequence[str]  # what runs, or a line that describes the call
     language: Language | None = None  # None where `code` is only a description
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: memoryview | Literal["unseen"] | None = None
     effects: Sequence[Effect] = ()
     violation: Denial | None = None  # where the caller has found already that the policy forbids it
+    kernel: int = 0  # of a cell
+    by: str | None = None  # the person who does it, where that is not the agent
     details: dict[str, Any] = field(default_factory=dict)  # recorded as they are

@@ -1,7 +1,6 @@
 """Asks a person, or whatever stands for one. Anything but a clear yes is a no."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -55,7 +54,7 @@ async def ask(approver: Approver | None, request: ApprovalRequest, patience: flo
         return Decision(False, POLICY, 'there is no approver to ask; pass `approver`, or set review="log"')
     try:
         async with asyncio.timeout(patience) as deadline:
-            answer = await _answer(approver, request)
+            answer = await runtime.call_apart(lambda: approver(request))
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
@@ -69,15 +68,3 @@ async def ask(approver: Approver | None, request: ApprovalRequest, patience: flo
     if isinstance(answer, Decision):
         return Decision(answer.allow, answer.by or _UNNAMED, answer.reason and answer.reason[:2000], answer.scope)
     return Decision(False, POLICY, f"the approver gave a {type(answer).__name__}, not a bool or a Decision")
-
-
-async def _answer(approver: Approver, request: ApprovalRequest) -> object:
-    # On a thread of its own, so that one that blocks can neither stall the caller's loop nor outlast the deadline.
-    (answer,) = await runtime.in_thread(lambda: (approver(request),))
-    if not inspect.isawaitable(answer):
-        return answer
-
-    async def wait() -> object:
-        return await answer
-
-    return await runtime.detached_caller().invoke(wait)

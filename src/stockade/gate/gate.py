@@ -24,15 +24,23 @@ if TYPE_CHECKING:
 
 _MOST_DENIALS = 100
 _FINDINGS_IN_MESSAGE = 5
-_APPROVAL_KINDS: dict[str, approval.Kind] = {"code": "code", "command": "command", "input": "command", "file": "file"}
+_APPROVAL_KINDS: dict[str, approval.Kind] = {
+    "code": "code",
+    "command": "command",
+    "input": "command",
+    "file": "file",
+    "tool": "tool",
+    "desktop": "tool",
+}
 _BY_POLICY = Decision(True, POLICY)
 
 
 class Permit:
     """The right to carry out one action. Leaving its `async with` records how the action ended."""
 
-    def __init__(self, gate: "Gate", action_id: str, screened: Screened) -> None:
+    def __init__(self, gate: "Gate", action_id: str, screened: Screened, kernel: int) -> None:
         self._gate = gate
+        self._kernel = kernel
         self.id = action_id
         self.findings = screened.findings
         self.input_language = screened.input_language
@@ -63,7 +71,7 @@ class Permit:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._gate._under_way.discard(self)
         if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
-            self._gate.forget_aliases()
+            self._gate.forget_aliases(self._kernel)
         await self._gate.trail.record_outcome(self.id, error or self.result)
 
 
@@ -77,7 +85,8 @@ class Gate:
         if policy.review == "auto":
             self._review = "ask" if approver or any(mount.writable for mount in policy.mounts) else "log"
         self._granted: dict[str, Decision] = {}  # by rule
-        self._aliases: Mapping[str, str] = {}
+        self._aliases: dict[int, Mapping[str, str]] = {}  # by kernel
+        self._released: asyncio.Event | None = None  # there is one while the agent is held back
         self._under_way: set[Permit] = set()
         self._questions: set[asyncio.Task[Decision]] = set()
         channel.on_connection = self._serve_connection
@@ -85,10 +94,9 @@ class Gate:
 
     async def admit(self, action: Action) -> Permit:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
-        if self._channel.closed:
-            raise self._channel.closed.again()
+        await self._wait_for_turn(action)
         action_id = new_id()
-        screened = await screen(action, self._policy, self._aliases, self._locate)
+        screened = await screen(action, self._policy, self._aliases.get(action.kernel, {}), self._locate)
         self.trail.hide({name: value for name, value in action.env.items() if name not in screened.env_as_code})
         flagged = [finding for finding in screened.findings if finding.is_flagged]
         refusal: Exception | None = None
@@ -98,6 +106,8 @@ class Gate:
         elif flagged and self._review == "block":
             decision = Decision(False, POLICY, f'The policy\'s `review` rule is "block". {_listed(flagged)}')
             refusal = PolicyViolation(f"{decision.reason} Code without these findings is allowed.", "review")
+        elif action.by:
+            decision = Decision(True, action.by)
         elif action.kind in _APPROVAL_KINDS and (self._review == "always" or (flagged and self._review == "ask")):
             decision = await self._seek_approval(action_id, action, screened, flagged)
             refusal = None if decision.allow else ApprovalDenied(_denial_text(decision, flagged))
@@ -107,8 +117,23 @@ class Gate:
         if refusal:
             raise refusal
         if screened.aliases is not None:
-            self._aliases = screened.aliases
-        return Permit(self, action_id, screened)
+            self._aliases[action.kernel] = screened.aliases
+        if self._released:  # a person took over while this was being approved
+            await self._wait_for_turn(action)
+        return Permit(self, action_id, screened, action.kernel)
+
+    def hold(self) -> None:
+        """Until release(), every action waits, unless a person does it."""
+        self._released = self._released or asyncio.Event()
+
+    def release(self) -> None:
+        if self._released:
+            self._released.set()
+        self._released = None
+
+    async def usage(self) -> messages.Usage:
+        """It changes nothing and shows nothing of the agent's, so it is not recorded."""
+        return await self._channel.open({"op": "usage"}).reply(messages.Usage)
 
     def configure(self, env: Mapping[str, str]) -> None:
         """Hands the guest its side of the policy. It takes requests in order, so nothing need wait for this."""
@@ -119,15 +144,16 @@ class Gate:
         self._channel.open({"op": "configure", "lifetime": policy.lifetime, **setup})
 
     async def close(self, closed: SandboxClosed) -> None:
+        self.release()
         for question in self._questions:
             question.cancel()
         if self._proxy:
             await self._proxy.close()
         await self.trail.record_afterwards("closed", self.trail.id, {"reason": closed.reason, "detail": closed.detail})
 
-    def forget_aliases(self) -> None:
+    def forget_aliases(self, kernel: int) -> None:
         """The kernel that held those names is gone."""
-        self._aliases = {}
+        self._aliases.pop(kernel, None)
 
     async def is_folder(self, path: str) -> bool:
         """For planning an action, before there is one to admit."""
@@ -135,6 +161,12 @@ class Gate:
             return (await self._locate(path, follow=True)).is_folder
         except FileError:
             return False
+
+    async def _wait_for_turn(self, action: Action) -> None:
+        while self._released and not action.by and not self._channel.closed:
+            await self._released.wait()
+        if self._channel.closed:
+            raise self._channel.closed.again()
 
     async def _seek_approval(
         self, action_id: str, action: Action, screened: Screened, flagged: list[Finding]

@@ -28,6 +28,7 @@ class Kernel:
         self._cell: Cell | None = None
         self._waiting_for_start: list[Stream] = []
         self._is_being_replaced = False
+        self._stays_stopped = False
         self._held_cell: tuple[Stream, Message] | None = None
         self._used = False
         self._died_unnoticed = False
@@ -71,6 +72,14 @@ class Kernel:
         process.send(order)
 
     def restart(self, stream: Stream) -> None:
+        self._stays_stopped = False
+        self._replace(stream)
+
+    def stop(self, stream: Stream) -> None:
+        self._stays_stopped = True
+        self._replace(stream)
+
+    def _replace(self, stream: Stream) -> None:
         self._waiting_for_start.append(stream)
         tags.kill_tagged(self.tags)
         if self.process:
@@ -82,6 +91,9 @@ class Kernel:
     def _start_afresh(self) -> None:
         held, self._held_cell = self._held_cell, None
         self._is_being_replaced = self._died_unnoticed = False
+        if self._stays_stopped and not held:
+            self._answer_waiting(None)
+            return
         try:
             self.start()
             if held and not held[0].ended:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from stockade import wire
-from stockade.guest import files
+from stockade.guest import files, usage
 from stockade.guest.cells import Kernel
 from stockade.guest.children import Children
 from stockade.guest.commands import Command, Script
@@ -62,6 +62,10 @@ class Supervisor:
             Script(self._context, stream, request).run()
         elif operation == "restart":
             self._kernel(request["kernel"]).restart(stream)
+        elif operation == "stop":
+            self._kernel(request["kernel"]).stop(stream)
+        elif operation == "usage":
+            stream.end(usage.measure())
         elif operation == "dial":
             self._relay.dial(stream, request)
         elif operation == "configure":

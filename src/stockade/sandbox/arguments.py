@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 MAX_CODE = 4 << 20
 _MAX_METADATA = 16 << 10
 _MAX_PATH = 4095
+_MOST_KERNELS = 256
 # Linux passes a program at most 128 KiB in one argument or variable.
 _MAX_WORD = (128 << 10) - 1
 _MAX_WORDS = 1 << 20
@@ -91,6 +92,12 @@ def env(value: object) -> dict[str, str]:
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         refuse(name, "True or False", value)
+    return value
+
+
+def kernel(value: object) -> int:
+    if type(value) is not int or not 0 <= value < _MOST_KERNELS:
+        refuse("kernel", f"a whole number from 0 to {_MOST_KERNELS - 1}", value)
     return value
 
 

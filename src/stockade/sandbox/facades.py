@@ -1,25 +1,27 @@
 """The public classes. Each method is a method of the async core, wrapped to be called or to be awaited."""
 
 import functools
+import logging
 import os
-import uuid
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from stockade import backends, runtime
 from stockade.backends.base import Backend
 from stockade.gate.approval import Approver
 from stockade.policy import Policy
 from stockade.policy.model import PolicyKeys
-from stockade.sandbox import arguments, commands, files
-from stockade.sandbox.session import SandboxInfo, SandboxStatus, Session
+from stockade.sandbox import arguments, commands, contract, files
+from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
+from stockade.sandbox.session import Session
 
 Core = TypeVar("Core")
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _DEFAULT_POLICY = Policy()
+_USUAL_BACKENDS = {EnvironmentType.KUBERNETES: "kubernetes", EnvironmentType.SUPERCOMPUTER: "slurm"}
 
 
 class _Facade(Generic[Core]):
@@ -140,6 +142,9 @@ class AsyncFiles(_Facade[files.Files]):
 
 
 class _Sandbox(_Facade[Session]):
+    _environment: ClassVar[EnvironmentType | None] = None  # where its backend has to be
+    _is_desktop: ClassVar[bool] = False
+
     def __init__(
         self,
         policy: Policy | str | os.PathLike[str] | None = None,
@@ -155,7 +160,7 @@ class _Sandbox(_Facade[Session]):
         """`policy` may be a profile's name or a TOML file's path.
 
         Any policy key, such as `timeout` or `preload`, may be given here to override the policy's."""
-        chosen = backends.choose(backend)
+        chosen = self._choose(backend)
         if image is not None and not chosen.takes_image:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
         arguments.callback("approver", approver)
@@ -164,16 +169,28 @@ class _Sandbox(_Facade[Session]):
             chosen,
             arguments.env(env),
             arguments.metadata(metadata),
-            str(uuid.uuid4()) if sandbox_id is None else arguments.label("sandbox_id", sandbox_id),
+            contract.identifier(sandbox_id),
             approver,
             None if image is None else arguments.label("image", image),
+            self._is_desktop,
         )
-        super().__init__(session, owner=None)
+        _Facade.__init__(self, session, owner=None)
         weakref.finalize(self, session.abandon).atexit = False
         self._after_init()
 
     def _after_init(self) -> None:
         pass
+
+    def _choose(self, backend: str | Backend) -> Backend:
+        wanted = self._environment
+        if wanted is None:
+            return backends.choose(backend)
+        if backend == "auto" and contract.environment_of(backends.default_name()) != wanted:
+            return backends.by_name(_USUAL_BACKENDS.get(wanted, "auto"))
+        chosen = backends.choose(backend)
+        if contract.environment_of(chosen.name) != wanted:
+            arguments.refuse("backend", f"a {wanted} one for {type(self).__name__} (AsyncSandbox takes any)", backend)
+        return chosen
 
     @property
     def sandbox_id(self) -> str:
@@ -191,6 +208,14 @@ class _Sandbox(_Facade[Session]):
     def status(self) -> SandboxStatus:
         return self._core.status
 
+    @property
+    def timeout(self) -> float:
+        return self._core.policy.timeout
+
+    @property
+    def logger(self) -> logging.Logger:
+        return contract.logger_for(self, self.sandbox_id)
+
     def info(self) -> SandboxInfo:
         """The sandbox's state, its policy, and what holds each of its limits."""
         return self._core.info()
@@ -206,7 +231,16 @@ class Sandbox(_Sandbox):
     run_script = _blocking(Session.run_script)
     set_lifetime = _blocking(Session.set_lifetime)
     restart = _blocking(Session.restart)
-    close = _blocking(Session.close)
+    stop_kernel = _blocking(Session.stop_kernel)
+    usage = _blocking(Session.usage)
+    close = remove = _blocking(Session.close)
+
+    def cleanup(self) -> None:
+        """Closes the MCP servers, giving each a moment to finish, and then the sandbox."""
+        try:
+            runtime.run_blocking(self._core.close_dependants())
+        finally:
+            self.remove()
 
     @property
     def commands(self) -> Commands:
@@ -230,7 +264,7 @@ class Sandbox(_Sandbox):
         self.close()
 
 
-class AsyncSandbox(_Sandbox):
+class AsyncSandbox(_Sandbox, BaseSandbox):
     """`Sandbox` for asyncio. It starts at `async with`, or at its first call."""
 
     start = _awaitable(Session.start)
@@ -238,7 +272,16 @@ class AsyncSandbox(_Sandbox):
     run_script = _awaitable(Session.run_script)
     set_lifetime = _awaitable(Session.set_lifetime)
     restart = _awaitable(Session.restart)
-    close = _awaitable(Session.close)
+    stop_kernel = _awaitable(Session.stop_kernel)
+    usage = _awaitable(Session.usage)
+    close = remove = _awaitable(Session.close)
+
+    async def cleanup(self) -> None:
+        """Closes the MCP servers, giving each a moment to finish, and then the sandbox."""
+        try:
+            await runtime.run_awaiting(self._core.close_dependants())
+        finally:
+            await self.remove()
 
     @property
     def commands(self) -> AsyncCommands:

@@ -78,7 +78,8 @@ class Displays:
         elif mime.decode() in self._forms or len(self._forms) < _MOST_FORMS:
             self._forms.setdefault(mime.decode(), bytearray()).extend(data)
 
-    def finish_result(self, is_last_expression: bool) -> None:
+    def finish_result(self, is_last_expression: bool) -> Result | None:
+        """Gives the result, if it is kept."""
         forms, size = self._forms, self._incoming
         self._forms, self._incoming = {}, 0
         while is_last_expression and size <= self._limit and not self._has_room_for(size):
@@ -89,6 +90,8 @@ class Displays:
         elif forms:
             self._kept += sum(map(len, forms.values()))
             self.results.append(Result({mime: bytes(data) for mime, data in forms.items()}, is_last_expression))
+            return self.results[-1]
+        return None
 
     def _has_room_for(self, size: int) -> bool:
         return self._kept + size <= self._limit and len(self.results) < _MOST_RESULTS

@@ -30,6 +30,7 @@ class Guest:
         self.channel = channel
         self.destroyed: asyncio.Future[SandboxClosed] = asyncio.get_running_loop().create_future()
         self.on_end: Callable[[SandboxClosed], Awaitable[None]] | None = None
+        self.kills_survived = 0  # memory kills that it has reported itself, and so did not die of
         channel.on_close = self._on_close
 
     async def destroy(self, reason: CloseReason = CloseReason.CLOSED) -> None:
@@ -37,8 +38,11 @@ class Guest:
         await asyncio.shield(self.destroyed)
 
     def _on_close(self, closed: SandboxClosed) -> SandboxClosed:
-        if closed.reason == CloseReason.CRASHED and not closed.detail and self.instance.memory_kills():
-            closed = SandboxClosed(CloseReason.MEMORY)
+        if closed.reason == CloseReason.CRASHED and not closed.detail:
+            if self.instance.ending:
+                closed = self.instance.ending
+            elif self.instance.memory_kills() > self.kills_survived:
+                closed = SandboxClosed(CloseReason.MEMORY)
         runtime.current().spawn(self._tear_down(closed))
         return closed
 

@@ -4,12 +4,12 @@ import asyncio
 import codecs
 import contextlib
 import functools
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from stockade import runtime, wire
-from stockade.backends.base import Instance
 from stockade.channel import messages
 from stockade.channel.stream import Stream
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
@@ -17,8 +17,9 @@ from stockade.findings import Denial
 from stockade.gate.actions import Action, Effect
 from stockade.gate.gate import Permit
 from stockade.policy import Policy
-from stockade.results import ChangedFile, Execution
+from stockade.results import ChangedFile, Execution, Result
 from stockade.sandbox import arguments, endings, output
+from stockade.sandbox.pool import Guest
 
 # How long after its own deadline a guest has to report, before the host destroys it.
 _BACKSTOP = wire.GRACE + 4
@@ -38,14 +39,15 @@ class Order:
     binary: bool = False
     stdin: memoryview | IO[bytes] | None = None
     env: dict[str, str] = field(default_factory=dict)
+    on_result: arguments.Callback | None = None
 
     def as_action(self) -> Action:
         """Derived from the request itself, so that what is judged is what runs."""
         request = self.request
-        details = {name: request[name] for name in ("args", "path", "cwd", "terminal") if request.get(name)}
+        details = {name: request[name] for name in ("args", "path", "cwd", "terminal", "kernel") if request.get(name)}
         action = Action(kind="code", code="", env=self.env, details={**details, "timeout": self.timeout})
         if request["op"] == "cell":
-            action.code, action.language = request["code"], "cell"
+            action.code, action.language, action.kernel = request["code"], "cell", request["kernel"]
         elif request["op"] == "script":
             action.code, action.language = request["source"].encode("latin-1"), "script"
         else:
@@ -58,8 +60,9 @@ class Order:
 
 
 class Run:
-    def __init__(self, instance: Instance, policy: Policy, order: Order, permit: Permit) -> None:
-        self.instance = instance
+    def __init__(self, guest: Guest, policy: Policy, order: Order, permit: Permit) -> None:
+        self._guest = guest
+        self.instance = instance = guest.instance
         self._policy = policy
         self._order = order
         self.permit = permit
@@ -74,7 +77,10 @@ class Run:
         request = {**order.request, "timeout": order.timeout, "env": order.env}
         self.stream = permit.open(request, patient=True)
         self.stream.listener = self._on_frame
-        if not (order.on_stdout or order.on_stderr):
+        self._has_callbacks = bool(order.on_stdout or order.on_stderr or order.on_result)
+        self._relays_results = bool(order.on_result)
+        self._unrelayed: deque[Result] = deque()
+        if not self._has_callbacks:
             self.stream.sink = self._keep
         if order.timeout is not None:
             self.stream.must_end_within(order.timeout + _BACKSTOP)
@@ -89,7 +95,7 @@ class Run:
         stdin = self._order.stdin
         feeding = None if stdin is None else asyncio.create_task(self._feed(stdin))
         try:
-            if self._order.on_stdout or self._order.on_stderr:
+            if self._has_callbacks:
                 await self._relay_output()
             ending = await self._ending()
             if feeding and feeding.done():
@@ -139,8 +145,12 @@ class Run:
                     await runtime.call_back(functools.partial(callback, piece))
 
         while received := await self.stream.receive():
-            self._keep(*received)
-            await relay(*received)
+            if received[0] == wire.SHOWN:
+                assert self._order.on_result
+                await runtime.call_back(functools.partial(self._order.on_result, self._unrelayed.popleft()))
+            else:
+                self._keep(*received)
+                await relay(*received)
         for kind in callbacks:
             await relay(kind, b"", final=True)
 
@@ -152,7 +162,13 @@ class Run:
         if kind == wire.PART:
             self._displays.add_part(payload)
         elif kind == wire.SHOWN:
-            self._displays.finish_result(is_last_expression=bool(payload))
+            result = self._displays.finish_result(is_last_expression=bool(payload))
+            if result and self._relays_results and not self.stream.sink:
+                # Each "last" one frees room for another, so a guest could queue them without end.
+                self._relays_results = not result.is_last_expression
+                # Through the stream's queue, so that it keeps its place among the output.
+                self._unrelayed.append(result)
+                self.stream.mark(wire.SHOWN)
         elif isinstance(event := messages.parse_event(payload), messages.Denied):
             self.permit.note(Denial(event.rule, event.target, event.message))
         else:
@@ -164,6 +180,8 @@ class Run:
         killed_for_memory = status in endings.KILLED and (
             ending.saw_memory_kill or self.instance.memory_kills() > self._kills_before
         )
+        if killed_for_memory:
+            self._guest.kills_survived = self.instance.memory_kills()
         outcome, error = endings.judge(
             ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )

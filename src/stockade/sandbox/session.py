@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import enum
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -22,32 +21,12 @@ from stockade.gate.gate import Gate, Permit
 from stockade.policy import Policy
 from stockade.policy.mounts import check_safe_to_mount
 from stockade.repairs import repair_cell
-from stockade.results import Execution
+from stockade.results import Execution, Usage
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback, Content, PathLike
+from stockade.sandbox.contract import SandboxInfo, SandboxStatus
 from stockade.sandbox.pool import Guest, Pool
 from stockade.sandbox.run import Order, Run
-
-_KERNEL = 0
-
-
-class SandboxStatus(enum.StrEnum):
-    CREATED = "created"
-    RUNNING = "running"
-    CLOSED = "closed"
-
-
-@dataclass(frozen=True, kw_only=True)
-class SandboxInfo:
-    sandbox_id: str
-    status: SandboxStatus
-    backend: str
-    policy: Policy
-    metadata: dict[str, Any]
-    limits: Mapping[str, str]  # what holds each limit, such as "cgroup v2" or "watchdog"
-    started_at: datetime | None
-    expires_at: datetime | None
-    close_reason: CloseReason | None
 
 
 class Session:
@@ -60,6 +39,7 @@ class Session:
         sandbox_id: str,
         approver: Approver | None,
         image: str | None,
+        is_desktop: bool = False,
     ) -> None:
         self.policy = policy
         self.metadata = metadata
@@ -68,12 +48,14 @@ class Session:
         self._env = env
         self._approver = approver
         self._image = image
+        self._is_desktop = is_desktop
+        self.dependants: list[Callable[[], Awaitable[None]]] = []  # closes what must not outlive the sandbox
         self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
         self._guest: Guest | None = None
         self._closed_unstarted: SandboxClosed | None = None
-        self._kernel_turn = asyncio.Lock()
+        self._kernel_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._expiry: asyncio.TimerHandle | None = None
         self._started_at: datetime | None = None
         self._expires_at: datetime | None = None
@@ -112,10 +94,14 @@ class Session:
         if self._guest:
             await self._guest.destroy()
 
+    async def close_dependants(self) -> None:
+        if self.dependants and self._runtime.pid == os.getpid():
+            await asyncio.gather(*(close() for close in self.dependants))
+
     def abandon(self) -> None:
         """Closes a sandbox that was garbage-collected. Safe on any thread, at any moment."""
-        if self._runtime.pid == os.getpid() and not self._closed:
-            self._runtime.loop.call_soon_threadsafe(lambda: self._runtime.spawn(self.close()))
+        if not self._closed:
+            self._runtime.spawn_soon(self.close)
 
     async def set_lifetime(self, seconds_from_now: float) -> None:
         """Moves the moment at which the sandbox destroys itself, as far as `max_lifetime` from its start."""
@@ -131,10 +117,18 @@ class Session:
         await self._control(action, {"op": "configure", "lifetime": seconds})
         self._expire_in(seconds)
 
-    async def restart(self) -> None:
+    async def restart(self, kernel: int = 0) -> None:
         """Replaces the kernel with a new one, ending any cell that runs. Files and background commands stay."""
-        await self._control(Action(kind="control", code="restart the kernel"), {"op": "restart", "kernel": _KERNEL})
-        (await self.gate()).forget_aliases()
+        await self._end_kernel("restart", arguments.kernel(kernel))
+
+    async def stop_kernel(self, kernel: int) -> None:
+        """Ends a kernel and what its cells started, to free their memory. Its next cell starts a new one."""
+        await self._end_kernel("stop", arguments.kernel(kernel))
+
+    async def usage(self) -> Usage:
+        """The memory, processor time and disk in use, as the guest reports them."""
+        reported = await (await self.gate()).usage()
+        return Usage(reported.memory, reported.cpu_time, reported.disk)
 
     async def run_code(
         self,
@@ -144,12 +138,18 @@ class Session:
         env: Mapping[str, str] | None = None,
         on_stdout: Callback | None = None,
         on_stderr: Callback | None = None,
+        on_result: Callback | None = None,
+        kernel: int = 0,
     ) -> Execution:
-        """Runs a notebook cell. Variables last from one cell to the next, and cells wait their turn."""
-        request = {"op": "cell", "kernel": _KERNEL, "code": repair_cell(arguments.code(code))}
+        """Runs a notebook cell. Variables last from one cell to the next, and cells wait their turn.
+
+        Each `kernel` has its own variables and its own queue, and starts at its first cell.
+        """
+        request = {"op": "cell", "kernel": arguments.kernel(kernel), "code": repair_cell(arguments.code(code))}
         order = self.order(request, timeout, env, on_stdout, on_stderr)
+        order.on_result = arguments.callback("on_result", on_result)
         self.require_own_process()
-        async with self._kernel_turn:
+        async with self._kernel_turns[kernel]:
             return await (await self.launch(order)).complete()
 
     async def run_script(
@@ -204,7 +204,7 @@ class Session:
     async def launch(self, order: Order) -> Run:
         permit = await self.admit(order.as_action())
         assert self._guest
-        return Run(self._guest.instance, self.policy, order, permit)
+        return Run(self._guest, self.policy, order, permit)
 
     async def admit(self, action: Action) -> Permit:
         return await (await self.gate()).admit(action)
@@ -236,7 +236,8 @@ class Session:
         try:
             for mount in self.policy.mounts:
                 await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
-            guest = await self._runtime.local(Pool).take(self._backend, _spec_for(self.policy, self._image))
+            spec = _spec_for(self.policy, self._image, self._is_desktop)
+            guest = await self._runtime.local(Pool).take(self._backend, spec)
         except BaseException as error:
             await trail.record_outcome(trail.id, error)
             raise
@@ -253,7 +254,13 @@ class Session:
         if self._expiry:
             self._expiry.cancel()
         assert self._gate
+        await self.close_dependants()
         await self._gate.close(closed)
+
+    async def _end_kernel(self, operation: str, kernel: int) -> None:
+        action = Action(kind="control", code=f"{operation} kernel {kernel}" if kernel else f"{operation} the kernel")
+        await self._control(action, {"op": operation, "kernel": kernel})
+        (await self.gate()).forget_aliases(kernel)
 
     async def _control(self, action: Action, request: Mapping[str, object]) -> None:
         async with await self.admit(action) as permit:
@@ -267,7 +274,7 @@ class Session:
         self._expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
 
 
-def _spec_for(policy: Policy, image: str | None) -> Spec:
+def _spec_for(policy: Policy, image: str | None, is_desktop: bool) -> Spec:
     private = [os.path.expanduser("~"), home.state_folder(), home.cache_folder()]
     with contextlib.suppress(FileNotFoundError):
         private.append(os.getcwd())
@@ -285,4 +292,7 @@ def _spec_for(policy: Policy, image: str | None) -> Spec:
         image=image,
         cgroup=os.environ.get("STOCKADE_CGROUP"),
         private_folders=tuple(private),
+        max_lifetime=policy.max_lifetime,
+        uses_network=bool(policy.allowed_domains),
+        desktop=is_desktop,
     )

@@ -1,6 +1,7 @@
 """What one sandbox writes to the log, with the values of its `env` masked and its output bounded."""
 
 import asyncio
+import base64
 import json
 import logging
 import os
@@ -24,8 +25,10 @@ _SHORTEST_MASKED = 4
 _RECOGNISABLE = 16
 _LONGEST_OUTPUT = 8000
 _MOST_LISTED = 100
+_MOST_FIGURES = 4
+_ROOM_FOR_FIGURES = 300_000
 # These hold our own words. Masking them for a value such as "error" would change what the record says.
-_NEVER_MASKED = frozenset({"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action"})
+_NEVER_MASKED = frozenset({"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures"})
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _logger = logging.getLogger("stockade")
@@ -115,6 +118,7 @@ class Trail:
                 {"path": each.path[:500], "kind": each.kind} for each in run.changed_files[:_MOST_LISTED]
             ],
             "denials": [vars(denial) for denial in run.denials],
+            **({"figures": figures} if (figures := _figures(run)) else {}),
         }
 
     def _bounded(self, text: str) -> str:
@@ -151,3 +155,14 @@ class Trail:
             key: each if key in _NEVER_MASKED else self._masked(each, own_keys=key not in ("metadata", "env"))
             for key, each in value.items()
         }
+
+
+def _figures(run: Execution) -> list[dict[str, str]]:
+    kept: list[dict[str, str]] = []
+    room = _ROOM_FOR_FIGURES
+    for result in run.results:
+        image = result.png or result.jpeg
+        if image and len(image) <= room and len(kept) < _MOST_FIGURES:
+            room -= len(image)
+            kept.append({"mime": "image/png" if result.png else "image/jpeg", "data": base64.b64encode(image).decode()})
+    return kept

@@ -1,0 +1,26 @@
+from stockade.backends.docker.backend import DockerBackend, PodmanBackend
+from stockade.backends.e2b.backend import E2BBackend
+from stockade.backends.gvisor.backend import GvisorBackend
+from stockade.backends.kubernetes.backend import KubernetesBackend
+from stockade.backends.microvm.firecracker import FirecrackerBackend
+from stockade.backends.microvm.qemu import QemuBackend
+from stockade.backends.native.backend import NativeBackend
+from stockade.backends.schedulers.pbs import PbsBackend
+from stockade.backends.schedulers.slurm import SlurmBackend
+from stockade.batch.jobs import Job, JobResult
+from stockade.batch.running import run_many, run_many_async
+from stockade.desktop.facades import AsyncDesktop, Desktop
+from stockade.errors import ApprovalDenied, AuditError, BackendUnavailable, CloseReason, FileError, InvalidArgument, MissingExtra, PolicyError, PolicyViolation, SandboxClosed, StockadeError
+from stockade.findings import Denial, Finding, Severity
+from stockade.gate.analysis import analyze
+from stockade.gate.approval import ApprovalRequest, Decision
+from stockade.gate.audit.log import AuditLog, AuditRecord, Verification
+from stockade.policy import Mount, Policy
+from stockade.results import ChangedFile, Execution, ExecutionError, FileInfo, Outcome, Result, Transfer, Usage
+from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
+from stockade.sandbox.facades import AsyncProcess, AsyncSandbox, McpServers, Process, Sandbox
+from stockade.sandbox.family import KubernetesSandbox, LocalSandbox, SuperSandbox
+from stockade.sandbox.tools.model import ActionResult, Context, Image
+
+__version__: str
+__all__ = ['ActionResult', 'ApprovalDenied', 'ApprovalRequest', 'AsyncDesktop', 'AsyncProcess', 'AsyncSandbox', 'AuditError', 'AuditLog', 'AuditRecord', 'BackendUnavailable', 'BaseSandbox', 'ChangedFile', 'CloseReason', 'Context', 'Decision', 'Denial', 'Desktop', 'DockerBackend', 'E2BBackend', 'EnvironmentType', 'Execution', 'ExecutionError', 'FileError', 'FileInfo', 'Finding', 'FirecrackerBackend', 'GvisorBackend', 'Image', 'InvalidArgument', 'Job', 'JobResult', 'KubernetesBackend', 'KubernetesSandbox', 'LocalSandbox', 'McpServers', 'MissingExtra', 'Mount', 'NativeBackend', 'Outcome', 'PbsBackend', 'PodmanBackend', 'Policy', 'PolicyError', 'PolicyViolation', 'Process', 'QemuBackend', 'Result', 'Sandbox', 'SandboxClosed', 'SandboxInfo', 'SandboxStatus', 'Severity', 'SlurmBackend', 'StockadeError', 'SuperSandbox', 'Transfer', 'Usage', 'Verification', 'analyze', 'run_many', 'run_many_async']

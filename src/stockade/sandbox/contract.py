@@ -1,0 +1,129 @@
+"""What every sandbox of the asynchronous family promises, whoever implements it."""
+
+import enum
+import logging
+import sys
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from stockade import runtime
+from stockade.errors import CloseReason
+from stockade.policy import Policy
+from stockade.sandbox import arguments
+
+
+class SandboxStatus(enum.StrEnum):
+    CREATED = "created"
+    RUNNING = "running"
+    CLOSED = "closed"
+
+
+class EnvironmentType(enum.StrEnum):
+    LOCAL = "local"
+    KUBERNETES = "kubernetes"
+    SUPERCOMPUTER = "supercomputer"
+    HOSTED = "hosted"
+
+
+_ENVIRONMENTS = {
+    "kubernetes": EnvironmentType.KUBERNETES,
+    "slurm": EnvironmentType.SUPERCOMPUTER,
+    "pbs": EnvironmentType.SUPERCOMPUTER,
+    "e2b": EnvironmentType.HOSTED,
+}
+
+
+def environment_of(backend: str) -> EnvironmentType:
+    return _ENVIRONMENTS.get(backend, EnvironmentType.LOCAL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    sandbox_id: str
+    status: SandboxStatus
+    backend: str
+    policy: Policy
+    metadata: dict[str, Any]
+    limits: Mapping[str, str]  # what holds each limit, such as "cgroup v2" or "watchdog"
+    started_at: datetime | None
+    expires_at: datetime | None
+    close_reason: CloseReason | None
+
+    @property
+    def env_type(self) -> EnvironmentType:
+        return environment_of(self.backend)
+
+
+def identifier(given: str | None) -> str:
+    return str(uuid.uuid4()) if given is None else arguments.label("sandbox_id", given)
+
+
+def logger_for(sandbox: object, sandbox_id: str) -> logging.Logger:
+    """Ask only when there is something to say: the logging module never forgets a name."""
+    return logging.getLogger(f"sandbox.{type(sandbox).__name__}.{sandbox_id[:8]}")
+
+
+class BaseSandbox(ABC):
+    """A subclass supplies `remove`, and gets its identity, `info` and clean-up from here."""
+
+    _needs_cleanup = False
+
+    def __init__(
+        self, *, sandbox_id: str | None = None, timeout: float | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        self._sandbox_id = identifier(sandbox_id)
+        self._policy = Policy() if timeout is None else Policy(timeout=timeout)
+        self._metadata = arguments.metadata(metadata)
+        self._needs_cleanup = True
+        self._runtime = runtime.current()  # now, since a finalizer is no place to start a thread
+
+    @property
+    def sandbox_id(self) -> str:
+        return self._sandbox_id
+
+    @property
+    def timeout(self) -> float:
+        return self._policy.timeout
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._metadata
+
+    @property
+    def status(self) -> SandboxStatus:
+        return SandboxStatus.CREATED if self._needs_cleanup else SandboxStatus.CLOSED
+
+    @property
+    def logger(self) -> logging.Logger:
+        return logger_for(self, self.sandbox_id)
+
+    def info(self) -> SandboxInfo:
+        return SandboxInfo(
+            sandbox_id=self.sandbox_id,
+            status=self.status,
+            backend=type(self).__name__,
+            policy=self._policy,
+            metadata=self.metadata,
+            limits={},
+            started_at=None,
+            expires_at=None,
+            close_reason=None if self._needs_cleanup else CloseReason.CLOSED,
+        )
+
+    async def cleanup(self) -> None:
+        """Closes the sandbox's servers, if it has any, then calls `remove`. Once that has worked, it does nothing."""
+        if self._needs_cleanup:
+            await self.remove()
+            self._needs_cleanup = False
+
+    @abstractmethod
+    async def remove(self) -> None:
+        """Destroys the sandbox. Calling it again must do nothing."""
+
+    def __del__(self) -> None:
+        if self._needs_cleanup and not sys.is_finalizing():
+            self._runtime.spawn_soon(self.cleanup)
