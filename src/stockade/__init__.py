@@ -18,8 +18,11 @@ _EXPORTS = {
     "batch.jobs": "Job JobResult",
     "batch.running": "run_many run_many_async",
     "desktop.facades": "AsyncDesktop Desktop",
-    "errors": ("ApprovalDenied AuditError BackendUnavailable CloseReason FileError InvalidArgument MissingExtra "
-"PolicyError PolicyViolation SandboxClosed StockadeError"),
+    "desktop.observation": "Observation",
+    "errors": (
+        "ApprovalDenied AuditError BackendUnavailable CloseReason FileError InvalidArgument MissingExtra "
+        "PolicyError PolicyViolation SandboxClosed StockadeError"
+    ),
     "findings": "Denial Finding Severity",
     "gate.analysis": "analyze",
     "gate.approval": "ApprovalRequest Decision",

@@ -10,7 +10,20 @@ from stockade.backends.schedulers.slurm import SlurmBackend
 from stockade.batch.jobs import Job, JobResult
 from stockade.batch.running import run_many, run_many_async
 from stockade.desktop.facades import AsyncDesktop, Desktop
-from stockade.errors import ApprovalDenied, AuditError, BackendUnavailable, CloseReason, FileError, InvalidArgument, MissingExtra, PolicyError, PolicyViolation, SandboxClosed, StockadeError
+from stockade.desktop.observation import Observation
+from stockade.errors import (
+    ApprovalDenied,
+    AuditError,
+    BackendUnavailable,
+    CloseReason,
+    FileError,
+    InvalidArgument,
+    MissingExtra,
+    PolicyError,
+    PolicyViolation,
+    SandboxClosed,
+    StockadeError,
+)
 from stockade.findings import Denial, Finding, Severity
 from stockade.gate.analysis import analyze
 from stockade.gate.approval import ApprovalRequest, Decision
@@ -23,4 +36,67 @@ from stockade.sandbox.family import KubernetesSandbox, LocalSandbox, SuperSandbo
 from stockade.sandbox.tools.model import ActionResult, Context, Image
 
 __version__: str
-__all__ = ['ActionResult', 'ApprovalDenied', 'ApprovalRequest', 'AsyncDesktop', 'AsyncProcess', 'AsyncSandbox', 'AuditError', 'AuditLog', 'AuditRecord', 'BackendUnavailable', 'BaseSandbox', 'ChangedFile', 'CloseReason', 'Context', 'Decision', 'Denial', 'Desktop', 'DockerBackend', 'E2BBackend', 'EnvironmentType', 'Execution', 'ExecutionError', 'FileError', 'FileInfo', 'Finding', 'FirecrackerBackend', 'GvisorBackend', 'Image', 'InvalidArgument', 'Job', 'JobResult', 'KubernetesBackend', 'KubernetesSandbox', 'LocalSandbox', 'McpServers', 'MissingExtra', 'Mount', 'NativeBackend', 'Outcome', 'PbsBackend', 'PodmanBackend', 'Policy', 'PolicyError', 'PolicyViolation', 'Process', 'QemuBackend', 'Result', 'Sandbox', 'SandboxClosed', 'SandboxInfo', 'SandboxStatus', 'Severity', 'SlurmBackend', 'StockadeError', 'SuperSandbox', 'Transfer', 'Usage', 'Verification', 'analyze', 'run_many', 'run_many_async']
+__all__ = [
+    "ActionResult",
+    "ApprovalDenied",
+    "ApprovalRequest",
+    "AsyncDesktop",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AuditError",
+    "AuditLog",
+    "AuditRecord",
+    "BackendUnavailable",
+    "BaseSandbox",
+    "ChangedFile",
+    "CloseReason",
+    "Context",
+    "Decision",
+    "Denial",
+    "Desktop",
+    "DockerBackend",
+    "E2BBackend",
+    "EnvironmentType",
+    "Execution",
+    "ExecutionError",
+    "FileError",
+    "FileInfo",
+    "Finding",
+    "FirecrackerBackend",
+    "GvisorBackend",
+    "Image",
+    "InvalidArgument",
+    "Job",
+    "JobResult",
+    "KubernetesBackend",
+    "KubernetesSandbox",
+    "LocalSandbox",
+    "McpServers",
+    "MissingExtra",
+    "Mount",
+    "NativeBackend",
+    "Observation",
+    "Outcome",
+    "PbsBackend",
+    "PodmanBackend",
+    "Policy",
+    "PolicyError",
+    "PolicyViolation",
+    "Process",
+    "QemuBackend",
+    "Result",
+    "Sandbox",
+    "SandboxClosed",
+    "SandboxInfo",
+    "SandboxStatus",
+    "Severity",
+    "SlurmBackend",
+    "StockadeError",
+    "SuperSandbox",
+    "Transfer",
+    "Usage",
+    "Verification",
+    "analyze",
+    "run_many",
+    "run_many_async",
+]

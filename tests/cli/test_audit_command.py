@@ -21,7 +21,7 @@ def history():
 
 
 @pytest.fixture
-def log(audit_log, history, backend):
+def log(backend, audit_log, history):
     is_made = history.execute("PRAGMA user_version").fetchone()[0]
     if not is_made:
         answers = iter([Decision(True, "first-approver"), Decision(False, "second-approver", "too risky")])

@@ -20,6 +20,7 @@ ACTIONS = {
     "box.run_python": ("code", TOUCH),
     "box.run_script": ("code", TOUCH),
     "box.restart": ("control",),
+    "box.stop_kernel": ("control", 1),
     "box.set_lifetime": ("control", 500),
     "commands.run": ("command", "touch made"),
     "commands.start": ("command", "touch made"),
@@ -38,9 +39,10 @@ ACTIONS = {
 }
 LOCAL_STATE = {
     *("box.sandbox_id", "box.metadata", "box.policy", "box.status", "box.info", "box.files", "box.commands"),
+    *("box.timeout", "box.logger", "box.mcpservers", "box.usage"),
     *("process.pid", "process.running", "process.read", "process.wait"),
 }
-ALWAYS_POSSIBLE = {"box.close", "process.kill", "process.resize", "process.close_stdin"}
+ALWAYS_POSSIBLE = {"box.close", "box.cleanup", "box.remove", "process.kill", "process.resize", "process.close_stdin"}
 
 
 @pytest.fixture(autouse=True)

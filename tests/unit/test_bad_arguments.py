@@ -17,11 +17,17 @@ WORDS = ["a b", b"a", 3, [1], [None], ["a\0"], {"a"}, ["x" * 200_000]]
 CONTENT = [3, ["a"], {"a": 1}, "\ud800"]
 SIZES = ["lots", -1, 0, True, 1.5, [1]]
 COMMANDS = [None, "", [], [""], 3, b"ls", ["ls", 3], "a\0b", "x" * 200_000]
+KERNELS = [None, -1, 256, True, 1.0, "1"]
 RUNNING = {"timeout": [0, *SECONDS], "env": ENV, "on_stdout": ["print", 3], "on_stderr": [io.StringIO()]}
 
 # For each call: its required arguments, and bad values by argument.
 CALLS = {
-    "run_code": ({"code": "1"}, {"code": [None, b"1", 3, ["1"], "\ud800"], **RUNNING}),
+    "run_code": (
+        {"code": "1"},
+        {"code": [None, b"1", 3, ["1"], "\ud800"], "kernel": KERNELS, "on_result": ["print"], **RUNNING},
+    ),
+    "restart": ({}, {"kernel": KERNELS}),
+    "stop_kernel": ({}, {"kernel": KERNELS}),
     "run_script": (
         {"code": "1"},
         {"code": [None, 3, "\ud800"], "args": WORDS, "stdin": CONTENT, "filename": OPTIONAL_PATHS, **RUNNING},

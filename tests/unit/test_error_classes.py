@@ -15,6 +15,7 @@ ERRORS = [
     stockade.ApprovalDenied("message"),
     stockade.AuditError("message"),
     stockade.BackendUnavailable("message"),
+    stockade.MissingExtra("message"),
     SandboxClosed(CloseReason.PROTOCOL, "detail"),
     file_error(errno.ENOENT, "No such file", "a.txt"),
     file_error(errno.EFBIG, "File too large"),

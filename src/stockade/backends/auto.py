@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from stockade import backends
@@ -25,6 +25,8 @@ class AutoBackend(Backend):
                 return await _start(backends.choose("native"), spec)
             except CannotIsolate as refusal:
                 _native_refusal.append(str(refusal))
+        if spec.desktop and spec.image is None:
+            spec = replace(spec, image="desktop")
         engine = backends.choose("docker")
         try:
             instance = await _start(engine, spec)

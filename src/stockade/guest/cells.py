@@ -68,6 +68,7 @@ class Kernel:
         order = {"code": request["code"], "env": request["env"], "tag": cell.tag}
         if not self._used:
             order["setup"] = interpreter_setup(context, {**context.base_env, **context.env})
+            order["setup"]["served_from"] = request.get("served_from")
             self._used = True
         process.send(order)
 

@@ -131,6 +131,10 @@ class Policy:
         """A copy with these keys changed. A `max_file_size` that was never set still follows `disk`."""
         return Policy(**{**self._given, **keys})._from_profile(self.profile)
 
+    def with_defaults(self, **keys: Unpack[PolicyKeys]) -> "Policy":
+        """A copy in which these values stand for the keys that were never set."""
+        return Policy(**{**keys, **self._given})._from_profile(self.profile)
+
     def to_dict(self) -> dict[str, Any]:
         """Every key's value, fit for JSON."""
         keys = {key: getattr(self, key) for key in _KEYS}

@@ -62,9 +62,9 @@ def identifier(given: str | None) -> str:
     return str(uuid.uuid4()) if given is None else arguments.label("sandbox_id", given)
 
 
-def logger_for(sandbox: object, sandbox_id: str) -> logging.Logger:
+def logger_for(kind: type, sandbox_id: str) -> logging.Logger:
     """Ask only when there is something to say: the logging module never forgets a name."""
-    return logging.getLogger(f"sandbox.{type(sandbox).__name__}.{sandbox_id[:8]}")
+    return logging.getLogger(f"sandbox.{kind.__name__}.{sandbox_id[:8]}")
 
 
 class BaseSandbox(ABC):
@@ -99,7 +99,7 @@ class BaseSandbox(ABC):
 
     @property
     def logger(self) -> logging.Logger:
-        return logger_for(self, self.sandbox_id)
+        return logger_for(type(self), self.sandbox_id)
 
     def info(self) -> SandboxInfo:
         return SandboxInfo(

@@ -15,6 +15,8 @@ from stockade.policy.model import PolicyKeys
 from stockade.sandbox import arguments, commands, contract, files
 from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
 from stockade.sandbox.session import Session
+from stockade.sandbox.tools import config as tool_config
+from stockade.sandbox.tools.servers import ToolServers
 
 Core = TypeVar("Core")
 P = ParamSpec("P")
@@ -141,9 +143,29 @@ class AsyncFiles(_Facade[files.Files]):
     download = _awaitable(files.Files.download)
 
 
+class McpServers(_Facade[ToolServers]):
+    """A sandbox's tool servers: `sandbox.mcpservers`, or a further set that ends with the same sandbox."""
+
+    def __init__(self, mcp_config: tool_config.Config, sandbox: "Sandbox | AsyncSandbox") -> None:
+        if not isinstance(sandbox, _Sandbox):
+            arguments.refuse("sandbox", "a sandbox", sandbox)
+        super().__init__(sandbox._make_tool_servers(mcp_config), sandbox)
+
+    list_tools = _awaitable(ToolServers.list_tools)
+    call_tool = _awaitable(ToolServers.call_tool)
+    close = _awaitable(ToolServers.close)
+
+
+class BlockingMcpServers(_Facade[ToolServers]):
+    list_tools = _blocking(ToolServers.list_tools)
+    call_tool = _blocking(ToolServers.call_tool)
+    close = _blocking(ToolServers.close)
+
+
 class _Sandbox(_Facade[Session]):
     _environment: ClassVar[EnvironmentType | None] = None  # where its backend has to be
     _is_desktop: ClassVar[bool] = False
+    _session_class: ClassVar[type[Session]] = Session
 
     def __init__(
         self,
@@ -153,6 +175,7 @@ class _Sandbox(_Facade[Session]):
         env: Mapping[str, str] | None = None,
         image: str | None = None,
         approver: Approver | None = None,
+        mcp_config: tool_config.Config | None = None,
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
         **overrides: Unpack[PolicyKeys],
@@ -164,7 +187,7 @@ class _Sandbox(_Facade[Session]):
         if image is not None and not chosen.takes_image:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
         arguments.callback("approver", approver)
-        session = Session(
+        session = self._session_class(
             _effective_policy(policy, overrides),
             chosen,
             arguments.env(env),
@@ -175,11 +198,16 @@ class _Sandbox(_Facade[Session]):
             self._is_desktop,
         )
         _Facade.__init__(self, session, owner=None)
+        self._tool_servers = self._make_tool_servers(mcp_config)
         weakref.finalize(self, session.abandon).atexit = False
         self._after_init()
 
     def _after_init(self) -> None:
         pass
+
+    def _make_tool_servers(self, config: tool_config.Config | None) -> ToolServers:
+        logger = functools.partial(contract.logger_for, type(self), self.sandbox_id)
+        return ToolServers(self._core, tool_config.read(config), logger)
 
     def _choose(self, backend: str | Backend) -> Backend:
         wanted = self._environment
@@ -214,7 +242,7 @@ class _Sandbox(_Facade[Session]):
 
     @property
     def logger(self) -> logging.Logger:
-        return contract.logger_for(self, self.sandbox_id)
+        return contract.logger_for(type(self), self.sandbox_id)
 
     def info(self) -> SandboxInfo:
         """The sandbox's state, its policy, and what holds each of its limits."""
@@ -250,6 +278,10 @@ class Sandbox(_Sandbox):
     def files(self) -> Files:
         return Files(files.Files(self._core), self)
 
+    @property
+    def mcpservers(self) -> BlockingMcpServers:
+        return BlockingMcpServers(self._tool_servers, self)
+
     def _after_init(self) -> None:
         try:
             runtime.run_blocking(self._core.start())
@@ -266,6 +298,8 @@ class Sandbox(_Sandbox):
 
 class AsyncSandbox(_Sandbox, BaseSandbox):
     """`Sandbox` for asyncio. It starts at `async with`, or at its first call."""
+
+    _mcpservers: Callable[[], McpServers | None] = staticmethod(lambda: None)
 
     start = _awaitable(Session.start)
     run_code = run_python = _awaitable(Session.run_code)
@@ -290,6 +324,15 @@ class AsyncSandbox(_Sandbox, BaseSandbox):
     @property
     def files(self) -> AsyncFiles:
         return AsyncFiles(files.Files(self._core), self)
+
+    @property
+    def mcpservers(self) -> McpServers:
+        # A cycle would leave a forgotten sandbox running until the collector came by, hence the weak reference.
+        if (servers := self._mcpservers()) is None:
+            servers = McpServers.__new__(McpServers)
+            _Facade.__init__(servers, self._tool_servers, self)
+            self._mcpservers = weakref.ref(servers)
+        return servers
 
     async def __aenter__(self) -> Self:
         try:

@@ -59,7 +59,7 @@ class Pool:
     def __init__(self) -> None:
         self._spares: dict[Key, deque[asyncio.Task[Guest]]] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self._starting: set[asyncio.Task[Guest]] = set()
+        self._starting: dict[asyncio.Task[Guest], Backend] = {}
         self._turns: WeakValueDictionary[Key, asyncio.Semaphore] = WeakValueDictionary()
         self._live: set[Guest] = set()
         self._backends: set[Backend] = set()
@@ -81,6 +81,21 @@ class Pool:
         closing: list[asyncio.Future[Any]] = [guest.destroyed for guest in self._live if guest.channel.closed]
         if self._starting or closing:
             await asyncio.wait([*self._starting, *closing])
+
+    async def release(self, backend: Backend) -> None:
+        """Shuts down a backend that nobody will use again, with its spares and whatever it is still starting."""
+        keys = [key for key in self._spares if key[0] == backend]
+        launches = {spare for key in keys for spare in self._spares[key]}
+        launches.update(task for task, owner in self._starting.items() if owner == backend)
+        for key in keys:
+            self._drop(key)
+        for launch in launches:
+            launch.cancel()
+        if launches:
+            await asyncio.wait(launches)
+        await asyncio.gather(*(launch.result().destroy() for launch in launches if not _has_failed(launch)))
+        await backend.shut_down()
+        self._backends.discard(backend)
 
     async def _take_spare(self, key: Key) -> Guest | None:
         spares = self._spares.get(key)
@@ -104,8 +119,8 @@ class Pool:
     def _launch(self, key: Key) -> asyncio.Task[Guest]:
         self._backends.add(key[0])
         task = runtime.current().spawn(self._start_in_turn(key))
-        self._starting.add(task)
-        task.add_done_callback(self._starting.discard)
+        self._starting[task] = key[0]
+        task.add_done_callback(self._starting.pop)
         return task
 
     async def _start_in_turn(self, key: Key) -> Guest:

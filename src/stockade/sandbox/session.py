@@ -28,6 +28,8 @@ from stockade.sandbox.contract import SandboxInfo, SandboxStatus
 from stockade.sandbox.pool import Guest, Pool
 from stockade.sandbox.run import Order, Run
 
+TOOL_HISTORY = "mcp_metadata"  # our own key in `metadata`
+
 
 class Session:
     def __init__(
@@ -50,6 +52,7 @@ class Session:
         self._image = image
         self._is_desktop = is_desktop
         self.dependants: list[Callable[[], Awaitable[None]]] = []  # closes what must not outlive the sandbox
+        self.trail_class = Trail  # may be replaced until the sandbox starts
         self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
@@ -230,7 +233,8 @@ class Session:
         return self._gate
 
     async def _start(self) -> None:
-        trail = Trail(self.sandbox_id, arguments.as_json("metadata", self.metadata))
+        labels = {key: value for key, value in self.metadata.items() if key != TOOL_HISTORY}
+        trail = self.trail_class(self.sandbox_id, arguments.as_json("metadata", labels))
         trail.hide(self._env)
         await trail.record_start(self.policy, self._backend.name, self._env)
         try:

@@ -31,12 +31,14 @@ class NativeBackend(Backend):
         from stockade.backends.native.template import Template
         from stockade.backends.native.templates import Shelf
 
+        if spec.desktop:
+            view.require_desktop()
         shelf = _shelves.get(os.getpid()) or _shelves.setdefault(os.getpid(), Shelf())
         hidden = view.to_hide(spec.private_folders)
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
-        key = spec.preload, hidden, package_set, spec.cgroup
+        recipe = spec.preload, hidden, package_set, spec.desktop
         try:
-            instance = NativeInstance(await shelf.lease(key, lambda: Template(spec.preload, hidden, package_set)), spec)
+            instance = NativeInstance(await shelf.lease((recipe, spec.cgroup), lambda: Template(*recipe)), spec)
             try:
                 await instance.build()
             except BaseException:

@@ -27,12 +27,14 @@ _LOAD_PATIENCE = 120
 class Template:
     """Must be made on a thread that lasts: the kernel kills the anchor when the thread that started it ends."""
 
-    def __init__(self, preload: tuple[str, ...], hidden: tuple[str, ...], package_set: str | None) -> None:
+    def __init__(
+        self, preload: tuple[str, ...], hidden: tuple[str, ...], package_set: str | None, desktop: bool
+    ) -> None:
         host.require_support()
         self.guest_id = host.guest_id()
         self.cgroups = cgroups.Tree()
         self.package_set = package_set
-        self.view = view.describe(hidden, package_set)
+        self.view = view.describe(hidden, package_set, desktop)
         config = {
             "owner": os.getpid(),
             "guest_id": self.guest_id,

@@ -28,7 +28,9 @@ _MOST_LISTED = 100
 _MOST_FIGURES = 4
 _ROOM_FOR_FIGURES = 300_000
 # These hold our own words. Masking them for a value such as "error" would change what the record says.
-_NEVER_MASKED = frozenset({"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures"})
+_NEVER_MASKED = frozenset(
+    {"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures"}
+)
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _logger = logging.getLogger("stockade")
@@ -101,6 +103,8 @@ class Trail:
             body = {"outcome": outcome, "error": self._bounded(f"{type(result).__name__}: {result}")}
         else:
             body = {"outcome": "ok", **result}
+            if "results" in body:
+                body["results"] = self._bounded(body["results"])
         await self.record_afterwards("outcome", action_id, body)
 
     def _summary(self, run: Execution) -> dict[str, Any]:

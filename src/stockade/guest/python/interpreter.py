@@ -80,6 +80,10 @@ class LoadedInterpreter:
             sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
         if self._preloaded and setup["cpus"] > 1:
             _size_thread_pools(math.ceil(setup["cpus"]))
+        if folder := setup.get("served_from"):
+            from stockade.guest.python import served  # only the server asks for it
+
+            served.prepare(folder)
         if setup["guard"]:
             guard.install(self._reporter, **setup["guard"])
 

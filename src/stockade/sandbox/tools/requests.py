@@ -1,0 +1,44 @@
+"""Reads one entry of an `action_list`. A model wrote it, so a bad one is a failed call and not an exception."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from stockade.policy import values
+from stockade.sandbox import arguments
+from stockade.sandbox.tools.model import ToolFailure
+
+
+class Request(NamedTuple):
+    server: str
+    tool: str  # empty where `server` is a whole name from list_tools
+    params: object
+
+    @classmethod
+    def of(cls, action: object) -> "Request":
+        def part(name: str) -> Any:
+            return action.get(name) if isinstance(action, Mapping) else getattr(action, name, None)
+
+        server, tool = (each if isinstance(each, str) else "" for each in (part("tool_name"), part("action_name")))
+        return cls(server[:300], tool[:300], part("params"))
+
+    def checked_params(self) -> dict[str, Any]:
+        """A copy, so that what is recorded is what is sent. OpenAI's API gives them as a string of JSON."""
+        try:
+            text = self.params if isinstance(self.params, str) else json.dumps(self.params, default=_as_dict)
+            if len(text) > arguments.MAX_CODE:
+                limit = values.format_size(arguments.MAX_CODE)
+                raise ToolFailure(f"params is over its limit of {limit}. Put large data in a file.")
+            params = json.loads(text or "null")
+            json.dumps(params, ensure_ascii=False, allow_nan=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ToolFailure(f"params is not valid JSON: {error}.") from None
+        if not isinstance(params, dict | None):
+            raise ToolFailure(f"params must be an object, not {values.shown(params)}.")
+        return params or {}
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
