@@ -20,9 +20,13 @@ from stockade.guest import bundle
 # Without `site`, so that no .pth file runs before the guest has confined itself.
 COMMAND = ("python", "-S", "-s", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
 GUEST_ID = 1000
+# Where a container sees its own count of memory kills.
+KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 _MODULES = ("stockade.wire", "stockade.guest")
 _LONGEST_VERDICT = 16384
+_REPORT_PATIENCE = 120
+_LONGEST_REPORT = 1 << 20
 
 
 def settings_for(
@@ -47,10 +51,26 @@ def settings_for(
 
 def parcel(settings: Mapping[str, Any], main: str = "stockade.guest.standalone", also: tuple[str, ...] = ()) -> bytes:
     """What COMMAND reads first: the code, with `also` added, and the settings for the main() of `main`."""
-    sources, compiled = _code((*_MODULES, *also))
+    return bare_parcel(settings, main, (*_MODULES, *also))
+
+
+def bare_parcel(settings: Mapping[str, Any], main: str, modules: tuple[str, ...]) -> bytes:
+    """The same with no code but `modules`."""
+    sources, compiled = _code(modules)
     content = marshal.dumps((main, dict(settings), sources, importlib.util.MAGIC_NUMBER, compiled), 4)
     packed = zlib.compress(content, 1)
     return wire.COUNT.pack(len(packed)) + packed
+
+
+async def exchange(stream: socket.socket, message: bytes) -> bytes:
+    """The answer is one line, or whatever came before the other side ended."""
+    loop, line = asyncio.get_running_loop(), b""
+    with contextlib.suppress(TimeoutError, ConnectionError):
+        async with asyncio.timeout(_REPORT_PATIENCE):
+            await loop.sock_sendall(stream, message)
+            while b"\n" not in line and len(line) < _LONGEST_REPORT and (more := await loop.sock_recv(stream, 65536)):
+                line += more
+    return line
 
 
 async def load(stream: socket.socket, content: bytes, patience: float = 120) -> None:

@@ -1,6 +1,7 @@
 """Carries the sandbox's web traffic over the channel, unread. The host decides what becomes of it."""
 
 import contextlib
+import errno
 import os
 import socket
 
@@ -17,7 +18,12 @@ class Relay:
         self._reactor = reactor
         self._link = link
         self._open = 0
-        self._listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+        try:
+            self._listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+        except OSError as error:
+            if error.errno == errno.EAFNOSUPPORT:  # a guest with no network of its own is denied IP sockets
+                return
+            raise
         self._listener.bind(("127.0.0.1", wire.PROXY_PORT))
         self._listener.listen(1024)
         self._listener.setblocking(False)

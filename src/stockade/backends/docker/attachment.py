@@ -1,19 +1,17 @@
 """Attaches to a container's stdin, stdout and stderr, and gives one plain socket whatever the transport."""
 
 import contextlib
-import os
 import selectors
 import socket
 import ssl
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+from stockade.backends import lifelines
 from stockade.backends.docker.facts import Engine
 
 _CHUNK = 65536
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def attach(engine: Engine, container: str) -> socket.socket:
@@ -26,14 +24,14 @@ def attach(engine: Engine, container: str) -> socket.socket:
     if isinstance(connection, socket.socket) and connection.family != getattr(socket, "AF_UNIX", None):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if isinstance(connection, ssl.SSLSocket):
-        _open.add(connection)
+        lifelines.keep_from_forks(connection)
         ours = bridge(_carry_tls, connection, response.close)
     elif isinstance(connection, socket.socket):
         ours = connection.dup()
         response.close()
     else:
         ours = bridge(carry_pipe, connection, response.close)
-    _open.add(ours)
+    lifelines.keep_from_forks(ours)
     return ours
 
 
@@ -91,14 +89,3 @@ def carry_pipe(pipe: Any, local: socket.socket) -> None:
     with contextlib.suppress(Exception):
         while data := local.recv(_CHUNK):
             pipe.sendall(data)
-
-
-def _let_go_in_child() -> None:
-    """A forked child's copy would keep the container alive after its owner's death."""
-    for connection in list(_open):
-        if connection.fileno() >= 0:
-            os.close(connection.detach())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)

@@ -5,10 +5,10 @@ This is guest code, so it takes nothing from the host side.
 
 import contextlib
 import os
-import re
 from typing import Any, NoReturn
 
 from stockade import wire
+from stockade.backends.docker import surroundings
 from stockade.guest import standalone
 
 _GO_ON = b"+"
@@ -18,12 +18,12 @@ def main(settings: dict[str, Any]) -> NoReturn:
     probes = [f"{path}/{settings['probe']}" for path, writable in settings["mounts"] if writable]
     report: dict[str, Any] = {
         "machine": os.uname().machine,
-        "boot": _read("/proc/sys/kernel/random/boot_id").strip(),
-        "routes": _read("/proc/net/route").splitlines()[1:],
-        "capabilities": re.findall(r"^Cap\w+:\s*(\w+)", _read("/proc/self/status"), re.MULTILINE),
+        "boot": surroundings.read("/proc/sys/kernel/random/boot_id").strip(),
+        "routes": surroundings.read("/proc/net/route").splitlines()[1:],
+        "capabilities": surroundings.capabilities(),
         "mounts": [_look_at(path) for path, _ in settings["mounts"]],
         "is_old_gvisor": bool(settings["shim"]) and _ls_fails(),
-        "writable_mount_points": _writable_mount_points(),
+        "writable_mount_points": surroundings.writable_mount_points(),
     }
     for probe in probes:
         with contextlib.suppress(OSError):
@@ -70,19 +70,3 @@ def _look_at(path: str) -> dict[str, Any]:
         "readable": os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)),
         "writable": os.access(path, os.W_OK),
     }
-
-
-def _writable_mount_points() -> list[str]:
-    options = {
-        row[4]: row[5] for row in (line.split(" ") for line in _read("/proc/self/mountinfo").split("\n") if line)
-    }
-    points = (point for point, flags in options.items() if "rw" in flags.split(","))
-    return [re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point) for point in points]
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="surrogateescape") as file:
-            return file.read()
-    except FileNotFoundError:
-        return ""

@@ -29,15 +29,12 @@ from stockade.errors import BackendUnavailable
 T = TypeVar("T")
 
 _logger = logging.getLogger("stockade")
-_INSIDE = "stockade.backends.docker.inside"
+_INSIDE, _SURROUNDINGS = "stockade.backends.docker.inside", "stockade.backends.docker.surroundings"
 _GO_ON, _GIVE_UP = b"+", b"-"
-_KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 _NO_CTRL_C = (
     "Ctrl-C does nothing on a terminal under the engine's release of runsc. Send the signal to the process instead, "
     "or upgrade runsc to 20230227 or later."
 )
-_REPORT_PATIENCE = 120
-_LONGEST_REPORT = 1 << 20
 
 
 async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spec) -> Instance:
@@ -108,7 +105,7 @@ class ContainerInstance(Instance):
             self._check_walls(report)
             await self._off_the_loop(lambda: mounts.check_seen(self._engine, self._spec.mounts, before, report, probe))
         except BackendUnavailable:
-            await self._exchange(_GIVE_UP)  # so that it takes its probes away
+            await handover.exchange(self.stream, _GIVE_UP)  # so that it takes its probes away
             raise
         if report["is_old_gvisor"]:
             self.no_ctrl_c = _NO_CTRL_C
@@ -154,13 +151,13 @@ class ContainerInstance(Instance):
         # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
         rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
         settings = {
-            **handover.settings_for(spec, rlimits=rlimits, kill_counters=_KILL_COUNTERS),
-            "programs": {machine: seccomp.program(machine, self._is_gvisor) for machine in seccomp.AUDIT_ARCHITECTURES},
+            **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
+            "programs": seccomp.programs(self._is_gvisor),
             "mounts": [(mount.guest, mount.writable) for mount in spec.mounts],
             "probe": probe,
             "shim": (layout.SHIM_FOLDER, statx_shim.library()) if self._is_gvisor else None,
         }
-        line = await self._exchange(handover.parcel(settings, _INSIDE, (_INSIDE,)))
+        line = await handover.exchange(self.stream, handover.parcel(settings, _INSIDE, (_INSIDE, _SURROUNDINGS)))
         with contextlib.suppress(TypeError, ValueError):
             return dict(wire.loads(line))
         self._raise_if_out_of_memory()
@@ -169,18 +166,6 @@ class ContainerInstance(Instance):
             f"The container's Python did not start: {said or 'it said nothing'!r}. The image needs Python 3.11 or "
             "later and IPython; `stockade image build --from IMAGE` adds what is missing."
         )
-
-    async def _exchange(self, message: bytes) -> bytes:
-        """The answer is one line, or whatever came before the container ended."""
-        loop, line = asyncio.get_running_loop(), b""
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            async with asyncio.timeout(_REPORT_PATIENCE):
-                await loop.sock_sendall(self.stream, message)
-                while b"\n" not in line and len(line) < _LONGEST_REPORT:
-                    if not (more := await loop.sock_recv(self.stream, 65536)):
-                        break
-                    line += more
-        return line
 
     def _check_walls(self, report: Mapping[str, Any]) -> None:
         """An engine's configuration can add to a request without saying so."""

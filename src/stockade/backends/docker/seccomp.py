@@ -22,6 +22,7 @@ _LOAD, _AND, _IF_EQUAL, _IF_GREATER, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x06
 _ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF_0000, 0x0005_0000, 0x8000_0000
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
 _NEXT_RULE = -1
+_IP_FAMILIES = (2, 10)  # Linux's AF_INET and AF_INET6
 
 Instruction = tuple[int, int, int, int]  # operation, jump if true, jump if false, operand
 
@@ -42,13 +43,20 @@ def profile() -> str:
     return json.dumps({"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": EPERM, "syscalls": rules})
 
 
+def programs(is_gvisor: bool = False, has_ip: bool = True) -> dict[str, bytes]:
+    """One for each processor, since only the guest knows which it has."""
+    return {machine: program(machine, is_gvisor, has_ip) for machine in AUDIT_ARCHITECTURES}
+
+
 @functools.cache
-def program(machine: str, is_gvisor: bool = False) -> bytes:
+def program(machine: str, is_gvisor: bool = False, has_ip: bool = True) -> bytes:
     """Classic BPF. A call that is not listed gets ENOSYS, as do all those of the x32 ABI, by their high numbers."""
     cases: defaultdict[str, list[Instruction]] = defaultdict(list)
     refusals = [*syscalls.refuse(syscalls.REFUSED), *syscalls.sandbox_rules(), *syscalls.refusals_by_argument()]
     if is_gvisor:
         refusals += syscalls.first_process_rules()
+    if not has_ip:
+        refusals += [(syscalls.EAFNOSUPPORT, "socket", [(0, "EQ", family)]) for family in _IP_FAMILIES]
     for answer, name, conditions in refusals:
         cases[name] += _rule(conditions, _ALLOW if answer is None else _ERRNO | answer)
     for name in _allowed():

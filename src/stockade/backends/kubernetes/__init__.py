@@ -1,0 +1,1 @@
+"""One pod for each sandbox, through the Kubernetes API."""

@@ -1,0 +1,170 @@
+"""One sandbox in a pod.
+
+The channel runs: our socket pair, the tunnel, the API server, the kubelet, the runtime's `exec`, and then process 1.
+"""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from stockade import wire
+from stockade.backends import handover
+from stockade.backends.base import Instance, Spec
+from stockade.backends.docker import layout, seccomp
+from stockade.backends.kubernetes import cluster, manifest, network_policies, reasons
+from stockade.backends.kubernetes.cluster import Cluster
+from stockade.backends.kubernetes.pod import Pod
+from stockade.errors import BackendUnavailable, SandboxClosed
+
+if TYPE_CHECKING:
+    from stockade.backends.kubernetes.backend import KubernetesBackend
+
+_FIRST = "stockade.backends.kubernetes.inside.first"
+_MODULES = (
+    *(_FIRST, "stockade.backends.kubernetes.inside.namespaces"),
+    *("stockade.backends.docker.surroundings", "stockade.backends.native.jail.rootfs"),
+)
+_WITH_IP, _WITHOUT_IP = b"+", b"-"
+_SMALLEST_CPUS = 0.01
+_HOLDS_NO_DATA = "/dev/mqueue"  # RLIMIT_MSGQUEUE is 0
+
+
+class _CannotMount(Exception):
+    """The pod was given no volume, and turns out to need one."""
+
+
+async def start(backend: "KubernetesBackend", spec: Spec) -> Instance:
+    check_possible(spec)
+    shared = await cluster.connect(backend)
+    # A volume takes an init container, and so twice the time. Under the runtime's own profile it is always needed.
+    kind = backend.seccomp_profile, backend.runtime_class, *backend.node_selector.items(), spec.image
+    if backend.seccomp_profile and kind not in shared.cannot_mount:
+        with contextlib.suppress(_CannotMount):
+            return await PodInstance(shared, backend, spec, has_volume=False).build()
+        shared.cannot_mount.add(kind)
+    return await PodInstance(shared, backend, spec, has_volume=True).build()
+
+
+def check_possible(spec: Spec) -> None:
+    if spec.mounts:
+        raise BackendUnavailable(
+            "Kubernetes cannot give `mounts`, since the pod is on another machine. Use files.upload() and "
+            "files.download() instead."
+        )
+    if spec.packages is not None:
+        raise BackendUnavailable(
+            "Kubernetes cannot give `packages`, since nodes get their images from a registry. Install them in an "
+            "image and name it as `image`, or set `packages` to None."
+        )
+    if spec.cpus < _SMALLEST_CPUS:
+        raise BackendUnavailable(f"Kubernetes cannot enforce `cpus` below {_SMALLEST_CPUS}. Raise it.")
+
+
+class PodInstance(Instance):
+    def __init__(self, shared: Cluster, backend: "KubernetesBackend", spec: Spec, has_volume: bool) -> None:
+        self.backend = backend.name
+        self._api = shared.api
+        self._options = backend
+        self._spec = spec
+        self._has_volume = has_volume
+        wanted = manifest.for_pod(backend, spec, shared.watcher.owner)
+        if has_volume:
+            manifest.add_volume(wanted, spec)
+        self.pod = Pod(shared, wanted)
+
+    @property
+    def ending(self) -> SandboxClosed | None:  # type: ignore[override]
+        return self.pod.ending
+
+    @property
+    def container_id(self) -> str:
+        return str(reasons.container_of(self.pod.record)["containerID"]).rpartition("/")[2]
+
+    async def build(self) -> "PodInstance":
+        try:
+            self.stream = await self.pod.open(self._options)
+            await self._settle_in()
+        except BaseException:
+            await self.destroy()
+            if hasattr(self, "stream"):
+                self.stream.close()
+            raise
+        return self
+
+    async def destroy(self) -> None:
+        await self.pod.delete()
+
+    async def _settle_in(self) -> None:
+        report = await self._ask_for_report()
+        if not (report["has_namespaces"] or self._has_volume):
+            raise _CannotMount
+        self._check_walls(report)
+        word, network = await self._cut_off(report["has_namespaces"])
+        try:
+            await handover.load(self.stream, word)
+        except BackendUnavailable as problem:
+            raise self.pod.explain(problem) from None
+        with contextlib.suppress(ConnectionError):  # the channel reports it
+            await handover.release(self.stream)
+        runtime_class = self._options.runtime_class
+        holder = f"the runtime of {runtime_class}" if runtime_class else f"cgroup v{report['cgroup_version']}"
+        self.limits = {
+            "memory": holder,
+            "cpus": holder,
+            "processes": "rlimit",
+            "disk": "tmpfs, bytes only" if self._has_volume else "tmpfs",
+            "max_file_size": "rlimit",
+            "network": network,
+        }
+
+    async def _ask_for_report(self) -> dict[str, Any]:
+        spec = self._spec
+        rlimits = {"RLIMIT_NPROC": spec.processes, "RLIMIT_MSGQUEUE": 0}
+        room = spec.room_for_files, spec.most_files
+        folders = {"room": room, "paths": spec.paths, "termination_log": manifest.TERMINATION_LOG}
+        settings = {
+            **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
+            "programs": {_WITH_IP: seccomp.programs(), _WITHOUT_IP: seccomp.programs(has_ip=False)},
+            "folders": None if self._has_volume else folders,
+        }
+        line = await handover.exchange(self.stream, handover.parcel(settings, _FIRST, _MODULES))
+        with contextlib.suppress(TypeError, ValueError):
+            return dict(wire.loads(line))
+        raise self.pod.explain(BackendUnavailable(f"The pod's Python did not start. {reasons.NEEDS_PYTHON}"))
+
+    def _check_walls(self, report: Mapping[str, Any]) -> None:
+        """A node's configuration, or an image's volumes, can undo a pod's record without saying so."""
+        spec = self._spec
+        if any(int(held, 16) for held in report["capabilities"]):
+            raise BackendUnavailable("The node left the pod some capabilities. Check its runtime's configuration.")
+        expected = {*layout.writable_folders(spec), *(spec.paths or ()), _HOLDS_NO_DATA}
+        if others := sorted(set(report["writable"]) - expected):
+            raise BackendUnavailable(
+                f"`disk` cannot hold, since the pod can also write to {reasons.plain(', '.join(others))}. Use an image "
+                "with no VOLUME, and check the node's runtime."
+            )
+        if self._options.runtime_class:
+            return  # a kernel of the pod's own does not show the node's cgroups
+        memory, quota = report["limits"].get("memory", "0"), report["limits"].get("cpus")
+        if not memory.isdecimal() or int(memory) > spec.memory:
+            raise BackendUnavailable("The node does not enforce `memory` as it was asked. Check its memory cgroup.")
+        if quota in ("max", "-1") and report["cores"] > math.ceil(spec.cpus):
+            raise BackendUnavailable("The node does not enforce `cpus`. Turn on its kubelet's cpuCFSQuota.")
+
+    async def _cut_off(self, has_own_network: bool) -> tuple[bytes, str]:
+        """The word for the guest, and what then keeps it off the cluster's network."""
+        if has_own_network:
+            return _WITH_IP, "network namespace"
+        if self._options.network_policy_enforced:
+            policies = await self._api.list("networkpolicies")
+            network_policies.check(policies["items"], self.pod.record["metadata"]["labels"])
+            return _WITH_IP, "NetworkPolicy, on the operator's word"
+        if self._spec.uses_network or self._spec.desktop:
+            raise BackendUnavailable(
+                f"Kubernetes cannot give {'a desktop' if self._spec.desktop else '`allowed_domains`'} here: the pod "
+                "may not make a network namespace, so it is denied IP sockets. Install "
+                "deploy/kubernetes/node/stockade.json and set `seccomp_profile`, or set `network_policy_enforced` if "
+                "the cluster enforces deploy/kubernetes/20-deny-all.yaml."
+            )
+        return _WITHOUT_IP, "seccomp, with no IP sockets"

@@ -1,0 +1,52 @@
+"""Finds Stockade's pods in a namespace, and which of them nobody will delete."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+
+from stockade.backends.docker import owners
+from stockade.backends.kubernetes import manifest, reasons
+from stockade.backends.kubernetes.api import Api
+from stockade.backends.kubernetes.reasons import Record
+
+# Allows for clocks that differ, and lets a living owner learn why its pod ended.
+_MARGIN = 60
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    state: str
+    age: float  # seconds
+    owner: str
+    owner_is: owners.Liveness
+    is_leftover: bool
+
+
+async def pods(api: Api, **query: str) -> list[Listed]:
+    listing = await api.list("pods", labelSelector=f"{manifest.NAME_LABEL}={manifest.NAME}", **query)
+    ours = (pod for pod in listing["items"] if owners.PID in pod["metadata"].get("annotations", ()))
+    return [describe(pod, time.time()) for pod in ours if "deletionTimestamp" not in pod["metadata"]]
+
+
+def describe(pod: Record, now: float) -> Listed:
+    notes, phase = pod["metadata"]["annotations"], pod["status"]["phase"]
+    age, owner_is = now - _moment(pod["metadata"]["creationTimestamp"]), owners.liveness(notes)
+    if reasons.is_finished(pod):
+        changes = (each.get("lastTransitionTime") for each in pod["status"].get("conditions", ()))
+        is_useless = now - max(map(_moment, filter(None, changes)), default=now - age) > _MARGIN
+    else:
+        # No owner waits longer than that for a start.
+        is_useless = phase == "Pending" and age > pod["spec"].get("activeDeadlineSeconds", age)
+    return Listed(
+        name=pod["metadata"]["name"],
+        state=phase.lower(),
+        age=max(0, age),
+        owner=f"{notes[owners.PID]}@{notes.get(owners.HOST)}",
+        owner_is=owner_is,
+        is_leftover=is_useless or owner_is == "gone",
+    )
+
+
+def _moment(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()

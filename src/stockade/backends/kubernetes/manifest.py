@@ -1,0 +1,157 @@
+"""The pod that we ask for. This is security code: every wall that the cluster builds is a line of it."""
+
+import math
+import os
+import re
+import secrets
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+
+from stockade.backends import handover
+from stockade.backends.base import Spec
+from stockade.backends.docker import layout, owners
+from stockade.backends.kubernetes.inside import commands
+from stockade.backends.kubernetes.reasons import Record
+from stockade.errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from stockade.backends.kubernetes.backend import KubernetesBackend
+
+NAME_LABEL, NAME = "app.kubernetes.io/name", "stockade-sandbox"
+OWNER_LABEL = "stockade.owner"
+CONTAINER = "sandbox"
+# The kubelet puts a file of the node's here that anyone may write, and shows it in the pod's status.
+TERMINATION_LOG = "/dev/termination-log"
+
+_PYTHON = list(handover.COMMAND[:-1])
+_SHUT = "/dev/shut"
+_PAGE = 4096
+_WAIT_OF_A_SPARE = 300  # for each one ahead of it
+_LONGEST_DEADLINE = (1 << 31) - 1
+_NO_SIDECARS = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
+
+
+def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str) -> Record:
+    """With nothing writable: either the guest mounts its own folders, or add_volume() does."""
+    profile = {"type": "Localhost", "localhostProfile": backend.seccomp_profile}
+    before_its_lifetime = backend.start_timeout + _WAIT_OF_A_SPARE * backend.spares
+    first, last = backend.user_ids
+    pod = {
+        "containers": [
+            {
+                **_container(backend, spec),
+                "name": CONTAINER,
+                "command": [*_PYTHON, commands.WAIT_FOR_THE_COURIER + handover.COMMAND[-1]],
+                "workingDir": "/",
+                "terminationMessagePath": TERMINATION_LOG,
+            }
+        ],
+        "securityContext": {
+            "runAsNonRoot": True,
+            # A pod has no limit on processes to ask for, and Linux counts RLIMIT_NPROC for each user of the node.
+            "runAsUser": first + secrets.randbelow(last - first + 1),
+            "runAsGroup": handover.GUEST_ID,
+            "seccompProfile": profile if backend.seccomp_profile else {"type": "RuntimeDefault"},
+        },
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "dnsPolicy": "None",
+        "dnsConfig": {"nameservers": ["127.0.0.1"]},
+        "hostname": "stockade",
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 1,
+        # It cannot be raised later, so it is the furthest that the lifetime could be put off.
+        "activeDeadlineSeconds": math.ceil(min(spec.max_lifetime + before_its_lifetime, _LONGEST_DEADLINE)),
+        "nodeSelector": {"kubernetes.io/os": "linux", **backend.node_selector},
+        "tolerations": [{"key": key, "operator": "Exists"} for key in backend.tolerations],
+        "imagePullSecrets": [{"name": name} for name in backend.pull_secrets],
+        **({"runtimeClassName": backend.runtime_class} if backend.runtime_class else {}),
+    }
+    metadata = {
+        "name": f"stockade-{secrets.token_hex(8)}",
+        "labels": {NAME_LABEL: NAME, OWNER_LABEL: owner, **_NO_SIDECARS},
+        "annotations": {**owners.labels(), **_NO_SIDECARS},
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+
+
+def add_volume(pod: Record, spec: Spec) -> None:
+    """Cuts the writable folders from one tmpfs, so that `disk` holds for all of them together."""
+    writable = layout.writable_folders(spec)
+    read_only = {"/etc/passwd": "passwd", _SHUT: "shut"}
+    if "/workspace" not in writable:
+        read_only["/workspace"] = "workspace"
+    folders = ["/workspace", *writable, *(PurePosixPath("/workspace", path) for path in spec.paths or ())]
+    container = pod["spec"]["containers"][0]
+    furnisher = {
+        **container,
+        "name": "furnish",
+        "command": [*_PYTHON, commands.FURNISH, *(os.fsencode(str(folder)[1:]).hex() for folder in folders)],
+        "workingDir": "/mnt",
+        "volumeMounts": [{"name": "scratch", "mountPath": "/mnt"}],
+    }
+    container["terminationMessagePath"] = f"{_SHUT}/log"
+    container["volumeMounts"] = [
+        *({"name": "scratch", "mountPath": at, "subPath": part, "readOnly": True} for at, part in read_only.items()),
+        *({"name": "scratch", "mountPath": folder, "subPath": folder[1:]} for folder in writable),
+    ]
+    # Whole pages, or a full one would be over its limit and the kubelet would evict the pod. One more is for passwd.
+    size = (spec.room_for_files // _PAGE + 1) * _PAGE
+    pod["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}}]
+    pod["spec"]["initContainers"] = [furnisher]
+
+
+def image_for(backend: "KubernetesBackend", spec: Spec) -> str:
+    """A bare name, such as "dev", is another tag in the repository of the backend's image."""
+    name = spec.image or ("desktop" if spec.desktop else None)
+    if name is None:
+        return backend.image
+    if os.path.isabs(name):
+        raise BackendUnavailable(
+            f"image: a cluster cannot run the folder {name}. Push it to a registry, and name that."
+        )
+    return name if re.search("[/:@]", name) else f"{re.sub(r'(:[^/:@]*)?(@.*)?$', '', backend.image)}:{name}"
+
+
+def check_kept(asked: Record, made: Record) -> None:
+    """A cluster's admission webhooks may change a pod: add a sidecar that shares its network, or mount a token."""
+    ours, theirs = asked["spec"], made["spec"]
+    changed = [key for key in ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace") if theirs.get(key)]
+    changed += [key for key in ("containers", "initContainers") if len(ours.get(key, ())) != len(theirs.get(key, ()))]
+    changed += [key for key in ("securityContext", "runtimeClassName") if not _holds(theirs.get(key), ours.get(key))]
+    ours, theirs = ours["containers"][0], theirs["containers"][0]
+    changed += [key for key in ("volumeMounts", "envFrom") if ours.get(key) != theirs.get(key)]
+    changed += [key for key in ("securityContext", "command") if not _holds(theirs.get(key), ours[key])]
+    changed += ["env"] * any("secretKeyRef" in each.get("valueFrom", ()) for each in theirs.get("env", ()))
+    if changed:
+        raise BackendUnavailable(
+            f"The cluster changed the pod's {', '.join(changed)}, so its walls cannot be trusted. Exempt the namespace "
+            "from the admission webhook or policy that does so."
+        )
+
+
+def _holds(made: object, asked: object) -> bool:
+    if isinstance(made, dict) and isinstance(asked, dict):
+        return all(made.get(key) == value for key, value in asked.items())
+    return asked is None or made == asked
+
+
+def _container(backend: "KubernetesBackend", spec: Spec) -> Record:
+    image = image_for(backend, spec)
+    return {
+        "image": image,
+        **({"imagePullPolicy": "Never"} if image.startswith("localhost/") else {}),
+        "resources": {
+            "limits": _amounts(spec.cpus, spec.memory),
+            "requests": _amounts(spec.cpus * backend.cpu_request, spec.memory * backend.memory_request),
+        },
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _amounts(cpus: float, memory: float) -> dict[str, str]:
+    return {"cpu": f"{max(1, round(cpus * 1000))}m", "memory": str(math.ceil(memory))}

@@ -1,0 +1,38 @@
+"""Only the cluster that .ci/rigs starts is tested, and only with the rights of the role in deploy/kubernetes."""
+
+import os
+from pathlib import Path
+
+from stockade import BackendUnavailable
+from stockade.backends.kubernetes.backend import KubernetesBackend
+from support.engines import Refusal, Variant
+
+PROFILE = "stockade.json"
+
+
+def rig():
+    if not os.environ.get("STOCKADE_TEST_KUBERNETES"):
+        raise BackendUnavailable(
+            'STOCKADE_TEST_KUBERNETES is not set. As root, run: eval "$(.ci/rigs/kubernetes.sh start DIR)"'
+        )
+    return Path(os.environ["STOCKADE_TEST_KUBERNETES"])
+
+
+def on_the_rig(**options):
+    """Small requests, so that one node holds every test's pods."""
+    usual = {"kubeconfig": rig() / "role.kubeconfig", "cpu_request": 0.01, "memory_request": 0.05, "spares": 0}
+    return KubernetesBackend(**usual | options)
+
+
+_CANNOT = {
+    **dict.fromkeys(
+        ("mounts", "writable_mounts", "private_mounts"), Refusal(BackendUnavailable, "cannot give `mounts`")
+    ),
+    "packages": Refusal(BackendUnavailable, "cannot give `packages`"),
+}
+
+VARIANTS = {
+    "kubernetes": Variant(lambda: on_the_rig(seccomp_profile=PROFILE, spares=2), _CANNOT),
+    # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
+    "kubernetes-stock": Variant(lambda: on_the_rig(spares=2), _CANNOT),
+}
