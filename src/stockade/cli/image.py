@@ -26,6 +26,7 @@ class Builder(enum.Enum):
 @image_app.command()
 def build(
     dev: Annotated[bool, typer.Option("--dev", help="Add git, curl and a compiler.")] = False,
+    desktop: Annotated[bool, typer.Option("--desktop", help="Add an X server, a terminal and a browser.")] = False,
     base: Annotated[
         str | None, typer.Option("--from", metavar="IMAGE", help="Add what the guest needs to a container image.")
     ] = None,
@@ -42,7 +43,8 @@ def build(
         def report(step: str) -> None:
             printer.notice(f"[{time.monotonic() - start:3.0f} s] {step}")
 
-        image, is_new = building.build(definition.Recipe(dev, base), tag, builder.value, report, force=force)
+        recipe = definition.Recipe(dev, base, desktop)
+        image, is_new = building.build(recipe, tag, builder.value, report, force=force)
         if is_new:
             report(f"Built {image.name} ({image.id}).")
         else:

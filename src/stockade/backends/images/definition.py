@@ -5,7 +5,7 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from stockade.backends import packages
+from stockade.backends import desktops, packages
 
 DEBIAN_RELEASE = "bookworm"
 BASE_IMAGE = f"debian:{DEBIAN_RELEASE}-slim"
@@ -101,12 +101,20 @@ rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 printf 'passwd: files\\ngroup: files\\nhosts: files\\n' > /etc/nsswitch.conf
 python -I -m compileall -qq /usr/lib/python3.*
 """
+# The font cache is checked against the font folders' time stamps, of which a copy keeps only whole seconds.
+_SET_UP_DESKTOP = """
+rm -rf /etc/chromium.d
+mkdir -p /etc/chromium.d /etc/chromium/policies/managed
+find /usr/share/fonts /usr/local/share/fonts -type d -exec touch -d @86400 {} + || true
+fc-cache --system-only --force
+""" + "".join(f"printf %s {shlex.quote(text)} > {path}\n" for path, text in desktops.FILES.items())
 
 
 @dataclass(frozen=True)
 class Recipe:
     dev: bool = False
     base: str | None = None  # an image of the user's, which gets only what the guest needs
+    desktop: bool = False
 
     @property
     def python_packages(self) -> tuple[str, ...]:
@@ -114,7 +122,7 @@ class Recipe:
 
     @property
     def system_packages(self) -> tuple[str, ...]:
-        return (*_SYSTEM_PACKAGES, *(_DEV_PACKAGES if self.dev else ()))
+        return (*_SYSTEM_PACKAGES, *(_DEV_PACKAGES if self.dev else ()), *(desktops.PACKAGES if self.desktop else ()))
 
     def install_script(self) -> str:
         """Adds the system packages to a base image. mmdebstrap installs them by itself."""
@@ -134,14 +142,16 @@ class Recipe:
 
     def setup_script(self) -> str:
         """Runs as root inside the image, once the system packages are there."""
-        return "umask 022\n" + _ADD_PYTHON + _ADD_USER + _DROP_SET_ID + ("" if self.base else _TIDY)
+        common = "umask 022\n" + _ADD_PYTHON + _ADD_USER + _DROP_SET_ID + ("" if self.base else _TIDY)
+        return common + (_SET_UP_DESKTOP if self.desktop else "")
 
     def digest(self, base_id: str = "") -> str:
         system = [DEBIAN_RELEASE, self.system_packages, self.setup_script(), FOLDERS, FILES]
         return digest_of(self.base, base_id, system, self.python_packages, packages.FOR_THE_GUEST)
 
     def _programs(self) -> tuple[str, ...]:
-        return ("python", "bash", *(("git", "curl", "cc") if self.dev else ()))
+        for_desktop = (*desktops.PROGRAMS, "x11vnc") if self.desktop else ()
+        return ("python", "bash", *(("git", "curl", "cc") if self.dev else ()), *for_desktop)
 
 
 def digest_of(*parts: object) -> str:

@@ -5,12 +5,15 @@ import functools
 import glob
 import json
 import os
+import shutil
 from urllib.parse import unquote, urlsplit
 
+from stockade.backends import desktops
 from stockade.backends.environment import base_environment
 from stockade.backends.native.jail import rootfs
 from stockade.backends.native.jail.rootfs import is_within
 from stockade.backends.native.python import OWN_BIN, guest_python
+from stockade.errors import BackendUnavailable
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
@@ -23,6 +26,8 @@ _SHARED_ETC = (
     "/etc/pki/ca-trust/extracted",
     "/etc/ca-certificates/extracted",
 )
+# Without the cache, every program that draws text would first read every font.
+_FOR_DESKTOPS = ("/etc/X11/app-defaults", "/var/cache/fontconfig")
 _COPIED_ETC = ("ld.so.cache", "matplotlibrc", "mime.types", "os-release", "protocols", "services")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _OWN_FILES = {
@@ -47,10 +52,11 @@ _OWN_LINKS = {
 _PROCESSOR_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
-def describe(hidden: tuple[str, ...], package_set: str | None) -> rootfs.View:
+def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool = False) -> rootfs.View:
     """`binds` maps a guest path to the host path shown there, or to None for an empty folder."""
     python = guest_python(package_set)
-    exposed, links = _exposed(package_set)
+    exposed, links = _exposed(package_set, desktop)
+    desktop_files = {path: text.encode() for path, text in desktops.FILES.items()} if desktop else {}
     wanted: dict[str, str | None] = {path: path for path in exposed} | dict.fromkeys([*hidden, *python.unused])
     binds: dict[str, str | None] = {}
     for path in sorted(wanted):
@@ -68,12 +74,20 @@ def describe(hidden: tuple[str, ...], package_set: str | None) -> rootfs.View:
         "python": python.executable,
         "binds": binds,
         "links": links | _OWN_LINKS,
-        "files": _copied_etc() | _OWN_FILES | python.files,
+        "files": _copied_etc() | _OWN_FILES | desktop_files | python.files,
         "overlaid": overlaid,
         # The scratch space is mounted over these, so they are put back after it.
         "covered": [path for path in (*filter(binds.get, binds), *overlaid) if rootfs.in_scratch(path)],
         "covered_links": {path: target for path, target in links.items() if rootfs.in_scratch(path)},
     }
+
+
+def require_desktop() -> None:
+    if missing := [name for name in desktops.PROGRAMS if not shutil.which(name, path=":".join(_SYSTEM_PATH))]:
+        raise BackendUnavailable(
+            f"A desktop needs {', '.join(missing)}, which this host lacks. On Debian, run: {desktops.INSTALL}\n"
+            f'Or use backend="docker", after: {desktops.BUILD}'
+        )
 
 
 @functools.lru_cache(maxsize=64)
@@ -104,10 +118,11 @@ def environment(cpus: float, package_set: str | None) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=64)
-def _exposed(package_set: str | None) -> tuple[tuple[str, ...], dict[str, str]]:
+def _exposed(package_set: str | None, desktop: bool = False) -> tuple[tuple[str, ...], dict[str, str]]:
     """The real paths to bind, and the links that lead to them."""
     links: dict[str, str] = {}
     wanted = [*_SYSTEM, *_SHARED_ETC, *glob.glob("/etc/java-*"), *guest_python(package_set).shown]
+    wanted += _FOR_DESKTOPS if desktop else ()
     return tuple(sorted({_resolve(path, links) for path in wanted if os.path.exists(path)})), links
 
 

@@ -1,0 +1,107 @@
+"""The host's line to the driver, which it starts whenever there is none. Nothing that the driver says is believed."""
+
+import asyncio
+import contextlib
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from stockade import runtime, wire
+from stockade.backends import desktops, handover
+from stockade.channel import messages
+from stockade.channel.stream import Stream, printable
+from stockade.desktop.geometry import Region, Size
+from stockade.errors import FileError, StockadeError
+from stockade.gate.gate import Permit
+
+T = TypeVar("T")
+
+_DRIVER = "stockade.desktop.driver"
+_LONGEST_COMPLAINT = 1000
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
+
+class DesktopError(StockadeError):
+    """The desktop could not carry an action out. The sandbox goes on, and the next action may well work."""
+
+
+class Link:
+    patience: float = 100  # seconds for an answer; it covers the start of the X server and the window manager
+
+    def __init__(self, size: Size, has_terminal: bool) -> None:
+        browser = ["chromium", *desktops.BROWSER_FLAGS]
+        self._settings = {"size": size, "browser": browser, "terminal": has_terminal, "programs": desktops.PROGRAMS}
+        self._longest_answer = size[0] * size[1] * 4  # noise, which does not compress, takes a little over 3
+        self._stream: Stream | None = None
+        self._turn = asyncio.Lock()
+
+    async def ask(self, permit: Permit, shape: type[T], op: str, **details: object) -> T:
+        try:
+            return messages.parse(await self._ask(permit, {"op": op, **details}), shape)
+        except wire.WireError as error:
+            raise DesktopError(f"The desktop gave a wrong answer: {error}.") from None
+
+    async def tell(self, permit: Permit, op: str, **details: object) -> None:
+        await self._ask(permit, {"op": op, **details})
+
+    async def capture(self, permit: Permit, region: Region, size: Size) -> bytes:
+        """A PNG whose header is ours, so that whoever opens it finds the size that was asked for and no other chunk."""
+        pixels = await self._ask(permit, {"op": "capture", "region": region, "size": size})
+        header = struct.pack("!IIBBBBB", *size, 8, 2, 0, 0, 0)  # 8 bits each of red, green and blue
+        return b"".join([_PNG_SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", pixels), _chunk(b"IEND", b"")])
+
+    async def _ask(self, permit: Permit, request: Mapping[str, object]) -> bytes:
+        """Once sent, a request runs to its end even if the caller gives up, or answers would get out of step."""
+        await self._turn.acquire()
+        exchange = runtime.current().spawn(self._exchange(permit, request))
+        exchange.add_done_callback(lambda _: self._turn.release())
+        return await asyncio.shield(exchange)
+
+    async def _exchange(self, permit: Permit, request: Mapping[str, object]) -> bytes:
+        message = wire.frame(wire.DATA, 0, wire.dumps(request))
+        if self._stream is None or self._stream.ended:
+            self._stream = permit.open(_start_request(), patient=True)
+            self._stream.listener = lambda kind, payload: None  # its process id is of no use to us
+            message = handover.parcel(self._settings, _DRIVER, also=(_DRIVER,)) + message
+        stream = self._stream
+        try:
+            async with asyncio.timeout(self.patience):
+                await stream.write(message)
+                kind, payload = await self._read_answer(stream)
+        except (TimeoutError, wire.WireError) as error:
+            self._stream = None
+            stream.cancel()
+            problem = str(error) or "it did not answer"
+            raise DesktopError(f"The desktop was shut down ({problem}). The next action starts it again.") from None
+        if kind != wire.DATA:
+            raise DesktopError(f"The desktop could not do that: {_as_text(payload)}.")
+        return payload
+
+    async def _read_answer(self, stream: Stream) -> tuple[int, bytes]:
+        decoder, complaint = wire.Decoder(self._longest_answer), b""
+        while received := await stream.receive():
+            await asyncio.sleep(0)  # a full inbox never makes us wait, and other sandboxes share this thread
+            if received[0] == wire.STDERR:
+                complaint = (complaint + received[1])[-_LONGEST_COMPLAINT:]
+                continue
+            for kind, _, payload in decoder.feed(received[1]):
+                return kind, payload
+        with contextlib.suppress(FileError):
+            await stream.reply(messages.Done)  # raises if it is the sandbox that has ended
+        cause = _as_text(complaint) or "it was killed, perhaps for want of `memory`"
+        raise DesktopError(f"The desktop stopped: {cause}.")
+
+
+def _start_request() -> dict[str, Any]:
+    # Isolated, so that no file in the workspace stands in for a module.
+    command = [handover.COMMAND[0], "-I", *handover.COMMAND[1:]]
+    return {"op": "command", "command": command, "cwd": None, "stdin": True, "timeout": None, "env": {}}
+
+
+def _as_text(data: bytes) -> str:
+    return printable(data[:_LONGEST_COMPLAINT].decode(errors="replace").strip().rstrip("."))
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack("!I4s", len(data), kind) + data + struct.pack("!I", zlib.crc32(data, zlib.crc32(kind)))

@@ -1,0 +1,167 @@
+"""Joins one page's WebSocket to a desktop.
+
+Binary messages are VNC. Text messages are the page's two buttons, and in the other direction JSON for it to show.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from stockade import runtime, wire
+from stockade.desktop.control import Seat
+from stockade.desktop.link import DesktopError
+from stockade.desktop.session import DesktopSession
+from stockade.desktop.view import rfb
+from stockade.errors import StockadeError
+from stockade.gate.actions import Action
+from stockade.gate.gate import Permit
+from stockade.gate.network.links import GuestLink
+from stockade.sandbox import arguments
+
+if TYPE_CHECKING:
+    from stockade.desktop.facades import AsyncDesktop, Desktop
+
+Receive = Callable[[], Awaitable[bytes | str | None]]
+Send = Callable[[bytes | str], Awaitable[None]]
+
+VNC_PORT = wire.PROXY_PORT + 1
+_GREETING_PATIENCE = 30
+_MOST_PIECES_WAITING = 1000
+
+
+async def serve(desktop: "Desktop | AsyncDesktop", name: str, receive: Receive, send: Send) -> None:
+    """Serves a person whom the caller has authenticated, until they or the desktop go. `receive` gives None at the end.
+
+    `receive` and `send` run in the caller's event loop.
+    """
+
+    async def receive_there() -> bytes | str | None:
+        message: bytes | str | None = await runtime.call_back(receive)
+        return message
+
+    async def send_there(message: bytes | str) -> None:
+        await runtime.call_back(functools.partial(send, message))
+
+    await runtime.run_awaiting(Bridge(desktop._core, arguments.label("name", name), receive_there, send_there).run())
+
+
+class Bridge:
+    """Runs on the runtime's thread. The buttons work even while the guest withholds its picture."""
+
+    def __init__(self, session: DesktopSession, name: str, receive: Receive, send: Send) -> None:
+        self._session = session
+        self._control = session.control
+        self._seat = Seat(name)
+        self._receive = receive
+        self._send_to_page = send
+        self._from_page: asyncio.Queue[bytes] = asyncio.Queue(_MOST_PIECES_WAITING)
+        self._wanted = asyncio.Event()
+
+    async def run(self) -> None:
+        action = Action(kind="desktop", code="watch the screen", by=self._seat.name, details={"operation": "watch"})
+        try:
+            async with await self._session.admit(action) as permit:
+                self._control.join(self._seat)
+                try:
+                    await _until_one_ends(
+                        self._listen(), self._report(), self._show(permit), self._session.ended.wait()
+                    )
+                finally:
+                    self._control.leave(self._seat)
+            await self._session.gate()  # raises with the reason, if it is the sandbox that has ended
+        except StockadeError as error:
+            await self._tell(problem=str(error), ended=True)
+
+    async def _listen(self) -> None:
+        while (message := await self._receive()) is not None:
+            if isinstance(message, str):
+                await self._press(message)
+            elif message:
+                try:
+                    self._from_page.put_nowait(message)
+                except asyncio.QueueFull:
+                    raise DesktopError("The desktop is not taking input. Reload the page.") from None
+
+    async def _press(self, button: str) -> None:
+        try:
+            if button == "take":
+                await self._control.take(await self._session.gate(), self._seat)
+            elif button == "hand back":
+                await self._control.hand_back(await self._session.gate(), self._seat.name)
+        except StockadeError as error:
+            await self._tell(problem=str(error))
+
+    async def _report(self) -> None:
+        control, seat = self._control, self._seat
+        while await seat.news.wait():
+            seat.news.clear()
+            await self._tell(
+                sandbox=self._session.sandbox_id,
+                holder=control.holder.name if control.holder else None,
+                mine=control.holder is seat,
+                abandoned=control.is_abandoned,
+                may_change=control.may_change(seat.name),
+            )
+
+    async def _show(self, permit: Permit) -> None:
+        try:
+            with contextlib.closing(await self._dial(permit)) as guest:
+                await self._relay(guest)
+        except rfb.BadMessage as error:
+            problem = f"The picture was cut off, because the view was sent {error}."
+        except (EOFError, OSError):
+            problem = "The picture has stopped. Reload the page to start it again."
+        except DesktopError as error:
+            problem = f"{error} {self._session.cure(str(error))}"
+        await self._tell(problem=problem)
+        while True:
+            await self._from_page.get()
+
+    async def _dial(self, permit: Permit) -> GuestLink:
+        await self._session.link.tell(permit, "share", port=VNC_PORT)
+        return GuestLink(permit.open({"op": "dial", "host": "127.0.0.1", "port": VNC_PORT}, patient=True))
+
+    async def _relay(self, guest: GuestLink) -> None:
+        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._from_page.get), self._session.size
+        async with asyncio.timeout(_GREETING_PATIENCE):
+            await rfb.greet_server(server, guest.write, size)
+            await rfb.greet_viewer(viewer, self._send, size)
+        await _until_one_ends(self._pass_input(viewer, guest), self._pass_pictures(server))
+
+    async def _pass_input(self, viewer: rfb.Reader, guest: GuestLink) -> None:
+        while message := await rfb.from_viewer(viewer):
+            if message[0] == rfb.UPDATE_REQUEST:
+                self._wanted.set()
+            elif self._control.holder is not self._seat:
+                continue  # this is what makes it view-only
+            await guest.write(message)
+
+    async def _pass_pictures(self, server: rfb.Reader) -> None:
+        """One for each request, since a browser would store all that a guest cared to send."""
+        while update := await rfb.update_from_server(server, self._session.size):
+            await self._wanted.wait()
+            self._wanted.clear()
+            await self._send(update)
+
+    async def _tell(self, **news: object) -> None:
+        await self._send(json.dumps(news))
+
+    async def _send(self, message: bytes | str) -> None:
+        # Each web server raises its own error for a page that has gone, and `receive` is about to say so anyway.
+        with contextlib.suppress(Exception):
+            await self._send_to_page(message)
+
+
+async def _until_one_ends(*work: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
