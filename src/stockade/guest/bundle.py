@@ -9,6 +9,7 @@ from types import CodeType
 _INSTALL = """
     import importlib.machinery as machinery
     class Finder:
+        carried = modules
         def find_spec(self, name, path=None, target=None):
             return machinery.ModuleSpec(name, self, is_package=True) if name in modules else None
         def create_module(self, spec):
@@ -53,6 +54,10 @@ FILENAME_PREFIX = "<stockade."
 def pack(names: Sequence[str]) -> bytes:
     """Bundles the named modules and packages of `stockade`. Their parent packages go in empty."""
     empty = compile("", FILENAME_PREFIX + ">", "exec")
+    if carried := getattr(globals()["__loader__"], "carried", None):  # we came in a bundle ourselves, and have no files
+        wanted = [each for each in carried if any(f"{each}.".startswith(f"{name}.") for name in names)]
+        parents = [each for each in carried if any(name.startswith(f"{each}.") for name in names)]
+        return marshal.dumps(dict.fromkeys(parents, empty) | {name: _as_code(name, carried[name]) for name in wanted})
     return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in _paths(names).items()})
 
 
@@ -66,11 +71,22 @@ def _paths(names: Sequence[str]) -> dict[str, str]:
     package_folder = os.path.dirname(os.path.dirname(__file__))
     paths: dict[str, str] = {}
     for name in names:
+        if not name.startswith("stockade."):
+            paths.update(_library(name))
+            continue
         path = os.path.join(package_folder, *name.split(".")[1:])
         paths.update(_modules_under(path, name) if os.path.isdir(path) else {name: path + ".py"})
         while name := name.rpartition(".")[0]:
             paths.setdefault(name, "")
     return dict(sorted(paths.items()))
+
+
+def _library(name: str) -> dict[str, str]:
+    """A library of one file. If we lack it, the other side may still have its own."""
+    import importlib.util  # every zygote imports this module, and should stay small
+
+    found = importlib.util.find_spec(name)
+    return {name: found.origin} if found and found.origin else {}
 
 
 def _modules_under(folder: str, package: str) -> dict[str, str]:
@@ -81,6 +97,10 @@ def _modules_under(folder: str, package: str) -> dict[str, str]:
         elif entry.name.endswith(".py"):
             found[f"{package}.{entry.name[:-3]}".removesuffix(".__init__")] = entry.path
     return found
+
+
+def _as_code(name: str, module: str | CodeType) -> CodeType:
+    return compile(module, f"<{name}>", "exec") if isinstance(module, str) else module
 
 
 def _compiled(name: str, path: str) -> CodeType:
