@@ -47,7 +47,8 @@ def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON arra
             for key in keys:
                 memory = format_size(key.max_memory) if key.max_memory else "default"
                 created = f"{key.created.astimezone():%Y-%m-%d %H:%M}"
-                rows.append((key.name, created, str(key.max_sandboxes or "default"), memory))
+                sandboxes = "default" if key.max_sandboxes is None else str(key.max_sandboxes)
+                rows.append((key.name, created, sandboxes, memory))
             printer.stdout.write_line("\n".join(aligned(rows)))
 
 

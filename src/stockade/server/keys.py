@@ -25,7 +25,7 @@ class Key(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     sha256: str
     created: datetime
-    max_sandboxes: int | None = None  # None leaves it to the server's quota for each key
+    max_sandboxes: int | None = None  # None leaves it to the server's quota for each key; 0 suits a scraper
     max_memory: int | None = None  # bytes, over all its sandboxes
 
 
@@ -98,7 +98,7 @@ def _find(keys: list[Key], name: str) -> int:
 def _with_quota(key: Key, sandboxes: int | None, memory: int | str | None) -> Key:
     try:
         if sandboxes is not None:
-            key = msgspec.structs.replace(key, max_sandboxes=values.whole_number(sandboxes, 1, _MOST_SANDBOXES))
+            key = msgspec.structs.replace(key, max_sandboxes=values.whole_number(sandboxes, 0, _MOST_SANDBOXES))
     except ValueError as error:
         raise InvalidArgument(f"A quota of {values.shown(sandboxes)} sandboxes: {error}.") from None
     try:

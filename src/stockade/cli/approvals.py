@@ -1,0 +1,150 @@
+"""`stockade approvals`."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stockade.cli import exits
+from stockade.cli.columns import aligned
+from stockade.cli.flags import flag, with_options
+from stockade.cli.listing import Listing
+from stockade.cli.operators import read_password
+from stockade.cli.printing import Printer
+from stockade.cli.terminal import one_line
+
+if TYPE_CHECKING:
+    from stockade.cli.console_client import ConsoleClient
+
+_USUAL_URL = "http://127.0.0.1:8900"
+_SHORT_ID = 8
+_LONGEST_SUMMARY = 60
+_SIGNING_IN = "Signs in as an operator. The password is asked for, or read from a pipe or STOCKADE_OPERATOR_PASSWORD."
+
+approvals_app = typer.Typer(name="approvals", rich_markup_mode=None, epilog=_SIGNING_IN)
+
+_Id = Annotated[str, typer.Argument(metavar="ID", help="The request's id, or at least its first 4 characters.")]
+_Reason = Annotated[str | None, flag("--reason", "TEXT", "For the audit log. The agent is told why it was denied.")]
+_Json = Annotated[bool, flag("--json", None, "Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: Annotated[str | None, flag("--url", "URL", f"The server (STOCKADE_URL, or {_USUAL_URL}).")] = None
+    operator: Annotated[str | None, flag("--operator", "NAME", "Who you are (STOCKADE_OPERATOR).")] = None
+
+
+@approvals_app.callback(invoke_without_command=True)
+def _approvals(context: typer.Context) -> None:
+    """See and answer what waits for approval on a running server. With no command, list it."""
+    if context.invoked_subcommand is None:
+        list_waiting(url=None, operator=None)
+
+
+@approvals_app.command("list", epilog=_SIGNING_IN)
+@with_options(Server)
+def list_waiting(options: Server, as_json: _Json = False) -> None:
+    """List the waiting requests, oldest first."""
+    with exits.reporting_failures(as_json) as printer, _signed_in(options) as console:
+        waiting = console.call("GET", "overview")["approvals"]
+        if as_json:
+            printer.json(waiting)
+        elif waiting:
+            headings = ("ID", "WAITED", "SANDBOX", "KEY", "KIND", "RISK", "CODE")
+            printer.stdout.write_line("\n".join(aligned([headings, *map(_cells, waiting)])))
+        else:
+            printer.notice("Nothing is waiting for approval.")
+
+
+@approvals_app.command(epilog=_SIGNING_IN)
+@with_options(Server)
+def show(options: Server, name: _Id, as_json: _Json = False) -> None:
+    """Show all of a request's code, with the flagged lines marked."""
+    with exits.reporting_failures(as_json) as printer, _signed_in(options) as console:
+        request = console.call("GET", _path_of(console, name))
+        if as_json:
+            printer.json(request)
+        else:
+            _print(printer, request)
+
+
+@approvals_app.command(epilog=_SIGNING_IN)
+@with_options(Server)
+def approve(
+    options: Server,
+    name: _Id,
+    for_sandbox: Annotated[
+        bool, flag("--for-sandbox", None, "Also approve what the same rules flag later, in that sandbox.")
+    ] = False,
+    reason: _Reason = None,
+) -> None:
+    """Let a request run."""
+    with exits.reporting_failures() as printer, _signed_in(options) as console:
+        scope = "sandbox" if for_sandbox else "once"
+        console.call("POST", _path_of(console, name), {"allow": True, "scope": scope, "reason": reason})
+        printer.notice(f"Approved {name}.")
+
+
+@approvals_app.command(epilog=_SIGNING_IN)
+@with_options(Server)
+def deny(options: Server, name: _Id, reason: _Reason = None) -> None:
+    """Refuse a request."""
+    with exits.reporting_failures() as printer, _signed_in(options) as console:
+        console.call("POST", _path_of(console, name), {"allow": False, "reason": reason})
+        printer.notice(f"Denied {name}.")
+
+
+@contextlib.contextmanager
+def _signed_in(server: Server) -> Iterator["ConsoleClient"]:
+    from stockade.cli.console_client import ConsoleClient
+
+    console = ConsoleClient(server.url or os.environ.get("STOCKADE_URL") or _USUAL_URL)
+    if not console.call("GET", "welcome")["has_operators"]:
+        raise exits.UsageError("The server has no operator yet. Beside it, run: stockade operators add NAME")
+    name = server.operator or os.environ.get("STOCKADE_OPERATOR") or _only_operator()
+    with console.session(name, os.environ.get("STOCKADE_OPERATOR_PASSWORD") or read_password(f"Password for {name}: ")):
+        yield console
+
+
+def _only_operator() -> str:
+    from stockade.server.operators import OperatorStore
+
+    if len(operators := OperatorStore().all()) != 1:
+        raise exits.UsageError("Say who you are, with --operator NAME or STOCKADE_OPERATOR.")
+    return operators[0].name
+
+
+def _path_of(console: "ConsoleClient", name: str) -> str:
+    if len(name) < 4:
+        raise exits.UsageError("Give at least 4 characters of an id from `stockade approvals list`.")
+    ids = [each["id"] for each in console.call("GET", "overview")["approvals"] if each["id"].startswith(name.lower())]
+    if not ids:
+        raise exits.UsageError(f"No waiting request has the id {name}. It may have been answered, or timed out.")
+    if len(ids) > 1:
+        raise exits.UsageError(f"{name} is ambiguous: it could be {' or '.join(ids[:5])}.")
+    return f"approvals/{ids[0]}"
+
+
+def _cells(request: dict[str, Any]) -> tuple[str, ...]:
+    origin = request["sandbox_id"], request["key"] or "-"
+    what = request["kind"], request["severity"] or "-", request["summary"][:_LONGEST_SUMMARY]
+    return request["id"][:_SHORT_ID], f"{request['seconds_waited']:.0f} s", *origin, *what
+
+
+def _print(printer: Printer, request: dict[str, Any]) -> None:
+    findings = request["findings"]
+    flagged = [each["line"] for each in findings if each["severity"] != "low"]
+    listing = Listing(request["code"], flagged, shutil.get_terminal_size((1 << 30, 0)).columns)
+    fields = {name: request[name] for name in ("id", "kind", "sandbox_id", "key", "template", "metadata")}
+    lines = [
+        *aligned([(name, str(value)) for name, value in (fields | request["details"]).items() if value]),
+        "",
+        *(row.text for row in listing.whole()),
+        "",
+        *(one_line("line {line}: {message} ({rule}, {severity})".format_map(each)) for each in findings),
+    ]
+    printer.stdout.write_line("\n".join(lines).rstrip("\n"))

@@ -1,0 +1,69 @@
+// Signing in, and becoming the first operator.
+
+import { api, get, keepToken } from "./api.js";
+import { fill, h } from "./dom.js";
+import { notice } from "./parts.js";
+
+export async function signIn(root, onSignedIn) {
+  const setupToken = new URLSearchParams(location.hash.slice(1)).get("setup");
+  const hasOperators = await get("welcome").then((reply) => reply.has_operators, () => true);
+  const enter = async (path, body) => {
+    keepToken((await api("POST", path, body)).token);
+    if (setupToken) history.replaceState(null, "", "#/sandboxes");
+    onSignedIn();
+  };
+  const card = hasOperators ? returning(enter) : setupToken ? first(enter, setupToken) : nobodyYet();
+  document.title = "Sign in · Stockade";
+  fill(root, h("main.door", h(".brand", h("img", { src: "static/icon.svg", alt: "" }), "Stockade"), card));
+  root.querySelector("input")?.focus();
+}
+
+function returning(enter) {
+  const fields = [nameField(), field("Password", "password", { type: "password", autocomplete: "current-password" })];
+  return form("Sign in", "The audit log records your decisions under your name.", fields, "Sign in", (given) =>
+    enter("session", { name: given.name.trim(), password: given.password }),
+  );
+}
+
+function first(enter, token) {
+  const password = { type: "password", autocomplete: "new-password", minlength: 12 };
+  const fields = [
+    nameField(),
+    field("Password", "password", { ...password, placeholder: "12 characters or more" }),
+    field("Repeat it", "again", password),
+  ];
+  const about = "Operators watch the sandboxes and approve risky code. The audit log records their names.";
+  return form("Become the first operator", about, fields, "Create operator", (given) => {
+    if (given.password !== given.again) throw new Error("The two passwords differ.");
+    return enter("setup", { token, name: given.name.trim(), password: given.password });
+  });
+}
+
+const nobodyYet = () =>
+  h(
+    ".card",
+    h("h1", "No operators yet"),
+    h("p.muted", "Open the set-up link that the server printed when it started. Or run this beside the server, and reload:"),
+    h("pre.snippet", "stockade operators add NAME"),
+  );
+
+const field = (label, name, attributes) => h("label.field", label, h("input", { name, required: true, ...attributes }));
+
+const nameField = () =>
+  field("Name", "name", { autocomplete: "username", autocapitalize: "none", spellcheck: "false", maxlength: 64 });
+
+function form(title, about, fields, action, submit) {
+  const problem = h("div", { role: "alert" });
+  const button = h("button.button.primary", action);
+  async function onsubmit(event) {
+    event.preventDefault();
+    button.disabled = true;
+    try {
+      await submit(Object.fromEntries(new FormData(event.target)));
+    } catch (error) {
+      fill(problem, notice("bad", error.message));
+    }
+    button.disabled = false;
+  }
+  return h("form.card", { onsubmit }, h("h1", title), h("p.muted", about), fields, problem, button);
+}

@@ -1,0 +1,78 @@
+"""The search of the audit log, on a log that is written by hand."""
+
+import contextlib
+import json
+
+import pytest
+
+from stockade import AuditError, AuditLog
+from stockade.gate.audit import store
+from stockade.server.console import history
+from stockade.server.console.history import Search
+
+ALLOWED = {"decision": {"allow": True}}
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOCKADE_HOME", str(tmp_path))
+    with contextlib.closing(store.connect(store.default_path(), create=True, patience=1)) as database:
+
+        def write(kind, name, body, by=""):
+            with store.writing(database):
+                store.append(database, store.Entry(kind, name, "unique", "label", by, json.dumps(body)))
+
+        yield write
+
+
+def found(**wanted):
+    return [row["id"] for row in history.search(Search(**wanted)).rows]
+
+
+def test_text_is_found_in_code_output_and_names_but_not_in_our_own_json(write):
+    write("code", "a1", {"code": 'print("語 100%")', **ALLOWED}, "policy")
+    write("outcome", "a1", {"outcome": "ok", "stdout": "Needle", "figures": [{"data": "haystack"}], "denials": []})
+    write("question", "a2", {"code": "rm x", "action": "command"})
+    write("command", "a2", {"code": "rm x", "decision": {"allow": False}}, "Grace")
+    write("code", "a3", {"code": "fetch()", **ALLOWED}, "policy")
+    write("outcome", "a3", {"outcome": "error", "denials": [{"rule": "allowed_domains"}]})
+    assert found() == ["a3", "a2", "a1"]
+    assert found(text='("語') == found(text="needle") == found(text="%") == ["a1"]
+    assert found(text="grace") == found(by_a_person=True) == found(kind="command") == ["a2"]
+    assert found(text="stdout") == found(text="haystack") == found(text="needle", kind="command") == []
+    assert found(refused=True) == ["a3", "a2"]
+
+
+def test_pages_miss_nothing_and_an_early_action_keeps_its_late_outcome(write, monkeypatch):
+    monkeypatch.setattr(history, "_STRIDE", 7)
+    for number in range(120):
+        write("code", f"a{number}", {"code": "1", **ALLOWED}, "policy")
+    write("outcome", "a0", {"outcome": "timeout"})
+    pages = [history.search(Search())]
+    while pages[-1].before:
+        pages.append(history.search(Search(before=pages[-1].before)))
+    assert [len(page.rows) for page in pages] == [50, 50, 20]
+    assert [row["id"] for page in pages for row in page.rows] == [f"a{number}" for number in reversed(range(120))]
+    assert pages[-1].rows[-1]["outcome"] == "timeout"
+
+
+def test_a_search_that_runs_out_of_time_says_where_to_go_on(write, monkeypatch):
+    monkeypatch.setattr(history, "_STRIDE", 10)
+    monkeypatch.setattr(history, "_SEARCH_SECONDS", -1)
+    for number in range(15):
+        write("code", f"a{number}", {"code": "rare" if number == 4 else "usual", **ALLOWED}, "policy")
+    first = history.search(Search(text="rare"))
+    assert (first.rows, first.before) == ([], 6)
+    assert found(text="rare", before=first.before) == ["a4"]
+
+
+def test_a_read_is_cut_off_at_its_time_limit(write):
+    write("code", "a1", {"code": "x", "args": ["x"] * 20_000, "needle": 1})
+    assert list(AuditLog(timeout=60).records(text="needle")) == []
+    with pytest.raises(AuditError, match="took over"):
+        list(AuditLog(timeout=0).records(text="needle"))
+
+
+def test_before_the_first_sandbox_there_is_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOCKADE_HOME", str(tmp_path))
+    assert (found(), history.sandbox("label"), history.record(1)) == ([], None, None)
