@@ -42,6 +42,7 @@ class Outpost:
         self._greeted = asyncio.Event()
         self._dismissed = False
         self._lost = False
+        self.left_when_asked = False
         self.ended: asyncio.Task[SandboxClosed]
 
     @classmethod
@@ -107,6 +108,8 @@ class Outpost:
         if not (await asyncio.wait([self.ended], timeout=END_PATIENCE))[0]:
             self._link.abort()
             await asyncio.shield(self.ended)
+        elif self._dismissed:
+            self.left_when_asked = True
 
     async def _run(self, silence: float) -> SandboxClosed:
         listening = asyncio.create_task(self._link.listen(self._deliver))

@@ -1,0 +1,154 @@
+"""PBS, through the `qsub`, `qstat` and `qdel` that OpenPBS documents."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stockade import home
+from stockade.backends.base import Spec
+from stockade.backends.outpost.messages import harmless
+from stockade.backends.schedulers.backend import SchedulerBackend
+from stockade.backends.schedulers.job import Job, Status
+from stockade.backends.schedulers.keeper import Keeper, ask
+from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
+from stockade.guest import bundle
+
+_KEEPER = """
+trap '' PIPE
+if id=$("$@" </dev/null); then echo "stockade-submitted $id"; else echo "$id"; id=; fi
+exec >/dev/null 2>&1
+read -r word
+[ -z "$id" ] || [ "$word" = ended ] || qdel "$id"
+rm -f job.sh output
+rmdir "$PWD"
+"""
+_SUBMITTED = re.compile(r"^stockade-submitted (\d[\w.@-]*)\n", re.MULTILINE)
+_ATTRIBUTE = re.compile(r"^\s+([\w.]+) = (.*(?:\n\t(?![\w.]+ = ).*)*)", re.MULTILINE)
+_MOST_OUTPUT = 1 << 20
+_WAITING, _OVER = ("Q", "H", "W", "T"), ("E", "F", "C", "X")
+# A job's clock starts a little before it connects to us.
+_CLOCK_SLACK = 10
+_BY_EXIT_STATUS = {
+    "-29": (CloseReason.TIME_LIMIT, "ran out of time (raise `time`)"),
+    **dict.fromkeys(("-26", "-27"), (CloseReason.MEMORY, "went over its memory")),
+    **dict.fromkeys(("-11", "-12"), (CloseReason.PREEMPTED, "was put back in the queue")),
+    "271": (CloseReason.EVICTED, "was deleted"),  # 256 and SIGTERM
+}
+
+
+@dataclass(frozen=True)
+class PbsBackend(SchedulerBackend):
+    """Native sandboxes in PBS jobs. `partition` names the queue."""
+
+    name: ClassVar[str] = "pbs"
+
+    def job(self, spec: Spec, count: int) -> Job:
+        return PbsJob(self, spec, count)
+
+
+class PbsJob(Job):
+    scheduler = "PBS"
+    programs = ("qsub", "qstat", "qdel")
+    settings = ("PBS_CONF_FILE", "PBS_DEFAULT", "PBS_SERVER", "PBS_EXEC", "SLURM_CONF")
+
+    def __init__(self, backend: PbsBackend, spec: Spec, count: int) -> None:
+        super().__init__(backend, spec, count)
+        # PBS hands over a job's own output only once it has ended.
+        self._folder = os.path.join(home.state_folder(), "jobs", self.name)
+
+    def submit(self, python: Sequence[str], port: int, fingerprint: str) -> Keeper:
+        options = self.options
+        resources = f"select=1:ncpus={self.cores * self.count}:mem={self.megabytes * self.count}mb"
+        if seconds := options.seconds:
+            resources += f",walltime={seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+        # Rerunnable, since PBS cannot otherwise pre-empt it by requeueing. We delete it when that happens.
+        chosen = {"-N": self.name, "-q": options.partition, "-A": options.account, "-l": resources, "-r": "y"}
+        chosen |= {"-j": "oe", "-o": os.devnull, "-m": "n"}
+        qsub = ["qsub", *options.arguments, *(word for pair in chosen.items() if pair[1] for word in pair), "job.sh"]
+        where = [options.address or socket.gethostname(), str(port), fingerprint]
+        command = shlex.join([*python, *where, str(self.count), bundle.REMOTE_BOOTSTRAP])
+        script = f"#!/bin/sh\ncd /\nexec {command} >>{shlex.quote(f'{self._folder}/output')} 2>&1\n"
+        os.makedirs(home.state_folder(), mode=0o700, exist_ok=True)
+        os.makedirs(os.path.dirname(self._folder), mode=0o700, exist_ok=True)
+        os.mkdir(self._folder, 0o700)
+        try:
+            for name, content in (("job.sh", script), ("output", "")):
+                with open(f"{self._folder}/{name}", "xb") as file:
+                    file.write(os.fsencode(content))
+            return Keeper(_KEEPER, [str(word) for word in qsub], self.env, self._folder)
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+
+    def output(self) -> str:
+        printed = _SUBMITTED.sub("", self.keeper.output)
+        with contextlib.suppress(OSError), open(f"{self._folder}/output", "rb") as file:
+            printed += file.read(_MOST_OUTPUT).decode(errors="replace")
+        return printed
+
+    async def status(self) -> Status:
+        if not self.keeper.silent.done():
+            return Status()
+        if not _SUBMITTED.search(self.keeper.output):
+            return Status(has_ended=True)
+        record = await self._record()
+        if (state := record.get("job_state")) in _WAITING:
+            return Status(waits_for=record.get("comment", "PBS gives no reason"))
+        return Status(has_ended=state in _OVER)
+
+    def failure_to_start(self) -> BackendUnavailable:
+        if self.last_words():
+            return super().failure_to_start()
+        return BackendUnavailable(
+            f"{self.label} ended without a word. Unless it was deleted, its node cannot write to {self._folder}: "
+            "put STOCKADE_HOME on a file system that the nodes share."
+        )
+
+    async def explain(self) -> SandboxClosed | None:
+        ran = time.monotonic() - self.connected_at
+        for pause in (0.2, 0.5, 1, 2, 4, 0):  # the server hears of the end later than we do
+            record = await self._record()
+            if record.get("job_state") not in ("R", "E"):
+                break
+            await asyncio.sleep(pause)
+        ending = judge(record, ran, self.options.seconds, self.output())
+        return ending and SandboxClosed(ending[0], f"{self.label} {ending[1]}")
+
+    async def _record(self) -> dict[str, str]:
+        submitted = _SUBMITTED.search(self.keeper.output)
+        if not submitted:
+            return {}
+        self.label = f"PBS job {submitted[1]}"
+        # A finished job is shown only with -x, and only where the server keeps a history.
+        for flags in (["-f"], ["-x", "-f"]):
+            if answer := await ask(["qstat", *flags, submitted[1]], self.env):
+                return attributes(answer)
+        is_server_up = await ask(["qstat", "-Q"], self.env) is not None
+        return {"job_state": "F"} if is_server_up else {}
+
+
+def attributes(listing: str) -> dict[str, str]:
+    """Reads `qstat -f`, which folds a long value onto lines that start with a tab."""
+    return {name: harmless(value.replace("\n\t", ""))[:500] for name, value in _ATTRIBUTE.findall(listing)}
+
+
+def judge(record: Mapping[str, str], ran: float, limit: int | None, output: str) -> tuple[CloseReason, str] | None:
+    """Why a job that had run for `ran` seconds was lost. PBS tells only managers that it pre-empted one."""
+    state, status = record.get("job_state"), record.get("Exit_status", "")
+    if state in ("S", "U") or "stockade-suspended" in output:
+        return CloseReason.PREEMPTED, "was suspended"
+    if state in _WAITING:
+        return _BY_EXIT_STATUS["-11"]
+    if granted := re.fullmatch(r"(\d{1,6}):(\d\d):(\d\d)", record.get("Resource_List.walltime", "")):
+        limit = int(granted[1]) * 3600 + int(granted[2]) * 60 + int(granted[3])
+    if limit is not None and ran + _CLOCK_SLACK >= limit and not status.startswith("-"):
+        return _BY_EXIT_STATUS["-29"]
+    return _BY_EXIT_STATUS.get(status) or ((CloseReason.CRASHED, "has ended") if state in _OVER else None)
