@@ -7,7 +7,6 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "backends.docker.backend": "DockerBackend PodmanBackend",
-    "backends.e2b.backend": "E2BBackend",
     "backends.gvisor.backend": "GvisorBackend",
     "backends.kubernetes.backend": "KubernetesBackend",
     "backends.microvm.firecracker": "FirecrackerBackend",
@@ -32,7 +31,7 @@ _EXPORTS = {
     "sandbox.contract": "BaseSandbox EnvironmentType SandboxInfo SandboxStatus",
     "sandbox.facades": "AsyncProcess AsyncSandbox McpServers Process Sandbox",
     "sandbox.family": "KubernetesSandbox LocalSandbox SuperSandbox",
-    "sandbox.tools.model": "ActionResult Context Image",
+    "sandbox.tools.model": "ActionResult Context ToolImage",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -33,7 +33,7 @@ from stockade.results import ChangedFile, Execution, ExecutionError, FileInfo, O
 from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
 from stockade.sandbox.facades import AsyncProcess, AsyncSandbox, McpServers, Process, Sandbox
 from stockade.sandbox.family import KubernetesSandbox, LocalSandbox, SuperSandbox
-from stockade.sandbox.tools.model import ActionResult, Context, Image
+from stockade.sandbox.tools.model import ActionResult, Context, ToolImage
 
 __version__: str
 __all__ = [
@@ -64,7 +64,6 @@ __all__ = [
     "Finding",
     "FirecrackerBackend",
     "GvisorBackend",
-    "Image",
     "InvalidArgument",
     "Job",
     "JobResult",
@@ -93,6 +92,7 @@ __all__ = [
     "SlurmBackend",
     "StockadeError",
     "SuperSandbox",
+    "ToolImage",
     "Transfer",
     "Usage",
     "Verification",

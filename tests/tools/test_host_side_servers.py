@@ -9,10 +9,10 @@ import threading
 from datetime import date
 
 import pytest
-
 from gate.logs import records_of
-from stockade import Context, Image, LocalSandbox
 from support.host import made_up_secret
+
+from stockade import Context, LocalSandbox, ToolImage
 from tools.conftest import HERE, call, names
 
 
@@ -79,7 +79,7 @@ def test_a_plain_api(with_servers):
         assert call(box, "a", "broken").error == "HTTP 503: refused [masked]"
         assert call(box, "a", "moved").error == "HTTP 307"
         assert "`max_output`" in call(box, "a", "huge").error
-        assert call(box, "a", "chart").images == [Image(b"pixels")]
+        assert call(box, "a", "chart").images == [ToolImage(b"pixels")]
         assert "has no tool" in call(box, "a", "../admin").error
         server.shutdown()
     assert server.posts == [f"/v1/{name}" for name in ("echo", "broken", "moved", "huge", "chart")]

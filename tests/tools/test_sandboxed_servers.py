@@ -3,9 +3,9 @@ import re
 import time
 
 import pytest
-
 from gate.logs import records_of, unwritable
-from stockade import AuditLog, Context, Image, LocalSandbox, McpServers, Mount, Sandbox, SandboxClosed
+
+from stockade import AuditLog, Context, LocalSandbox, McpServers, Mount, Sandbox, SandboxClosed, ToolImage
 from tools.conftest import HERE, call, names, stdio
 
 UNRULY = {"u": stdio("unruly_server")}
@@ -36,7 +36,7 @@ async def test_a_server_on_the_real_sdk_runs_inside(backend, tmp_path):
     assert failure.error == failure.content != ""
     assert whose.content == "s-2 t-1"
     assert peek.content == "1000 False 1 blue"
-    assert drawing.images == [Image(b"\x89PNG made up", "image/png")]
+    assert drawing.images == [ToolImage(b"\x89PNG made up", "image/png")]
     await sandbox.cleanup()
 
     assert [each["success"] for each in sandbox.metadata["mcp_metadata"]] == [True, True, False, True, True, True]

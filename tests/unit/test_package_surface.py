@@ -11,7 +11,7 @@ EXPORTS = """
     ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncProcess AsyncSandbox AuditError AuditLog
     AuditRecord BackendUnavailable BaseSandbox ChangedFile CloseReason Context Decision Denial Desktop DockerBackend
     E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend GvisorBackend
-    Image InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers MissingExtra
+    InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers MissingExtra
     Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation Process QemuBackend
     Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError SuperSandbox Transfer
     Usage Verification analyze run_many run_many_async

@@ -1,5 +1,6 @@
 """Starts and reaps the supervisor's own child processes."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost each fork 50 page faults
 import contextlib
 import errno
 import os
@@ -41,9 +42,14 @@ def on_child_exit(reactor: Reactor, callback: Callable[[int, Exit], object]) -> 
         for pid, ending in reap():
             callback(pid, ending)
 
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     reactor.on_readable(readable, wake)
+
+
+def stop_watching_exits() -> None:
+    _signal.set_wakeup_fd(-1)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
 
 
 def limit_open_files(pid: int) -> None:

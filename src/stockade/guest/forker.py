@@ -3,14 +3,13 @@
 import contextlib
 import fcntl
 import os
-import signal
 import socket
 import stat
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from stockade import wire
-from stockade.guest import children, descriptors, linux_unsafe
+from stockade.guest import children, descriptors, fork_hooks, linux_unsafe
 from stockade.guest.forking import fork, write_file
 from stockade.guest.reactor import Reactor
 
@@ -59,9 +58,10 @@ class Forker:
         """Says on `line` how it went. A `shared` template serves more than one sandbox."""
         linux_unsafe.set_dumpable(False)
         try:
-            from stockade.guest.python.interpreter import LoadedInterpreter
+            with fork_hooks.intercepting():
+                from stockade.guest.python.interpreter import LoadedInterpreter
 
-            forker = cls(LoadedInterpreter(preload, shared), line)
+                forker = cls(LoadedInterpreter(preload, shared), line)
         except Exception as error:
             blamed = "preload" if type(error).__name__ == "PreloadError" else "problem"
             descriptors.send(line, wire.dumps({blamed: str(error)[:2000]}))
@@ -110,8 +110,8 @@ class Forker:
 
     def _become_interpreter(self, tenant: Tenant, given: list[int]) -> NoReturn:
         """Any step that fails ends the fork, before it has read a line of the agent's code."""
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        fork_hooks.is_template = False
+        children.stop_watching_exits()
         for number, descriptor in enumerate(given[1:_GIVEN]):
             os.dup2(descriptor, number)
         os.setsid()

@@ -48,8 +48,12 @@ _prctl = _libc.prctl
 _prctl.argtypes = (ctypes.c_int, _word, _word, _word, _word)
 _mount = _libc.mount
 _mount.argtypes = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, _word, ctypes.c_char_p)
+_madvise = _libc.madvise
+_madvise.argtypes = (_word, _word, ctypes.c_int)
 _syscall, _unshare, _setns = _libc.syscall, _libc.unshare, _libc.setns
 _capset, _fflush = _libc.capset, _libc.fflush
+_CAPABILITY_HEADER = ctypes.create_string_buffer(struct.pack("Ii", 0x2008_0522, 0))
+_FILTER_HEADER = ctypes.create_string_buffer(struct.calcsize("HP"))
 
 
 def _checked(result: int, call: str, path: str | None = None) -> int:
@@ -120,8 +124,7 @@ def forbid_new_privileges() -> None:
 
 def limit_capabilities(*kept: int, across_exec: bool = False) -> None:
     mask = sum(1 << capability for capability in kept)
-    header = ctypes.create_string_buffer(struct.pack("Ii", 0x2008_0522, 0))
-    _checked(_capset(header, struct.pack("6I", mask, mask, mask if across_exec else 0, 0, 0, 0)), "capset")
+    _checked(_capset(_CAPABILITY_HEADER, struct.pack("6I", mask, mask, mask if across_exec else 0, 0, 0, 0)), "capset")
     if across_exec:
         for capability in kept:
             _checked(_prctl(47, 2, capability, 0, 0), "PR_CAP_AMBIENT_RAISE")
@@ -137,9 +140,9 @@ def empty_bounding_set() -> None:
 
 
 def load_seccomp(program: bytes) -> None:
-    code = ctypes.create_string_buffer(program)
-    header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
-    _checked(_prctl(22, 2, ctypes.addressof(header), 0, 0), "PR_SET_SECCOMP")
+    # A buffer of the program's size would be a new ctypes class, made again in every fork.
+    struct.pack_into("HP", _FILTER_HEADER, 0, len(program) // 8, ctypes.cast(program, ctypes.c_void_p).value)  # type: ignore[arg-type]
+    _checked(_prctl(22, 2, ctypes.addressof(_FILTER_HEADER), 0, 0), "PR_SET_SECCOMP")
 
 
 def landlock_version() -> int:
@@ -157,6 +160,11 @@ def landlock_allow(ruleset: int, beneath: int, access: int) -> None:
 
 def landlock_enforce(ruleset: int) -> None:
     _checked(_call(_LANDLOCK_RESTRICT_SELF, ruleset, 0), "landlock")
+
+
+def advise(address: int, length: int, advice: int) -> None:
+    """A hint, so a failure does not matter."""
+    _madvise(address, length, advice)
 
 
 def inotify_open() -> int:

@@ -113,7 +113,9 @@ class Pool:
         try:
             return await asyncio.shield(launch)
         except asyncio.CancelledError:
+            launch.cancel()  # a cluster may otherwise keep it in a queue for long
             launch.add_done_callback(_discard)
+            await asyncio.wait([launch])
             raise
 
     def _launch(self, key: Key) -> asyncio.Task[Guest]:
@@ -141,6 +143,9 @@ class Pool:
             guest.channel.on_close(guest.channel.closed)
         try:
             await guest.channel.greeting.reply(messages.Done)
+        except asyncio.CancelledError:
+            await guest.destroy()
+            raise
         except SandboxClosed as closed:
             await asyncio.shield(guest.destroyed)
             cause = closed.detail or closed.reason

@@ -56,6 +56,7 @@ class Session:
         self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
+        self._waiting_for_start = 0
         self._guest: Guest | None = None
         self._closed_unstarted: SandboxClosed | None = None
         self._kernel_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -92,8 +93,7 @@ class Session:
             return
         if self._guest is None:
             self._closed_unstarted = self._closed_unstarted or SandboxClosed(CloseReason.CLOSED)
-            if self._starting:
-                await asyncio.wait([self._starting])
+            await self._call_off_start()
         if self._guest:
             await self._guest.destroy()
 
@@ -223,14 +223,34 @@ class Session:
     async def gate(self) -> Gate:
         """The only way to the guest. It starts the sandbox if need be, and raises if that has ended."""
         self.require_own_process()
-        if self._gate is None and not self._closed:
-            if self._starting is None or self._starting.done():
-                self._starting = self._runtime.spawn(self._start())
-            await asyncio.shield(self._starting)
+        while self._gate is None and not self._closed:
+            await self._join_start()
         if self._closed:
             raise self._closed.again()
         assert self._gate
         return self._gate
+
+    async def _join_start(self) -> None:
+        if self._starting is None or self._starting.done():
+            self._starting = self._runtime.spawn(self._start())
+        starting = self._starting
+        self._waiting_for_start += 1
+        try:
+            await asyncio.wait([starting])
+        except asyncio.CancelledError:
+            if self._waiting_for_start == 1:
+                await self._call_off_start()
+            raise
+        finally:
+            self._waiting_for_start -= 1
+        if not starting.cancelled():
+            starting.result()
+
+    async def _call_off_start(self) -> None:
+        if self._starting:
+            if self._gate is None and not self._starting.cancelling():
+                self._starting.cancel()
+            await asyncio.wait([self._starting])
 
     async def _start(self) -> None:
         labels = {key: value for key, value in self.metadata.items() if key != TOOL_HISTORY}

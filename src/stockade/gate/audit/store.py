@@ -29,6 +29,11 @@ CREATE TABLE records (
     body TEXT NOT NULL,
     hash TEXT NOT NULL
 )"""
+_HEAD = "SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1"
+_APPEND = f"""
+INSERT INTO records SELECT ?, ?, ?, ?, ?, ?, ?, ?, ? WHERE ? = coalesce((SELECT hash FROM ({_HEAD})), '{GENESIS}')"""
+
+Head = tuple[int, str]  # the last record's place and hash
 
 
 class Entry(NamedTuple):
@@ -83,6 +88,8 @@ def connect(path: str, *, create: bool, patience: float) -> sqlite3.Connection:
             raise AuditError(f"The audit log {path} has format {version}, not {SCHEMA_VERSION}. {cure}.")
         # A commit is in the kernel's hands when it returns, so no kill can lose it. Only a power cut can.
         database.execute("PRAGMA synchronous = NORMAL")
+        # Each checkpoint waits for the disk three times, whatever its size.
+        database.execute("PRAGMA wal_autocheckpoint = 4000")
     except BaseException:
         database.close()
         raise
@@ -101,15 +108,18 @@ def writing(database: sqlite3.Connection) -> Iterator[None]:
             database.execute("ROLLBACK")
 
 
-def append(database: sqlite3.Connection, entry: Entry) -> None:
+def append(database: sqlite3.Connection, entry: Entry) -> Head:
     """Call inside `writing`."""
-    last, previous = database.execute("SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1").fetchone() or (
-        0,
-        GENESIS,
-    )
-    time = timestamp(datetime.now(UTC))
-    row = (last + 1, time, *entry, chain_hash(previous, last + 1, time, entry))
-    database.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+    head = append_after(database, database.execute(_HEAD).fetchone() or (0, GENESIS), entry)
+    assert head
+    return head
+
+
+def append_after(database: sqlite3.Connection, head: Head, entry: Entry) -> Head | None:
+    """One statement, so it needs no `writing`. It writes nothing if the chain no longer ends at `head`."""
+    seq, time = head[0] + 1, timestamp(datetime.now(UTC))
+    digest = chain_hash(head[1], seq, time, entry)
+    return (seq, digest) if database.execute(_APPEND, (seq, time, *entry, digest, head[1])).rowcount else None
 
 
 def is_busy(error: sqlite3.Error) -> bool:

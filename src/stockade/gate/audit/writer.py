@@ -13,7 +13,22 @@ from stockade.gate.audit import store
 _PATIENCE = 10.0
 _MOST_OPEN = 8
 
-_connections: dict[str, tuple[sqlite3.Connection, os.stat_result]] = {}
+
+class _OpenLog:
+    def __init__(self, path: str) -> None:
+        self.database = store.connect(path, create=True, patience=0)
+        self.file = os.stat(path)
+        self._head: store.Head | None = None
+
+    def append(self, entry: store.Entry) -> None:
+        """Mostly no other process has written since we did, and then one statement does it."""
+        self._head = self._head and store.append_after(self.database, self._head, entry)
+        if self._head is None:
+            with store.writing(self.database):
+                self._head = store.append(self.database, entry)
+
+
+_connections: dict[str, _OpenLog] = {}
 _lock = threading.RLock()  # guards _connections and their use, against a fork on another thread
 
 
@@ -23,9 +38,7 @@ async def commit(path: str, entry: store.Entry) -> None:
     while True:
         try:
             with _lock:
-                database = _connection(path)
-                with store.writing(database):
-                    store.append(database, entry)
+                _open(path).append(entry)
             return
         except (sqlite3.Error, OSError) as error:
             if isinstance(error, sqlite3.Error) and store.is_busy(error) and time.monotonic() < deadline:
@@ -43,24 +56,25 @@ def close_all() -> None:
         _close(path)
 
 
-def _connection(path: str) -> sqlite3.Connection:
+def _open(path: str) -> _OpenLog:
     if path in _connections:
-        database, opened = _connections[path]
         # Records written to a file that was deleted or moved away would be lost without a word.
-        if os.path.exists(path) and os.path.samestat(os.stat(path), opened):
-            return database
+        try:
+            if os.path.samestat(os.stat(path), _connections[path].file):
+                return _connections[path]
+        except FileNotFoundError:
+            pass
         _close(path)
     if len(_connections) >= _MOST_OPEN:
         _close(next(iter(_connections)))
-    database = store.connect(path, create=True, patience=0)
-    _connections[path] = database, os.stat(path)
-    return database
+    log = _connections[path] = _OpenLog(path)
+    return log
 
 
 def _close(path: str) -> None:
     with _lock:
         if path in _connections:
-            _connections.pop(path)[0].close()
+            _connections.pop(path).database.close()
 
 
 def _before_fork() -> None:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from stockade import wire
 from stockade.guest import children, descriptors, linux_unsafe, tags
 from stockade.guest.python import guard, streams, warmup
+from stockade.guest.python.footprint import Footprint
 from stockade.guest.python.kernel import Kernel
 from stockade.guest.python.late_packages import LatePackages
 from stockade.guest.python.reporter import Reporter
@@ -48,6 +49,7 @@ class LoadedInterpreter:
         # Without this, the first collection in each fork would copy every page that holds an object.
         gc.collect()
         gc.freeze()
+        self._footprint = Footprint(lambda: warmup.rehearse(self._kernel)) if shared and preload else None
 
     def serve(self, control: int, peak_reset: int) -> NoReturn:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
@@ -57,6 +59,8 @@ class LoadedInterpreter:
             os.chdir("/workspace")
         reporter = self._reporter
         reporter.connect(control)
+        if self._footprint:
+            self._footprint.fault_in_until_readable(control)
         for order in reporter.orders():
             tags.set_tag(order["tag"])
             if "setup" in order:

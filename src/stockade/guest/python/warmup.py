@@ -26,11 +26,20 @@ _SLOW_LIBRARY_CELLS = {
 
 
 def warm_up(kernel: Kernel) -> None:
-    def for_loaded(table: dict[str, list[str]]) -> list[str]:
-        return [cell for module, cells in table.items() if module in sys.modules for cell in cells]
+    _run(kernel, _for_loaded(_SLOW_LIBRARY_CELLS) + _for_loaded(_LIBRARY_CELLS) * 3 + _CELLS * _ROUNDS)
+    kernel.forget()
 
-    cells = for_loaded(_SLOW_LIBRARY_CELLS) + for_loaded(_LIBRARY_CELLS) * 3 + _CELLS * _ROUNDS
+
+def rehearse(kernel: Kernel) -> None:
+    """One round of everyday work."""
+    _run(kernel, _CELLS + _for_loaded(_LIBRARY_CELLS))
+
+
+def _for_loaded(table: dict[str, list[str]]) -> list[str]:
+    return [cell for module, cells in table.items() if module in sys.modules for cell in cells]
+
+
+def _run(kernel: Kernel, cells: list[str]) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
         for cell in cells:
             kernel.run(cell, {})
-    kernel.forget()

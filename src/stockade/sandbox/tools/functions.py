@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from stockade import runtime
 from stockade.sandbox.tools.config import ServerConfig, function_name
-from stockade.sandbox.tools.model import Image, Reply, Server, Tool, ToolFailure, describe
+from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, describe
 
 _NOT_BY_NAME = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -66,7 +66,7 @@ class FunctionServer(Server):
 
     async def call(self, tool: str, params: dict[str, Any]) -> Reply:
         value = await runtime.call_apart(self._functions[tool].bind(params))
-        if isinstance(value, Image):
+        if isinstance(value, ToolImage):
             return Reply("", [value])
         if value is None or isinstance(value, str):
             return Reply(value or "")

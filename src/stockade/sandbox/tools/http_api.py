@@ -9,7 +9,7 @@ import httpx2
 
 from stockade import runtime
 from stockade.sandbox.tools.config import ServerConfig
-from stockade.sandbox.tools.model import Image, Reply, Server, Tool, ToolFailure
+from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage
 
 
 async def http_client(config: ServerConfig) -> httpx2.AsyncClient:
@@ -46,7 +46,7 @@ class ApiServer(Server):
         if not response.is_success:
             return Reply(_failure(response, body), is_error=True)
         if kind.startswith("image/"):
-            return Reply("", [Image(body, kind)])
+            return Reply("", [ToolImage(body, kind)])
         return Reply(body.decode(response.encoding or "utf-8", "replace"))
 
     async def close(self) -> None:

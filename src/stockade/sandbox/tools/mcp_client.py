@@ -19,7 +19,7 @@ from stockade.sandbox.session import Session
 from stockade.sandbox.tools import stdio
 from stockade.sandbox.tools.config import ServerConfig
 from stockade.sandbox.tools.http_api import http_client
-from stockade.sandbox.tools.model import Image, Reply, Server, Tool, ToolFailure, describe
+from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, describe
 
 _LEAST_TIME_TO_START = 30
 _TIME_FOR_SIGN_OF_LIFE = 2
@@ -187,7 +187,7 @@ def _reply(result: types.CallToolResult) -> Reply:
             texts.append(f"[link: {part.uri}]")
         elif kind.startswith("image/"):
             try:
-                images.append(Image(base64.b64decode(getattr(part, "data", "") or getattr(part, "blob", "")), kind))
+                images.append(ToolImage(base64.b64decode(getattr(part, "data", "") or getattr(part, "blob", "")), kind))
             except (binascii.Error, ValueError):
                 texts.append("[an image that could not be decoded]")
         else:

@@ -43,7 +43,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Image:
+class ToolImage:
     data: bytes = field(repr=False)
     mime_type: str = "image/png"
 
@@ -55,7 +55,7 @@ class ActionResult:
     success: bool
     content: str
     error: str | None = None
-    images: list[Image] = field(default_factory=list)
+    images: list[ToolImage] = field(default_factory=list)
     tool_name: str  # the server
     action_name: str  # its tool
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Tool(NamedTuple):
 
 class Reply(NamedTuple):
     text: str
-    images: Sequence[Image] = ()
+    images: Sequence[ToolImage] = ()
     structured: Any = None
     is_error: bool = False
 
