@@ -73,6 +73,25 @@ class Usage(Struct):
     disk: Amount
 
 
+class Details(Struct):
+    """An entry as the server shows it. A link has a `target`, and the rest is that target's where it exists."""
+
+    name: Path
+    mode: Annotated[int, Meta(ge=0, le=0o177777)]  # with the bits for the type
+    size: Amount
+    modified: float
+    owner: Annotated[str, Meta(max_length=256)]
+    group: Annotated[str, Meta(max_length=256)]
+    attributes: dict[str, str]
+    target: Path | None = None
+
+
+class Change(Struct):
+    kind: Literal["create", "write", "remove", "rename", "chmod", "mark"]  # a mark is the echo of one that we sent
+    name: Path
+    entry: Details | None = None
+
+
 class Location(Struct):
     path: Path
     exists: bool

@@ -10,6 +10,9 @@ from stockade import wire
 from stockade.guest.context import resolve
 from stockade.guest.link import Message, Stream
 
+# A write's temporary file is named with these, by which a watch knows it.
+TEMPORARY, OF_A_NEW_FILE = ".stockade-", "-new"
+
 
 def read(stream: Stream, request: Message) -> None:
     descriptor = _open_regular(resolve(request["path"]), os.O_RDONLY)
@@ -17,12 +20,12 @@ def read(stream: Stream, request: Message) -> None:
     info = os.fstat(descriptor)
     if info.st_size > request["limit"]:
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-    _send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
+    send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
 
 
 def list_entries(stream: Stream, request: Message) -> None:
     top = os.path.realpath(resolve(request["path"]))
-    _send_all(stream, _batches(_walk(top, request["recursive"])))
+    send_all(stream, batches(_walk(top, request["recursive"])))
 
 
 def describe(stream: Stream, request: Message) -> None:
@@ -93,12 +96,13 @@ class Write:
         self._executable = request["executable"]
         folder = os.path.dirname(self._path)
         _make_folders(folder)
-        self._mode = 0o644
+        self._attributes: dict[str, str] = request.get("attributes", {})
+        self._mode, suffix = 0o644, OF_A_NEW_FILE
         with contextlib.suppress(FileNotFoundError):
             existing = _open_regular(self._path, os.O_WRONLY)
-            self._mode = os.fstat(existing).st_mode & 0o777
+            self._mode, suffix = os.fstat(existing).st_mode & 0o777, ""
             os.close(existing)
-        self._temporary: str | None = f"{folder}/.stockade-{os.urandom(6).hex()}"
+        self._temporary: str | None = f"{folder}/{TEMPORARY}{os.urandom(6).hex()}{suffix}"
         if _is_mounted_file(self._path):
             self._temporary = None
             self._descriptor = _open_regular(self._path, os.O_WRONLY | os.O_TRUNC)
@@ -116,6 +120,11 @@ class Write:
         self._stream.consumed(data)
 
     def _commit(self) -> None:
+        try:
+            for name, value in self._attributes.items():
+                os.setxattr(self._descriptor, name, value.encode())
+        except OSError as error:
+            raise OSError(error.errno, f"Cannot keep metadata with the file: {error.strerror}") from None
         if self._executable is not None:
             self._mode = self._mode | 0o111 if self._executable else self._mode & ~0o111
         os.fchmod(self._descriptor, self._mode)
@@ -152,7 +161,7 @@ def _is_mounted_file(path: str) -> bool:
     return os.path.exists(path) and mount_id(path) != mount_id(os.path.dirname(path))
 
 
-def _send_all(stream: Stream, chunks: Iterator[bytes]) -> None:
+def send_all(stream: Stream, chunks: Iterator[bytes]) -> None:
     def send_more() -> None:
         while stream.credit > 0:
             chunk = next(chunks, None)
@@ -215,7 +224,7 @@ def _walk(top: str, recursive: bool) -> Iterator[Message]:
                 pending.append(f"{prefix}{name}/")
 
 
-def _batches(entries: Iterator[Message]) -> Iterator[bytes]:
+def batches(entries: Iterator[Message]) -> Iterator[bytes]:
     batch: list[bytes] = []
     size = 0
     for entry in entries:

@@ -16,7 +16,21 @@ from stockade.guest.interpreters import Forks
 from stockade.guest.link import Link, Message, Stream
 from stockade.guest.relay import Relay
 
-_FILE_REQUESTS: dict[str, Callable[[Stream, Message], object]] = {
+Serve = Callable[[Stream, Message], object]
+
+
+def _in_details(name: str) -> Serve:
+    """Only the server asks for these, so their module is not part of every start."""
+
+    def serve(stream: Stream, request: Message) -> None:
+        from stockade.guest import details
+
+        getattr(details, name)(stream, request)
+
+    return serve
+
+
+_FILE_REQUESTS: dict[str, Serve] = {
     "read": files.read,
     "write": files.Write,
     "list": files.list_entries,
@@ -26,6 +40,8 @@ _FILE_REQUESTS: dict[str, Callable[[Stream, Message], object]] = {
     "link": files.link,
     "move": files.move,
     "remove": files.remove,
+    "inspect": _in_details("inspect"),
+    "survey": _in_details("survey"),
 }
 # The host ends the lifetime. Our own timer is for a host that is suspended or cut off.
 _LIFETIME_MARGIN = 2.0
@@ -40,6 +56,7 @@ class Supervisor:
         self._link = Link(reactor, channel, self._serve)
         self._relay = Relay(reactor, self._link)
         self._kernels: dict[int, Kernel] = {}
+        self._watch: Serve | None = None
 
     def run(self) -> NoReturn:
         self._kernel(0).start(self._link.greeting)
@@ -66,6 +83,11 @@ class Supervisor:
             self._kernel(request["kernel"]).stop(stream)
         elif operation == "usage":
             stream.end(usage.measure())
+        elif operation == "watch":
+            from stockade.guest.watching import Watches
+
+            self._watch = self._watch or Watches(self._context.reactor).serve
+            self._watch(stream, request)
         elif operation == "dial":
             self._relay.dial(stream, request)
         elif operation == "configure":

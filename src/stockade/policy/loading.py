@@ -25,21 +25,23 @@ def read_keys(
         raise PolicyError(f"There is no profile {profile[:100]!r}. {hint} A policy file's name must end in .toml.")
     path = profiles.path_of(profile) if profile else os.path.expanduser(source)
     try:
-        table = _parse(path)
+        table = parse(path)
         if os.path.realpath(path) in chain or len(chain) >= _LONGEST_CHAIN:
             raise PolicyError(f"extends: the files extend each other in a circle, or over {_LONGEST_CHAIN} deep.")
         keys: dict[str, Any] = {}
         folder = os.path.dirname(os.path.abspath(path))
         if "extends" in table:
-            keys, profile = read_keys(_base(table.pop("extends"), folder), read_value, (*chain, os.path.realpath(path)))
+            keys, profile = read_keys(
+                beside(table.pop("extends"), folder), read_value, (*chain, os.path.realpath(path))
+            )
         if isinstance(table.get("mounts"), list):
-            table["mounts"] = [_mount(each, folder) for each in table["mounts"]]
+            table["mounts"] = [read_mount(each, folder) for each in table["mounts"]]
         return keys | {key: read_value(key, value) for key, value in table.items()}, profile
     except PolicyError as error:
         raise PolicyError(f"{path}: {error}") from None
 
 
-def _parse(path: str) -> dict[str, Any]:
+def parse(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             content = file.read(_LARGEST_FILE + 1)
@@ -58,13 +60,13 @@ def _parse(path: str) -> dict[str, Any]:
         raise PolicyError(f'not valid TOML: {error}. Text needs straight quotes, as in memory = "512m".') from None
 
 
-def _base(extends: object, folder: str) -> str:
+def beside(extends: object, folder: str) -> str:
     if not isinstance(extends, str):
         raise PolicyError("extends: expected one profile's name or one .toml file's path.")
     return os.path.join(folder, os.path.expanduser(extends)) if extends.lower().endswith(".toml") else extends
 
 
-def _mount(table: object, folder: str) -> Mount:
+def read_mount(table: object, folder: str) -> Mount:
     if isinstance(table, dict):
         for key in table.keys() - _MOUNT_KEYS:
             raise PolicyError(f"mounts: {key[:100]!r} is not a key of a mount. {values.suggestion(key, _MOUNT_KEYS)}")

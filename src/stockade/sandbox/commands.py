@@ -5,21 +5,41 @@ import contextlib
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stockade import runtime, wire
 from stockade.errors import BackendUnavailable, StockadeError
+from stockade.findings import Denial
 from stockade.gate.actions import Action
 from stockade.results import Execution
-from stockade.sandbox import arguments
+from stockade.sandbox import arguments, output
 from stockade.sandbox.arguments import Callback, Content, PathLike
-from stockade.sandbox.run import Decoder, Run, pieces_of
+from stockade.sandbox.run import Decoder, Order, Run, pieces_of
 from stockade.sandbox.session import Session
 
 Command = str | Sequence[PathLike]
 
 _SIGKILL = 9
 _PATIENCE = 30
+_KEPT_WHEN_RELAYED = 64 << 10
+
+
+@dataclass
+class RelayedOrder(Order):
+    """For a caller that passes all output on, and may know already why it must not run."""
+
+    refusal: Denial | None = None
+
+    def as_action(self) -> Action:
+        return replace(super().as_action(), violation=self.refusal)
+
+
+async def launch_relayed(session: Session, order: RelayedOrder) -> Run:
+    """Keeps only as much output as the audit log takes, since one client may have many of these."""
+    run = await session.launch(order)
+    run.stdout, run.stderr = output.Text(_KEPT_WHEN_RELAYED), output.Text(_KEPT_WHEN_RELAYED)
+    return run
 
 
 class Commands:
@@ -65,6 +85,29 @@ class Commands:
         if timeout is None:
             order.timeout = None
         process = Background(self._session, await self._session.launch(order), terminal is not False)
+        await process.started()
+        return process
+
+    async def start_relayed(
+        self,
+        cmd: Command,
+        on_stdout: Callback,
+        on_stderr: Callback,
+        *,
+        cwd: str,
+        env: Mapping[str, str],
+        timeout: float,
+        has_stdin: bool,
+        terminal: tuple[int, int] | None,
+        refusal: Denial | None,
+    ) -> "Background":
+        """start() for the server, and no part of the public classes. The callbacks get bytes."""
+        order = self._session.order(_request(cmd, cwd), timeout, env, on_stdout, on_stderr, binary=True)
+        order.request["stdin"] = has_stdin or terminal is not None
+        if terminal:
+            order.request["terminal"] = arguments.terminal_size("the terminal's size", terminal)
+        run = await launch_relayed(self._session, RelayedOrder(**vars(order), refusal=refusal))
+        process = Background(self._session, run, terminal is not None)
         await process.started()
         return process
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import IO, TypeVar
 
 from stockade import wire
@@ -17,6 +17,7 @@ from stockade.sandbox.run import send_content
 T = TypeVar("T")
 
 MOST_ENTRIES = 200_000
+_MOST_DETAILED = 50_000
 _MOST_LISTING_BYTES = 48 << 20
 
 
@@ -31,6 +32,19 @@ class RemoteFiles:
                 self.check_fits(path, len(content))
             async with self._request("write", path, executable=executable) as stream:
                 size = await send_content(stream, "data", content)
+                stream.send(wire.EOF)
+                await stream.reply(messages.Done, path)
+        return size
+
+    async def write_pieces(self, path: str, pull: Callable[[], Awaitable[bytes]], attributes: Mapping[str, str]) -> int:
+        """`pull` gives b"" at the end. If it raises, the old file stays."""
+        size = 0
+        with self._explained():
+            async with self._request("write", path, executable=None, attributes=attributes) as stream:
+                while not stream.ended and (piece := await pull()):
+                    size += len(piece)
+                    self.check_fits(path, size)
+                    await stream.write(piece)
                 stream.send(wire.EOF)
                 await stream.reply(messages.Done, path)
         return size
@@ -56,16 +70,13 @@ class RemoteFiles:
         return size
 
     async def entries(self, path: str, recursive: bool) -> list[messages.Entry]:
-        found: list[messages.Entry] = []
-        size = 0
-        async with self._request("list", path, recursive=recursive) as stream:
-            while received := await stream.receive():
-                found += stream.parse(received[1], list[messages.Entry])
-                size += wire.cost(received[1])
-                if len(found) > MOST_ENTRIES or size > _MOST_LISTING_BYTES:
-                    raise file_error(errno.E2BIG, f"Over {MOST_ENTRIES:,} entries; name a smaller folder", path)
-            await stream.reply(messages.Done, path)
-        return found
+        return await self._listing(list[messages.Entry], MOST_ENTRIES, "list", path, recursive=recursive)
+
+    async def survey(self, path: str, depth: int) -> list[messages.Details]:
+        return await self._listing(list[messages.Details], _MOST_DETAILED, "survey", path, depth=depth)
+
+    async def inspect(self, path: str) -> messages.Details:
+        return await self._ask(messages.Details, "inspect", path)
 
     async def stat(self, path: str) -> messages.Entry:
         return await self._ask(messages.Entry, "stat", path, follow=True)
@@ -73,6 +84,18 @@ class RemoteFiles:
     async def change(self, operation: str, path: str, **details: object) -> None:
         with self._explained():
             await self._ask(messages.Done, operation, path, **details)
+
+    async def _listing(self, shape: type[list[T]], most: int, operation: str, path: str, **details: object) -> list[T]:
+        found: list[T] = []
+        size = 0
+        async with self._request(operation, path, **details) as stream:
+            while received := await stream.receive():
+                found += stream.parse(received[1], shape)
+                size += wire.cost(received[1])
+                if len(found) > most or size > _MOST_LISTING_BYTES:
+                    raise file_error(errno.E2BIG, f"Over {most:,} entries; name a smaller folder", path)
+            await stream.reply(messages.Done, path)
+        return found
 
     async def _ask(self, shape: type[T], operation: str, path: str, **details: object) -> T:
         async with self._request(operation, path, **details) as stream:

@@ -1,11 +1,12 @@
 """Puts the web application together."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 
 from stockade import __version__
-from stockade.errors import StockadeError
 from stockade.server import extensions
-from stockade.server.problems import Problem, problem_for
+from stockade.server.api import access, commands, failures, filesystem, interpreter, sandboxes, schema, transfers
+from stockade.server.bodies import BoundedBodies
+from stockade.server.problems import Problem
 from stockade.server.service import Service
 
 
@@ -13,17 +14,20 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's own pages of documentation load their scripts from elsewhere.
     app = FastAPI(title="Stockade", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.service = service
+    failures.install(app)
+    schema.describe_security(app)
+    for module in (sandboxes, interpreter, commands, filesystem, transfers):
+        app.include_router(module.routes)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        assert isinstance(error, Problem | StockadeError)
-        return problem_for(error).response()
-
-    app.add_exception_handler(Problem, refuse)
-    app.add_exception_handler(StockadeError, refuse)
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
+    @app.get("/health", responses={"default": {"model": schema.Error}})
+    async def health(request: Request) -> dict[str, str]:
+        """The server's, which fails while it drains. With a sandbox's id and token, that sandbox's."""
+        if "e2b-sandbox-id" in request.headers:
+            access.sandbox_of(request, service)
+        elif service.registry.draining:
+            raise Problem(503, "The server is shutting down.", reason="draining")
         return {"status": "ok"}
 
     extensions.install(app, service)
+    app.add_middleware(BoundedBodies)
     return app

@@ -45,7 +45,7 @@ def load(path: str | None = None, backend: str | None = None) -> Config:
         return _read({}, os.curdir, backend)
     path = os.path.expanduser(path)
     try:
-        return _read(loading._parse(path), os.path.dirname(os.path.abspath(path)), backend)
+        return _read(loading.parse(path), os.path.dirname(os.path.abspath(path)), backend)
     except PolicyError as error:
         raise PolicyError(f"{path}: {error}") from None
 
@@ -97,16 +97,20 @@ def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -
     _check_keys(table, [*_TEMPLATE_KEYS, *PolicyKeys.__annotations__])
     overrides: Any = {key: value for key, value in table.items() if key not in _TEMPLATE_KEYS}
     if isinstance(overrides.get("mounts"), list):
-        overrides["mounts"] = [loading._mount(each, folder) for each in overrides["mounts"]]
+        overrides["mounts"] = [loading.read_mount(each, folder) for each in overrides["mounts"]]
     source, image = table.get("policy"), table.get("image")
     if not isinstance(source, str | None):
         raise PolicyError("policy: expected a profile's name or a .toml file's path.")
     if image is not None and not (isinstance(image, str) and image and backend.takes_image):
         raise PolicyError(f"image: expected a name, and a backend that runs images (this one is {backend.name}).")
-    policy = Policy() if source is None else Policy.load(loading._base(source, folder))
-    policy = policy.replace(**{**_SERVER_DEFAULTS, **policy._given, **overrides})
+    policy = Policy() if source is None else Policy.load(loading.beside(source, folder))
+    policy = policy.with_defaults(**_SERVER_DEFAULTS).replace(**overrides)
     policy.require_tools()
     desktop = _within("desktop", values.flag, table.get("desktop", False))
+    if desktop:
+        from stockade.desktop.session import with_desktop_limits
+
+        policy = with_desktop_limits(policy)
     return Template(name=name, policy=policy, backend=backend, image=image, desktop=desktop)
 
 

@@ -1,8 +1,12 @@
 """One sandbox that the server holds for a key."""
 
+import asyncio
 import contextlib
+import posixpath
+import re
 import secrets
 import string
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -10,11 +14,21 @@ from stockade import runtime
 from stockade.errors import StockadeError
 from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
+from stockade.gate.audit.client_trail import ClientTrail
 from stockade.policy import Policy
 from stockade.sandbox.facades import AsyncSandbox
+from stockade.sandbox.served_files import ServedFiles
 from stockade.sandbox.session import SandboxStatus, Session
+from stockade.server.contexts import HOME, Contexts
 from stockade.server.keys import Key
+from stockade.server.processes import Processes
+from stockade.server.samples import Samples
 from stockade.server.templates import Template
+from stockade.server.watchers import Watchers
+
+ID_PATTERN = re.compile("[a-z0-9]{20}")
+# More than these wait their turn, since each holds buffers.
+_TRANSFERS_AT_ONCE, _LISTINGS_AT_ONCE = 32, 2
 
 
 class Hosted:
@@ -34,6 +48,8 @@ class Hosted:
         self.access_token = secrets.token_hex(32)
         self.traffic_token = secrets.token_hex(32)
         self._made_at = datetime.now(UTC)
+        self.place = time.monotonic_ns() // 1000  # in a listing. A counter would tell one key how many others make.
+        self.request = "", b""  # the Idempotency-Key of the request that made it, and that request's digest
         self._killed = False
         self.box = _class_for(template)(
             policy,
@@ -45,6 +61,14 @@ class Hosted:
             metadata={**metadata, "api_key": key.name, "template": template.name},
             sandbox_id=self.id,
         )
+        self.session.trail_class = ClientTrail
+        self.files = ServedFiles(self.session)
+        self.processes = Processes()
+        self.contexts = Contexts(self.session)
+        self.watchers = Watchers(self.files)
+        self.samples = Samples(self.box)
+        self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
+        self.listings = asyncio.Semaphore(_LISTINGS_AT_ONCE)
 
     @property
     def session(self) -> Session:
@@ -65,6 +89,7 @@ class Hosted:
 
     async def destroy(self, by: str | None, why: str | None) -> None:
         was_running, self._killed = self.running, True
+        self.processes.hurry()
         try:
             if was_running and by:
                 with contextlib.suppress(StockadeError):  # nothing may keep a sandbox from being killed
@@ -78,5 +103,15 @@ class Hosted:
             pass
 
 
+def absolute(path: str) -> str:
+    """For the SDKs a relative path starts at the user's home, not at /workspace."""
+    path = HOME + path[1:] if path == "~" or path.startswith("~/") else path
+    return posixpath.normpath("/" + posixpath.join(HOME, path).lstrip("/"))
+
+
 def _class_for(template: Template) -> type[AsyncSandbox]:
-    return AsyncSandbox
+    if not template.desktop:
+        return AsyncSandbox
+    from stockade.desktop.facades import AsyncDesktop
+
+    return AsyncDesktop

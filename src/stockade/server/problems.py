@@ -1,7 +1,9 @@
 """Every refusal that the API gives, and the one place where the core's errors become one."""
 
 import errno
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
+from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
@@ -19,7 +21,6 @@ _RPC_CODES = {
     405: "unimplemented",
     408: "deadline_exceeded",
     409: "already_exists",
-    413: "resource_exhausted",
     429: "resource_exhausted",
     502: "unavailable",
     503: "unavailable",
@@ -61,6 +62,12 @@ def not_offered(feature: str, instead: str = "") -> Problem:
     return Problem(400, message, reason="not_offered", rpc_code="unimplemented")
 
 
+def malformed(faults: Sequence[Mapping[str, Any]]) -> Problem:
+    """From pydantic's errors. The values stay out of the message, since one may be a secret."""
+    named = [f"{'.'.join(str(step)[:60] for step in each['loc'][:8]) or 'body'}: {each['msg']}." for each in faults[:3]]
+    return Problem(400, " ".join(named), reason="malformed")
+
+
 def no_such_sandbox(sandbox_id: str, status: int, ending: str = "") -> Problem:
     """The control plane says 404, and a sandbox's own routes say 502."""
     return Problem(status, f"The sandbox {sandbox_id[:100]!r} {_GONE}. {ending}".rstrip(), reason="no_such_sandbox")
@@ -77,7 +84,7 @@ def problem_for(error: Problem | errors.StockadeError) -> Problem:
     if isinstance(error, errors.ApprovalDenied):
         return Problem(403, str(error), reason="not_approved")
     if isinstance(error, errors.SandboxClosed):
-        return Problem(502, f"{_ENDED_MEANWHILE} It {_GONE} afterwards. {error}", reason="sandbox_ended")
+        return Problem(502, f"{_ENDED_MEANWHILE} {error} (It {_GONE}.)", reason="sandbox_ended")
     if isinstance(error, errors.BackendUnavailable | errors.AuditError):
         return Problem(503, str(error), reason="unavailable")
     return Problem(400, str(error))

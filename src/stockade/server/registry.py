@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from stockade.policy.values import format_size
 from stockade.server.config import Config, Quota
 from stockade.server.hosted import Hosted
+from stockade.server.keys import Key
 from stockade.server.problems import Problem
 
 SERVER = "server"  # who killed a sandbox, where no person or key did
@@ -44,9 +45,15 @@ class Registry:
         """Oldest first."""
         return [hosted for hosted in self._held.values() if hosted.running]
 
+    def made_for(self, key: Key, idempotency_key: str) -> Hosted | None:
+        """It may still be starting."""
+        alive = (each for each in self._held.values() if each.running or each.id in self._starting)
+        return next((each for each in alive if (each.key.id, each.request[0]) == (key.id, idempotency_key)), None)
+
     async def start(self, hosted: Hosted) -> None:
         if self.draining:
             raise Problem(503, "The server is shutting down, and starts no more sandboxes.", reason="draining")
+        self.release_ended()
         key, usual = hosted.key, self._config.key_quota
         own = Quota(key.max_sandboxes or usual.sandboxes, key.max_memory or usual.memory)
         _check(own, (each for each in self._held.values() if each.key.id == key.id), hosted, "This key's", "key_quota")

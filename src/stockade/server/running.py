@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import resource
 import signal
 import socket
 import ssl
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -15,11 +17,13 @@ import uvicorn
 from stockade.errors import InvalidArgument
 from stockade.server.app import create_app
 from stockade.server.config import Config
+from stockade.server.connections import Connection, is_worth_logging
 from stockade.server.keys import KeyStore
 from stockade.server.registry import Registry
 from stockade.server.service import Service
 
 _BACKLOG = 2048
+_QUIET_SECONDS = 1
 _LAST_ANSWERS = 2  # seconds for requests to end once their sandboxes are gone
 # Longer than the SDKs keep an idle connection, or one could be closed just as it is used again.
 _IDLE_SECONDS = 310
@@ -32,7 +36,7 @@ class Listening:
     port: int
     certificate: str | None = None
     private_key: str | None = None
-    drain: float = 30
+    drain: float
 
 
 class _Server(uvicorn.Server):
@@ -74,7 +78,7 @@ async def serve(
     server = _Server(
         uvicorn.Config(
             create_app(service),
-            http="h11",
+            http=Connection,
             log_level="warning",
             access_log=False,  # a signed URL is a credential
             server_header=False,
@@ -86,6 +90,7 @@ async def serve(
             ssl_keyfile=where.private_key,
         )
     )
+    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -101,6 +106,13 @@ async def serve(
 
 async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None]) -> None:
     service.registry.draining = True
+    deadline = time.monotonic() + seconds
+    while signals.empty() and time.monotonic() < deadline:
+        # An application is often between two calls, so one quiet moment does not mean that it has finished.
+        may_go_on = service.registry.all() and time.monotonic() - service.last_work < _QUIET_SECONDS
+        if not (service.work or may_go_on):
+            break
+        await asyncio.sleep(0.05)
     await service.registry.kill_all("the server is shutting down")
     for end_streams in service.on_drain:
         end_streams()

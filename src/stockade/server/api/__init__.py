@@ -1,0 +1,1 @@
+"""The routes that the E2B SDKs call."""

@@ -1,0 +1,182 @@
+"""envd's process service: commands and terminals."""
+
+import base64
+import binascii
+import signal
+from collections.abc import Awaitable
+from typing import Any
+
+from fastapi import Request, Response
+
+from stockade import runtime
+from stockade.errors import StockadeError
+from stockade.results import Execution, Outcome
+from stockade.sandbox.commands import Background, Commands
+from stockade.server.api import rpc, schema
+from stockade.server.api.access import TheSandbox
+from stockade.server.api.command_models import (
+    Input,
+    Program,
+    Selection,
+    SendInput,
+    SendSignal,
+    Start,
+    StreamInput,
+    Update,
+)
+from stockade.server.api.schema import Empty
+from stockade.server.api.streaming import Emit
+from stockade.server.hosted import absolute
+from stockade.server.privilege import sudo_refusal
+from stockade.server.problems import Problem, malformed
+from stockade.server.processes import Listener, Process
+
+routes = schema.router("commands", "/process.Process")
+
+
+@routes.post("/Start", **rpc.DESCRIPTION)
+async def start(request: Request, hosted: TheSandbox) -> Response:
+    asked = await rpc.only_message(request, Start)
+    program, size, longest = asked.process, asked.pty and asked.pty.size, hosted.box.policy.timeout
+    timeout, keepalive = min(rpc.timeout_of(request) or longest, longest), rpc.keepalive_of(request)
+    process = Process(program.model_dump(), asked.tag, is_terminal=size is not None, has_stdin=asked.stdin)
+    command = _command(program)
+
+    def launch() -> Awaitable[Background]:
+        starting = Commands(hosted.session).start_relayed(
+            command,
+            process.on_stdout,
+            process.on_stderr,
+            cwd=absolute(program.cwd or ""),
+            env=program.envs,
+            timeout=timeout,
+            has_stdin=asked.stdin,
+            terminal=(size.cols, size.rows) if size else None,
+            refusal=sudo_refusal(command),
+        )
+        return runtime.run_awaiting(starting)
+
+    async def produce(emit: Emit) -> bytes:
+        with process.listening() as listener:
+            try:
+                await hosted.processes.start(process, launch)
+            except (FileNotFoundError, NotADirectoryError) as error:
+                raise Problem(400, f"cwd {error.filename!r}: {error.strerror}.") from None
+            return await _relay(process, listener, emit, keepalive)
+
+    return rpc.reply(produce)
+
+
+@routes.post("/Connect", **rpc.DESCRIPTION)
+async def connect(request: Request, hosted: TheSandbox) -> Response:
+    asked, keepalive = await rpc.only_message(request, Selection), rpc.keepalive_of(request)
+
+    async def produce(emit: Emit) -> bytes:
+        process = asked.within(hosted)
+        with process.listening() as listener:
+            return await _relay(process, listener, emit, keepalive)
+
+    return rpc.reply(produce)
+
+
+@routes.post("/StreamInput", **rpc.DESCRIPTION)
+async def stream_input(request: Request, hosted: TheSandbox) -> Response:
+    process = None
+    async for message in rpc.stream_of(request, StreamInput):
+        if message.start:
+            process = message.start.within(hosted)
+        elif message.data and process is None:
+            raise malformed([{"loc": ["data"], "msg": "A `start` must come before it"}])
+        elif message.data and process:
+            await _write(process, message.data.input)
+    return Response(rpc.frame({}) + rpc.last_frame(), media_type=rpc.CONTENT_TYPE)
+
+
+@routes.post("/List")
+async def list_processes(hosted: TheSandbox) -> dict[str, list[dict[str, Any]]]:
+    return {"processes": [{"pid": p.pid, "tag": p.tag, "config": p.config} for p in hosted.processes.running()]}
+
+
+@routes.post("/SendInput")
+async def send_input(asked: SendInput, hosted: TheSandbox) -> Empty:
+    await _write(asked.within(hosted), asked.input)
+    return Empty()
+
+
+@routes.post("/CloseStdin")
+async def close_stdin(asked: Selection, hosted: TheSandbox) -> Empty:
+    process = asked.within(hosted)
+    if process.is_terminal:
+        raise Problem(400, "A terminal has no stdin to close. Send it Ctrl-D (0x04).")
+    await runtime.run_awaiting(process.core.close_stdin())
+    process.has_stdin = False
+    return Empty()
+
+
+@routes.post("/SendSignal")
+async def send_signal(asked: SendSignal, hosted: TheSandbox) -> Empty:
+    process = asked.within(hosted)
+    if asked.signal in ("SIGNAL_SIGKILL", 9):
+        process.hurry()
+        await runtime.run_awaiting(process.core.kill())
+    else:
+        await runtime.run_awaiting(process.core.send_signal(signal.SIGTERM))
+    return Empty()
+
+
+@routes.post("/Update")
+async def update(asked: Update, hosted: TheSandbox) -> Empty:
+    process = asked.within(hosted)
+    if asked.pty and not process.is_terminal:
+        raise Problem(400, "The process has no terminal to resize.")
+    if asked.pty:
+        await runtime.run_awaiting(process.core.resize(asked.pty.size.cols, asked.pty.size.rows))
+    return Empty()
+
+
+def _command(program: Program) -> str | list[str]:
+    """The SDKs wrap everything in a login shell. Its profile would reset PATH, and run where the gate cannot read."""
+    match [program.cmd, *program.args]:
+        case ["/bin/bash", "-l", "-c", line]:
+            return line or ":"
+        case ["/bin/bash", "-i", "-l"]:
+            return ["/bin/bash", "-i"]
+    return [program.cmd, *program.args]
+
+
+async def _write(process: Process, given: Input) -> None:
+    text = given.pty if process.is_terminal else given.stdin
+    if text is None:
+        raise Problem(400, f"This process takes its input as `{'pty' if process.is_terminal else 'stdin'}`.")
+    if not (process.has_stdin or process.is_terminal):
+        raise Problem(400, "The process's stdin is closed. To send it input, start it with stdin=True.")
+    try:
+        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+    except (binascii.Error, ValueError):
+        raise malformed([{"loc": ["input"], "msg": "It must be in base64"}]) from None
+    await runtime.run_awaiting(process.core.write(data))
+
+
+async def _relay(process: Process, listener: Listener, emit: Emit, keepalive: float) -> bytes:
+    await emit(_event("start", {"pid": process.pid}))
+    while not isinstance(event := await listener.next(keepalive), Execution):
+        if isinstance(event, StockadeError):
+            raise event
+        await emit(
+            _event("data", {event[0]: base64.b64encode(event[1]).decode()}) if event else _event("keepalive", {})
+        )
+    if event.outcome == Outcome.TIMEOUT and event.error:
+        raise Problem(408, event.error.value)
+    status = -1 if event.exit_code is None else event.exit_code
+    end = {
+        "exitCode": status,
+        "exited": event.outcome in (Outcome.OK, Outcome.ERROR),
+        "status": f"exit status {status}",
+    }
+    if causes := [*([event.error.value] if event.error else []), *(denial.message for denial in event.denials)]:
+        end["error"] = " ".join(causes).encode(errors="replace").decode()
+    return _event("end", end) + rpc.last_frame()
+
+
+def _event(name: str, content: object) -> bytes:
+    return rpc.frame({"event": {name: content}})

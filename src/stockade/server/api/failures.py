@@ -1,0 +1,69 @@
+"""Turns whatever stops a request into the error format of the SDK's call."""
+
+import logging
+import re
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from stockade.errors import StockadeError
+from stockade.server.api import rpc
+from stockade.server.problems import Problem, malformed, no_such_sandbox, not_offered, problem_for
+
+# The SDKs' other calls, by their paths. They get a 400, since the SDKs take a 404 for a missing sandbox.
+_NOT_OFFERED = {
+    r"/sandboxes/[^/]+/(pause|resume|paused-retention)": ("pausing", "Put the sandbox's end off with set_timeout()."),
+    r"/sandboxes/[^/]+/(fork|snapshots)|/snapshots": ("snapshots or forks", ""),
+    r"/sandboxes/[^/]+/network": ("changing a running sandbox's network", "Narrow it as you create the sandbox."),
+    r"/sandboxes/[^/]+/(logs|refreshes)": ("that call", ""),
+    r"/(default-)?templates(/.*)?": ("template builds", "The operator defines templates in the server's --config."),
+    r"/(volumes|volumecontent)(/.*)?": ("volumes", "The operator can give a template `mounts`."),
+    r"/secrets(/.*)?": ("secrets", ""),
+}
+_logger = logging.getLogger("stockade")
+
+
+def install(app: FastAPI) -> None:
+    for kind in (Problem, StockadeError, HTTPException, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _answer)
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    problem, path = _problem(request, error), request.scope["path"]
+    if problem.reason == "sandbox_ended" and (sandbox_id := request.path_params.get("sandbox_id")):
+        problem = no_such_sandbox(sandbox_id, 404, str(error))
+    if problem.reason == "unavailable":  # only the operator can mend it
+        _logger.error("%s", problem.message)
+    for observer in request.app.state.service.registry.observers:
+        observer.refused(problem)
+    is_rpc = path.startswith(("/process.", "/filesystem."))
+    # A client reads a streaming call's message only from its last frame.
+    is_stream = is_rpc and request.headers.get("content-type") == rpc.CONTENT_TYPE and hasattr(request.state, "hosted")
+    if is_stream and problem.reason not in ("malformed", "too_large"):
+        return Response(rpc.last_frame(problem), media_type=rpc.CONTENT_TYPE)
+    response = problem.response(for_rpc=is_rpc)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _problem(request: Request, error: Exception) -> Problem:
+    if isinstance(error.__cause__, Problem):  # FastAPI wraps what is raised while it reads a body
+        return error.__cause__
+    if isinstance(error, Problem | StockadeError):
+        return problem_for(error)
+    if isinstance(error, RequestValidationError):
+        return malformed(error.errors())
+    if not isinstance(error, HTTPException):
+        return Problem(400, "The client hung up before the end of its request.")
+    path = request.scope["path"]
+    if error.status_code in (404, 405):
+        if request.headers.get("e2b-sandbox-port", "49983") not in ("49983", "49999"):
+            return not_offered("connections to a sandbox's ports")
+        for pattern, refusal in _NOT_OFFERED.items():
+            if re.fullmatch(f"(/v[23])?({pattern})", path):
+                return not_offered(*refusal)
+        return Problem(error.status_code, f"{error.detail}: {request.method} {path[:200]}")
+    return Problem(error.status_code, str(error.detail))

@@ -1,0 +1,104 @@
+"""The streaming calls of the Connect protocol, in its JSON form."""
+
+import json
+import struct
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+
+from stockade.server.api.streaming import Emit, Streamed
+from stockade.server.bodies import Body, too_large
+from stockade.server.problems import Problem, malformed
+
+M = TypeVar("M", bound=BaseModel)
+
+CONTENT_TYPE = "application/connect+json"
+_BINARY = {CONTENT_TYPE: {"schema": {"type": "string", "format": "binary"}}}
+# For a route's decorator. A frame is a flag byte, a 4-byte length and a message in JSON.
+DESCRIPTION: dict[str, Any] = {
+    "response_class": Streamed,
+    "status_code": 200,
+    "responses": {200: {"content": _BINARY}},
+    "openapi_extra": {"requestBody": {"required": True, "content": _BINARY}},
+}
+
+_HEAD = struct.Struct(">BI")
+_LAST = 2
+_LARGEST_FRAME = 16 << 20
+_USUAL_KEEPALIVE = 50
+
+
+def frame(message: object, flags: int = 0) -> bytes:
+    text = json.dumps(message, separators=(",", ":")).encode()
+    return _HEAD.pack(flags, len(text)) + text
+
+
+def last_frame(problem: Problem | None = None) -> bytes:
+    return frame({"error": problem.as_rpc()} if problem else {}, _LAST)
+
+
+def reply(produce: Callable[[Emit], Coroutine[Any, Any, bytes]]) -> Streamed:
+    return Streamed(produce, {"Content-Type": CONTENT_TYPE, "X-Accel-Buffering": "no"}, last_frame)
+
+
+async def messages(request: Request, shape: type[M]) -> AsyncIterator[M]:
+    if request.headers.get("content-type", "").partition(";")[0].strip() != CONTENT_TYPE:
+        raise Problem(415, f"This call takes {CONTENT_TYPE}.", reason="malformed")
+    pending = bytearray()
+    async for piece in request.stream():
+        pending += piece
+        while len(pending) >= _HEAD.size:
+            flags, size = _HEAD.unpack_from(pending)
+            if flags:
+                raise malformed([{"loc": ["frame"], "msg": "It must have no flags; compression is not offered"}])
+            if size > _LARGEST_FRAME:
+                raise too_large(_LARGEST_FRAME)
+            if len(pending) < _HEAD.size + size:
+                break
+            try:
+                message = shape.model_validate_json(pending[_HEAD.size : _HEAD.size + size])
+            except ValidationError as error:
+                raise malformed(error.errors()) from None
+            del pending[: _HEAD.size + size]
+            yield message
+    if pending:
+        raise malformed([{"loc": ["frame"], "msg": "The body ends in the middle of it"}])
+
+
+async def stream_of(request: Request, shape: type[M]) -> AsyncIterator[M]:
+    """For a call whose client goes on sending for as long as it likes."""
+    body = Body.of(request.scope)
+    body.limit = body.longest_pause = None
+    async for message in messages(request, shape):
+        yield message
+        body.release()
+
+
+async def only_message(request: Request, shape: type[M]) -> M:
+    found: list[M] = []
+    async for message in messages(request, shape):
+        if found:
+            break
+        found.append(message)
+    else:
+        if found:
+            return found[0]
+    raise malformed([{"loc": ["body"], "msg": "It must hold exactly one frame"}])
+
+
+def timeout_of(request: Request) -> float | None:
+    milliseconds = _number(request, "Connect-Timeout-Ms")
+    return milliseconds / 1000 if milliseconds else None
+
+
+def keepalive_of(request: Request) -> int:
+    return _number(request, "Keepalive-Ping-Interval") or _USUAL_KEEPALIVE
+
+
+def _number(request: Request, header: str) -> int:
+    text = request.headers.get(header, "0")
+    if not (text.isascii() and text.isdigit() and len(text) <= 10):
+        raise malformed([{"loc": [header], "msg": "It must be a whole number of at most 10 digits"}])
+    return int(text)

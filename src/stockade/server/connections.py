@@ -1,0 +1,41 @@
+"""What uvicorn does not do for a connection by itself."""
+
+import asyncio
+import logging
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+_SECONDS_FOR_HEADERS = 30
+
+
+class Connection(H11Protocol):
+    """Hangs up on a client that starts a request and does not get to the end of its headers."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(_SECONDS_FOR_HEADERS, transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        before = self.cycle
+        super().data_received(data)
+        is_under_way = self.cycle is not None and not self.cycle.response_complete
+        if self.cycle is not before or is_under_way or self.transport.get_protocol() is not self:
+            self._relax()
+        elif self._deadline is None:  # headers so far, or the rest of a body that was refused
+            self._deadline = self.loop.call_later(_SECONDS_FOR_HEADERS, self.transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._relax()
+        super().connection_lost(exc)
+
+    def _relax(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """We cut a reply short on purpose, since that is how a client learns that its sandbox died."""
+    return "returned without completing response" not in str(record.msg)
