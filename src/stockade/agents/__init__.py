@@ -1,0 +1,10 @@
+"""The tools that a model is given, defined once, and a thin adapter for each framework and API.
+
+An adapter imports its framework only when it is imported itself.
+"""
+
+from stockade.agents.figures import Figure
+from stockade.agents.replies import Reply
+from stockade.agents.toolbox import Definition, Toolbox
+
+__all__ = ["Definition", "Figure", "Reply", "Toolbox"]

@@ -1,0 +1,83 @@
+"""The backend's methods, each in a blocking and an async form."""
+
+from deepagents.backends import protocol
+from deepagents.backends.protocol import SandboxBackendProtocol
+
+from stockade.agents import descriptions as say
+from stockade.agents.deepagents import operations
+from stockade.agents.toolbox import AnySandbox, session_of
+from stockade.runtime import run_awaiting, run_blocking
+
+
+class SandboxBackend(SandboxBackendProtocol):
+    """Gives a deep agent's `execute` and file tools a sandbox, which stays yours to close."""
+
+    def __init__(self, sandbox: AnySandbox) -> None:
+        self._session = session_of(sandbox)
+        self.sandbox = sandbox
+
+    @property
+    def id(self) -> str:
+        return self.sandbox.sandbox_id
+
+    @property
+    def description(self) -> str:
+        """The policy, for a system prompt: deepagents writes its tools' descriptions itself."""
+        rules = (say.folders, say.commands, say.limits, say.network, say.review)
+        return " ".join(filter(None, ["Work in /workspace.", *(rule(self.sandbox.policy) for rule in rules)]))
+
+    def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        return run_blocking(operations.execute(self._session, command, timeout))
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        return await run_awaiting(operations.execute(self._session, command, timeout))
+
+    def ls(self, path: str) -> protocol.LsResult:
+        return run_blocking(operations.ls(self._session, path))
+
+    async def als(self, path: str) -> protocol.LsResult:
+        return await run_awaiting(operations.ls(self._session, path))
+
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
+        return run_blocking(operations.read(self._session, file_path, offset, limit))
+
+    async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
+        return await run_awaiting(operations.read(self._session, file_path, offset, limit))
+
+    def write(self, file_path: str, content: str) -> protocol.WriteResult:
+        return run_blocking(operations.write(self._session, file_path, content))
+
+    async def awrite(self, file_path: str, content: str) -> protocol.WriteResult:
+        return await run_awaiting(operations.write(self._session, file_path, content))
+
+    def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> protocol.EditResult:
+        return run_blocking(operations.edit(self._session, file_path, old_string, new_string, replace_all))
+
+    async def aedit(
+        self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> protocol.EditResult:
+        return await run_awaiting(operations.edit(self._session, file_path, old_string, new_string, replace_all))
+
+    def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
+        return run_blocking(operations.glob(self._session, pattern, path))
+
+    async def aglob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
+        return await run_awaiting(operations.glob(self._session, pattern, path))
+
+    def grep(self, pattern: str, path: str | None = None, glob: str | None = None) -> protocol.GrepResult:
+        return run_blocking(operations.grep(self._session, pattern, path, glob))
+
+    async def agrep(self, pattern: str, path: str | None = None, glob: str | None = None) -> protocol.GrepResult:
+        return await run_awaiting(operations.grep(self._session, pattern, path, glob))
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
+        return run_blocking(operations.upload_files(self._session, files))
+
+    async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
+        return await run_awaiting(operations.upload_files(self._session, files))
+
+    def download_files(self, paths: list[str]) -> list[protocol.FileDownloadResponse]:
+        return run_blocking(operations.download_files(self._session, paths))
+
+    async def adownload_files(self, paths: list[str]) -> list[protocol.FileDownloadResponse]:
+        return await run_awaiting(operations.download_files(self._session, paths))

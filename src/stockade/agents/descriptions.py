@@ -1,0 +1,67 @@
+"""The policy in a model's words, so that it need not learn the rules by breaking them. No host path is named."""
+
+from collections.abc import Sequence
+
+from stockade.policy import Policy
+from stockade.policy.values import format_size
+
+_MOST_NAMES = 30
+
+
+def limits(policy: Policy) -> str:
+    return (
+        f"Limits: {policy.timeout:g} s a call, {format_size(policy.memory)} of memory, "
+        f"{format_size(policy.disk)} of disk."
+    )
+
+
+def network(policy: Policy) -> str:
+    if not policy.allowed_domains:
+        return "There is no network, so nothing can be downloaded or installed."
+    targets = ["any public address" if each == "*" else each for each in policy.allowed_domains]
+    return f"The network reaches only: {_listed(targets)}."
+
+
+def folders(policy: Policy) -> str:
+    own = ["/workspace"] if policy.paths is None else [f"/workspace/{path}" for path in policy.paths]
+    text = f"Relative paths start at /workspace. Writable: {_listed([*own, '/home/user', '/tmp'])}."
+    if shared := [mount.guest for mount in policy.mounts if mount.writable]:
+        text += f" Also writable, and changes there reach the user's real files: {_listed(shared)}."
+    if shown := [mount.guest for mount in policy.mounts if not mount.writable]:
+        text += f" The user's files, read-only: {_listed(shown)}."
+    return text
+
+
+def file_size(policy: Policy) -> str:
+    return f"A file holds at most {format_size(policy.max_file_size)}."
+
+
+def modules(policy: Policy) -> str:
+    text = "" if not policy.packages else f"Installed packages: {_listed(policy.packages)}. "
+    if policy.modules is not None:
+        others = f", and: {_listed(policy.modules)}" if policy.modules else ""
+        text += f"Imports are limited to the standard library, less what starts programs or connects{others}."
+    return text.strip()
+
+
+def commands(policy: Policy) -> str:
+    if policy.commands is None:
+        return ""
+    if not policy.commands:
+        return "The policy allows no programs, so every shell command is refused."
+    return f"Only these programs may be run: {_listed(policy.commands)}."
+
+
+def review(policy: Policy) -> str:
+    return {
+        "log": "",
+        "auto": "Risky actions may need a person's approval.",
+        "ask": "Risky actions need a person's approval.",
+        "block": "Risky actions are refused.",
+        "always": "Every call needs a person's approval.",
+    }[policy.review]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

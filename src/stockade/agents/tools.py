@@ -1,0 +1,178 @@
+"""The tools. None takes a timeout, an environment or anything else that belongs to the policy."""
+
+import errno
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from stockade.agents import descriptions as say
+from stockade.agents import figures, replies
+from stockade.agents.replies import Reply
+from stockade.errors import FileError, file_error
+from stockade.policy import Policy
+from stockade.policy.values import format_size
+from stockade.results import FileInfo
+from stockade.sandbox.commands import Commands
+from stockade.sandbox.files import Files
+from stockade.sandbox.session import Session
+
+LARGEST_READ = 16 << 20
+_PAGE = 20_000  # characters
+
+
+class Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    purpose: str
+    arguments: type[Arguments]
+    run: Callable[[Session, Any], Awaitable[Reply]]  # called on the runtime's thread
+    rules: Sequence[Callable[[Policy], str]] = ()  # each adds a sentence about the policy to the description
+    about_figures: str = ""  # said only where figures reach the model
+    is_read_only: bool = False
+
+
+_Path = Annotated[str, Meta(description="Absolute, or relative to /workspace.")]
+
+
+class _RunCode(Arguments):
+    code: Annotated[str, Meta(description="Python source.")]
+
+
+class _RunCommand(Arguments):
+    command: Annotated[str, Meta(description="A bash command line.")]
+
+
+class _ReadFile(Arguments):
+    path: _Path
+    offset: Annotated[int, Meta(ge=0, description="How many characters to skip.")] = 0
+
+
+class _WriteFile(Arguments):
+    path: _Path
+    content: Annotated[str, Meta(description="The whole text of the file.")]
+
+
+class _ListFiles(Arguments):
+    path: _Path = "."
+    recursive: Annotated[bool, Meta(description="Whether to list the folders inside it too.")] = False
+
+
+async def _run_code(session: Session, given: _RunCode) -> Reply:
+    return replies.of_execution(await session.run_code(given.code))
+
+
+async def _run_command(session: Session, given: _RunCommand) -> Reply:
+    return replies.of_execution(await Commands(session).run(given.command))
+
+
+async def read_whole(session: Session, path: str) -> bytes:
+    try:
+        return await Files(session).read(path, max_size=LARGEST_READ)
+    except FileError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise file_error(errno.EFBIG, f"Over {format_size(LARGEST_READ)}; use code to read a part", path) from None
+
+
+async def _read_file(session: Session, given: _ReadFile) -> Reply:
+    data = await read_whole(session, given.path)
+    size = format_size(len(data))
+    if figure := figures.as_figure(data):
+        return Reply(f"[image: {figure.mime_type}, {size}]", (figure,))
+    if figures.looks_like_image(data):
+        return Reply(f"[error] {given.path} cannot be shown: it has to be {figures.LIMITS}.", is_error=True)
+    if b"\0" in data:
+        return Reply(f"[error] {given.path} is binary ({size}). Use code to look into it.", is_error=True)
+    text, end = data.decode(errors="replace"), given.offset + _PAGE
+    if given.offset and given.offset >= len(text):
+        return Reply(f"[error] {given.path} has only {len(text)} characters.", is_error=True)
+    more = f"\n[{len(text) - end:,} more characters: continue with offset={end}]" if end < len(text) else ""
+    return Reply(text[given.offset : end] + more or "[empty file]")
+
+
+async def _write_file(session: Session, given: _WriteFile) -> Reply:
+    await Files(session).write(given.path, given.content)
+    return Reply(f"Wrote {format_size(len(given.content.encode(errors='surrogateescape')))} to {given.path}.")
+
+
+async def _list_files(session: Session, given: _ListFiles) -> Reply:
+    entries = await Files(session).list(given.path, recursive=given.recursive)
+    lines, room = [], _PAGE
+    for index, entry in enumerate(entries):
+        lines.append(_line_for(entry))
+        room -= len(lines[-1]) + 1
+        if room < 0:
+            lines[-1] = f"[{len(entries) - index:,} more entries: list a smaller folder]"
+            break
+    return Reply("\n".join(lines) or "[empty folder]")
+
+
+def _line_for(entry: FileInfo) -> str:
+    def quoted(name: str) -> str:  # a line break in a name must not pass for another entry
+        return name if name.isprintable() else repr(name)
+
+    if entry.kind == "link":
+        return f"{quoted(entry.path)} -> {quoted(entry.target or '')}"
+    return f"{quoted(entry.path)}/" if entry.is_dir else f"{quoted(entry.path)} ({format_size(entry.size)})"
+
+
+async def _restart(session: Session, _: Arguments) -> Reply:
+    await session.restart()
+    return Reply("Python has restarted. Variables and imports are gone; files are kept.")
+
+
+TOOLS = (
+    Tool(
+        "run_code",
+        "Run Python in a sandbox, as a notebook cell. Variables, imports and files last from call to call. "
+        "Gives what was printed and the value of the last expression; long output is cut in the middle.",
+        _RunCode,
+        _run_code,
+        (say.limits, say.network, say.folders, say.modules, say.commands, say.review),
+        about_figures="Matplotlib figures come back as images.",
+    ),
+    Tool(
+        "run_command",
+        "Run a bash command in the sandbox. Each call is a new shell with no input; files last from call to call. "
+        "Long output is cut in the middle.",
+        _RunCommand,
+        _run_command,
+        (say.commands, say.limits, say.network, say.folders, say.review),
+    ),
+    Tool(
+        "read_file",
+        f"Read a text file in the sandbox, {_PAGE:,} characters at a time.",
+        _ReadFile,
+        _read_file,
+        about_figures="A PNG or JPEG file comes back as an image.",
+        is_read_only=True,
+    ),
+    Tool(
+        "write_file",
+        "Write a text file in the sandbox, making its folders and replacing any file that is there.",
+        _WriteFile,
+        _write_file,
+        (say.folders, say.file_size, say.review),
+    ),
+    Tool(
+        "list_files",
+        "List a folder in the sandbox, with the size of each file.",
+        _ListFiles,
+        _list_files,
+        (say.folders,),
+        is_read_only=True,
+    ),
+    Tool(
+        "restart",
+        "Restart the sandbox's Python, ending any cell that runs. Variables and imports are lost; files are kept.",
+        Arguments,
+        _restart,
+    ),
+)
