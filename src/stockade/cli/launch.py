@@ -13,11 +13,12 @@ from stockade.backends import packages
 from stockade.backends.base import Backend
 from stockade.cli.exits import UsageError, describe
 from stockade.cli.flags import parse_metadata
-from stockade.cli.options import SandboxOptions
+from stockade.cli.options import LaunchOptions
 from stockade.cli.printing import Printer
 from stockade.cli.prompt import Prompt
 from stockade.errors import FileError, StockadeError
 from stockade.policy import Mount, Policy
+from stockade.results import Transfer
 from stockade.sandbox.facades import Sandbox
 
 WORKSPACE = "/workspace"
@@ -30,20 +31,35 @@ class Upload(NamedTuple):
     was_redirected: bool = False  # its usual place is read-only
 
 
-@contextlib.contextmanager
-def open_sandbox(options: SandboxOptions, printer: Printer, prompt: Prompt) -> Iterator[Sandbox]:
+class Launch(NamedTuple):
+    """The options, read and checked."""
+
+    policy: Policy
+    env: dict[str, str]
+    metadata: dict[str, str]
+    uploads: list[Upload]
+    backend: Backend
+    image: str | None
+
+
+def read_options(options: LaunchOptions, printer: Printer) -> Launch:
     policy, env, metadata = _policy(options), _environment(options), parse_metadata(options.metadata)
     uploads, backend = uploads_of(options, policy), backend_without_spares(options.backend)
     if policy.packages and not packages.is_built(policy.packages):
         printer.notice(f"Preparing {', '.join(policy.packages)}. A first build takes a while; later runs reuse it.")
+    return Launch(policy, env, metadata, uploads, backend, options.image)
+
+
+@contextlib.contextmanager
+def open_sandbox(options: LaunchOptions, printer: Printer, prompt: Prompt) -> Iterator[Sandbox]:
+    policy, env, metadata, uploads, backend, image = read_options(options, printer)
     with (
-        Sandbox(
-            policy, backend=backend, image=options.image, env=env, metadata=metadata, approver=prompt.approver
-        ) as box,
+        Sandbox(policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver) as box,
         prompt.attending(),
     ):
         for upload in uploads:
-            _upload(box, upload, printer)
+            with naming_failure(upload):
+                report_upload(upload, box.files.upload(upload.host, upload.guest), printer)
         yield box
 
 
@@ -52,7 +68,7 @@ def backend_without_spares(name: str) -> Backend:
     return dataclasses.replace(backends.choose(name), spares=0)
 
 
-def uploads_of(options: SandboxOptions, policy: Policy) -> list[Upload]:
+def uploads_of(options: LaunchOptions, policy: Policy) -> list[Upload]:
     return [_parse_upload(each, policy) for each in options.upload or ()]
 
 
@@ -65,7 +81,7 @@ def is_mounted(policy: Policy, guest_path: str) -> bool:
     return any(PurePosixPath(WORKSPACE, guest_path).is_relative_to(mount.guest) for mount in policy.mounts)
 
 
-def _policy(options: SandboxOptions) -> Policy:
+def _policy(options: LaunchOptions) -> Policy:
     keys: dict[str, Any] = {name: getattr(options, name) for name in _NAMED_AS_KEYS}
     keys["strict_limits"] = options.strict_limits or None
     keys["mounts"] = [_parse_mount(each) for each in options.mount or ()] or None
@@ -81,7 +97,7 @@ def _policy(options: SandboxOptions) -> Policy:
     return policy.replace(lifetime=lifetime, max_lifetime=lifetime)
 
 
-def _environment(options: SandboxOptions) -> dict[str, str]:
+def _environment(options: LaunchOptions) -> dict[str, str]:
     env = {}
     for setting in options.env or ():
         name, has_value, value = setting.partition("=")
@@ -126,13 +142,17 @@ def _split_paths(text: str) -> tuple[str, str]:
     return drive + host, guest
 
 
-def _upload(box: Sandbox, upload: Upload, printer: Printer) -> None:
+@contextlib.contextmanager
+def naming_failure(upload: Upload) -> Iterator[None]:
     try:
-        skipped = box.files.upload(upload.host, upload.guest).skipped
+        yield
     except FileError as error:
         raise StockadeError(f"--upload {upload.host}: {describe(error)}") from error
+
+
+def report_upload(upload: Upload, transfer: Transfer, printer: Printer) -> None:
     if upload.was_redirected:
         printer.notice(f"--upload {upload.host} is at {upload.guest}, since only the policy's `paths` are writable.")
-    if skipped:
+    if skipped := transfer.skipped:
         more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
         printer.notice(f"--upload {upload.host} left out {skipped[0]}{more}: special files, or links that lead out.")

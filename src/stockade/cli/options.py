@@ -1,4 +1,4 @@
-"""The options that `run` and `shell` share. A field added here becomes a flag of both."""
+"""The options that commands share. A field added here becomes a flag of each."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -7,8 +7,8 @@ from stockade.cli.flags import flag
 
 
 @dataclass(frozen=True)
-class SandboxOptions:
-    """None leaves a key to the policy."""
+class LaunchOptions:
+    """What a sandbox starts with. None leaves a key to the policy."""
 
     policy: Annotated[
         str | None, flag("--policy", "NAME_OR_FILE", "A profile or a .toml file. The other flags override it.")
@@ -31,10 +31,6 @@ class SandboxOptions:
     mount: Annotated[
         list[str] | None, flag("--mount", "HOST:GUEST[:rw]", "Show a host path, read-only unless :rw. Repeatable.")
     ] = None
-    output: Annotated[str | None, flag("--output", "DIR", "Save figures and new or changed files here.")] = None
-    overwrite: Annotated[
-        bool, flag("--overwrite", None, "Let --output replace files, instead of saving under a numbered name.")
-    ] = False
     env: Annotated[
         list[str] | None, flag("--env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable.")
     ] = None
@@ -53,3 +49,13 @@ class SandboxOptions:
     ] = False
     backend: Annotated[str, flag("--backend", "NAME", "Where the sandbox runs (STOCKADE_BACKEND, or auto).")] = "auto"
     image: Annotated[str | None, flag("--image", "NAME", "The image, for a backend that runs one.")] = None
+
+
+@dataclass(frozen=True)
+class SandboxOptions(LaunchOptions):
+    """For `run` and `shell`, which can also save what the code made."""
+
+    output: Annotated[str | None, flag("--output", "DIR", "Save figures and new or changed files here.")] = None
+    overwrite: Annotated[
+        bool, flag("--overwrite", None, "Let --output replace files, instead of saving under a numbered name.")
+    ] = False

@@ -1,0 +1,157 @@
+"""Each client's sandbox: started at its first call, and closed when it leaves or has been idle."""
+
+import asyncio
+import logging
+import secrets
+from typing import Any
+
+from stockade.agents import replies
+from stockade.agents.replies import Reply
+from stockade.agents.toolbox import Toolbox
+from stockade.errors import SandboxClosed, StockadeError
+from stockade.mcp_server import calls
+from stockade.mcp_server.calls import Call, Question
+from stockade.mcp_server.offer import Offer
+from stockade.sandbox.facades import AsyncSandbox
+
+MOST_SESSIONS = 4096  # with a sandbox or without
+_MOST_CALLS = 64  # of one client, at once
+_START_AGAIN = "Its files and variables are gone. The next call gets a new sandbox."
+
+_logger = logging.getLogger(__name__)
+
+
+class Busy(StockadeError):
+    """A limit of the server's own is reached."""
+
+
+class Clients:
+    def __init__(self, offer: Offer, most_sandboxes: int = 1, idle_timeout: float | None = None) -> None:
+        self.offer = offer
+        self.idle_timeout = idle_timeout
+        self._most_sandboxes = most_sandboxes
+        self._by_session: dict[str, Client] = {}
+        self._starts: set[asyncio.Task[AsyncSandbox]] = set()  # one for each sandbox, until it has been closed
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def of(self, session_id: str, name: str) -> "Client":
+        client = self._by_session.pop(session_id, None) or Client(self, name)
+        self._by_session[session_id] = client  # the most recent is last
+        if len(self._by_session) > MOST_SESSIONS:  # a session may end without a word
+            self.dismiss(next(key for key, each in self._by_session.items() if not each.has_sandbox))
+        return client
+
+    def dismiss(self, session_id: str) -> None:
+        if client := self._by_session.pop(session_id, None):
+            client.leave()
+
+    async def close(self) -> None:
+        for session_id in list(self._by_session):
+            self.dismiss(session_id)
+        await self.wait_for_closing()
+
+    async def wait_for_closing(self) -> None:
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    def start_sandbox(self, labels: dict[str, str]) -> asyncio.Task[AsyncSandbox]:
+        if len(self._starts) >= self._most_sandboxes:
+            raise Busy(f"All {self._most_sandboxes} of the server's sandboxes are in use (--max-clients). Try later.")
+        start = asyncio.ensure_future(self.offer.start(calls.approver, labels))
+        self._starts.add(start)
+        return start
+
+    def close_sandbox(self, start: asyncio.Task[AsyncSandbox]) -> None:
+        async def close() -> None:
+            start.cancel()
+            await asyncio.wait([start])
+            try:
+                if not start.cancelled() and start.exception() is None:
+                    await start.result().close()
+            finally:
+                self._starts.discard(start)
+
+        closing = asyncio.create_task(close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+
+
+class Client:
+    def __init__(self, clients: Clients, name: str) -> None:
+        self.name = name  # its own claim
+        self._clients = clients
+        self._start: asyncio.Task[AsyncSandbox] | None = None
+        self._calls: set[Call] = set()
+        self._parked: dict[str, tuple[Call, Question]] = {}
+        self._idle: asyncio.TimerHandle | None = None
+        self._news: str | None = None  # of a sandbox that ended between calls
+
+    @property
+    def has_sandbox(self) -> bool:
+        return self._start is not None
+
+    def begin(self, name: str, arguments: dict[str, Any] | None) -> Call:
+        if len(self._calls) >= _MOST_CALLS:
+            raise Busy(f"{_MOST_CALLS} calls are under way already. Wait for one to end.")
+        if self._idle:
+            self._idle.cancel()
+        call = Call(name, arguments, self._carry_out)
+        self._calls.add(call)
+        call.task.add_done_callback(lambda _: self._ended(call))
+        return call
+
+    def park(self, call: Call, question: Question) -> str:
+        """Keeps a call while a person is asked. Gives the ticket with which it can be taken up, once."""
+        ticket = secrets.token_urlsafe(24)
+        self._parked[ticket] = call, question
+        question.answer.add_done_callback(lambda _: self._parked.pop(ticket, None))
+        return ticket
+
+    def take_up(self, ticket: str, name: str, arguments: dict[str, Any] | None) -> tuple[Call, Question] | None:
+        parked = self._parked.get(ticket)
+        if parked is None or (parked[0].name, parked[0].arguments or {}) != (name, arguments or {}):
+            return None
+        return self._parked.pop(ticket)
+
+    def leave(self) -> None:
+        for call in self._calls:
+            call.task.cancel()
+        self._drop(self._start)
+
+    async def _carry_out(self, call: Call) -> Reply:
+        if self._news:
+            news, self._news = self._news, None
+            return Reply(f"[error] This call did not run. {news} {_START_AGAIN}", is_error=True)
+        start = sandbox = None
+        try:
+            if self._start is None:
+                await self._clients.wait_for_closing()  # or a place that is being freed would count as taken
+            start = self._start = self._start or self._clients.start_sandbox({"mcp_client": self.name})
+            sandbox = await asyncio.shield(start)
+            return await call.carry_out(Toolbox(sandbox, self._clients.offer.tools))
+        except SandboxClosed as closed:
+            self._drop(start)
+            return Reply(f"[error] {str(closed).removesuffix(' Start a new one.')} {_START_AGAIN}", is_error=True)
+        except Exception as error:
+            if sandbox is None:
+                self._drop(start)
+            if not isinstance(error, StockadeError):
+                raise
+            _logger.warning("A call failed: %r", str(error))
+            return replies.of_error(error)
+
+    def _ended(self, call: Call) -> None:
+        self._calls.discard(call)
+        if self._start and not self._calls and self._clients.idle_timeout is not None:
+            self._idle = asyncio.get_running_loop().call_later(self._clients.idle_timeout, self._expire)
+
+    def _expire(self) -> None:
+        self._news = f"The sandbox was closed after {self._clients.idle_timeout:g} s without a call."
+        self._drop(self._start)
+
+    def _drop(self, start: asyncio.Task[AsyncSandbox] | None) -> None:
+        if start and start is self._start:  # a call beside this one may have replaced it
+            self._start = None
+            if self._idle:
+                self._idle.cancel()
+            self._clients.close_sandbox(start)
