@@ -1,4 +1,5 @@
 import contextlib
+import os
 from collections import Counter
 
 import pytest
@@ -31,6 +32,9 @@ def stockade_home(tmp_path_factory):
         # "auto" and `stockade doctor` look for an engine, and must not find the developer's own.
         patch.setenv("DOCKER_HOST", f"unix://{home}/no-docker.sock")
         patch.setenv("CONTAINER_HOST", f"unix://{home}/no-podman.sock")
+        patch.setenv("KUBECONFIG", f"{home}/no-kubeconfig")
+        for name in [name for name in os.environ if name.startswith("STOCKADE_KUBERNETES_")]:
+            patch.delenv(name)
         yield home
 
 

@@ -10,8 +10,8 @@ import typer
 from typer.testing import CliRunner
 
 from stockade import Sandbox
-from stockade.cli.bench import bench, density, peers, processes, rows, scale, speed, suite, table, worker
-from stockade.cli.bench.bars import TimesFaster, Under
+from stockade.cli.bench import bench, density, peers, processes, rivals, rows, scale, speed, suite, table, worker
+from stockade.cli.bench.bars import TimesAsLong, TimesFaster, Under
 from stockade.cli.bench.report import Measurement, PeerFigure
 from stockade.cli.bench.work import PRINT_ONE, Program, WrongOutput
 
@@ -51,7 +51,16 @@ def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     table.show(report)
     shown = capsys.readouterr().out
-    for part in ("Ratio", "each of 3 open sandboxes", "< 15 MB", "Template start", "Machine:", "held by", "short run"):
+    for part in (
+        "Ratio",
+        "each of 3 open sandboxes",
+        "< 10 MB",
+        "p99",
+        "Template start",
+        "Machine:",
+        "held by",
+        "short run",
+    ):
         assert part in shown
 
 
@@ -71,7 +80,7 @@ def test_an_unknown_row_is_a_usage_error():
 
 
 def test_the_help_names_every_row():
-    shown = invoke("--help").output
+    shown = invoke("--help").output.replace("-\n", "-").replace(" ", "").replace("│", "")
     assert all(name in shown for name in rows.ROWS)
 
 
@@ -133,6 +142,26 @@ def test_a_memory_bar(figure, is_upper_bound, verdict):
 def test_a_speed_bar(ratio, verdict):
     peer = PeerFigure(name="peer", figure=ratio, ratio=ratio, rounds=[])
     assert TimesFaster(10).judge(Measurement(figure=1, unit="ms", peers=[peer])) == verdict
+
+
+def test_the_bars_with_a_second_condition():
+    def against(*ratios):
+        names = ["bare", rivals.JUPYTER]
+        found = [
+            PeerFigure(name=name, figure=1, ratio=ratio, rounds=[]) for name, ratio in zip(names, ratios, strict=False)
+        ]
+        return Measurement(figure=1, unit="ms", peers=found)
+
+    assert [rows.ROWS["cell"].bar.judge(against(30, ratio)) for ratio in (1.1, 0.9)] == ["met", "missed"]
+    assert [TimesAsLong(6).judge(against(1 / times)) for times in (5.9, 6.1)] == ["met", "missed"]
+    crowded = [Measurement(figure=5, unit="MB", slowdown=slowdown) for slowdown in (1.4, 1.6)]
+    assert [rows.ROWS["density"].bar.judge(each) for each in crowded] == ["met", "missed"]
+
+
+def test_a_rival_that_gives_wrong_output_is_named_and_not_timed():
+    makers = {"good": lambda _: peers.BARE, "bad": lambda _: peers.Peer("bad", lambda it: peers.check(it, "it", b""))}
+    with rivals.installed(makers, PRINT_ONE) as (found, note):
+        assert (found, note.endswith(": bad.")) == ([peers.BARE], True)
 
 
 def test_importing_the_command_does_not_load_the_machinery():

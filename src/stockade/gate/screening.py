@@ -40,7 +40,7 @@ async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], loc
     if action.language:
         report = await _inspect(action.code, action.language, aliases if action.language == "cell" else {})
         screened.findings = list(report.findings)
-        screened.violation = _violation(action, report, policy)
+        screened.violation = action.violation or _violation(action, report, policy)
         screened.input_language = report.stdin_language
         screened.aliases = report.aliases if action.language == "cell" else None
         if report.stdin_language and action.stdin is not None:

@@ -1,10 +1,12 @@
 """`stockade bench`. Importing this is cheap: the machinery loads when the command runs.
 
 rows        what is measured, against which peers and bar; add a row here
-peers       what we are compared with; add a peer here
+peers       what the bars are set against
+rivals      other sandboxes, timed where they are installed; add one here
 suite       gives each row a fresh process (`worker`) and a temporary STOCKADE_HOME
-speed, density, transfer, engines    the kinds of measurement
-report, table                        the figures, and how they are shown
+report, table    the figures, and how they are shown
+
+Each of the other modules is a kind of measurement.
 """
 
 from typing import Annotated
@@ -17,14 +19,16 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Measure only this row: start, pandas, cell, density, transfer, docker-spare, docker-cell, "
-            "gvisor-cell, qemu-snapshot, native-cold, docker-cold, podman-cold, gvisor-cold or qemu-cold. Repeatable.",
+            help="Measure only this row: start, pandas, pandas-spare, cell, density, transfer, import, help, "
+            "human-eval, service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
+            "gvisor-cell, qemu-snapshot, kubernetes-spare, native-cold, docker-cold, podman-cold, gvisor-cold or "
+            "qemu-cold. Repeatable.",
         ),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Do less work, for rougher figures.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Measure speed and memory on this machine, beside a bare Python subprocess and each engine that is set up.
+    """Measure speed and memory on this machine, beside a bare Python subprocess and each peer that is installed.
 
     Exits with 1 if a row fails to run or gives wrong output. A missed bar is only reported.
     """

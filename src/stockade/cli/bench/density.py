@@ -1,7 +1,10 @@
 """The memory that each of many open sandboxes takes."""
 
 import contextlib
+import dataclasses
 import os
+import statistics
+import time
 
 from stockade import Policy, Sandbox
 from stockade.cli.bench import processes
@@ -9,12 +12,17 @@ from stockade.cli.bench.report import MEGABYTE, Measurement
 from stockade.cli.bench.scale import Scale
 from stockade.cli.bench.work import PRINT_ONE, WrongOutput, settle
 
+_COMPARED_STARTS = 50
+
 
 def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
     with contextlib.ExitStack() as stack:
-        boxes = [stack.enter_context(Sandbox(policy)) for _ in range(scale.open_sandboxes)]
-        for box in boxes:
-            PRINT_ONE.run_in(box)
+        boxes, starts = [], []
+        for _ in range(scale.open_sandboxes):
+            began = time.perf_counter()
+            boxes.append(stack.enter_context(Sandbox(policy)))
+            PRINT_ONE.run_in(boxes[-1])
+            starts.append((time.perf_counter() - began) * 1000)
         settle()
         jail = processes.descendants(os.getpid())
         if len(jail) < len(boxes):
@@ -22,7 +30,10 @@ def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
         measurement = share_of(jail, len(boxes))
         if any(box.status != "running" for box in boxes):
             raise WrongOutput("A sandbox ended before its memory was read.")
-    return measurement
+    compared = min(_COMPARED_STARTS, max(1, len(starts) // 2))
+    first, last = statistics.median(starts[:compared]), statistics.median(starts[-compared:])
+    note = f" The first {compared} gave their first result in {first:.1f} ms, and the last {compared} in {last:.1f} ms."
+    return dataclasses.replace(measurement, slowdown=last / first, note=measurement.note + note)
 
 
 def share_of(pids: list[int], sandboxes: int) -> Measurement:

@@ -3,16 +3,13 @@
 import contextlib
 import dataclasses
 import statistics
-import time
-from collections.abc import Callable
 
 from stockade import Policy, QemuBackend, Sandbox
-from stockade.backends.base import Backend
 from stockade.cli.bench import speed
-from stockade.cli.bench.peers import Peer, docker_exec, docker_run
-from stockade.cli.bench.report import Measurement, PeerFigure
+from stockade.cli.bench.peers import docker_exec, docker_run
+from stockade.cli.bench.report import Measurement
 from stockade.cli.bench.scale import Scale
-from stockade.cli.bench.work import PRINT_ONE, settle
+from stockade.cli.bench.work import PRINT_ONE
 from stockade.cli.launch import backend_without_spares
 
 _OPEN_AT_ONCE = 8
@@ -20,8 +17,7 @@ _HELD_MEMORY = ("AnonPages", "Shmem", "SUnreclaim", "PageTables", "KernelStack")
 
 
 def first_result_with_a_spare(policy: Policy, scale: Scale) -> Measurement:
-    peer = docker_run()
-    return _alternate(lambda: _to_first_result(policy, "docker"), peer.name, lambda: _timed(peer), scale)
+    return speed.with_a_spare(PRINT_ONE, policy, "docker", docker_run(), scale)
 
 
 def cell_against_docker_exec(backend: str, policy: Policy, scale: Scale) -> Measurement:
@@ -32,15 +28,18 @@ def cell_against_docker_exec(backend: str, policy: Policy, scale: Scale) -> Meas
 def snapshot_against_boot(policy: Policy, scale: Scale) -> Measurement:
     restoring, booting = QemuBackend(spares=0), QemuBackend(spares=0, snapshots=False)
     few = dataclasses.replace(scale, rounds=min(scale.rounds, 3))
-    return _alternate(
-        lambda: _to_first_result(policy, restoring), "boot", lambda: _to_first_result(policy, booting), few
+    return speed.alternate(
+        lambda: speed.to_first_result(PRINT_ONE, policy, restoring),
+        "boot",
+        lambda: speed.to_first_result(PRINT_ONE, policy, booting),
+        few,
     )
 
 
 def start_and_memory(name: str, policy: Policy, scale: Scale) -> Measurement:
     """With no spare. Memory is the growth of what the whole host cannot reclaim, so it needs a quiet one."""
     backend = backend_without_spares(name)
-    rounds = [_to_first_result(policy, backend) for _ in range(scale.rounds)]
+    rounds = [speed.to_first_result(PRINT_ONE, policy, backend) for _ in range(scale.rounds)]
     before = _host_memory()
     with contextlib.ExitStack() as stack:
         for _ in range(_OPEN_AT_ONCE):
@@ -48,31 +47,6 @@ def start_and_memory(name: str, policy: Policy, scale: Scale) -> Measurement:
         each = (_host_memory() - before) / _OPEN_AT_ONCE / 1e6
     note = f"the host's memory grew by {each:.0f} MB for each of {_OPEN_AT_ONCE} open sandboxes." if before else ""
     return Measurement(figure=statistics.median(rounds), unit="ms", rounds=rounds, note=note)
-
-
-def _alternate(ours: Callable[[], float], peer: str, theirs: Callable[[], float], scale: Scale) -> Measurement:
-    pairs = [(ours(), theirs()) for _ in range(scale.rounds + 1)][1:]  # the first only warms up
-    our_rounds, their_rounds = (list(column) for column in zip(*pairs, strict=True))
-    figure, peers_figure = statistics.median(our_rounds), statistics.median(their_rounds)
-    compared = PeerFigure(name=peer, figure=peers_figure, ratio=peers_figure / figure, rounds=their_rounds)
-    note = "from the call to the first result; teardown and new spares are not timed."
-    return Measurement(figure=figure, unit="ms", rounds=our_rounds, peers=[compared], note=note)
-
-
-def _to_first_result(policy: Policy, backend: str | Backend) -> float:
-    settle()
-    began = time.perf_counter()
-    with Sandbox(policy, backend=backend) as box:
-        PRINT_ONE.run_in(box)
-        elapsed = time.perf_counter() - began
-    settle()
-    return elapsed * 1000
-
-
-def _timed(peer: Peer) -> float:
-    began = time.perf_counter()
-    peer.run(PRINT_ONE)
-    return (time.perf_counter() - began) * 1000
 
 
 def _host_memory() -> int:

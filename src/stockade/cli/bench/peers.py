@@ -26,8 +26,6 @@ def _run_bare(program: Program) -> None:
 
 
 BARE = Peer("python -I -c", _run_bare)
-# The bars are set against the first.
-PEERS = (BARE,)
 
 
 def docker_run() -> Peer:
@@ -37,7 +35,7 @@ def docker_run() -> Peer:
     def run(program: Program) -> None:
         with _container(client, image, ["python", "-c", program.code]) as container:
             client.wait(container)
-            _check(program, "the container", client.logs(container))
+            check(program, "the container", client.logs(container))
 
     return Peer("docker run", run)
 
@@ -50,7 +48,7 @@ def docker_exec() -> Iterator[Peer]:
 
         def run(program: Program) -> None:
             call = client.exec_create(container, ["python", "-c", program.code])
-            _check(program, "docker exec", client.exec_start(call))
+            check(program, "docker exec", client.exec_start(call))
 
         yield Peer("docker exec", run)
 
@@ -70,6 +68,6 @@ def _container(client: Any, image: str, command: list[str]) -> Iterator[Any]:
         client.remove_container(container, force=True)
 
 
-def _check(program: Program, runner: str, printed: bytes) -> None:
+def check(program: Program, runner: str, printed: bytes) -> None:
     if printed.decode(errors="replace") != program.prints:
         raise program.wrong(runner, printed.decode(errors="replace"))

@@ -29,6 +29,14 @@ def resident_size(pid: int) -> int:
     return _bytes(pid, "status", b"VmRSS:")
 
 
+def host_cpu_time() -> float | None:
+    """Seconds that all the cores have worked. Only this takes in daemons, and the kernel's own clean-up threads."""
+    with contextlib.suppress(OSError), open("/proc/stat") as file:
+        user, nice, system, _, _, irq, softirq = map(int, file.readline().split()[1:8])
+        return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+    return None
+
+
 def own_peak_size() -> int:
     return _bytes(os.getpid(), "status", b"VmHWM:")
 

@@ -26,6 +26,8 @@ class PeerFigure:
     figure: float
     ratio: float  # how many times faster we are
     rounds: list[float]
+    p99: float | None = None
+    cpu: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,10 @@ class Measurement:
     unit: Literal["ms", "MB"]
     is_upper_bound: bool = False
     rounds: list[float] = field(default_factory=list)
-    peers: list[PeerFigure] = field(default_factory=list)
+    p99: float | None = None  # of single calls
+    cpu: float | None = None  # the whole host's processor time for each call, in ms
+    slowdown: float | None = None  # the last starts against the first, as sandboxes pile up
+    peers: list[PeerFigure] = field(default_factory=list)  # the bar is set against the first
     note: str = ""
 
 

@@ -9,8 +9,9 @@ class Scale:
     batch_seconds: float  # a batch repeats its work until this much time has passed
     open_sandboxes: int
     file_mebibytes: int
+    with_rivals: bool = False
 
 
-FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=300, file_mebibytes=256)
+FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=1000, file_mebibytes=256, with_rivals=True)
 # The file stays larger than its bar, so that holding it in memory would still show.
 QUICK = Scale(rounds=3, batch_seconds=0.2, open_sandboxes=30, file_mebibytes=64)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stockade.cli.bench.report import Machine, Report, RowResult, Verdict
+from stockade.cli.bench.report import Machine, Measurement, PeerFigure, Report, Verdict
 from stockade.cli.bench.scale import FULL
 from stockade.policy.values import format_size
 
@@ -23,27 +23,31 @@ def announce(name: str) -> None:
 def show(report: Report) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     table = Table("Row", "Work", box=None, pad_edge=False)
-    for heading in ("Stockade", "Peer", "Ratio", "Bar"):
+    for heading in ("Median", "p99", "CPU", "Ratio", "Bar"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Result", no_wrap=True)
     for row in report.rows:
         verdict = Text(row.verdict, _COLOURS.get(row.verdict, "yellow"))
-        table.add_row(row.name, row.work, *_figures(row), row.bar, verdict)
+        measured = row.measurement
+        table.add_row(
+            row.name, row.work, *(_figures(measured, measured) if measured else [""] * 3), "", row.bar, verdict
+        )
+        for peer in measured.peers if measured else ():
+            assert measured
+            table.add_row("", f"  {peer.name}", *_figures(peer, measured), _ratio(peer.ratio), style="dim")
     console.print(table)
     console.print()
     for line in (*_notes(report), *_setting(report)):
         console.print(line, soft_wrap=True)
 
 
-def _figures(row: RowResult) -> tuple[str, str, str]:
-    if row.measurement is None:
-        return "", "", ""
-    unit, peers = row.measurement.unit, row.measurement.peers
-    return (
-        f"{'<= ' if row.measurement.is_upper_bound else ''}{_rounded(row.measurement.figure)} {unit}",
-        "\n".join(f"{_rounded(peer.figure)} {unit}" for peer in peers),
-        "\n".join(f"{_rounded(peer.ratio)}x" for peer in peers),
-    )
+def _figures(of: Measurement | PeerFigure, row: Measurement) -> list[str]:
+    shown = ["" if each is None else f"{_rounded(each)} {row.unit}" for each in (of.figure, of.p99, of.cpu)]
+    return [f"<= {shown[0]}", *shown[1:]] if row.is_upper_bound else shown
+
+
+def _ratio(ratio: float) -> str:
+    return f"{_rounded(ratio)}x" if ratio >= 0.5 else f"1/{_rounded(1 / ratio)}x"
 
 
 def _notes(report: Report) -> Iterator[str]:
@@ -52,10 +56,10 @@ def _notes(report: Report) -> Iterator[str]:
     if starts:
         yield f"Template start or first start, once per process and not in the rows: {', '.join(starts)}."
     if timed:
-        peers = dict.fromkeys(peer.name for row in timed if row.measurement for peer in row.measurement.peers)
         yield (
-            f"Times are medians of {report.scale.rounds} batches, interleaved with the peer ({', '.join(peers)}). "
-            "Ours include teardown and refilling the spares, unless a note says otherwise."
+            f"Times are medians of {report.scale.rounds} batches, interleaved with the peers. "
+            "Ours include teardown and refilling the spares, unless a note says otherwise. p99 is of single calls, "
+            "and CPU is the whole host's for each call, so it needs a quiet one. Ratio is how much faster we are."
         )
     for row in report.rows:
         if note := row.measurement.note if row.measurement else row.problem:

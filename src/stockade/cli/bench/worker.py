@@ -16,12 +16,13 @@ from stockade.cli.launch import backend_without_spares
 
 
 def measure(row: Row, scale: Scale) -> RowResult:
-    for module in row.preload:
+    for module in (*row.preload, *row.needs):
         if importlib.util.find_spec(module) is None:
-            cure = f"It needs {module}: install Stockade with its `data` extra, or run `pip install {module}`."
+            cure = f"It needs {module}. Run `pip install {module.replace('_', '-')}`."
             return row.result(scale, Verdict.SKIPPED, cure)
     policy = Policy(preload=row.preload)
     try:
+        row.precondition()
         template_start_ms, limits = _start_template(policy, row.backend)
         measurement = row.measure(policy, scale)
     except BackendUnavailable as error:
