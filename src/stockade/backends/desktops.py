@@ -41,7 +41,7 @@ _BROWSER_POLICY = {
     "NewTabPageLocation": "about:blank",
     "PasswordManagerEnabled": False,
     "SafeBrowsingProtectionLevel": 0,
-    "SpellcheckEnabled": False,
+    "SpellcheckLanguageBlocklist": ["en-US"],  # switching the checker off would not stop its dictionary's download
     "TranslateEnabled": False,
 }
 

@@ -47,20 +47,22 @@ def build(
                 if _EXPORTS:
                     report("Exporting the root filesystem")
                     _export(client, engines.reference(image_id), root)
-            return _keep(store.Image(name, image_id, digest, kind, time.time(), recipe.base, recipe.dev), root), True
+            return _keep(_record(name, image_id, digest, kind, recipe), root), True
         _fall_back(recipe, builder, problems, report)
         debootstrap.build(recipe, root, scratch, report)
-        return _keep(
-            store.Image(name, image_id, recipe.digest(), "mmdebstrap", time.time(), None, recipe.dev), root
-        ), True
+        return _keep(_record(name, image_id, recipe.digest(), "mmdebstrap", recipe), root), True
+
+
+def _record(name: str, image_id: str, digest: str, built_with: str, recipe: Recipe) -> store.Image:
+    return store.Image(name, image_id, digest, built_with, time.time(), recipe.base, recipe.dev, recipe.desktop)
 
 
 def _usual_name(recipe: Recipe) -> str:
     if not recipe.base:
-        return store.DEV if recipe.dev else store.DEFAULT
+        return store.DESKTOP if recipe.desktop else store.DEV if recipe.dev else store.DEFAULT
     # Never the base's own name, which must go on meaning the engine's latest image of that name.
     stem = re.sub(r"[^a-z0-9_.]+", "-", recipe.base.partition("@")[0].rpartition("/")[2].lower())
-    return f"from-{stem[:50]}{'-dev' if recipe.dev else ''}"
+    return f"from-{stem[: 47 if recipe.desktop else 50]}{'-dev' * recipe.dev}{'-desktop' * recipe.desktop}"
 
 
 def _check(recipe: Recipe, name: str, builder: Builder) -> None:

@@ -37,7 +37,7 @@ def in_engine(client: "docker.APIClient", image: str | None, packages: Sequence[
         image_id = _copy_of(image).name
     elif built := store.find(store.DEFAULT if image is None else image):
         image_id = built.id
-    elif image is None or image in (store.DEFAULT, store.DEV):
+    elif image is None or image in (store.DEFAULT, store.DEV, store.DESKTOP):
         raise store.not_built(image or store.DEFAULT)
     elif packages is not None:
         raise _cannot_take_packages(image)

@@ -26,6 +26,7 @@ from stockade.errors import BackendUnavailable
 
 DEFAULT = "default"
 DEV = "dev"
+DESKTOP = "desktop"
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _ID = re.compile(r"(folder)?[0-9a-f]{16}(-[0-9a-f]{16})?")
@@ -39,6 +40,7 @@ class Image(msgspec.Struct, frozen=True):
     built_at: float
     base: str | None = None
     dev: bool = False
+    desktop: bool = False
 
 
 def folder() -> Path:
@@ -107,9 +109,10 @@ def size_of(image: Image) -> int | None:
 def build_command(name: str) -> str:
     image = find(name)
     options = ["--dev"] if (image.dev if image else name == DEV) else []
+    options += ["--desktop"] if (image.desktop if image else name == DESKTOP) else []
     if image and image.base:
         options += ["--from", image.base, "--tag", name]
-    elif name not in (DEFAULT, DEV):
+    elif name not in (DEFAULT, DEV, DESKTOP):
         options += ["--tag", name]
     return " ".join(["stockade image build", *options])
 

@@ -44,6 +44,7 @@ def entry(root: Path, path: str) -> Path:
 def unpack(archive: IO[bytes], root: Path) -> None:
     """Needs no privilege: owners, devices and set-id bits are dropped, and everything is readable by all."""
     make_folder(root)
+    folder_times: dict[Path, float] = {}
     with tarfile.open(fileobj=archive, mode="r|") as members:
         for member in members:
             path = entry(root, member.name)
@@ -51,7 +52,8 @@ def unpack(archive: IO[bytes], root: Path) -> None:
                 continue
             make_folder(path.parent)
             if member.isdir():
-                make_folder(inside(root, member.name))
+                make_folder(folder := inside(root, member.name))
+                folder_times[folder] = member.mtime
                 continue
             path.unlink(missing_ok=True)
             if member.issym():
@@ -63,6 +65,7 @@ def unpack(archive: IO[bytes], root: Path) -> None:
                     shutil.copyfileobj(content, file)
                 path.chmod(_plain_mode(member.mode))
                 os.utime(path, (member.mtime, member.mtime))  # bytecode is checked against it
+    _stamp(folder_times)
 
 
 def pack(root: Path, archive: IO[bytes]) -> None:
@@ -95,12 +98,14 @@ def furnish(root: Path) -> None:
 def clone(source: Path, root: Path, *, share: bool, without: Path | None = None) -> None:
     """With `share` the files are hard links, so change the clone only by replacing them."""
     make_folder(root)
+    folder_times: dict[Path, float] = {}
     for found in walk(source, without):
         path = root / os.path.relpath(found.path, source)
         if found.is_symlink():
             path.symlink_to(os.readlink(found.path))
         elif found.is_dir():
             make_folder(path)
+            folder_times[path] = found.stat().st_mtime
             if share:
                 shutil.copymode(found.path, path)
         elif found.is_file() and not (share and _linked(found.path, path)):
@@ -108,6 +113,7 @@ def clone(source: Path, root: Path, *, share: bool, without: Path | None = None)
             shutil.copyfile(found.path, path)
             path.chmod(_plain_mode(status.st_mode))
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    _stamp(folder_times)
 
 
 def walk(folder: Path | str, without: Path | None = None) -> Iterator[os.DirEntry[str]]:
@@ -134,6 +140,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _stamp(folder_times: dict[Path, float]) -> None:
+    """Last, since filling a folder changes its time. The font cache is checked against these."""
+    for folder, modified in folder_times.items():
+        os.utime(folder, (modified, modified))
 
 
 def _plain_mode(mode: int) -> int:

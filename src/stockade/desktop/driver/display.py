@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from ctypes import byref, c_int, c_uint, c_ulong
 
+from stockade.desktop.driver import activity
 from stockade.desktop.driver.libraries_unsafe import Event, xlib, xtest
 
 _PROPERTY_NOTIFY, _CLIENT_MESSAGE = 28, 33
 _SUBSTRUCTURE_NOTIFY, _SUBSTRUCTURE_REDIRECT, _PROPERTY_CHANGE = 1 << 19, 1 << 20, 1 << 22
 _LONGEST_PROPERTY = 4096
 _PATIENCE = 5.0
+_FOR_UNKNOWN_PROGRAMS = 0.03
 
 
 class Display:
@@ -70,11 +72,23 @@ class Display:
     def wait_for_program(self) -> None:
         """Waits until the program with the focus has read all the input so far."""
         self.wait_for_manager()
-        for window in filter(None, self._numbers(self.root, "_NET_ACTIVE_WINDOW")[:1]):
-            if (ping := self._atom("_NET_WM_PING")) in self._numbers(window, "WM_PROTOCOLS"):
-                self._ping(window, ping)
-            else:
-                _wait_until_asleep(self._numbers(window, "_NET_WM_PID"), lambda: xlib.XSync(self.handle, False))
+        window, ping = self._focused(), self._atom("_NET_WM_PING")
+        if window and ping in self._numbers(window, "WM_PROTOCOLS"):
+            self._ping(window, ping)
+        else:
+            self.wait_until_idle()
+
+    def wait_until_idle(self) -> None:
+        """Waits until the program with the focus, and its helpers, sleep on although the server has answered them."""
+        if not (window := self._focused()):
+            return
+        if pids := self._numbers(window, "_NET_WM_PID"):
+            activity.wait_until_idle(pids[0], lambda: xlib.XSync(self.handle, False))
+        else:
+            time.sleep(_FOR_UNKNOWN_PROGRAMS)
+
+    def _focused(self) -> int:
+        return next(iter(self._numbers(self.root, "_NET_ACTIVE_WINDOW")), 0)
 
     def _ping(self, window: int, ping: int) -> None:
         question = [ping, next(self._pings), window]
@@ -107,19 +121,3 @@ class Display:
         numbers: list[int] = data[: count.value] if bits.value == 32 else []
         xlib.XFree(data)
         return numbers
-
-
-def _wait_until_asleep(pids: list[int], let_server_answer: Callable[[], object]) -> None:
-    """For a program that takes no pings. If it sleeps on once the server has answered it, it has read everything."""
-    if not pids:
-        time.sleep(0.02)
-        return
-    deadline, naps = time.monotonic() + 0.5, 0
-    while naps < 3 and time.monotonic() < deadline:
-        let_server_answer()
-        try:
-            with open(f"/proc/{pids[0]}/stat", "rb") as file:
-                naps = naps + 1 if file.read().rpartition(b")")[2].split()[0] == b"S" else 0
-        except OSError:
-            return
-        time.sleep(0.001)

@@ -74,7 +74,9 @@ def _log_of(name: str) -> str:
 def _menu(entries: dict[str, Sequence[str]]) -> str:
     item = '<item label="{}"><action name="Execute"><command><![CDATA[{}]]></command></action></item>'
     items = "".join(item.format(label, shlex.join(argv)) for label, argv in entries.items())
-    return f'<openbox_menu xmlns="http://openbox.org/3.4/menu"><menu id="root">{items}</menu></openbox_menu>'
+    return (
+        f'<openbox_menu xmlns="http://openbox.org/3.4/menu"><menu id="root" label="Start">{items}</menu></openbox_menu>'
+    )
 
 
 def _settings() -> str:

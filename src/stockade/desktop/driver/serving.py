@@ -33,6 +33,7 @@ class Driver:
         self._opened: str | Exception = ""
         self._changed_at = self._clicked_at = -_SETTLING
         self._last_click = (0, 0, 0)
+        self._mouse_came_last = False
         pictures.paint_background(self.display, settings["size"])
 
     def prepare(self) -> None:
@@ -45,6 +46,7 @@ class Driver:
             if kind == "move":
                 display.move(*values)
             elif kind == "keys":
+                self._let_mouse_finish()
                 self._keyboard.provide(values[0])
                 for keysym in values[0] if values[1] else reversed(values[0]):
                     self._keyboard.press(keysym, values[1])
@@ -56,10 +58,12 @@ class Driver:
                 has_clicked = True
             else:
                 display.button(*values)
+                self._mouse_came_last = True
         display.wait_for_program()
         self._changed_at = time.monotonic()
 
     def type(self, keysyms: Sequence[int]) -> None:
+        self._let_mouse_finish()
         self._keyboard.type(keysyms)
         self._changed_at = time.monotonic()
 
@@ -109,6 +113,12 @@ class Driver:
 
     def share(self, port: int) -> None:
         programs.start_vnc(port)
+
+    def _let_mouse_finish(self) -> None:
+        """In a browser, keys take a shorter way to the page, and could overtake the click that chose their field."""
+        if self._mouse_came_last:
+            self._mouse_came_last = False
+            self.display.wait_until_idle()
 
     def _press_button(self, number: int, is_new_click: bool) -> None:
         x, y, _ = self.display.pointer()
