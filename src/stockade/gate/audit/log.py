@@ -84,6 +84,7 @@ class AuditLog:
         refused: bool = False,
         by_a_person: bool = False,
         newest_first: bool = False,
+        limit: int | None = None,
     ) -> Iterator[AuditRecord]:
         """The records that pass every filter given. `id` may be the start of one; a naive time is local time.
 
@@ -118,8 +119,9 @@ class AuditLog:
             having = "SELECT sandbox FROM records, json_each(body, '$.metadata') AS each"
             filters.append((f"sandbox IN ({having} WHERE each.key = ? AND CAST(each.value AS TEXT) = ?)", pair))
         query = f"SELECT {_COLUMNS} FROM records WHERE {' AND '.join(clause for clause, _ in filters)} ORDER BY seq"
+        values = [*(value for _, given in filters for value in given), -1 if limit is None else limit]
         with self._open() as database:
-            for row in database.execute(query + " DESC" * newest_first, [v for _, given in filters for v in given]):
+            for row in database.execute(f"{query} {'DESC' if newest_first else 'ASC'} LIMIT ?", values):
                 yield _record(row)
 
     def verify(self, head: str | None = None) -> Verification:

@@ -59,12 +59,15 @@ def search(wanted: Search) -> Page:
     if log is None or (newest := _first(log, newest_first=True)) is None:
         return Page([], None)
     oldest = _first(log) or newest
-    stop = min(newest.seq + 1, wanted.before or newest.seq + 1)
-    ids, before = _matches(log, wanted, range(max(oldest.seq, wanted.first), stop))
-    folded = actions.fold(log.records(ids=ids, newest_first=True), actions.LISTED_KINDS)
+    end = newest.seq + 1
+    ids, before = _matches(log, wanted, range(max(oldest.seq, wanted.first), min(end, wanted.before or end)))
+    # In two parts, because SQLite looks for one record more than is taken, and the earlier part is seldom needed.
+    split = max((before or wanted.first) - _STRIDE, 1)
+    parts = (log.records(ids=ids, seqs=each, newest_first=True) for each in (range(split, end), range(1, split)))
+    folded = actions.fold(itertools.chain.from_iterable(parts), actions.LISTED_KINDS)
     rows = [
         {**vars(each.row), "seq": each.seq, "ending_seq": each.ending_seq}
-        for each in itertools.islice(folded, len(ids))  # which spares reading the rest of the log
+        for each in itertools.islice(folded, len(ids))
         if each.row.kind in wanted.kinds
     ]
     return Page(rows, before)
@@ -75,22 +78,18 @@ def sandbox(name: str) -> dict[str, Any] | None:
     log = _log()
     if log is None or (last := _first(log, sandbox=name, newest_first=True)) is None or not last.sandbox:
         return None
-    start = ending = None
-    for found in log.records(sandbox=last.sandbox, kinds=["sandbox", "closed"], newest_first=True):
-        if found.kind == "sandbox":
-            start = found
-            break
-        ending = {**found.body, "time": found.time}
-    about = start.body if start else {}
+    start = _first(log, sandbox=last.sandbox, kinds=["sandbox"], seqs=range(1, last.seq + 1), newest_first=True)
+    first, about = (start.seq, start.body) if start else (1, {})
+    closed = _first(log, sandbox=last.sandbox, kinds=["closed"], seqs=range(first, last.seq + 1), newest_first=True)
     return {
         "sandbox": last.sandbox,
         "sandbox_id": last.sandbox_id,
-        "first": start.seq if start else 1,
+        "first": first,
         "started_at": start and start.time,
         "backend": about.get("backend"),
         "policy": about.get("policy"),
         "metadata": about.get("metadata", {}),
-        "ending": ending,
+        "ending": closed and {**closed.body, "time": closed.time},
     }
 
 
@@ -100,8 +99,9 @@ def record(seq: int) -> AuditRecord | None:
 
 
 def _matches(log: AuditLog, wanted: Search, within: range) -> tuple[list[str], int | None]:
-    # Output and refused connections are in an action's ending.
-    kinds = [*wanted.kinds, "question", *(actions.ENDINGS if wanted.text or wanted.refused else ())]
+    # Output and refused connections are in an action's ending. A timeline must also hear when an old action ends.
+    with_endings = wanted.text or wanted.refused or (wanted.sandbox and not wanted.kind)
+    kinds = [*wanted.kinds, "question", *(actions.ENDINGS if with_endings else ())]
     ids: dict[str, None] = {}
     deadline = time.monotonic() + _SEARCH_SECONDS
     for stop in range(within.stop, within.start, -_STRIDE):
@@ -125,7 +125,7 @@ def _matches(log: AuditLog, wanted: Search, within: range) -> tuple[list[str], i
 
 
 def _first(log: AuditLog, **filters: Any) -> AuditRecord | None:
-    return next(log.records(**filters), None)
+    return next(log.records(**filters, limit=1), None)
 
 
 def _log() -> AuditLog | None:

@@ -11,7 +11,11 @@ import { sandboxesView } from "./sandboxes.js";
 import { signIn } from "./signin.js";
 
 const THEME = "stockade.theme";
-const TABS = [["sandboxes", "Sandboxes", "box"], ["approvals", "Approvals", "shield"], ["audit", "Audit trail", "list"]];
+const TABS = [
+  ["sandboxes", "Sandboxes", "box"],
+  ["approvals", "Approvals", "shield"],
+  ["audit", "Audit trail", "list"],
+];
 
 const root = document.getElementById("root");
 let session = new AbortController();
@@ -32,14 +36,20 @@ function showConsole(signal) {
   const tabs = TABS.map(([name, label, symbol]) => h("a", { href: `#/${name}` }, icon(symbol), label, badges[name]));
   let overview, title, view, onOverview;
 
-  const complain = (error) => redraw(trouble, error?.message ?? null, () => error && notice("bad", error.message, " Trying again."));
-  const refresh = poll(signal, 1000, async () => {
-    overview = await get("overview");
-    if (signal.aborted) return;
-    complain(null);
-    if (view) announce();
-    else route();
-  }, complain);
+  const complain = (error) =>
+    redraw(trouble, error?.message ?? null, () => error && notice("bad", error.message, " Trying again."));
+  const refresh = poll(
+    signal,
+    1000,
+    async () => {
+      overview = await get("overview");
+      if (signal.aborted) return;
+      complain(null);
+      if (view) announce();
+      else route();
+    },
+    complain,
+  );
 
   function announce() {
     const waiting = overview.approvals.length;
@@ -57,7 +67,10 @@ function showConsole(signal) {
     onOverview = null;
     const address = URL.parse(location.hash.slice(1), "http://console") ?? new URL("http://console");
     const [, name, id] = address.pathname.split("/");
-    const place = Math.max(TABS.findIndex(([each]) => each === name), 0);
+    const place = Math.max(
+      TABS.findIndex(([each]) => each === name),
+      0,
+    );
     const show = [id ? sandboxView : sandboxesView, approvalsView, auditView][place];
     title = TABS[place][1];
     tabs.forEach((tab, index) => (tab.ariaCurrent = index === place ? "page" : null));
@@ -75,7 +88,12 @@ function showConsole(signal) {
     announce();
   }
 
-  const brand = h("a.brand", { href: "#/sandboxes" }, h("img", { src: "static/icon.svg", alt: "" }), h("span", "Stockade"));
+  const brand = h(
+    "a.brand",
+    { href: "#/sandboxes" },
+    h("img", { src: "static/icon.svg", alt: "" }),
+    h("span", "Stockade"),
+  );
   const tools = h(
     ".tools",
     iconButton("keyboard", "Keyboard shortcuts", showKeys),
@@ -88,7 +106,8 @@ function showConsole(signal) {
   listenToKeys(signal, tabs);
 }
 
-const iconButton = (symbol, label, onclick) => h("button.button.quiet", { onclick, "aria-label": label, title: label }, icon(symbol));
+const iconButton = (symbol, label, onclick) =>
+  h("button.button.quiet", { onclick, "aria-label": label, title: label }, icon(symbol));
 
 async function signOut() {
   try {

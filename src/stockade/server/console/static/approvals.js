@@ -9,12 +9,21 @@ import { chip, empty, facts, labels, notice, sandboxLink, toast } from "./parts.
 
 // Longer than a double click, whose second half would otherwise answer the next request.
 const UNARMED_MS = 700;
-const SUBJECTS = { code: "Run this code?", command: "Run this command?", file: "Allow this file operation?", tool: "Allow this tool call?" };
+const SUBJECTS = {
+  code: "Run this code?",
+  command: "Run this command?",
+  file: "Allow this file operation?",
+  tool: "Allow this tool call?",
+};
 
 export function approvalsView({ id, overview, follow, refresh }) {
   const [summary, list, pane] = [h("p.muted"), h("ul.queue", { "aria-label": "Waiting requests" }), h(".pane")];
   const layout = h(".approvals", list, pane);
-  const nothing = empty("shield", "Nothing is waiting", h("p", "When an agent's code is flagged, it stops here until an operator approves or denies it."));
+  const nothing = empty(
+    "shield",
+    "Nothing is waiting",
+    h("p", "When an agent's code is flagged, it stops here until an operator approves or denies it."),
+  );
   const answered = new Set();
   const waiting = () => overview().approvals.filter((each) => !answered.has(each.id));
   const showList = keyedList(list, (request) => item(request, () => current?.id, choose));
@@ -57,14 +66,20 @@ function item(request, currentId, choose) {
   return { element: h("li", button), update };
 }
 
-const severity = (level) => (level ? chip(level === "high" ? "bad" : "warn", `${level[0].toUpperCase()}${level.slice(1)} risk`) : chip("plain", "Not flagged"));
+const severity = (level) =>
+  level
+    ? chip(level === "high" ? "bad" : "warn", `${level[0].toUpperCase()}${level.slice(1)} risk`)
+    : chip("plain", "Not flagged");
 
 function review(id, onDone) {
   const element = h("article.card.review");
   const [left, controls] = [h("span.muted.figure"), h(".decide")];
   let form = null;
 
-  const gone = (message) => [h("p", { role: "status" }, message), h("button.button", { onclick: onDone, "data-key": "a" }, "Continue")];
+  const gone = (message) => [
+    h("p", { role: "status" }, message),
+    h("button.button", { onclick: onDone, "data-key": "a" }, "Continue"),
+  ];
 
   async function decide(allow, scope, reason) {
     try {
@@ -88,28 +103,53 @@ function review(id, onDone) {
       const isLong = code.querySelector("button.gap");
       form = buttons(request, decide);
       redraw(controls, true, () => form);
-      const heading = h("header.between", h(".named", h("h2", SUBJECTS[request.kind]), severity(request.severity)), left);
-      fill(element, heading, origin, isLong && notice("warn", `It has ${count(request.lines, "line")}, and not all are shown yet.`), code, context(request.details), controls);
+      const heading = h(
+        "header.between",
+        h(".named", h("h2", SUBJECTS[request.kind]), severity(request.severity)),
+        left,
+      );
+      fill(
+        element,
+        heading,
+        origin,
+        isLong && notice("warn", `It has ${count(request.lines, "line")}, and not all are shown yet.`),
+        code,
+        context(request.details),
+        controls,
+      );
     },
     (error) => fill(element, fill(controls, gone(error.message))),
   );
 
   function update(now) {
     left.textContent = now?.seconds_left == null ? "" : `Denied in ${span(now.seconds_left)} if nobody answers`;
-    if (form) redraw(controls, Boolean(now), () => (now ? form : gone("No longer waiting: it was answered elsewhere, withdrawn or timed out.")));
+    if (form)
+      redraw(controls, Boolean(now), () =>
+        now ? form : gone("No longer waiting: it was answered elsewhere, withdrawn or timed out."),
+      );
   }
 
   return { id, element, update };
 }
 
 function buttons(request, decide) {
-  const reason = h("input", { placeholder: "Reason (optional); the agent sees it if you deny", "aria-label": "Reason", maxlength: 2000 });
+  const reason = h("input", {
+    placeholder: "Reason (optional); the agent sees it if you deny",
+    "aria-label": "Reason",
+    maxlength: 2000,
+  });
   const button = (style, label, allow, scope, attributes) =>
-    h(`button.button${style}`, { disabled: true, onclick: () => decide(allow, scope, reason.value), ...attributes }, label);
+    h(
+      `button.button${style}`,
+      { disabled: true, onclick: () => decide(allow, scope, reason.value), ...attributes },
+      label,
+    );
   const rules = request.rules.join(", ") || `unflagged ${request.kind}`;
   const all = [
     button(".danger", [icon("cross"), "Deny"], false, "once", { "data-key": "d" }),
-    button("", "Approve for this sandbox", true, "sandbox", { title: `Also approves, in this sandbox from now on: ${rules}` }),
+    button("", "Approve for this sandbox", true, "sandbox", {
+      title: `Also approves, in this sandbox from now on: ${rules}`,
+    }),
     button(".primary", [icon("check"), "Approve once"], true, "once", { "data-key": "a" }),
   ];
   setTimeout(() => all.forEach((each) => (each.disabled = false)), UNARMED_MS);

@@ -7,13 +7,32 @@ import { count, moment } from "./format.js";
 import { empty, notice, sandboxLink, searchBox } from "./parts.js";
 
 const HEADINGS = ["Time", "Sandbox", "Kind", "What", "Decision", "Outcome"];
-const DECISIONS = [["", "Any decision"], ["refused", "Refused"], ["by_a_person", "Decided by a person"]];
+const DECISIONS = [
+  ["", "Any decision"],
+  ["refused", "Refused"],
+  ["by_a_person", "Decided by a person"],
+];
 const TYPING_MS = 250;
 
 export function auditView({ query, signal, overview }) {
   const [summary, rows, below] = [h("p.muted", { role: "status" }, "\u00a0"), h("div"), h(".more")];
-  const table = h(".card.scrolls", { hidden: true }, h(".trail", h(".columns", HEADINGS.map((name) => h("span", name))), rows));
-  const search = searchBox({ name: "text", placeholder: "Search code, output, labels and names", "aria-label": "Search" });
+  const table = h(
+    ".card.scrolls",
+    { hidden: true },
+    h(
+      ".trail",
+      h(
+        ".columns",
+        HEADINGS.map((name) => h("span", name)),
+      ),
+      rows,
+    ),
+  );
+  const search = searchBox({
+    name: "text",
+    placeholder: "Search code, output, labels and names",
+    "aria-label": "Search",
+  });
   const form = h(
     "form.filters",
     { role: "search", oninput: restartSoon, onsubmit: (event) => [event.preventDefault(), restart()] },
@@ -46,9 +65,12 @@ export function auditView({ query, signal, overview }) {
     if (page.error) return fill(below, notice("bad", page.error.message));
     if (!before) fill(rows);
     const waiting = new Set(overview().approvals.map((each) => each.id));
-    for (const each of page.rows) if (!seen.has(each.id) && seen.add(each.id)) rows.append(row(each, waiting.has(each.id)));
+    for (const each of page.rows)
+      if (!seen.has(each.id) && seen.add(each.id)) rows.append(row(each, waiting.has(each.id)));
     table.hidden = !seen.size;
-    summary.textContent = seen.size ? `${count(seen.size, "entry", "entries")}${page.before ? " so far" : ""}, newest first` : "No entries";
+    summary.textContent = seen.size
+      ? `${count(seen.size, "entry", "entries")}${page.before ? " so far" : ""}, newest first`
+      : "No entries";
     const more = h("button.button", { onclick: () => load(given, page.before, ours) }, "Look further back");
     fill(below, page.before ? more : !seen.size && nothing(Object.keys(given).length));
   }
@@ -65,12 +87,24 @@ function parameters({ text, kind, decision, day }) {
 }
 
 const select = (name, label, options) =>
-  h("select", { name, "aria-label": label }, options.map(([value, text]) => h("option", { value }, text)));
+  h(
+    "select",
+    { name, "aria-label": label },
+    options.map(([value, text]) => h("option", { value }, text)),
+  );
 
 const nothing = (isFiltered) =>
   isFiltered
-    ? empty("search", "Nothing matches", h("p", "The search looks for exactly that text. Try less of it, or fewer filters."))
-    : empty("list", "Nothing is recorded yet", h("p", "Every cell, command, file operation and connection is recorded here before it runs."));
+    ? empty(
+        "search",
+        "Nothing matches",
+        h("p", "The search looks for exactly that text. Try less of it, or fewer filters."),
+      )
+    : empty(
+        "list",
+        "Nothing is recorded yet",
+        h("p", "Every cell, command, file operation and connection is recorded here before it runs."),
+      );
 
 function row(entry, isWaiting) {
   const full = details();
@@ -80,7 +114,11 @@ function row(entry, isWaiting) {
     h("time.muted.figure", { datetime: entry.time, title: entry.time }, moment(entry.time)),
     h("span", entry.sandbox && sandboxLink(entry.sandbox, entry.sandbox_id)),
     h("span.kind", icon(entry.kind), kindName(entry.kind)),
-    h("span.what", h("code", visible(entry.first_line)), entry.lines > 1 && h("span.muted.small", `+${entry.lines - 1}`)),
+    h(
+      "span.what",
+      h("code", visible(entry.first_line)),
+      entry.lines > 1 && h("span.muted.small", `+${entry.lines - 1}`),
+    ),
     h("span", verdict(entry, isWaiting) ?? (entry.decision && h("span.muted", "Allowed"))),
     h("span", outcome(entry, entry.is_live)),
   );

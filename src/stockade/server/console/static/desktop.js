@@ -7,7 +7,8 @@ import { notice } from "./parts.js";
 export function desktopPanel(id) {
   const panel = h("section.screen");
   api("POST", `sandboxes/${id}/view`).then(
-    ({ address }) => fill(panel, h("iframe.card", { src: address, title: "Live view of the desktop", allow: "fullscreen" })),
+    ({ address }) =>
+      fill(panel, h("iframe.card", { src: address, title: "Live view of the desktop", allow: "fullscreen" })),
     (error) => fill(panel, notice("bad", error.message)),
   );
   return panel;

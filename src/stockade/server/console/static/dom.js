@@ -56,8 +56,14 @@ const HIDDEN = /((?:(?![\t\n ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800
 /** Text from an agent or a sandbox, with what cannot be seen spelled out. */
 export function visible(text) {
   const spelled = (run) => h("span.escape", Array.from(run, escape).join(""));
-  return String(text).split(HIDDEN).map((part, index) => (index % 2 ? spelled(part) : part));
+  return String(text)
+    .split(HIDDEN)
+    .map((part, index) => (index % 2 ? spelled(part) : part));
 }
+
+/** A message of Stockade's own, which has names in backticks and may quote a sandbox. */
+export const prose = (text) =>
+  text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", visible(part)) : visible(part)));
 
 function escape(character) {
   const hex = character.codePointAt(0).toString(16);

@@ -1,14 +1,22 @@
 // One action of the audit log: its verdict and outcome in brief, and its code, output and figures in full.
 
 import { get } from "./api.js";
-import { h, redraw, visible } from "./dom.js";
+import { h, prose, redraw, visible } from "./dom.js";
 import { duration, size } from "./format.js";
 import { listing } from "./listing.js";
 import { chip, facts, labels, notice, plain } from "./parts.js";
 
 const KINDS = {
-  code: "Code", command: "Command", input: "Input", file: "File", control: "Control", tool: "Tool",
-  desktop: "Desktop", connection: "Connection", sandbox: "Sandbox", checkpoint: "Checkpoint",
+  code: "Code",
+  command: "Command",
+  input: "Input",
+  file: "File",
+  control: "Control",
+  tool: "Tool",
+  desktop: "Desktop",
+  connection: "Connection",
+  sandbox: "Sandbox",
+  checkpoint: "Checkpoint",
 };
 // Raster images only, which can hold no script.
 const FIGURE_TYPES = ["image/png", "image/jpeg"];
@@ -25,15 +33,21 @@ export function verdict(row, isWaiting) {
   if (!row.decision) return isWaiting ? chip("warn", "Waiting for approval") : chip("plain", "Not answered");
   if (wasRefused(row)) return chip("bad", by === "policy" ? "Refused by policy" : ["Denied by ", visible(by)]);
   if (by === "policy" || !by) return null;
-  return chip("good", row.kind === "control" ? "By " : "Approved by ", visible(by));
+  // On a desktop, the name is that of whoever acted or whoever approved: the record does not say which.
+  return chip("good", { control: "By ", desktop: "" }[row.kind] ?? "Approved by ", visible(by));
 }
 
 export function outcome(row, isLive) {
-  if (needsDecision(row) && (!row.decision || wasRefused(row))) return h("span.muted", isLive && !row.decision ? "" : "Did not run");
+  if (needsDecision(row) && (!row.decision || wasRefused(row)))
+    return h("span.muted", isLive && !row.decision ? "" : "Did not run");
   if (!row.outcome) return h("span.muted", isLive ? "Running" : "No end recorded");
   if (row.kind === "sandbox") return h("span.muted", row.outcome === "closed" ? "Closed" : `Ended: ${row.outcome}`);
   const name = row.outcome === "ok" ? "OK" : row.outcome[0].toUpperCase() + row.outcome.slice(1);
-  return h(`span.outcome.${row.outcome === "ok" ? "good" : "bad"}`, name, row.exit_code ? `, exit ${row.exit_code}` : "");
+  return h(
+    `span.outcome.${row.outcome === "ok" ? "good" : "bad"}`,
+    name,
+    row.exit_code ? `, exit ${row.exit_code}` : "",
+  );
 }
 
 /** An element that shows a row in full. Its `load(row)` fetches the records again only if there is a new one. */
@@ -60,13 +74,17 @@ function inFull(row, action, ending = {}) {
   const isRefused = wasRefused(row);
   return [
     row.kind === "sandbox"
-      ? facts([["Backend", action.backend], ["Labels", labels(action.metadata)], ["Ended", visible(ending.detail || ending.reason || "not yet")]])
+      ? facts([
+          ["Backend", action.backend],
+          ["Labels", labels(action.metadata)],
+          ["Ended", visible(ending.detail || ending.reason || "not yet")],
+        ])
       : listing(action.code ?? row.first_line, row.kind, action.findings),
     context(action),
-    (reason || isRefused) && notice(isRefused ? "bad" : "plain", visible(reason ?? "No reason was given.")),
+    (reason || isRefused) && notice(isRefused ? "bad" : "plain", prose(reason ?? "No reason was given.")),
     ["stdout", "stderr", "results", "error"].map((name) => output(name, ending)),
     ending.figures?.filter((each) => FIGURE_TYPES.includes(each.mime)).map(figure),
-    ending.denials?.map((each) => notice("bad", h("strong", `Refused by ${each.rule}: `), visible(each.message))),
+    ending.denials?.map((each) => notice("bad", prose(each.message))),
     footer(ending),
   ];
 }
@@ -80,10 +98,15 @@ export function context(action) {
 function output(name, ending) {
   const text = ending[name]?.replace(COLOUR_CODE, "").replaceAll("\r\n", "\n").trimEnd();
   if (!text || (name === "error" && ending.stderr?.includes(text))) return null;
-  return h(`.output.${name}`, h("span.stream", name === "results" ? "result" : name), h("pre", { tabindex: 0 }, visible(text)));
+  return h(
+    `.output.${name}`,
+    h("span.stream", name === "results" ? "result" : name),
+    h("pre", { tabindex: 0 }, visible(text)),
+  );
 }
 
-const figure = ({ mime, data }) => h("figure", h("img", { src: `data:${mime};base64,${data}`, alt: "A figure that the code displayed" }));
+const figure = ({ mime, data }) =>
+  h("figure", h("img", { src: `data:${mime};base64,${data}`, alt: "A figure that the code displayed" }));
 
 function footer(ending) {
   const files = ending.changed_files ?? [];
@@ -95,5 +118,11 @@ function footer(ending) {
     ...files.slice(0, 8).map((each) => [`${each.kind} `, h("code", visible(each.path))]),
     files.length > 8 && "more files changed",
   ].filter(Boolean);
-  return parts.length > 0 && h("footer", parts.map((part) => h("span", part)));
+  return (
+    parts.length > 0 &&
+    h(
+      "footer",
+      parts.map((part) => h("span", part)),
+    )
+  );
 }

@@ -13,7 +13,16 @@ const KEYS = [
 ];
 
 export function showKeys() {
-  const rows = KEYS.map(([keys, meaning]) => h("div", h("dt", keys.map((key) => h("kbd", key))), h("dd", meaning)));
+  const rows = KEYS.map(([keys, meaning]) =>
+    h(
+      "div",
+      h(
+        "dt",
+        keys.map((key) => h("kbd", key)),
+      ),
+      h("dd", meaning),
+    ),
+  );
   dialog("Keyboard shortcuts", h("dl.keys", rows), h("button.button", "Close"));
 }
 

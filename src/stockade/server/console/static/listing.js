@@ -1,6 +1,6 @@
 // Lays code out for a person to judge, so that neither padding nor a long line can push any of it out of sight.
 
-import { h, icon, visible } from "./dom.js";
+import { h, icon, prose, visible } from "./dom.js";
 import { count } from "./format.js";
 
 const FIRST_ROWS = 200;
@@ -18,7 +18,10 @@ const PYTHON = grammar(
   "and as assert async await break class continue def del elif else except False finally for from global if import " +
     "in is lambda None nonlocal not or pass raise return True try while with yield",
 );
-const SHELL = grammar(String.raw`(?<!\S)#.*`, "case do done elif else esac export fi for function if in then until while");
+const SHELL = grammar(
+  String.raw`(?<!\S)#.*`,
+  "case do done elif else esac export fi for function if in then until while",
+);
 
 /** Long code opens with its start and with every flagged line. Each gap is announced, and opens on a click. */
 export function listing(code, kind, findings = []) {
@@ -33,14 +36,14 @@ export function listing(code, kind, findings = []) {
   function rows(start, stop, room) {
     const made = [];
     for (let index = start, next; index < stop; index = next) {
-      for (next = index; next < stop && isBlank(next); ) next++;
+      for (next = index; next < stop && isBlank(next);) next++;
       if (next - index > 2) {
         made.push(h(".gap", count(next - index, "blank line")));
       } else if (made.length < room || near.has(index)) {
         made.push(line(index, lines[index], language, byLine.get(index) ?? []));
         next = index + 1;
       } else {
-        for (next = index; next < stop && !near.has(next); ) next++;
+        for (next = index; next < stop && !near.has(next);) next++;
         made.push(gap(index, next));
       }
     }
@@ -54,19 +57,21 @@ export function listing(code, kind, findings = []) {
   }
 
   const element = h(".listing", rows(0, lines.length, FIRST_ROWS));
+  element.classList.toggle("described", !language && lines.length === 1);
   element.style.setProperty("--digits", String(lines.length).length);
   return element;
 }
 
 function line(index, text, language, findings) {
   const isFlagged = findings.some((finding) => finding.severity !== "low");
-  const padded = (part, place) => (place % 2 ? h("span.escape", count(part.length, "space")) : coloured(part, language));
+  const padded = (part, place) =>
+    place % 2 ? h("span.escape", count(part.length, "space")) : coloured(part, language);
   const content = h("code", text.split(PADDING).map(padded));
   return h(isFlagged ? ".line.flagged" : ".line", { "data-number": index + 1 }, content, findings.map(remark));
 }
 
 function remark({ severity, message, rule }) {
-  const words = h("span", visible(message), " ", h("span.rule", `${rule} · ${severity}`));
+  const words = h("span", prose(message), " ", h("span.rule", `${rule} · ${severity}`));
   return h(".finding", { "data-severity": severity }, icon("warning"), words);
 }
 

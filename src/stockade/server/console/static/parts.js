@@ -22,7 +22,10 @@ export function labels(metadata, most = Infinity) {
 /** Pairs of a term and its content; those with no content are left out. */
 export function facts(pairs) {
   const given = pairs.filter((pair) => pair?.[1]);
-  return h("dl.facts", given.map(([term, content]) => h("div", h("dt", term), h("dd", content))));
+  return h(
+    "dl.facts",
+    given.map(([term, content]) => h("div", h("dt", term), h("dd", content))),
+  );
 }
 
 export function meter(fraction, text, limit) {

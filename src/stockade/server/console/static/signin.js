@@ -1,12 +1,15 @@
 // Signing in, and becoming the first operator.
 
 import { api, get, keepToken } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, prose } from "./dom.js";
 import { notice } from "./parts.js";
 
 export async function signIn(root, onSignedIn) {
   const setupToken = new URLSearchParams(location.hash.slice(1)).get("setup");
-  const hasOperators = await get("welcome").then((reply) => reply.has_operators, () => true);
+  const hasOperators = await get("welcome").then(
+    (reply) => reply.has_operators,
+    () => true,
+  );
   const enter = async (path, body) => {
     keepToken((await api("POST", path, body)).token);
     if (setupToken) history.replaceState(null, "", "#/sandboxes");
@@ -20,7 +23,7 @@ export async function signIn(root, onSignedIn) {
 
 function returning(enter) {
   const fields = [nameField(), field("Password", "password", { type: "password", autocomplete: "current-password" })];
-  return form("Sign in", "The audit log records your decisions under your name.", fields, "Sign in", (given) =>
+  return form("Sign in", "Your decisions are recorded under your name.", fields, "Sign in", (given) =>
     enter("session", { name: given.name.trim(), password: given.password }),
   );
 }
@@ -43,7 +46,10 @@ const nobodyYet = () =>
   h(
     ".card",
     h("h1", "No operators yet"),
-    h("p.muted", "Open the set-up link that the server printed when it started. Or run this beside the server, and reload:"),
+    h(
+      "p.muted",
+      "Open the set-up link that the server printed when it started. Or run this beside the server, and reload:",
+    ),
     h("pre.snippet", "stockade operators add NAME"),
   );
 
@@ -61,7 +67,7 @@ function form(title, about, fields, action, submit) {
     try {
       await submit(Object.fromEntries(new FormData(event.target)));
     } catch (error) {
-      fill(problem, notice("bad", error.message));
+      fill(problem, notice("bad", prose(error.message)));
     }
     button.disabled = false;
   }
