@@ -14,7 +14,7 @@ from gate.logs import records_of, unwritable
 from gate.web import GREETING, Resolver, Site, trust_the_mocks
 from support.host import confined, eventually, made_up_secret
 
-from stockade import AuditLog, wire
+from stockade import AuditLog, backends, wire
 from stockade.gate.audit import store
 
 SCHEMES = ["http", "https"]
@@ -67,7 +67,7 @@ def site(make_site):
 @pytest.fixture
 def make_box(make_box, backend):
     """Of the images, only `dev` has curl and git."""
-    return make_box if backend == "native" else functools.partial(make_box, image="dev")
+    return functools.partial(make_box, image="dev") if backends.choose(backend).takes_image else make_box
 
 
 @pytest.fixture
