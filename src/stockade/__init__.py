@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "backends.docker.backend": "DockerBackend PodmanBackend",
+    "backends.e2b.backend": "E2BBackend",
     "backends.gvisor.backend": "GvisorBackend",
     "backends.kubernetes.backend": "KubernetesBackend",
     "backends.microvm.firecracker": "FirecrackerBackend",

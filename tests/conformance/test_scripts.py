@@ -73,3 +73,11 @@ def test_a_file_left_open_is_flushed_and_is_the_only_change(box):
 def test_a_script_times_out_with_its_output(box, slowness):
     run = box.run_script("print('started')\nwhile True: pass", timeout=slowness)
     assert (run.outcome, run.stdout, run.error.name) == ("timeout", "started\n", "TimeoutError")
+
+
+def test_a_first_script_has_its_own_streams_and_leaves_no_trace_in_the_kernel(box):
+    """It runs in the process that would have become the kernel."""
+    run = box.run_script("import json, sys; json.mark = 1; print(input()); print('e', file=sys.stderr)", stdin="in")
+    assert (run.outcome, run.stdout, run.stderr) == ("ok", "in\n", "e\n")
+    cell = box.run_code("import json, sys; hasattr(json, 'mark'), sys.stdin.read()")
+    assert (cell.text, cell.stderr, cell.state_kept) == ("(False, '')", "", True)

@@ -11,10 +11,10 @@ EXPORTS = """
     ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncProcess AsyncSandbox AuditError AuditLog
     AuditRecord BackendUnavailable BaseSandbox ChangedFile CloseReason Context Decision Denial Desktop DockerBackend
     E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend GvisorBackend
-    InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers MissingExtra
-    Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation Process QemuBackend
-    Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError SuperSandbox Transfer
-    Usage Verification analyze run_many run_many_async
+    InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers MissingExtra Mount
+    NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation Process
+    QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError
+    SuperSandbox ToolImage Transfer Usage Verification analyze run_many run_many_async
 """
 
 WITHOUT_LINUX = """
@@ -84,8 +84,8 @@ def test_the_public_api_loads_nothing_heavy_and_starts_no_thread():
     loaded = loaded_by("from stockade import *; import threading; assert threading.active_count() == 1")
     assert "stockade.sandbox.facades" in loaded
     assert not loaded & {"IPython", "numpy", "pandas", "matplotlib", "rich", "typer", "pyseccomp", "h11"}
-    # The gate shares the guest's rules and its reader of shell commands, and nothing else.
-    assert {name.split(".")[2] for name in loaded if name.startswith("stockade.guest.")} <= {"rules", "shell"}
+    # The host shares the guest's rules, its reader of shell commands and its bundler, and nothing else.
+    assert {name.split(".")[2] for name in loaded if name.startswith("stockade.guest.")} <= {"bundle", "rules", "shell"}
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

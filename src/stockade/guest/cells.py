@@ -72,6 +72,18 @@ class Kernel:
             self._used = True
         process.send(order)
 
+    def hand_over(self, stdio: list[int]) -> Interpreter | None:
+        """Gives away a process that has run no cell, which saves a script its own fork. A cell then starts another."""
+        process = self.process
+        if process is None or self._used or self._waiting_for_start or not process.pid:
+            return None
+        try:
+            process.redirect(stdio)
+        except OSError:  # it has just died
+            return None
+        self.process = None
+        return process
+
     def restart(self, stream: Stream) -> None:
         self._stays_stopped = False
         self._replace(stream)

@@ -13,7 +13,7 @@ from typing import Any
 
 from stockade import wire
 from stockade.guest import descriptors, files
-from stockade.guest.cells import interpreter_setup
+from stockade.guest.cells import Kernel, interpreter_setup
 from stockade.guest.children import Exit
 from stockade.guest.context import WORKSPACE, Context, resolve
 from stockade.guest.execution import Execution, report_from
@@ -123,8 +123,9 @@ class Command(Execution):
 class Script(Command):
     """A Python file, run by a fork of the template instead of a new interpreter."""
 
-    def __init__(self, context: Context, stream: Stream, request: Message) -> None:
+    def __init__(self, context: Context, stream: Stream, request: Message, kernel: Kernel) -> None:
         super().__init__(context, stream, request)
+        self._kernel = kernel
         self._process: Interpreter | None = None
         self._report: Message = {}
         self._temporary = not request["path"]
@@ -146,9 +147,10 @@ class Script(Command):
         if not self.context.guard and any(n.startswith(("PYTHON", "LD_")) and n != "PYTHONPATH" for n in chosen):
             self.spawn([sys.executable, *argv], stdio, cwd)
             return
-        process = self._process = Interpreter(self.context.reactor, self.context.forks, stdio)
+        process = self._kernel.hand_over(stdio) or Interpreter(self.context.reactor, self.context.forks, stdio)
+        self._process = process
         process.on_frame = self._received
-        process.on_exit = lambda ending, problem: self.exited(ending, {**self._report, "problem": problem})
+        process.on_exit = self._interpreter_exited
         folder = WORKSPACE if self._temporary else os.path.dirname(self._path)
         setup = interpreter_setup(self.context, env)
         process.send({"argv": argv, "folder": folder, "tag": self.tag, "setup": setup})
@@ -163,6 +165,11 @@ class Script(Command):
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
         super().exited(ending, report)
+
+    def _interpreter_exited(self, ending: Exit, problem: str) -> None:
+        if ending.status > 0 and not problem and not (self._process and self._process.pid):
+            problem = "Python ended before it could run the script"  # so its exit code is not the script's
+        self.exited(ending, {**self._report, "problem": problem})
 
     def _received(self, kind: int, payload: bytes) -> None:
         if kind == wire.END:

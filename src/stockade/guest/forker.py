@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from stockade import wire
 from stockade.guest import children, descriptors, fork_hooks, linux_unsafe
-from stockade.guest.forking import fork, write_file
+from stockade.guest.forking import fork, read_whole, write_file
 from stockade.guest.reactor import Reactor
 
 if TYPE_CHECKING:
@@ -121,11 +121,20 @@ class Forker:
         control = fcntl.fcntl(given[0], fcntl.F_DUPFD_CLOEXEC, 3)
         descriptors.close_all(given)
         linux_unsafe.set_dumpable(True)
-        # First in line for a memory kill, ahead of the supervisor.
-        write_file("/proc/self/oom_score_adj", b"1000")
+        _go_first_in_a_memory_kill()
         peak_reset = _open_peak_reset()
         tenant.seal()
         self._interpreter.serve(control, peak_reset)
+
+
+def _go_first_in_a_memory_kill() -> None:
+    """Ahead of the supervisor."""
+    try:
+        write_file("/proc/self/oom_score_adj", b"1000")
+    except PermissionError:
+        # Inside another sandbox, which has put all of us there already.
+        if int(read_whole(os.open("/proc/self/oom_score_adj", os.O_RDONLY))) != 1000:
+            raise
 
 
 def _open_peak_reset() -> int:

@@ -68,6 +68,14 @@ class Interpreter:
         self._unsent += wire.frame(wire.OPEN, 0, wire.dumps(request))
         self._write()
 
+    def redirect(self, stdio: Sequence[int]) -> None:
+        """Gives new standard streams to an interpreter that has had no order yet."""
+        line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._control)
+        try:
+            descriptors.send(line, wire.frame(wire.EVENT, 0, b""), stdio)
+        finally:
+            line.detach()
+
     def signal(self, number: int) -> None:
         self._doomed |= number == signal.SIGKILL
         if self.pid and self._control >= 0:

@@ -14,7 +14,7 @@ _DIAL_PATIENCE = 0.2
 
 
 class Relay:
-    def __init__(self, reactor: Reactor, link: Link) -> None:
+    def __init__(self, reactor: Reactor, link: Link, address: str) -> None:
         self._reactor = reactor
         self._link = link
         self._open = 0
@@ -24,7 +24,7 @@ class Relay:
             if error.errno == errno.EAFNOSUPPORT:  # a guest with no network of its own is denied IP sockets
                 return
             raise
-        self._listener.bind(("127.0.0.1", wire.PROXY_PORT))
+        self._listener.bind((address, wire.PROXY_PORT))
         self._listener.listen(1024)
         self._listener.setblocking(False)
         self._count(0)

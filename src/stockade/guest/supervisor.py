@@ -54,7 +54,7 @@ class Supervisor:
         reactor = forks.reactor
         self._context = Context(reactor, Children(reactor, oom_score), forks, settings)
         self._link = Link(reactor, channel, self._serve)
-        self._relay = Relay(reactor, self._link)
+        self._relay = Relay(reactor, self._link, settings.get("proxy_address", "127.0.0.1"))
         self._kernels: dict[int, Kernel] = {}
         self._watch: Serve | None = None
 
@@ -76,7 +76,7 @@ class Supervisor:
         elif operation == "command":
             Command(self._context, stream, request).run()
         elif operation == "script":
-            Script(self._context, stream, request).run()
+            Script(self._context, stream, request, self._kernel(0)).run()
         elif operation == "restart":
             self._kernel(request["kernel"]).restart(stream)
         elif operation == "stop":

@@ -58,9 +58,9 @@ def _sandlock(_: contextlib.ExitStack) -> Peer:
 
 def _llm_sandbox_session() -> Callable[[], Any]:
     library, api = importlib.import_module("llm_sandbox"), engine.connect("docker")
-    client = importlib.import_module("docker").DockerClient.__new__(importlib.import_module("docker").DockerClient)
-    client.api = api
-    settings = {"network_mode": "none", "stop_signal": "SIGKILL", "user": "root"}
+    client = object.__new__(importlib.import_module("docker").DockerClient)
+    client.api = api  # the engine that we found, and no second search for one
+    settings = {"network_mode": "none", "stop_signal": "SIGKILL", "user": "root", "command": ["sleep", "600"]}
     image = images.in_engine(api, None, None)
     return lambda: library.SandboxSession(
         client=client, image=image, keep_template=True, skip_environment_setup=True, runtime_configs=settings

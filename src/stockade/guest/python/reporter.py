@@ -1,12 +1,14 @@
 """An interpreter's line to the supervisor: orders come in; results, denials and a report go out."""
 
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from stockade import wire
+from stockade.guest import descriptors
 
 _MOST_RESULTS = 1000
 
@@ -36,9 +38,22 @@ class Reporter:
 
     def orders(self) -> Iterator[dict[str, Any]]:
         decoder = wire.Decoder(wire.MAX_FROM_HOST)
-        while data := os.read(self._descriptor, 65536):
-            for _, _, payload in decoder.feed(data):
-                yield wire.loads(payload)
+        data = self._first_read()
+        while data:
+            for kind, _, payload in decoder.feed(data):
+                if kind == wire.OPEN:
+                    yield wire.loads(payload)
+            data = os.read(self._descriptor, 65536)
+
+    def _first_read(self) -> bytes:
+        """A script that takes an unused kernel's place brings its own standard streams."""
+        line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._descriptor)
+        data, stdio = descriptors.receive(line)
+        line.detach()
+        for number, descriptor in enumerate(stdio):
+            os.dup2(descriptor, number)
+        descriptors.close_all(stdio)
+        return data
 
     def begin(self) -> None:
         self._shown, self._room, self.truncated = 0, self.max_output, False

@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import gc
 import io
+import itertools
 import os
 import signal
 import sys
@@ -25,7 +26,7 @@ _LOADED_AT_START = {"__main__", "abc", "codecs", "encodings", "genericpath", "io
 
 def run_script(reporter: Reporter, argv: list[str], folder: str) -> NoReturn:
     _become_plain_python(argv, folder)
-    inherited_modules = set(sys.modules) - {"__main__"}
+    last_inherited = next(reversed(sys.modules))
     reporter.begin()
     report: dict[str, object] = {}
     status = 0
@@ -39,7 +40,7 @@ def run_script(reporter: Reporter, argv: list[str], folder: str) -> NoReturn:
         status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         report = {"error": failures.describe(error), "out_of_memory": isinstance(error, MemoryError)}
         _print_uncaught(error)
-    if not _shut_down(inherited_modules):
+    if not _shut_down(last_inherited):
         status = _OUTPUT_LOST
     with contextlib.suppress(OSError):
         reporter.send(wire.END, wire.dumps({**report, "truncated": reporter.truncated}))
@@ -73,8 +74,8 @@ def _become_plain_python(argv: list[str], folder: str) -> None:
 def _make_way_for_siblings(folder: str) -> None:
     """A module beside the script wins over one of the same name that only the template has loaded."""
     with contextlib.suppress(OSError):
-        names = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys() - _LOADED_AT_START
-        for name in names - set(sys.builtin_module_names):
+        names = {name.removesuffix(".py") for name in os.listdir(folder)} - _LOADED_AT_START
+        for name in [each for each in names if each in sys.modules and each not in sys.builtin_module_names]:
             if os.path.isfile(f"{folder}/{name}.py") or os.path.isfile(f"{folder}/{name}/__init__.py"):
                 for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
                     del sys.modules[loaded]
@@ -97,7 +98,7 @@ def _print_uncaught(error: BaseException) -> None:
         traceback.print_exc()
 
 
-def _shut_down(inherited_modules: set[str]) -> bool:
+def _shut_down(last_inherited: str) -> bool:
     """The part of the interpreter's exit that a program can observe. False if its last output was lost."""
     with contextlib.suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
@@ -105,8 +106,11 @@ def _shut_down(inherited_modules: set[str]) -> bool:
     all_written = streams.flush()
     # Before the collection too, which may close a file's descriptor ahead of its buffer.
     _flush_open_files()
-    for name in [name for name, module in sys.modules.items() if name not in inherited_modules and _is_own(module)]:
-        del sys.modules[name]
+    # From the newest back: a walk over the template's modules would copy each page that holds one.
+    imported = list(itertools.takewhile(last_inherited.__ne__, reversed(sys.modules)))
+    for name in ("__main__", *reversed(imported)):
+        if _is_own(sys.modules.get(name)):
+            del sys.modules[name]
     gc.collect()
     _flush_open_files()
     streams.flush()
