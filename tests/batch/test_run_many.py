@@ -147,8 +147,7 @@ def test_the_callers_own_backend_is_not_shut_down(watched):
     assert given.events == ["for 1", "start"]
 
 
-def test_stopping_does_not_wait_for_a_clusters_queue(watched, monkeypatch):
-    monkeypatch.setattr("stockade.batch.attempt._PATIENCE_WHEN_STOPPED", 0.01)
+def test_stopping_does_not_wait_for_a_clusters_queue(watched):
     given = watched(shared=watched(is_stuck=True))
     results = run_many([QUICK, {"id": "malformed"}], backend=given, concurrency=2)
     assert next(results).id == "malformed"

@@ -33,7 +33,7 @@ def test_what_the_policy_or_a_limit_rules_out_is_refused_and_costs_no_other_job(
     results = {each.id: each for each in run_many(jobs, modules=["math"], max_file_size="1m")}
     for job_id, (_, name) in refused.items():
         assert_no_answer(results[job_id], "refused", name)
-    assert "Did you mean `timeout`?" in results["key"].error.value
+    assert "'timout' is not" in results["key"].error.value
     assert results["good"].stdout == "1\n"
 
 

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stockade import runtime
 from stockade.backends.base import Backend
 from stockade.batch.jobs import Job, JobResult, NoAnswer
 from stockade.errors import (
@@ -31,8 +30,6 @@ _OWN_FILE_ERRORS = {
     *(errno.EACCES, errno.EFBIG, errno.ENOSPC, errno.EPERM, errno.EROFS),
     *(errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR),
 }
-# A sandbox that is still in a cluster's queue cannot be closed yet, and must not hold up Ctrl-C.
-_PATIENCE_WHEN_STOPPED = 5
 
 
 @dataclass(frozen=True)
@@ -59,13 +56,14 @@ async def run_job(job: Job, terms: Terms) -> JobResult:
 async def _attempt(job: Job, terms: Terms) -> JobResult:
     metadata = {**terms.metadata, "job": job.id}
     session = Session(terms.policy, terms.backend, terms.env, metadata, str(uuid.uuid4()), terms.approver, terms.image)
-    patience: float | None = _PATIENCE_WHEN_STOPPED
     try:
-        result = await _run_in(session, job, terms)
-        patience = None
-        return result
+        return await _run_in(session, job, terms)
     finally:
-        await asyncio.wait([runtime.current().spawn(session.close())], timeout=patience)
+        try:
+            await session.close()
+        except asyncio.CancelledError:  # the batch was stopped just now, and promises to leave nothing
+            await session.close()
+            raise
 
 
 async def _run_in(session: Session, job: Job, terms: Terms) -> JobResult:

@@ -63,7 +63,7 @@ class Job:
             arguments.refuse("a job", "an object with `id` and `code`", given)
         for key in given:
             if key not in _KEYS:
-                raise InvalidArgument(f"{values.shown(key)} is not a key of a job. {values.suggestion(key, _KEYS)}")
+                raise InvalidArgument(f"{values.shown(key)} is not one of a job's keys: {', '.join(_KEYS)}.")
         present = {key: value for key, value in given.items() if value is not None}
         for key in ("id", "code"):
             if key not in present:

@@ -65,6 +65,8 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 def _job(line: bytes) -> Job:
     if len(line) > LONGEST_LINE:
         raise InvalidArgument(f"It is over {format_size(LONGEST_LINE)}. Give large data with --mount.")
+    if line.lstrip().startswith(b"["):
+        raise InvalidArgument("It starts a list. Put each job on a line of its own, as `jq -c '.[]'` does.")
     try:
         given = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
     except InvalidArgument:
@@ -72,12 +74,12 @@ def _job(line: bytes) -> Job:
     except UnicodeDecodeError as error:
         raise InvalidArgument(f"Byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
-        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        raise InvalidArgument(f"It is not JSON ({problem}). Each line must be one whole object.") from None
+        if error.doc[: error.pos].endswith("\r") and error.msg == "Extra data":
+            raise InvalidArgument("It holds lines that end in CR alone. Save the file with LF or CRLF.") from None
+        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, {shown(error.doc[error.pos :][:20])}"
+        raise InvalidArgument(f"It is not JSON ({problem}). Put one whole object on each line.") from None
     except (ValueError, RecursionError):
         raise InvalidArgument("It has a number that is too long, or is nested too deeply.") from None
-    if isinstance(given, list):
-        raise InvalidArgument("It is a list. Put each job on a line of its own, as `jq -c '.[]'` does.")
     if isinstance(given, dict):
         given["stdin"] = _content("stdin", given.get("stdin"))
         if isinstance(given.get("files"), dict):

@@ -15,7 +15,7 @@ from stockade.batch.writing import IfNotEmpty, Results, encode
 from stockade.cli import exits, launch
 from stockade.cli.exits import UsageError
 from stockade.cli.options import LaunchOptions
-from stockade.cli.printing import Printer
+from stockade.cli.printing import Outlet, Printer
 from stockade.cli.prompt import Prompt
 from stockade.cli.tally import Tally
 from stockade.policy import Policy
@@ -119,5 +119,5 @@ def _writer(
     elif is_stdout:
         yield printer.stdout.write
     else:
-        with open(output, "wb") as stream:
-            yield lambda line: (stream.write(line), stream.flush())
+        with open(output, "w") as stream:
+            yield Outlet(stream, output).write
