@@ -99,10 +99,6 @@ TOML
     until_it_works ctr version
 }
 
-load_image() {
-    "$python" "$rigs/kubernetes_parts.py" image "$1" | ctr --namespace k8s.io images import -
-}
-
 start_control_plane() {
     local serving=(--tls-cert-file admin.crt --tls-private-key-file admin.key)
     local client=(--kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 --kube-api-qps 500)
@@ -150,7 +146,7 @@ YAML
 is_schedulable() { [[ $(kubectl get node node --output 'jsonpath={.metadata.name}{.spec.taints}') == node ]]; }
 
 serve() {
-    local admin="client-certificate: \"$PWD/admin.crt\", client-key: \"$PWD/admin.key\"" loading=() each
+    local admin="client-certificate: \"$PWD/admin.crt\", client-key: \"$PWD/admin.key\"" loading each
     trap 'touch failed' EXIT
     export PATH=$PWD/tools/bin:$PATH KUBECONFIG=$PWD/inner.kubeconfig KUBECACHEDIR=/run/kubectl
     unset {http,https}_proxy {HTTP,HTTPS}_PROXY
@@ -161,16 +157,14 @@ serve() {
     make_keys
     kubeconfig 443 "$admin" >"$KUBECONFIG"
     start_containerd
-    for each in pause default dev; do
-        load_image "$each" &
-        loading+=($!)
-    done
+    "$python" "$rigs/kubernetes_parts.py" images default dev &
+    loading=$!
     start_control_plane
+    wait "$loading"
     start_kubelet
-    for each in "$checkout"/deploy/kubernetes/[012]*.yaml; do kubectl create --filename "$each"; done
+    for each in "$checkout"/deploy/kubernetes/[012]*.yaml; do kubectl create --validate=false --filename "$each"; done
     until_it_works kubectl get serviceaccount default --namespace stockade-sandboxes
     until_it_works is_schedulable
-    for each in "${loading[@]}"; do wait "$each"; done
     kubeconfig "$STOCKADE_RIG_PORT" "$admin" >admin.kubeconfig
     kubeconfig "$STOCKADE_RIG_PORT" "token: $(kubectl create token stockade --namespace stockade --duration 720h)" >role.kubeconfig
     touch ready

@@ -42,8 +42,11 @@ def forward():
         threading.Thread(target=join, args=[listener.accept()[0]]).start()
 
 
-def image(name):
-    """Writes an archive to stdout. "pause" holds a pod's namespaces open, and is made of this machine's `sleep`."""
+def images(*names):
+    """Packing and unpacking a real image takes most of a minute. So each is imported with one entry in it, and its
+    root filesystem is then mounted over that layer. "pause", made of this machine's `sleep`, is imported whole.
+    """
+    import io
     import re
     import shutil
     import subprocess
@@ -51,15 +54,21 @@ def image(name):
 
     from stockade.backends.images import archives, engines, rootfs
 
-    if name != "pause":
-        archives.write(rootfs(name, None), engines.reference(name), sys.stdout.buffer)
-        return
+    def load(root, reference, *command):
+        archives.write(Path(root), reference, archive := io.BytesIO(), command)
+        subprocess.run(["ctr", "--namespace=k8s.io", "images", "import", "-"], input=archive.getvalue(), check=True)
+
     os.umask(0o022)
-    root, sleep = Path("pause"), shutil.which("sleep")
+    sleep = shutil.which("sleep")
     for path in [sleep, *re.findall(r"/\S+", subprocess.check_output(["ldd", sleep], text=True))]:
-        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, root / path[1:])
-    archives.write(root, "localhost/pause:1", sys.stdout.buffer, [sleep, "infinity"])
+        os.makedirs(os.path.dirname(f"images/pause{path}"), exist_ok=True)
+        shutil.copy(path, f"images/pause{path}")
+    load("images/pause", "localhost/pause:1", sleep, "infinity")
+    for name in names:
+        os.makedirs(f"images/{name}/stands-for-{name}")
+        load(f"images/{name}", engines.reference(name), "python")
+        (marker,) = Path("/var/lib/containerd").glob(f"*.overlayfs/snapshots/*/fs/stands-for-{name}")
+        subprocess.run(["mount", "--bind", "--read-only", rootfs(name, None), marker.parent], check=True)
 
 
 def whole_proc(*arguments):
@@ -75,4 +84,4 @@ def whole_proc(*arguments):
     os.execvp("runc", ["runc", *arguments])
 
 
-{"listen": listen, "forward": forward, "image": image, "whole-proc": whole_proc}[sys.argv[1]](*sys.argv[2:])
+{"listen": listen, "forward": forward, "images": images, "whole-proc": whole_proc}[sys.argv[1]](*sys.argv[2:])

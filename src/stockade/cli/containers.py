@@ -1,12 +1,14 @@
-"""`stockade ps` and `stockade prune`: the sandboxes' containers in Docker and Podman."""
+"""`stockade ps` and `stockade prune`: the sandboxes' containers in Docker and Podman, or their pods in Kubernetes."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from stockade import runtime
 from stockade.cli.exits import UsageError, reporting_failures
 from stockade.cli.terminal import one_line
 from stockade.errors import BackendUnavailable
@@ -14,11 +16,20 @@ from stockade.errors import BackendUnavailable
 if TYPE_CHECKING:
     from stockade.backends.docker.discovery import Kind
     from stockade.backends.docker.facts import Engine
+    from stockade.backends.docker.leftovers import Listed
 
 _KINDS: "tuple[Kind, ...]" = ("docker", "podman")
 
-Backend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="docker or podman (both).")]
+Backend = Annotated[
+    str | None, typer.Option("--backend", metavar="NAME", help="docker, podman (both of those) or kubernetes.")
+]
 Host = Annotated[str | None, typer.Option("--host", metavar="URL", help="The engine's address, if not the usual one.")]
+
+
+class _Found(NamedTuple):
+    engine: str
+    listed: "Listed"
+    remove: Callable[[], None]
 
 
 def ps(
@@ -26,11 +37,9 @@ def ps(
     host: Host = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list.")] = False,
 ) -> None:
-    """List the sandboxes that run in Docker or Podman, and whose they are."""
-    from stockade.backends.docker import leftovers
-
-    with reporting_failures(as_json) as printer, _talking_to(backend, host) as engines:
-        found = [(engine.kind, each) for engine in engines for each in leftovers.containers(engine)]
+    """List the sandboxes that run in Docker, Podman or Kubernetes, and whose they are."""
+    with reporting_failures(as_json) as printer, _finding(backend, host) as everything:
+        found = [(each.engine, each.listed) for each in everything]
         if as_json:
             printer.json(
                 [{"engine": kind, **dataclasses.asdict(each), "leftover": each.is_leftover} for kind, each in found]
@@ -44,7 +53,9 @@ def ps(
         for row in rows:
             printer.stdout.write_line(one_line("  ".join(map(str.ljust, row, widths)).rstrip()))
         if count := sum(each.is_leftover for _, each in found):
-            printer.notice(f"{count} left over. Remove with `stockade prune`.")
+            printer.notice(
+                f"{count} left over. Remove with `stockade prune{f' --backend {backend}' if backend else ''}`."
+            )
 
 
 def prune(
@@ -52,17 +63,46 @@ def prune(
     host: Host = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
 ) -> None:
-    """Remove the containers that dead processes left in Docker or Podman."""
-    with reporting_failures() as printer, _talking_to(backend, host) as engines:
-        from stockade.backends.docker import container, leftovers
-
-        found = [(engine, each) for engine in engines for each in leftovers.containers(engine) if each.is_leftover]
-        for engine, each in found:
+    """Remove the containers and pods that dead processes left in Docker, Podman or Kubernetes."""
+    with reporting_failures() as printer, _finding(backend, host) as everything:
+        found = [each for each in everything if each.listed.is_leftover]
+        for each in found:
             if not dry_run:
-                container.remove(engine, each.name)
-            printer.stdout.write_line(f"{'Would remove' if dry_run else 'Removed'} {one_line(each.name)}")
+                each.remove()
+            printer.stdout.write_line(f"{'Would remove' if dry_run else 'Removed'} {one_line(each.listed.name)}")
         if not found:
             printer.stdout.write_line("Nothing is left over.")
+
+
+@contextlib.contextmanager
+def _finding(backend: str | None, host: str | None) -> Iterator[list[_Found]]:
+    if backend == "kubernetes":
+        if host:
+            raise UsageError("--host is for Docker and Podman. Choose a cluster with KUBECONFIG.")
+        yield runtime.run_blocking(_pods())
+        return
+    with _talking_to(backend, host) as engines:
+        from stockade.backends.docker import container, leftovers
+
+        yield [
+            _Found(engine.kind, each, functools.partial(container.remove, engine, each.name))
+            for engine in engines
+            for each in leftovers.containers(engine)
+        ]
+
+
+async def _pods() -> list[_Found]:
+    from stockade.backends.kubernetes.backend import KubernetesBackend, load_library
+
+    await load_library()
+    from stockade.backends.kubernetes import cluster, leftovers
+
+    api = (await cluster.connect(KubernetesBackend())).api
+
+    def remove(name: str) -> None:
+        runtime.run_blocking(api.delete_pod(name))
+
+    return [_Found("kubernetes", each, functools.partial(remove, each.name)) for each in await leftovers.pods(api)]
 
 
 @contextlib.contextmanager
@@ -70,7 +110,7 @@ def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]
     from stockade.backends.docker import engine, facts
 
     if backend not in (None, *_KINDS):
-        raise UsageError(f"--backend must be docker or podman, not {backend!r}.")
+        raise UsageError(f"--backend must be docker, podman or kubernetes, not {backend!r}.")
     engine.require_library()
     from docker.errors import DockerException
 

@@ -42,6 +42,7 @@ COMPILE = (
 
 _SYSTEM_PACKAGES = (
     *("bash", "ca-certificates", "coreutils", "libstdc++6", "media-types", "netbase", "procps", "python3", "tzdata"),
+    "libseccomp2",  # for the native sandboxes of a batch, inside a pod
 )
 _DEV_PACKAGES = ("curl", "g++", "gcc", "git", "libc6-dev", "make", "python3-dev")
 # The extras `data`, `web` and `code`, and httpx.

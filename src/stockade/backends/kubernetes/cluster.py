@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from stockade import runtime
-from stockade.backends.kubernetes import credentials, leftovers, options
+from stockade.backends.kubernetes import credentials, discovery, leftovers, options
 from stockade.backends.kubernetes.api import Api
 from stockade.backends.kubernetes.watching import Watcher
 from stockade.errors import BackendUnavailable
@@ -57,7 +57,7 @@ class _Clusters:
 
 async def connect(backend: "KubernetesBackend") -> Cluster:
     clusters = runtime.current().local(_Clusters)
-    paths = credentials.find(backend.kubeconfig, backend.context)
+    paths = discovery.find(backend.kubeconfig, backend.context)
     key = paths, backend.context, backend.namespace
     async with clusters.connecting:
         if key not in clusters.known:

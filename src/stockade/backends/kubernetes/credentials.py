@@ -1,7 +1,6 @@
-"""Where the cluster is and who we are to it, by the rules of `kubectl`."""
+"""The cluster's address and who we are to it, kept fresh."""
 
 import contextlib
-import os
 import ssl
 import time
 import urllib.request
@@ -18,19 +17,6 @@ from stockade.errors import BackendUnavailable
 
 _FRESH_FOR = 60
 _OWN_NAMESPACE = Path(incluster_config.SERVICE_TOKEN_FILENAME).with_name("namespace")
-
-
-def find(kubeconfig: str | None, context: str | None) -> str | None:
-    """The kubeconfig files to use, or None for the pod's own account."""
-    named = kubeconfig or os.environ.get("KUBECONFIG")
-    paths = named or os.path.expanduser("~/.kube/config")
-    if any(os.path.exists(os.path.expanduser(path)) for path in paths.split(os.pathsep)):
-        return paths
-    if not named and not context and os.environ.get(incluster_config.SERVICE_HOST_ENV_NAME):
-        return None
-    raise BackendUnavailable(
-        f"There is no kubeconfig at {paths}. Name one with `kubeconfig` or KUBECONFIG, or run in a pod of the cluster."
-    )
 
 
 class Credentials:

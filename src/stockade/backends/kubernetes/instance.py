@@ -68,7 +68,7 @@ class PodInstance(Instance):
         self._options = backend
         self._spec = spec
         self._has_volume = has_volume
-        wanted = manifest.for_pod(backend, spec, shared.watcher.owner)
+        wanted = manifest.for_pod(backend, spec, shared.watcher.owner, handover.COMMAND)
         if has_volume:
             manifest.add_volume(wanted, spec)
         self.pod = Pod(shared, wanted)
@@ -121,8 +121,7 @@ class PodInstance(Instance):
     async def _ask_for_report(self) -> dict[str, Any]:
         spec = self._spec
         rlimits = {"RLIMIT_NPROC": spec.processes, "RLIMIT_MSGQUEUE": 0}
-        room = spec.room_for_files, spec.most_files
-        folders = {"room": room, "paths": spec.paths, "termination_log": manifest.TERMINATION_LOG}
+        folders = {"room": (spec.room_for_files, spec.most_files), "paths": spec.paths}
         settings = {
             **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
             "programs": {_WITH_IP: seccomp.programs(), _WITHOUT_IP: seccomp.programs(has_ip=False)},

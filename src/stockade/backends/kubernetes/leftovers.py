@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from stockade.backends.docker import owners
+from stockade.backends.docker.leftovers import Listed
 from stockade.backends.kubernetes import manifest, reasons
 from stockade.backends.kubernetes.api import Api
 from stockade.backends.kubernetes.reasons import Record
@@ -14,22 +15,21 @@ _MARGIN = 60
 
 
 @dataclass(frozen=True)
-class Listed:
-    name: str
-    state: str
-    age: float  # seconds
-    owner: str
-    owner_is: owners.Liveness
-    is_leftover: bool
+class ListedPod(Listed):
+    is_useless: bool  # even to an owner that lives
+
+    @property
+    def is_leftover(self) -> bool:
+        return self.is_useless or self.owner_is == "gone"
 
 
-async def pods(api: Api, **query: str) -> list[Listed]:
+async def pods(api: Api, **query: str) -> list[ListedPod]:
     listing = await api.list("pods", labelSelector=f"{manifest.NAME_LABEL}={manifest.NAME}", **query)
     ours = (pod for pod in listing["items"] if owners.PID in pod["metadata"].get("annotations", ()))
     return [describe(pod, time.time()) for pod in ours if "deletionTimestamp" not in pod["metadata"]]
 
 
-def describe(pod: Record, now: float) -> Listed:
+def describe(pod: Record, now: float) -> ListedPod:
     notes, phase = pod["metadata"]["annotations"], pod["status"]["phase"]
     age, owner_is = now - _moment(pod["metadata"]["creationTimestamp"]), owners.liveness(notes)
     if reasons.is_finished(pod):
@@ -38,13 +38,13 @@ def describe(pod: Record, now: float) -> Listed:
     else:
         # No owner waits longer than that for a start.
         is_useless = phase == "Pending" and age > pod["spec"].get("activeDeadlineSeconds", age)
-    return Listed(
+    return ListedPod(
         name=pod["metadata"]["name"],
         state=phase.lower(),
         age=max(0, age),
         owner=f"{notes[owners.PID]}@{notes.get(owners.HOST)}",
         owner_is=owner_is,
-        is_leftover=is_useless or owner_is == "gone",
+        is_useless=is_useless,
     )
 
 

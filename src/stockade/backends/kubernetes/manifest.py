@@ -4,6 +4,7 @@ import math
 import os
 import re
 import secrets
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -20,19 +21,18 @@ if TYPE_CHECKING:
 NAME_LABEL, NAME = "app.kubernetes.io/name", "stockade-sandbox"
 OWNER_LABEL = "stockade.owner"
 CONTAINER = "sandbox"
-# The kubelet puts a file of the node's here that anyone may write, and shows it in the pod's status.
-TERMINATION_LOG = "/dev/termination-log"
 
-_PYTHON = list(handover.COMMAND[:-1])
-_SHUT = "/dev/shut"
+# The termination log is a file of the node's that anyone may write. It goes under one of the guest's own mounts, or
+# else into a folder that nobody may enter.
+_COVERED, _SHUT = "/dev/shm", "/dev/shut"
 _PAGE = 4096
 _WAIT_OF_A_SPARE = 300  # for each one ahead of it
 _LONGEST_DEADLINE = (1 << 31) - 1
 _NO_SIDECARS = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
 
 
-def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str) -> Record:
-    """With nothing writable: either the guest mounts its own folders, or add_volume() does."""
+def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str, bootstrap: Sequence[str]) -> Record:
+    """Nothing in it is writable: the guest mounts its own folders, or add_volume() does. `bootstrap` ends in code."""
     profile = {"type": "Localhost", "localhostProfile": backend.seccomp_profile}
     before_its_lifetime = backend.start_timeout + _WAIT_OF_A_SPARE * backend.spares
     first, last = backend.user_ids
@@ -41,9 +41,9 @@ def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str) -> Record:
             {
                 **_container(backend, spec),
                 "name": CONTAINER,
-                "command": [*_PYTHON, commands.WAIT_FOR_THE_COURIER + handover.COMMAND[-1]],
+                "command": [*bootstrap[:-1], commands.WAIT_FOR_THE_COURIER + bootstrap[-1]],
                 "workingDir": "/",
-                "terminationMessagePath": TERMINATION_LOG,
+                "terminationMessagePath": f"{_COVERED}/log",
             }
         ],
         "securityContext": {
@@ -86,7 +86,11 @@ def add_volume(pod: Record, spec: Spec) -> None:
     furnisher = {
         **container,
         "name": "furnish",
-        "command": [*_PYTHON, commands.FURNISH, *(os.fsencode(str(folder)[1:]).hex() for folder in folders)],
+        "command": [
+            *handover.COMMAND[:-1],
+            commands.FURNISH,
+            *(os.fsencode(str(folder)[1:]).hex() for folder in folders),
+        ],
         "workingDir": "/mnt",
         "volumeMounts": [{"name": "scratch", "mountPath": "/mnt"}],
     }

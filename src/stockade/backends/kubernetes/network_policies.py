@@ -1,4 +1,4 @@
-"""Checks that the namespace's policies would cut a pod off. Whether the cluster enforces them is the operator's word."""
+"""Checks that the namespace's policies would cut a pod off. That they are enforced is the operator's word."""
 
 from collections.abc import Mapping, Sequence
 

@@ -94,6 +94,11 @@ def _seconds(name: str, value: Any) -> Any:
     return value
 
 
+def _count(name: str, value: Any) -> Any:
+    _require(type(value) is int and 1 <= value <= 1000, name, "a whole number from 1 to 1000", value)
+    return value
+
+
 def _ids(name: str, value: Any) -> Any:
     is_pair = isinstance(value, list | tuple) and [type(each) for each in value] == [int, int]
     _require(is_pair and 0 < value[0] <= value[1] <= _HIGHEST_ID, name, "a first and a last user id above 0", value)
@@ -109,5 +114,6 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "image": _text,
     "node_selector": _labels,
     "network_policy_enforced": _flag,
+    "jobs_per_pod": _count,
     "user_ids": _ids,
 }

@@ -100,10 +100,11 @@ def ending(pod: Record) -> SandboxClosed | None:
     if not is_finished(pod):
         return None
     state = container_of(pod).get("state", {}).get("terminated", {})
-    # A runtime says OOMKilled after any memory kill, even one that was survived, and may miss the last one. Nothing
-    # inside can kill process 1, so a kill that the cluster does not own up to was the kernel's.
-    if state.get("exitCode") == _KILLED and state.get("reason") in ("OOMKilled", "Error"):
+    # A runtime says OOMKilled after any memory kill, even one that process 1 survived.
+    if state.get("exitCode") == _KILLED and state.get("reason") == "OOMKilled":
         return SandboxClosed(CloseReason.MEMORY, "the kernel killed its whole container")
+    if state.get("exitCode") == _KILLED and state.get("reason") == "Error":
+        return SandboxClosed(CloseReason.CRASHED, "something on its node killed it, perhaps for want of memory")
     if state.get("exitCode") == 0:
         return SandboxClosed(CloseReason.CRASHED, "the connection to its pod was lost")
     said = pod["status"].get("message") or state.get("message") or f"exit code {state.get('exitCode')}"

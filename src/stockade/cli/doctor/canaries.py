@@ -17,7 +17,7 @@ from pathlib import Path
 
 from stockade.backends.base import Backend
 from stockade.cli.doctor.report import Verdict
-from stockade.errors import StockadeError
+from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.policy import Policy
 from stockade.results import Execution
 from stockade.sandbox.facades import Sandbox
@@ -152,7 +152,13 @@ def _try_wall(box: Sandbox, wall: Wall) -> tuple[bool, bool]:
 
 def _try_limit(roomy: Sandbox, backend: Backend, limit: Limit) -> tuple[bool, bool]:
     with Sandbox(limit.policy, backend=backend) as tight:
-        held = limit.was_held(tight.run_script(f"linger = 3\n{limit.probe}"))
+        try:
+            held = limit.was_held(tight.run_script(f"linger = 3\n{limit.probe}"))
+        except SandboxClosed as closed:
+            # On some engines a memory kill takes the whole sandbox.
+            held = limit is _LIMITS[0] and closed.reason == CloseReason.MEMORY
+            if not held:
+                raise
     return held, roomy.run_script(f"linger = 0\n{limit.probe}").outcome == "ok"
 
 

@@ -5,9 +5,12 @@ import shutil
 import sys
 from collections.abc import Callable
 
+from stockade import extras
 from stockade.backends.docker import engine
 from stockade.backends.docker.discovery import Kind
 from stockade.backends.images import store
+from stockade.backends.kubernetes import discovery
+from stockade.backends.kubernetes.backend import KubernetesBackend
 from stockade.cli.doctor.report import Verdict
 from stockade.errors import BackendUnavailable, StockadeError
 
@@ -20,6 +23,7 @@ def verdicts() -> list[Verdict]:
         "gvisor": _gvisor,
         "qemu": lambda: _program("qemu-system-x86_64", "apt install qemu-system-x86 e2fsprogs"),
         "firecracker": _firecracker,
+        "kubernetes": _kubernetes,
     }
     return [_verdict(name, look) for name, look in looks.items()]
 
@@ -56,6 +60,13 @@ def _firecracker() -> str:
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         raise BackendUnavailable("It needs /dev/kvm, which is missing or closed to this user.")
     return path
+
+
+def _kubernetes() -> str:
+    extras.require("kubernetes_asyncio", "kubernetes")
+    backend = KubernetesBackend()
+    found = discovery.find(backend.kubeconfig, backend.context)
+    return f"would use {found or 'the service account of this pod'}; the cluster was not asked"
 
 
 def _program(name: str, cure: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from stockade.backends.native.jail import rootfs
 from stockade.guest import linux_unsafe
 from stockade.guest.forking import write_file
-from stockade.guest.linux_unsafe import CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWUSER, MS_BIND, MS_RDONLY, mount
+from stockade.guest.linux_unsafe import CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWUSER, MS_RDONLY, mount
 
 _GUEST_ID = 1000
 _SIOCSIFFLAGS = 0x8914
@@ -57,6 +57,5 @@ def _enter(namespaces: int, uid_inside: int) -> None:
 
 def _mount_folders(folders: dict[str, Any]) -> None:
     rootfs.mount_scratch({"covered": (), "covered_links": {}}, folders["room"], folders["paths"])
-    mount("/dev/null", folders["termination_log"], flags=MS_BIND)
     if os.path.isdir("/dev/mqueue"):
         mount("tmpfs", "/dev/mqueue", "tmpfs", MS_RDONLY)

@@ -1,0 +1,109 @@
+"""A batch in a few pods, each of which forks native sandboxes. Where a node forbids that, a pod for each job."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import math
+from typing import TYPE_CHECKING
+
+from stockade import runtime
+from stockade.backends.base import Instance, Spec
+from stockade.backends.kubernetes import cluster, instance, manifest
+from stockade.backends.kubernetes.pod import Pod
+from stockade.backends.outpost import caller
+from stockade.backends.outpost.caller import Outpost
+from stockade.backends.outpost.fleet import Fleet, Holding
+from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
+
+if TYPE_CHECKING:
+    from stockade.backends.kubernetes.backend import KubernetesBackend
+
+_logger = logging.getLogger("stockade")
+_FOR_THE_TEMPLATE = 256 << 20
+# Only a backstop: the pod ends when its owner falls silent, and a batch that lasts longer takes new ones.
+_LONGEST_USE = 7 * 86400
+
+
+class _CannotFork(BackendUnavailable):
+    """The pod runs, but a native sandbox does not start in it."""
+
+
+class Batch:
+    def __init__(self, backend: "KubernetesBackend", concurrency: int) -> None:
+        self._backend = backend
+        self._pod_count = math.ceil(concurrency / backend.jobs_per_pod)
+        self._share = math.ceil(concurrency / self._pod_count)
+        self._fleet = Fleet(self._take)
+        self._can_fork = True
+
+    async def start(self, spec: Spec) -> Instance:
+        instance.check_possible(spec)
+        if self._can_fork:
+            with contextlib.suppress(_CannotFork):
+                return await self._fleet.start(spec)
+        return await instance.start(self._backend, spec)
+
+    async def close(self) -> None:
+        await self._fleet.close()
+
+    async def _take(self, spec: Spec) -> Holding:
+        shared = await cluster.connect(self._backend)
+        whole = dataclasses.replace(
+            spec,
+            memory=spec.memory * self._share + _FOR_THE_TEMPLATE,
+            cpus=spec.cpus * self._share,
+            max_lifetime=max(spec.max_lifetime, _LONGEST_USE),
+        )
+        owner = shared.watcher.owner
+        pods = [
+            Pod(shared, manifest.for_pod(self._backend, whole, owner, caller.COMMAND)) for _ in range(self._pod_count)
+        ]
+        opening: list[asyncio.Task[Outpost]] = []
+
+        async def release() -> None:
+            await asyncio.gather(*(pod.delete() for pod in pods))
+
+        try:
+            # The first shows whether the others are of any use.
+            for group in (pods[:1], pods[1:]):
+                opening += [runtime.current().spawn(self._open(pod, spec)) for pod in group]
+                outposts = await asyncio.gather(*opening)
+        except BaseException as error:
+            for task in opening:
+                task.cancel()
+            opened = await asyncio.gather(*opening, return_exceptions=True)
+            await asyncio.gather(*(each.close() for each in opened if isinstance(each, Outpost)))
+            await release()
+            if isinstance(error, _CannotFork):
+                self._can_fork = False
+                _logger.warning("Each job gets a pod of its own, which is slower: %s", error)
+            raise
+        return Holding(dict.fromkeys(outposts, self._share), release)
+
+    async def _open(self, pod: Pod, spec: Spec) -> Outpost:
+        async def explain() -> SandboxClosed | None:
+            if pod.ending and pod.ending.reason == CloseReason.MEMORY:  # which would blame each job for it
+                return SandboxClosed(CloseReason.CRASHED, "the pod that it shared with other jobs ran out of memory")
+            return pod.ending
+
+        reader, writer = await asyncio.open_connection(sock=await pod.open(self._backend))
+        outpost = None
+        try:
+            outpost = await Outpost.over(reader, writer, backend=self._backend.name, explain=explain)
+            trial = await outpost.start(spec)
+            trial.stream.close()
+            await trial.destroy()
+        except BaseException as error:
+            if outpost:
+                await outpost.close()
+            if not isinstance(error, BackendUnavailable):
+                raise
+            if pod.ending and pod.ending.reason != CloseReason.CRASHED:
+                raise pod.explain(error) from error
+            cause = str(error).partition(". ")[0].removesuffix(".")  # the cure that follows is for a host
+            raise _CannotFork(
+                f"{cause}. Sharing a pod takes `seccomp_profile`, a runtime that leaves /proc "
+                "unmasked, and `strict_limits` off; `jobs_per_pod=1` does not try."
+            ) from error
+        return outpost

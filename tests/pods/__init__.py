@@ -1,0 +1,1 @@
+"""The Kubernetes backend, on the cluster of .ci/rigs/kubernetes.sh."""
