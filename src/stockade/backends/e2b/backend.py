@@ -1,0 +1,61 @@
+"""The E2B backend's entry point. It imports without the SDK."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from stockade import extras, runtime
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.errors import BackendUnavailable, InvalidArgument
+
+_INSTANCE = "stockade.backends.e2b.instance"
+_loaded: list[bool] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class E2BBackend(Backend):
+    """A sandbox of an E2B-compatible service. Where a setting is None, the SDK reads its own variable, such as
+    E2B_API_KEY. The service ends a sandbox `lease` seconds after we last renewed it."""
+
+    name: ClassVar[str] = "e2b"
+    spares: int = 0  # a service charges for them
+    template: str = "code-interpreter-v1"
+    api_key: str | None = field(default=None, repr=False)
+    api_url: str | None = None
+    sandbox_url: str | None = None
+    domain: str | None = None
+    lease: int = 60
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("template", "api_key", "api_url", "sandbox_url", "domain"):
+            value = getattr(self, name)
+            is_text = isinstance(value, str) and value.isprintable() and value.strip()
+            if not is_text and (value is not None or name == "template"):
+                raise InvalidArgument(f"{name} must be a line of text.")  # without the value, which may be the key
+        if type(self.lease) is not int or not 3 <= self.lease <= 3600:
+            raise InvalidArgument(f"lease must be a whole number of seconds from 3 to 3600, not {self.lease!r}.")
+
+    async def start(self, spec: Spec) -> Instance:
+        _check_possible(spec)
+        extras.require("e2b", "e2b")
+        if not _loaded:  # the SDK takes a second to import, which would hold up every other sandbox
+            await runtime.in_thread(lambda: importlib.import_module(_INSTANCE))
+            _loaded.append(True)
+        from stockade.backends.e2b.instance import start
+
+        return await start(self, spec)
+
+
+def _check_possible(spec: Spec) -> None:
+    """Before anything is rented."""
+    cures = {
+        "`mounts`, since it is on another machine. Use files.upload() and files.download()": spec.mounts,
+        "`paths`, since it may mount nothing. Set `paths` to None": spec.paths is not None,
+        "`packages`. Install them in a template of the service's, and name it as `image`": spec.packages is not None,
+        "`cpus` as a fraction, since the service takes whole cores. Round it": spec.cpus % 1,
+        "a desktop. Use another backend": spec.desktop,
+    }
+    for cure, is_asked in cures.items():
+        if is_asked:
+            raise BackendUnavailable(f"A hosted sandbox cannot give {cure}.")

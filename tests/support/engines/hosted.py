@@ -1,0 +1,64 @@
+"""The e2b backend is tested against our own server on loopback, and never against anyone's cloud."""
+
+import atexit
+import contextlib
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+from stockade import BackendUnavailable
+from stockade.backends.e2b.backend import E2BBackend
+from support.engines import Refusal, Variant
+
+CONFIG = """
+[templates.code-interpreter-v1]
+strict_limits = false
+memory = "2g"
+cpus = 2
+processes = 1024
+[templates.small]
+strict_limits = false
+memory = "256m"
+disk = "64m"
+[templates.networked]
+strict_limits = false
+allowed_domains = ["example.invalid"]
+[templates.locked]
+strict_limits = false
+commands = ["true"]
+"""
+
+
+@functools.cache
+def server():
+    """One for each test process, from its first use to its exit."""
+    from support.served import serving
+
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="stockade-hosted-"))
+    return stack.enter_context(serving(Path(folder), CONFIG, "--backend=native"))
+
+
+def on_our_server(**options):
+    return E2BBackend(**server().sdk | options)
+
+
+def _refusal(key):
+    return Refusal(BackendUnavailable, f"cannot give `{key}`")
+
+
+_CANNOT = {
+    **dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _refusal("mounts")),
+    "packages": _refusal("packages"),
+    "paths": _refusal("paths"),
+    "fractional_cpus": _refusal("cpus"),
+    "small_disk": _refusal("disk"),
+}
+# Each start costs a second, so the whole suite takes STOCKADE_TEST_ALL=1.
+_PART = ("test_user_cases",)
+
+VARIANTS = {
+    "e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=() if os.environ.get("STOCKADE_TEST_ALL") else _PART)
+}
