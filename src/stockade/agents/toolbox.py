@@ -58,8 +58,12 @@ class Toolbox:
         """`tools` names those to offer, by default all. `figures` says whether the model can be shown images."""
         self._session = session_of(sandbox)
         self._tools = choose(tools)
+        self._shows_figures = figures
         self.sandbox = sandbox
-        self.definitions = [define(tool, sandbox.policy, figures) for tool in self._tools]
+
+    @property
+    def definitions(self) -> list[Definition]:
+        return [define(tool, self.sandbox.policy, self._shows_figures) for tool in self._tools]
 
     def call(self, name: str, arguments: Given = None) -> Reply:
         return runtime.run_blocking(self.carry_out(name, arguments))
