@@ -20,7 +20,7 @@ _EXPORTS = {
     "desktop.facades": "AsyncDesktop Desktop",
     "desktop.observation": "Observation",
     "errors": (
-        "ApprovalDenied AuditError BackendUnavailable CloseReason FileError InvalidArgument MissingExtra "
+        "ApprovalDenied AuditError BackendUnavailable CloseReason DesktopError FileError InvalidArgument MissingExtra "
         "PolicyError PolicyViolation SandboxClosed StockadeError"
     ),
     "findings": "Denial Finding Severity",

@@ -10,6 +10,7 @@ StockadeError
 │   ├── CannotIsolate
 │   └── MissingExtra
 ├── SandboxClosed
+├── DesktopError
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
 """
 
@@ -101,6 +102,10 @@ class SandboxClosed(StockadeError):
     def again(self) -> "SandboxClosed":
         """A copy to raise, so that callers do not share one traceback."""
         return SandboxClosed(self.reason, self.detail, self.closed_at)
+
+
+class DesktopError(StockadeError):
+    """The desktop could not carry out an action. The sandbox goes on."""
 
 
 class FileError(StockadeError, OSError):

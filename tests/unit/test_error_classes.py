@@ -16,6 +16,7 @@ ERRORS = [
     stockade.AuditError("message"),
     stockade.BackendUnavailable("message"),
     stockade.MissingExtra("message"),
+    stockade.DesktopError("message"),
     SandboxClosed(CloseReason.PROTOCOL, "detail"),
     file_error(errno.ENOENT, "No such file", "a.txt"),
     file_error(errno.EFBIG, "File too large"),

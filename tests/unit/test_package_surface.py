@@ -9,11 +9,11 @@ import stockade
 
 EXPORTS = """
     ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncProcess AsyncSandbox AuditError AuditLog
-    AuditRecord BackendUnavailable BaseSandbox ChangedFile CloseReason Context Decision Denial Desktop DockerBackend
-    E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend GvisorBackend
-    InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers MissingExtra Mount
-    NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation Process
-    QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError
+    AuditRecord BackendUnavailable BaseSandbox ChangedFile CloseReason Context Decision Denial Desktop DesktopError
+    DockerBackend E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend
+    GvisorBackend InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers
+    MissingExtra Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation
+    Process QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError
     SuperSandbox ToolImage Transfer Usage Verification analyze run_many run_many_async
 """
 

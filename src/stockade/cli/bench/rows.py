@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from stockade import Policy
-from stockade.cli.bench import clusters, density, engines, grading, rivals, service, speed, startup, transfer
+from stockade.cli.bench import clusters, density, desktop, engines, grading, rivals, service, speed, startup, transfer
 from stockade.cli.bench.bars import Bar, NoBar, TimesAsLong, TimesFaster, Under
 from stockade.cli.bench.peers import BARE
 from stockade.cli.bench.report import Measurement, RowResult, Verdict
@@ -65,6 +65,14 @@ _ROWS = (
         service.NoErrors(),
         needs=("fastapi", "e2b_code_interpreter"),
     ),
+    Row(
+        "desktop-start",
+        "desktop, to the first screenshot",
+        desktop.first_screenshot,
+        NoBar(),
+        precondition=desktop.require_programs,
+    ),
+    Row("desktop-action", "click on a page", desktop.per_action, NoBar(), precondition=desktop.require_programs),
     Row(
         "docker-spare",
         "first result, spare ready",

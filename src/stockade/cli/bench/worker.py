@@ -23,6 +23,9 @@ def measure(row: Row, scale: Scale) -> RowResult:
     policy = Policy(preload=row.preload)
     try:
         row.precondition()
+    except BackendUnavailable as error:
+        return row.result(scale, Verdict.SKIPPED, str(error))
+    try:
         template_start_ms, limits = _start_template(policy, row.backend)
         measurement = row.measure(policy, scale)
     except BackendUnavailable as error:
