@@ -19,7 +19,7 @@ _NOT_BY_NAME = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class _Function:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        described = getattr(function, "func", function)
+        described: Any = getattr(function, "func", function)
         described = described if inspect.isroutine(described) else described.__call__
         hints = typing.get_type_hints(described, include_extras=True)
         # What functools.partial has bound, such as a token, is not the model's to see or to choose.
