@@ -17,6 +17,8 @@ from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
+_SIGNAL_LATENCY = 0.25
+
 
 class _Caller(Protocol):
     def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]: ...
@@ -94,14 +96,22 @@ class _Call:
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
         self._runtime = current()
-        self._runtime.loop.call_soon_threadsafe(self._start, coroutine, caller, on_done)
+        self._coroutine = coroutine
+        self._caller = caller
+        self._on_done = on_done
+        self._task: asyncio.Task[Any] | None = None
 
-    def _start(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
-        self._task = self._runtime.spawn(coroutine, caller)
-        self._task.add_done_callback(on_done)
+    def start(self) -> None:
+        self._runtime.loop.call_soon_threadsafe(self._watch)
 
     def cancel(self) -> None:
-        self._runtime.loop.call_soon_threadsafe(lambda: self._task.cancel())
+        """`on_done` is called after this in any case: Ctrl-C may have cut start() short, or lost its first report."""
+        self._runtime.loop.call_soon_threadsafe(lambda: self._watch().cancel())
+
+    def _watch(self) -> asyncio.Task[Any]:
+        self._task = self._task or self._runtime.spawn(self._coroutine, self._caller)
+        self._task.add_done_callback(self._on_done)
+        return self._task
 
 
 class _BlockedThread:
@@ -112,6 +122,14 @@ class _BlockedThread:
         answer = asyncio.get_running_loop().create_future()
         self.inbox.put((function, answer))
         return answer
+
+    def receive(self) -> Any:
+        """A signal that comes just before the wait begins does not end it, so the wait is made in short pieces."""
+        while True:
+            try:
+                return self.inbox.get(timeout=_SIGNAL_LATENCY)
+            except queue.Empty:
+                continue
 
 
 class _OtherLoop:
@@ -141,15 +159,15 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Waits for the coroutine and runs its callbacks meanwhile. Ctrl-C cancels it; a second one stops the wait."""
     caller = _BlockedThread()
     call = _Call(coroutine, caller, caller.inbox.put)
-    item = None
     try:
-        while not isinstance(item := caller.inbox.get(), asyncio.Task):
+        call.start()
+        while not isinstance(item := caller.receive(), asyncio.Task):
             function, answer = item
             _settle(answer, _finished(function()), None)
     except BaseException:
         call.cancel()
-        while not isinstance(item, asyncio.Task):
-            item = caller.inbox.get()
+        while not isinstance(caller.receive(), asyncio.Task):
+            pass
         raise
     try:
         return item.result()  # type: ignore[no-any-return]
@@ -164,6 +182,7 @@ async def run_awaiting(coroutine: Coroutine[Any, Any, T]) -> T:
     done: asyncio.Future[asyncio.Task[T]] = loop.create_future()
     call = _Call(coroutine, _OtherLoop(loop), lambda task: _settle(done, task, None))
     try:
+        call.start()
         return (await asyncio.shield(done)).result()
     except asyncio.CancelledError:
         call.cancel()
