@@ -1,10 +1,12 @@
+import asyncio
 import os
 import time
 
 import pytest
 from support.host import cgroups_of, confined, eventually, run_client
 
-from stockade import BackendUnavailable, NativeBackend, Sandbox
+from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
+from stockade.cli.bench.work import settle
 
 
 @pytest.fixture
@@ -134,3 +136,18 @@ def test_a_low_hard_limit_on_open_files_is_an_error_that_passes():
     error, old, new = run_client(code).splitlines()
     assert old == new == "42"
     assert "open files" in error
+
+
+async def test_a_start_that_is_called_off_leaves_no_cgroup():
+    backend = NativeBackend(spares=0)
+    async with AsyncSandbox(backend=backend):
+        await asyncio.to_thread(settle)
+        before = cgroups_of(os.getpid())
+        for step in range(40):
+            box = AsyncSandbox(backend=backend)
+            start = asyncio.create_task(box.start())
+            await asyncio.sleep(step * 0.0002)
+            start.cancel()
+            await asyncio.wait([start])
+            await box.close()
+        assert eventually(lambda: cgroups_of(os.getpid()) <= before, 10)

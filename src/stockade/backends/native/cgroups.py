@@ -40,11 +40,15 @@ class Cgroup:
             return 0
         return int(words[words.index(b"oom_kill") + 1])
 
-    def remove(self) -> None:
+    def remove(self) -> bool:
+        """False while a process is still in it."""
+        is_busy = False
         for folder in set(self.folders.values()):
-            # Whatever is still busy goes with the tree.
-            with contextlib.suppress(OSError):
+            try:
                 os.rmdir(folder)
+            except OSError as error:
+                is_busy |= error.errno == errno.EBUSY
+        return not is_busy
 
 
 @dataclass

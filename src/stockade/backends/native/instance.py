@@ -96,10 +96,21 @@ class NativeInstance(Instance):
                     await waiting.readable(self._supervisor)
             os.close(self._supervisor)
         elif hasattr(self, "stream"):
-            self.stream.close()
-        if self._cgroup:
-            self._cgroup.remove()
-        self._lease.release()
+            # Closing alone would not end a half-built sandbox, if a process that the caller forked holds a copy.
+            with self.stream, contextlib.suppress(OSError):
+                self.stream.shutdown(socket.SHUT_RDWR)
+        try:
+            await self._remove_cgroup()
+        finally:
+            self._lease.release()
+
+    async def _remove_cgroup(self) -> None:
+        """A sandbox that was called off as it was built ends by itself, a moment later."""
+        pause = 0.001
+        # One that stays busy goes with the template's tree.
+        while self._cgroup and not self._cgroup.remove() and pause < _TEARDOWN_PATIENCE:
+            await asyncio.sleep(pause)
+            pause *= 2
 
     def _refuse_what_cannot_hold(self) -> None:
         watched = [name for name, holder in self.limits.items() if holder == "watchdog"]
