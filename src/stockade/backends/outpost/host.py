@@ -16,6 +16,7 @@ from stockade.errors import CannotIsolate, PolicyError, StockadeError
 
 # A scheduler ends a job one process at a time. If we are next, the caller should hear that and not of a crash.
 _HANG_UP_DELAY = 0.25
+_KINDS: dict[type[Exception], str] = {PolicyError: "policy", CannotIsolate: "isolation"}
 
 
 def main(settings: dict[str, Any]) -> NoReturn:
@@ -101,7 +102,7 @@ class _Tenant:
         try:
             self._instance = instance = await backend.start(await asyncio.to_thread(specs.rebuild, request))
         except Exception as error:
-            kind = {PolicyError: "policy", CannotIsolate: "isolation"}.get(type(error), "other")
+            kind = _KINDS.get(type(error), "other")
             message = str(error) if isinstance(error, StockadeError) else repr(error)
             self._link.send(wire.FAIL, self._number, wire.dumps({"kind": kind, "message": message[:5000]}))
             return

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stockade import wire
+from stockade.backends.lifelines import keep_from_forks
 from stockade.errors import BackendUnavailable
 
 VOUCHER = re.compile(r"stockade-voucher ([0-9a-f]{64}) ([1-9][0-9]{0,6})$", re.MULTILINE)
@@ -126,5 +127,6 @@ def _listen(address: str | None, ports: range | None) -> socket.socket:
                 f"Cannot listen for the job: {error.strerror}. `address` must be one of this machine's own."
             ) from error
         listener.setblocking(False)
+        keep_from_forks(listener)
         return listener
     raise BackendUnavailable("Every port in `ports` is in use. Each job needs one until it has started.")

@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import subprocess
-import weakref
 from collections.abc import Mapping, Sequence
 
 from stockade import runtime
+from stockade.backends.lifelines import keep_from_forks
 
 _MOST_OUTPUT = 1 << 20
 _PATIENCE = 10
-
-_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Keeper:
@@ -22,7 +19,7 @@ class Keeper:
         self.output = ""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._lifeline, stdin = socket.socketpair()
-            _lifelines.add(ours.enter_context(self._lifeline))
+            keep_from_forks(ours.enter_context(self._lifeline))
             theirs.enter_context(stdin)
             self._heard, stdout = socket.socketpair()
             ours.enter_context(self._heard).setblocking(False)
@@ -62,13 +59,3 @@ async def ask(command: Sequence[str], env: Mapping[str, str]) -> str | None:
         return None if done.returncode else done.stdout.decode(errors="replace")
 
     return await runtime.in_thread(run)
-
-
-def _let_go_after_fork() -> None:
-    """A child that held a lifeline would hide its parent's death."""
-    for lifeline in list(_lifelines):
-        lifeline.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_after_fork)

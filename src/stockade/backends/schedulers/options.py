@@ -36,7 +36,7 @@ class Options(Backend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ("partition", "account", "time"):
+        for key in self._defaults():
             if getattr(self, key) is None:
                 object.__setattr__(self, key, os.environ.get(f"STOCKADE_{self.name}_{key}".upper()) or None)
         if isinstance(self.python, os.PathLike):
@@ -64,6 +64,10 @@ class Options(Backend):
         if isinstance(time, str) and (clock := _CLOCK.fullmatch(time)):
             time = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
         return math.ceil(time) if isinstance(time, int | float) and _is_duration(time) else None
+
+    def _defaults(self) -> tuple[str, ...]:
+        """The options that a variable may give, for those who choose the backend by its name."""
+        return "partition", "account", "time"
 
     def _require(self, key: str, is_met: object, expected: str) -> None:
         if not is_met:

@@ -56,10 +56,13 @@ class SlurmBackend(SchedulerBackend):
     job_id: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.job_id is not None:
             self._require("job_id", type(self.job_id) is int and 0 < self.job_id < 1 << 32, "a job's number")
             self._require("job_id", not (self.partition or self.account), "left out beside `partition` or `account`")
+        super().__post_init__()
+
+    def _defaults(self) -> tuple[str, ...]:
+        return ("time",) if self.job_id else super()._defaults()
 
     def job(self, spec: Spec, count: int) -> Job:
         around = None if self.partition or self.account else _number("SLURM_JOB_ID")
@@ -96,14 +99,12 @@ class SlurmJob(Job):
             "time": options.seconds and math.ceil(options.seconds / 60),
             "ntasks": self.count,
             "cpus-per-task": self.cores,
-            "mem-per-cpu": f"{math.ceil(self.megabytes / self.cores)}M",
-            "nodes": 1 if self.count == 1 else None,
         }
         srun = [
             "srun",
             *options.arguments,
             *(f"--{name}={value}" for name, value in chosen.items() if value),
-            *self._sharing(),
+            *self._placement(),
             *("--export=NONE", "--propagate=NONE", "--chdir=/", "--input=none", "--mpi=none"),
             *("--cpu-bind=none", "--wait=0", "--kill-on-bad-exit=1"),
         ]
@@ -111,7 +112,7 @@ class SlurmJob(Job):
         return Keeper(_KEEPER, [self.name, *srun, *task, bundle.REMOTE_BOOTSTRAP, *python], self.env)
 
     def output(self) -> str:
-        return self.keeper.output
+        return self.keeper.output.replace("srun: cluster configuration lacks support for cpu binding\n", "")
 
     async def status(self) -> Status:
         if self.keeper.silent.done():
@@ -134,12 +135,15 @@ class SlurmJob(Job):
                 return SandboxClosed(reason, f"{self.label} {what}")
         return SandboxClosed(CloseReason.CRASHED, self.last_words()) if self.keeper.silent.done() else None
 
-    def _sharing(self) -> list[str]:
-        """A caller that is itself a step may hold all of the allocation, and would wait for itself."""
-        if not self._allocation:
-            return []
+    def _placement(self) -> list[str]:
         step = _number("SLURM_STEP_ID") if self._allocation == _number("SLURM_JOB_ID") else None
-        return ["--exact", "--overlap"] if step is not None and step < _FIRST_SPECIAL_STEP else ["--exact"]
+        # A caller that is itself a step may hold all of the allocation, and would wait for itself.
+        overlaps = self._allocation and step is not None and step < _FIRST_SPECIAL_STEP
+        if self.count == 1:
+            room = ["--nodes=1", f"--mem={self.megabytes}M"]
+        else:  # Slurm 22.05 refuses an overlapping step that asks by the core. 0 is all that the job has.
+            room = ["--mem=0" if overlaps else f"--mem-per-cpu={math.ceil(self.megabytes / self.cores)}M"]
+        return [*room, *(["--exact"] if self._allocation else []), *(["--overlap"] if overlaps else [])]
 
     async def _record(self) -> _Record:
         which = [f"--jobs={self._allocation}"] if self._allocation else [f"--user={os.getuid()}", f"--name={self.name}"]

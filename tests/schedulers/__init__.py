@@ -1,0 +1,1 @@
+"""The outpost, and the Slurm and PBS backends."""

@@ -1,0 +1,77 @@
+"""A scripted node that breaks the outpost's protocol."""
+
+import asyncio
+import socket
+
+import pytest
+
+from stockade import BackendUnavailable, Policy, runtime, wire
+from stockade.backends.outpost.caller import Outpost
+from stockade.errors import CannotIsolate
+from stockade.sandbox.session import _spec_for
+
+STARTED = wire.frame(wire.EVENT, 1, wire.dumps({"event": "started", "limits": {"memory": "watchdog"}}))
+
+
+def refusal(kind, message):
+    return wire.frame(wire.FAIL, 1, wire.dumps({"kind": kind, "message": message}))
+
+
+async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
+    """Gives the outpost's ending, once the node has sent `answer` to the request for a sandbox."""
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=theirs)
+
+    async def node():
+        await reader.readexactly(wire.COUNT.unpack(await reader.readexactly(4))[0])
+        writer.write(greeting)
+        decoder = wire.Decoder(1 << 20)
+        while data := await reader.read(65536):
+            if any(kind == wire.OPEN for kind, _, _ in decoder.feed(data)):
+                writer.write(answer)
+
+    acting = asyncio.create_task(node())
+    try:
+        outpost = await Outpost.over(*await asyncio.open_connection(sock=ours), backend="far")
+        instance = await outpost.start(_spec_for(Policy(), None, False))
+        with instance.stream:
+            await outpost.ended
+            return instance.ending
+    finally:
+        acting.cancel()
+        writer.transport.abort()
+
+
+@pytest.mark.parametrize(
+    ("lie", "complaint"),
+    [
+        (b"\xff" * 9, "unknown kind"),
+        (wire.HEADER.pack(wire.DATA, 1, 1 << 30), "over the limit"),
+        (wire.frame(wire.DATA, 2, b"x"), "not open"),
+        (wire.frame(wire.DATA, 0, b"x"), "not open"),
+        (wire.frame(wire.OPEN, 1), "not expected"),
+        (wire.frame(wire.CREDIT, 1, b"x"), "not expected"),
+        (wire.frame(wire.EVENT, 1, b'{"event":"killed","count":-1}'), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, b'{"event":"started","limits":{"memory":"\\u001b[2J"}}'), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, b"[" * 100_000), "not valid JSON"),
+        (refusal("os.system", ""), "wrong shape"),
+        (wire.frame(wire.DATA, 1, bytes(wire.CHUNK)) * 16, "credit"),
+        (wire.frame(wire.DATA, 1, b"x") * 200_000, "credit"),
+    ],
+    ids=range(12),
+)
+def test_a_lie_ends_the_outpost(lie, complaint):
+    ending = runtime.run_blocking(start_against(STARTED + lie))
+    assert ending.reason == "protocol"
+    assert complaint in ending.detail
+
+
+def test_a_refusal_keeps_its_kind_and_loses_its_control_characters():
+    with pytest.raises(CannotIsolate) as caught:
+        runtime.run_blocking(start_against(refusal("isolation", "no\x1b[2J\nnamespaces")))
+    assert str(caught.value) == "On the node: no[2J namespaces"
+
+
+def test_something_other_than_an_outpost_is_named():
+    with pytest.raises(BackendUnavailable, match="Python did not start on the node"):
+        runtime.run_blocking(start_against(b"", greeting=b"Welcome to the cluster!\n"))
