@@ -34,7 +34,7 @@ def serve(
 
         from stockade.extras import require
 
-        for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client"):
+        for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "websockets"):
             require(module, "server")
         from stockade.server import config as configuration
         from stockade.server import running

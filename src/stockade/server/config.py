@@ -61,7 +61,9 @@ def _read(table: dict[str, Any], folder: str, backend: str | None) -> Config:
         return _template(name, keys, folder, _chosen(keys.get("backend", default), configured))
 
     return Config(
-        templates=_named("templates", table.get("templates") or _USUAL_TEMPLATES, template),
+        templates=_named(
+            "templates", _USUAL_TEMPLATES if (given := table.get("templates", {})) == {} else given, template
+        ),
         quota=_within("quota", _quota, table.get("quota", {}), Quota(256, 256 << 30)),
         key_quota=_within("key_quota", _quota, table.get("key_quota", {}), Quota(64, 64 << 30)),
     )

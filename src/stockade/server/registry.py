@@ -53,11 +53,12 @@ class Registry:
     async def start(self, hosted: Hosted) -> None:
         if self.draining:
             raise Problem(503, "The server is shutting down, and starts no more sandboxes.", reason="draining")
-        self.release_ended()
+        # One that has just run out its time is not counted, though no sweep has found it yet.
+        held = [each for each in self._held.values() if each.running or each.id in self._starting | self._kills.keys()]
         key, usual = hosted.key, self._config.key_quota
-        own = Quota(key.max_sandboxes or usual.sandboxes, key.max_memory or usual.memory)
-        _check(own, (each for each in self._held.values() if each.key.id == key.id), hosted, "This key's", "key_quota")
-        _check(self._config.quota, self._held.values(), hosted, "The server's", "server_quota")
+        own = Quota(usual.sandboxes if key.max_sandboxes is None else key.max_sandboxes, key.max_memory or usual.memory)
+        _check(own, (each for each in held if each.key.id == key.id), hosted, "This key's", "key_quota")
+        _check(self._config.quota, held, hosted, "The server's", "server_quota")
         self._held[hosted.id] = hosted
         self._starting.add(hosted.id)
         began = asyncio.get_running_loop().time()
@@ -91,10 +92,10 @@ class Registry:
     async def kill_all(self, why: str) -> None:
         await asyncio.gather(*(self.kill(hosted, SERVER, why) for hosted in list(self._held.values())))
 
-    def ending_of(self, sandbox_id: str, proof: str) -> str:
-        """Why a sandbox ended, for whoever gives its key's id or its access token."""
-        key_id, token, ending = self._endings.get(sandbox_id) or _ending(self._held.get(sandbox_id))
-        return ending if proof and proof in (key_id, token) else ""
+    def ending_of(self, sandbox_id: str, *, key: Key | None = None, token: str = "") -> str:
+        """Why a sandbox ended, for whoever has its key or its access token."""
+        key_id, own_token, ending = self._endings.get(sandbox_id) or _ending(self._held.get(sandbox_id))
+        return ending if (key_id == key.id if key else own_token == token) else ""
 
     async def _destroy(self, hosted: Hosted, by: str | None, why: str | None) -> None:
         had_started = hosted.id not in self._starting
@@ -118,6 +119,8 @@ def _ending(hosted: Hosted | None) -> tuple[str, str, str]:
 def _check(quota: Quota, held: Iterable[Hosted], new: Hosted, whose: str, reason: str) -> None:
     sizes = [each.box.policy.memory for each in held]
     wanted = new.box.policy.memory
+    if not quota.sandboxes:
+        raise Problem(429, f"{whose} quota is 0 sandboxes, so it cannot make any.", reason=reason)
     if len(sizes) >= quota.sandboxes:
         raise Problem(429, f"{whose} quota of {quota.sandboxes} sandboxes is used up. Kill one first.", reason=reason)
     if sum(sizes) + wanted > quota.memory:

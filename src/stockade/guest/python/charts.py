@@ -43,7 +43,7 @@ def _bars(axes: Any) -> Chart | None:
         is_upright = group.orientation != "horizontal"
         ticks = _ticks(axes.xaxis if is_upright else axes.yaxis)
         for bar, value in zip(group.patches, group.datavalues, strict=True):
-            label = _label_near(bar.get_center()[not is_upright], ticks)
+            label = _label_near(bar.get_center()[0 if is_upright else 1], ticks)
             elements.append({"label": label, "group": _name(group, f"Group {place}"), "value": float(value)})
     return {"type": "bar", "elements": elements, **_labels(axes, is_upright)} if elements else None
 

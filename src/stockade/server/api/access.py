@@ -104,7 +104,7 @@ def sandbox_of(request: Request, service: Service) -> Hosted:
         raise Problem(400, "The E2b-Sandbox-Id header must hold a sandbox's id. If E2B_DEBUG is set, unset it.")
     hosted = service.registry.get(sandbox_id)
     if hosted is None:
-        raise no_such_sandbox(sandbox_id, 502, service.registry.ending_of(sandbox_id, token))
+        raise no_such_sandbox(sandbox_id, 502, service.registry.ending_of(sandbox_id, token=token))
     # The SDKs send no access token with their calls about contexts.
     traffic_token = headers.get("e2b-traffic-access-token", "") if request.scope["path"].startswith("/contexts") else ""
     if not (_same(token, hosted.access_token) or _same(traffic_token, hosted.traffic_token)):

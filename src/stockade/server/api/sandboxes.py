@@ -24,7 +24,7 @@ _MARGIN = 1  # seconds, for the time that a call takes
 async def _owned(sandbox_id: str, key: TheKey, service: TheService) -> Hosted:
     hosted = service.registry.get(sandbox_id)
     if hosted is None or hosted.key.id != key.id:
-        raise no_such_sandbox(sandbox_id, 404, service.registry.ending_of(sandbox_id, key.id))
+        raise no_such_sandbox(sandbox_id, 404, service.registry.ending_of(sandbox_id, key=key))
     return hosted
 
 

@@ -48,6 +48,8 @@ class Streamed(Response):
             was_cut_short = producing.cancel()
             await asyncio.gather(producing, listening, return_exceptions=True)
         if was_cut_short:
+            if not self._has_started and not listening.cancelled():
+                listening.result()  # raises if the request's body broke a limit
             await emit(b"")  # or uvicorn would answer for us, with a 500
             return
         try:
