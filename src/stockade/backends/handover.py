@@ -24,6 +24,9 @@ GUEST_ID = 1000
 KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 _MODULES = ("stockade.wire", "stockade.guest")
+NEEDS_PYTHON = (
+    "The image needs Python 3.11 or later and IPython; `stockade image build --from IMAGE` adds what is missing."
+)
 _LONGEST_VERDICT = 16384
 _REPORT_PATIENCE = 120
 _LONGEST_REPORT = 1 << 20
@@ -73,7 +76,7 @@ async def exchange(stream: socket.socket, message: bytes) -> bytes:
     return line
 
 
-async def load(stream: socket.socket, content: bytes, patience: float = 120) -> None:
+async def load(stream: socket.socket, content: bytes, patience: float = 120, cure: str = NEEDS_PYTHON) -> None:
     """Sends the parcel over a non-blocking socket, and waits until the guest's template has loaded."""
     loop = asyncio.get_running_loop()
     line = b""
@@ -92,10 +95,7 @@ async def load(stream: socket.socket, content: bytes, patience: float = 120) -> 
     if "preload" in verdict:
         raise PolicyError(f"preload: {_quoted(verdict['preload'])}")
     if "ready" not in verdict:
-        raise BackendUnavailable(
-            f"The sandbox's Python did not start: {_quoted(verdict.get('problem'))}. The image needs Python 3.11 or "
-            "later and IPython; `stockade image build --from IMAGE` adds what is missing."
-        )
+        raise BackendUnavailable(f"The sandbox's Python did not start: {_quoted(verdict.get('problem'))}. {cure}")
 
 
 async def release(stream: socket.socket) -> None:

@@ -23,6 +23,8 @@ from stockade.guest.link import Message
 from stockade.guest.reactor import Reactor
 from stockade.guest.supervisor import Supervisor
 
+_OOM_SCORE = "/proc/self/oom_score_adj"
+
 
 def main(settings: Message) -> NoReturn:
     channel = os.dup(0), os.dup(1)
@@ -40,13 +42,15 @@ def main(settings: Message) -> NoReturn:
 
 def _settle_in(settings: Message) -> int:
     """Returns our oom_score_adj, which can be opened only while we are dumpable."""
-    if os.getpid() != 1 or 0 in (os.getuid(), os.getgid()):
+    is_nested = settings.get("is_nested", False)  # in a hosted sandbox, which has a first process of its own
+    if not (os.getpid() == 1 or is_nested) or 0 in (os.getuid(), os.getgid()):
         raise OSError("the guest must start as process 1, and not as root")
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in range(3):
         os.dup2(nothing, number)
     os.close(nothing)
-    oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+    is_fixed = is_nested and not _may_write(_OOM_SCORE)
+    oom_score = os.open(os.devnull if is_fixed else _OOM_SCORE, os.O_RDWR)
     linux_unsafe.set_dumpable(False)
     linux_unsafe.forbid_new_privileges()
     for program in settings["filters"]:
@@ -63,6 +67,15 @@ def _settle_in(settings: Message) -> int:
     os.environ.clear()
     os.environ.update(settings["env"], **settings["template_env"])
     return oom_score
+
+
+def _may_write(path: str) -> bool:
+    """By trying, since `access` does not ask Landlock."""
+    try:
+        os.close(os.open(path, os.O_WRONLY))
+    except PermissionError:
+        return False
+    return True
 
 
 def _start_template(settings: Message) -> socket.socket:

@@ -163,8 +163,7 @@ class ContainerInstance(Instance):
         self._raise_if_out_of_memory()
         said = " ".join((self._pump.frames.stderr or line[:2000]).decode(errors="replace").split())
         raise BackendUnavailable(
-            f"The container's Python did not start: {said or 'it said nothing'!r}. The image needs Python 3.11 or "
-            "later and IPython; `stockade image build --from IMAGE` adds what is missing."
+            f"The container's Python did not start: {said or 'it said nothing'!r}. {handover.NEEDS_PYTHON}"
         )
 
     def _check_walls(self, report: Mapping[str, Any]) -> None:
