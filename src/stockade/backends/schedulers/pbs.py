@@ -21,9 +21,10 @@ from stockade.backends.schedulers.keeper import Keeper, ask
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 from stockade.guest import bundle
 
+# A site may have qsub print a notice ahead of the job's id.
 _KEEPER = """
 trap '' PIPE
-if id=$("$@" </dev/null); then echo "stockade-submitted $id"; else echo "$id"; id=; fi
+if id=$("$@" </dev/null); then id=${id##*[[:space:]]}; echo "stockade-submitted $id"; else echo "$id"; id=; fi
 exec >/dev/null 2>&1
 read -r word
 [ -z "$id" ] || [ "$word" = ended ] || qdel "$id"
