@@ -1,11 +1,14 @@
 """What each action does, as the page that receives it tells."""
 
+import contextlib
+
 import pytest
+from gate.web import Resolver, Site
 from support.host import eventually
 
 from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, PAD, picture
-from stockade import AsyncDesktop, Policy
+from stockade import AsyncDesktop, DesktopError, Policy
 
 
 @pytest.fixture(scope="class")
@@ -152,3 +155,26 @@ async def test_async_starts_the_display_for_any_first_call(desktop):
         assert picture(await box.screenshot()).size == (640, 480)
     finally:
         await box.close()
+
+
+def test_a_page_that_is_opened_gets_the_keyboard(desktop, site):
+    login = b"<meta charset=utf-8><form method=post action=/submit><input type=password name=text autofocus>"
+    site.pages["/login"] = login
+    terminal = desktop.launch("xterm")
+    desktop.open(f"{site.url}/login")
+    desktop.type("pässwörd語\n")
+    assert eventually(lambda: pages.submissions(site)[-1:] == ["pässwörd語"])
+    terminal.kill()
+
+
+def test_https_by_name_and_a_page_that_takes_all_the_memory(make_desktop, monkeypatch):
+    Resolver(monkeypatch).answers["site.test"] = ["127.0.0.1"]
+    with Site("https") as secure:
+        desktop = make_desktop(memory="700m", allowed_domains=[secure.target, f"site.test:{secure.port}"])
+        seen = desktop.open(f"https://site.test:{secure.port}/")
+    assert "ERR_CERT_AUTHORITY_INVALID" in seen.text and not seen.denials  # the browser does not know the mock's CA
+    hog = "<script>kept = Array.from({length: 30}, () => new Uint8Array(50e6).fill(1))</script>"
+    desktop.files.write("hog.html", hog)
+    with contextlib.suppress(DesktopError):  # if the limit took the whole browser
+        assert "Opened" not in desktop.open("file:///workspace/hog.html").text
+    assert "Opened" in desktop.open("about:blank").text

@@ -19,6 +19,7 @@ from stockade import (
     AuditLog,
     BackendUnavailable,
     Desktop,
+    DesktopError,
     InvalidArgument,
     PolicyViolation,
     Sandbox,
@@ -26,7 +27,6 @@ from stockade import (
 )
 from stockade.backends import desktops
 from stockade.desktop import computer_use, link
-from stockade.desktop.link import DesktopError
 
 SAMPLES = {
     "coordinate": [30, 40],
@@ -200,16 +200,17 @@ def test_the_commands_rule_holds_for_launch_and_the_menu(make_desktop):
     assert "Browser" in menu and "Terminal" not in menu
 
 
-@pytest.mark.parametrize("victim", ["Xvfb", "openbox", "$(ps -o ppid= -C openbox)"])
+@pytest.mark.parametrize("victim", ["Xvfb", "openbox", "driver"])
 def test_the_desktop_comes_back_after_the_agent_kills_a_part(guarded, victim):
-    pid = victim if victim.startswith("$") else f"$(pgrep -n -x {victim})"
-    assert guarded.commands.run(f"kill -9 {pid}").exit_code == 0
+    pid = "$(ps -o ppid= -C openbox | tail -n 1)" if victim == "driver" else f"$(pgrep -n -x {victim})"
+    kill = f"pid={pid}; kill -9 $pid && while ps -o stat= -p $pid | grep -qv Z; do sleep 0.01; done"
+    assert guarded.commands.run(kill).exit_code == 0
 
     def works():
         try:
             window = guarded.launch(["xterm", "-e", "head -n 1 > line"])
             guarded.type(f"{victim}\n")
-        except DesktopError:  # it had not died yet
+        except DesktopError:  # the driver had yet to notice
             return False
         window.wait(30)
         return True

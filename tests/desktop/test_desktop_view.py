@@ -18,8 +18,7 @@ from websockets.sync.client import connect
 
 from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, MARGIN, PAD
-from stockade import BackendUnavailable
-from stockade.desktop.link import DesktopError
+from stockade import BackendUnavailable, DesktopError
 from stockade.desktop.view import assets, bridge
 
 PIXEL = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data.slice(0, 3)]"

@@ -26,6 +26,7 @@ BROWSER_FLAGS = (
     f"--component-updater=url-source={_NOWHERE}",
 )
 _BROWSER_POLICY = {
+    "AlternateErrorPagesEnabled": False,
     "AutofillAddressEnabled": False,
     "AutofillCreditCardEnabled": False,
     "BackgroundModeEnabled": False,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stockade.cli import exits
+from stockade.cli import exits, image_export
 
 image_app = typer.Typer(
     name="image",
@@ -96,3 +96,6 @@ def remove(
         if unused:
             removal.remove_unused(printer.notice)
             printer.notice("Removed what no name stands for.")
+
+
+image_app.command()(image_export.export)

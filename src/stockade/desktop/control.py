@@ -2,7 +2,8 @@
 
 import asyncio
 
-from stockade.desktop.link import DesktopError, Link
+from stockade.desktop.link import Link
+from stockade.errors import DesktopError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Gate
 

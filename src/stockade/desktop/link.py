@@ -12,7 +12,7 @@ from stockade.backends import desktops, handover
 from stockade.channel import messages
 from stockade.channel.stream import Stream, printable
 from stockade.desktop.geometry import Region, Size
-from stockade.errors import FileError, StockadeError
+from stockade.errors import DesktopError, FileError
 from stockade.gate.gate import Permit
 
 T = TypeVar("T")
@@ -20,10 +20,6 @@ T = TypeVar("T")
 _DRIVER = "stockade.desktop.driver"
 _LONGEST_COMPLAINT = 1000
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-
-
-class DesktopError(StockadeError):
-    """The desktop could not carry an action out. The sandbox goes on, and the next action may well work."""
 
 
 class Link:

@@ -12,9 +12,9 @@ from stockade.channel.stream import printable
 from stockade.desktop import keys
 from stockade.desktop.geometry import Point, Region, Size
 from stockade.desktop.gestures import Gesture
-from stockade.desktop.link import DesktopError
 from stockade.desktop.observation import Observation
 from stockade.desktop.session import DesktopSession
+from stockade.errors import DesktopError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
 

@@ -7,8 +7,8 @@ from stockade import runtime
 from stockade.backends import desktops
 from stockade.desktop.control import Control
 from stockade.desktop.geometry import Size
-from stockade.desktop.link import DesktopError, Link
-from stockade.errors import BackendUnavailable, SandboxClosed
+from stockade.desktop.link import Link
+from stockade.errors import BackendUnavailable, DesktopError, SandboxClosed
 from stockade.gate.actions import Action
 from stockade.gate.gate import Gate
 from stockade.policy import Policy

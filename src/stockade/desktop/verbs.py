@@ -9,10 +9,10 @@ from typing import Any, Literal
 from stockade import extras
 from stockade.desktop import computer_use, geometry, gestures
 from stockade.desktop.geometry import Point, Space
-from stockade.desktop.link import DesktopError
 from stockade.desktop.observation import Observation
 from stockade.desktop.screen import Screen
 from stockade.desktop.session import DesktopSession
+from stockade.errors import DesktopError
 from stockade.gate.actions import Action
 from stockade.gate.audit.store import user_name
 from stockade.sandbox import arguments

@@ -30,6 +30,10 @@ class _Refused(OSError):
     """The browser answered with an error."""
 
 
+class _Crashed(Exception):
+    """The page's process has ended."""
+
+
 class Browser:
     def __init__(self, argv: Sequence[str]) -> None:
         self._argv = argv
@@ -49,6 +53,8 @@ class Browser:
         self._deadline = time.monotonic() + patience
         try:
             return self._load(session, url)
+        except _Crashed:
+            return "The page crashed, perhaps for want of `memory`."
         except TimeoutError:
             return f"The page is still loading after {patience:g} s."
         finally:
@@ -56,14 +62,10 @@ class Browser:
 
     def _load(self, session: str, url: str) -> str:
         navigation = self._call("Page.navigate", session, url=url)
+        self._insist("Page.bringToFront", session)  # which also takes the focus from the address bar
         if navigation.get("isDownload"):
             return "The browser is downloading it to /workspace."
-        while True:
-            try:
-                loaded = self._call("Runtime.evaluate", session, expression=_LOADED_AND_DRAWN, awaitPromise=True)
-                break
-            except _Refused:  # the page has gone on to another
-                time.sleep(0.05)
+        loaded = self._insist("Runtime.evaluate", session, expression=_LOADED_AND_DRAWN, awaitPromise=True)
         if problem := navigation.get("errorText"):
             return f"The page did not load: {problem}."
         return f"Opened the page, titled {str(loaded['result'].get('value', ''))[:200]!r}."
@@ -105,10 +107,19 @@ class Browser:
     def _call(self, method: str, session: str | None = None, **params: object) -> Message:
         number = self._send(method, session, params)
         while (message := self._receive()).get("id") != number:
-            pass
+            if message.get("method") == "Inspector.targetCrashed" and message.get("sessionId") == session:
+                raise _Crashed
         if "error" in message:
             raise _Refused(f"the browser refused: {message['error'].get('message')}")
         return dict(message["result"])
+
+    def _insist(self, method: str, session: str, **params: object) -> Message:
+        """A call fails while one page gives way to the next."""
+        while True:
+            try:
+                return self._call(method, session, **params)
+            except _Refused:
+                time.sleep(0.05)
 
     def _receive(self) -> Message:
         while b"\0" not in self._unread:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stockade import wire
-from stockade.desktop.driver import pictures, programs
+from stockade.desktop.driver import activity, pictures, programs
 from stockade.desktop.driver.browser import Browser
 from stockade.desktop.driver.display import Display
 from stockade.desktop.driver.keyboard import Keyboard
@@ -34,6 +34,7 @@ class Driver:
         self._changed_at = self._clicked_at = -_SETTLING
         self._last_click = (0, 0, 0)
         self._mouse_came_last = False
+        self._vnc_port = 0
         pictures.paint_background(self.display, settings["size"])
 
     def prepare(self) -> None:
@@ -68,6 +69,11 @@ class Driver:
         self._changed_at = time.monotonic()
 
     def release(self) -> None:
+        """As control changes hands, once the last of a person's input has arrived."""
+        if self._vnc_port:
+            activity.wait_until_read(self._vnc_port)
+            activity.wait_until_idle(os.getpid(), self.display.wait_for_manager)
+            self.display.wait_for_program()
         for number in _BUTTONS:
             self.display.button(number, False)
         self._keyboard.release_all()
@@ -113,6 +119,7 @@ class Driver:
 
     def share(self, port: int) -> None:
         programs.start_vnc(port)
+        self._vnc_port = port
 
     def _let_mouse_finish(self) -> None:
         """In a browser, keys take a shorter way to the page, and could overtake the click that chose their field."""

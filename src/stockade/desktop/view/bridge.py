@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 from stockade import runtime, wire
 from stockade.desktop.control import Seat
-from stockade.desktop.link import DesktopError
 from stockade.desktop.session import DesktopSession
 from stockade.desktop.view import rfb
-from stockade.errors import StockadeError
+from stockade.errors import DesktopError, StockadeError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
 from stockade.gate.network.links import GuestLink

@@ -1,0 +1,118 @@
+"""The tools that a desktop adds. Pass them in `tools`, with a Desktop as the sandbox."""
+
+from collections.abc import Awaitable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
+
+from stockade.agents import descriptions as say
+from stockade.agents import figures
+from stockade.agents.replies import Reply
+from stockade.agents.tools import Arguments, Tool
+from stockade.desktop import computer_use, geometry, gestures, verbs
+from stockade.desktop.observation import Observation
+from stockade.desktop.session import DesktopSession
+from stockade.errors import ApprovalDenied, DesktopError
+from stockade.sandbox import arguments
+from stockade.sandbox.session import Session
+
+_SCREENSHOT = {"action": "screenshot"}
+
+_Point = Annotated[list[int], Meta(min_length=2, max_length=2)]
+
+
+class _Computer(Arguments):
+    action: Annotated[str, Meta(extra_json_schema={"enum": list(computer_use.ACTIONS)})]
+    coordinate: Annotated[
+        _Point | UnsetType, Meta(description="[x, y] to move, click, scroll or drag to. Without it, the pointer stays.")
+    ] = UNSET
+    start_coordinate: Annotated[_Point | UnsetType, Meta(description="[x, y] where left_click_drag starts.")] = UNSET
+    text: Annotated[
+        str | UnsetType,
+        Meta(
+            description='For type, any text. For key and hold_key, a key such as "Return" or "ctrl+s". '
+            'For a click, a drag or scroll, keys to hold meanwhile, such as "shift".'
+        ),
+    ] = UNSET
+    repeat: Annotated[int | UnsetType, Meta(description=f"How often key presses, to {gestures.MOST_REPEATS}.")] = UNSET
+    scroll_direction: Literal["up", "down", "left", "right"] | UnsetType = UNSET
+    scroll_amount: Annotated[int | UnsetType, Meta(description="Notches of the wheel.")] = UNSET
+    duration: Annotated[float | UnsetType, Meta(description="Seconds, for wait and hold_key.")] = UNSET
+    region: Annotated[list[int] | UnsetType, Meta(description="[x0, y0, x1, y1] for zoom to enlarge.")] = UNSET
+
+
+class _OpenUrl(Arguments):
+    url: Annotated[str, Meta(description="Starts with http://, https:// or file:///.")]
+
+
+class _Launch(Arguments):
+    command: Annotated[str, Meta(description="A bash command line, such as xterm.")]
+
+
+def desktop_tools(size: geometry.Size) -> tuple[Tool, ...]:
+    width, height = geometry.size_for_models(size)
+    return (
+        Tool(
+            "computer",
+            f"Use the mouse and keyboard of the sandbox's Linux desktop, which is {width}x{height} pixels. "
+            "Each action is followed by a screenshot. A person may take control, and calls then wait for them.",
+            _Computer,
+            _computer,
+            (say.review,),
+        ),
+        Tool(
+            "open_url",
+            "Open a page in a new tab of the desktop's browser, wait for it to load, and take a screenshot.",
+            _OpenUrl,
+            _open_url,
+            (say.network,),
+        ),
+        Tool(
+            "launch",
+            "Start a program on the desktop, wait for its window, and take a screenshot. It goes on running.",
+            _Launch,
+            _launch,
+            (say.commands, say.review),
+        ),
+    )
+
+
+async def _computer(session: Session, given: _Computer) -> Reply:
+    desktop = _as_desktop(session)
+    return await _shown(desktop, verbs.act(desktop, msgspec.to_builtins(given)))
+
+
+async def _open_url(session: Session, given: _OpenUrl) -> Reply:
+    desktop = _as_desktop(session)
+    return await _shown(desktop, verbs.open_url(desktop, given.url))
+
+
+async def _launch(session: Session, given: _Launch) -> Reply:
+    desktop = _as_desktop(session)
+
+    async def launch() -> Observation:
+        process = await verbs.launch(desktop, given.command)
+        return Observation("It is running." if process.running else f"It has ended.\n{await process.wait()}")
+
+    return await _shown(desktop, launch())
+
+
+async def _shown(desktop: DesktopSession, action: Awaitable[Observation]) -> Reply:
+    try:
+        seen = await action
+    except DesktopError as error:
+        return Reply(f"[error] {error}", is_error=True)
+    try:
+        png = seen.png or (await verbs.act(desktop, _SCREENSHOT)).png
+    except (ApprovalDenied, DesktopError) as error:  # the model must not take this to mean that nothing was done
+        return Reply(f"{seen}\n[no screenshot] {error}")
+    if png and (figure := figures.as_figure(png)):
+        return Reply(str(seen), (figure,))
+    return Reply(f"{seen}\n[no screenshot] An image has to be {figures.LIMITS}.")
+
+
+def _as_desktop(session: Session) -> DesktopSession:
+    if not isinstance(session, DesktopSession):
+        arguments.refuse("sandbox", "a Desktop or an AsyncDesktop, for this tool", "a plain sandbox")
+    return session
