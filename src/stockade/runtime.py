@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeVar
 T = TypeVar("T")
 
 _SIGNAL_LATENCY = 0.25
+_FORK_PATIENCE = 10
 
 
 class _Caller(Protocol):
@@ -34,8 +35,13 @@ class Runtime:
         self._locals: dict[Callable[[], Any], Any] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self.at_exit: list[Callable[[], Awaitable[None]]] = []
-        threading.Thread(target=self.loop.run_forever, name="stockade", daemon=True).start()
+        self._forks: dict[int, threading.Event] = {}  # by the thread that forks; set once it has
+        self._thread = threading.Thread(target=self.loop.run_forever, name="stockade", daemon=True)
+        self._thread.start()
         atexit.register(self._shut_down)
+        if hasattr(os, "register_at_fork"):
+            # Registered this late so as to run before the hooks that take locks which the loop may need.
+            os.register_at_fork(before=self._pause_for_fork, after_in_parent=self._resume_after_fork)
 
     def local(self, factory: Callable[[], T]) -> T:
         """One instance per runtime, and so per process."""
@@ -62,6 +68,24 @@ class Runtime:
         self._tasks.discard(task)
         if not task.cancelled():
             task.exception()  # it is raised again for whoever waits, so asyncio need not log it
+
+    def _pause_for_fork(self) -> None:
+        """A child that was forked while the loop was importing a module would wait for that import for ever."""
+        if self.pid != os.getpid() or threading.get_ident() == self._thread.ident:
+            return
+        paused = threading.Event()
+        forked = self._forks[threading.get_ident()] = threading.Event()
+
+        def pause() -> None:
+            paused.set()
+            forked.wait(_FORK_PATIENCE)
+
+        self.loop.call_soon_threadsafe(pause)
+        paused.wait(_FORK_PATIENCE)
+
+    def _resume_after_fork(self) -> None:
+        if forked := self._forks.pop(threading.get_ident(), None):
+            forked.set()
 
     def _shut_down(self) -> None:
         async def run_hooks() -> None:

@@ -18,6 +18,7 @@ PR_SET_CHILD_SUBREAPER = 36
 # How much each may grow between the first and the last of the quiet moments that are compared.
 SLACK = {"caller_kib": 4096, "jail_kib": 2048, "objects": 1000, "jail_descriptors": 4}
 ACTIONS = ("code", "command", "file")
+PATIENCE = 10
 
 
 def adopt_orphans():
@@ -95,7 +96,7 @@ def leftovers(before, folder):
         left.update(processes=after["processes"], cgroups=after["cgroups"])
         return [f"{name} left: {sorted(found)[:10]}" for name, found in left.items() if found]
 
-    return [] if eventually(lambda: not find(), 10) else find()
+    return [] if eventually(lambda: not find(), PATIENCE) else find()
 
 
 def audit():

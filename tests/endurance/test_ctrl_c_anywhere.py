@@ -1,29 +1,15 @@
 """Ctrl-C may fall between any two steps of a blocking call. None may hang it, or leave its work running."""
 
 import os
-from pathlib import Path
 
-import pytest
-from support.host import run_client
-
-HERE = Path(__file__).parent
-PRELUDE = f"""
-import faulthandler, itertools, pathlib, queue, random, signal, threading, warnings
-sys.path += [{str(HERE)!r}, {str(HERE.parent)!r}]
-import soak_checks
-faulthandler.dump_traceback_later(80, exit=True)
+PRELUDE = """
+import itertools, queue, random, signal, warnings
 # An interrupt that comes before a call is handed over drops its coroutine, and Python remarks on that.
 warnings.filterwarnings("ignore", "coroutine .* was never awaited")
 # Python drops an interrupt that falls inside a finalizer.
 swallowed = []
 sys.unraisablehook = lambda it: swallowed.append(1) if it.exc_type is KeyboardInterrupt else sys.__unraisablehook__(it)
 """
-
-
-@pytest.fixture
-def client(backend, tmp_path):
-    env = {**os.environ, "STOCKADE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
-    return lambda code, *args: run_client(PRELUDE + code, *args, env=env, cwd=tmp_path)
 
 
 EVERY_STEP = """
@@ -55,7 +41,7 @@ print(step > 10, soak_checks.audit()[1])
 
 
 def test_an_interrupt_at_each_step_of_a_call(client):
-    assert client(EVERY_STEP) == "True []\n"
+    assert client(PRELUDE + EVERY_STEP) == "True []\n"
 
 
 def test_a_signal_that_does_not_wake_the_waiting_thread_is_still_heard(client):
@@ -69,11 +55,11 @@ with Sandbox(backend="native") as box:
     except KeyboardInterrupt:
         print(box.run_code("'finished' in dir()").text)
 """
-    assert client(code) == "False\n"
+    assert client(PRELUDE + code) == "False\n"
 
 
 AT_RANDOM = """
-chance, folder = random.Random(int(sys.argv[1])), pathlib.Path.cwd()
+chance = random.Random(int(sys.argv[1]))
 content = chance.randbytes(600_000)
 (folder / "source").mkdir()
 (folder / "source/data").write_bytes(content)
@@ -144,4 +130,4 @@ print(soak_checks.leftovers(before, folder))
 
 def test_real_signals_at_random_moments_of_start_run_files_and_close(client):
     seed, laps = os.environ.get("STOCKADE_TEST_SEED", 1), os.environ.get("STOCKADE_TEST_LAPS", 20)
-    assert client(AT_RANDOM, seed, laps) == "[]\n"
+    assert client(PRELUDE + AT_RANDOM, seed, laps) == "[]\n"

@@ -1,6 +1,7 @@
 """Parses Python without warnings, and turns notebook syntax into Python with its line numbers kept."""
 
 import ast
+import os
 import re
 import threading
 import warnings
@@ -10,6 +11,8 @@ _FILENAME = "<stockade analysis>"
 _OUR_WARNINGS = re.compile(re.escape(_FILENAME))
 # Some CPython releases keep the parser's depth count in state that threads share.
 _PARSER_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_PARSER_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 _NOTEBOOK_SYNTAX = re.compile(r"[!%?]|>>>|In \[|\.\.\.:|^[ \t]*[,;/]|\A\s*?[ \t]", re.MULTILINE)
 # IPython tokenizes the whole cell again for each escape.
