@@ -81,3 +81,7 @@ def test_a_first_script_has_its_own_streams_and_leaves_no_trace_in_the_kernel(bo
     assert (run.outcome, run.stdout, run.stderr) == ("ok", "in\n", "e\n")
     cell = box.run_code("import json, sys; hasattr(json, 'mark'), sys.stdin.read()")
     assert (cell.text, cell.stderr, cell.state_kept) == ("(False, '')", "", True)
+
+
+def test_a_scripts_finalizers_run_at_its_exit(box):
+    assert box.run_script("import sys, weakref; weakref.finalize(sys, print, 'bye')").stdout == "bye\n"

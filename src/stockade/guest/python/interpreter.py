@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -35,6 +36,7 @@ class LoadedInterpreter:
         self._reporter = Reporter()
         shell = create_shell(self._reporter)
         atexit.unregister(shell.atexit_operations)
+        _forget_finalizers()
         self._kernel = Kernel(shell)
         self._preloaded = bool(preload)
         for name in preload:
@@ -103,6 +105,15 @@ def _open_standard_streams() -> None:
         os.close(original)
     descriptors.close_all(pipe)
     linux_unsafe.buffer_c_stdout_by_line()
+
+
+def _forget_finalizers() -> None:
+    """So far only IPython has any, for a history that we do not keep. Each script would pay to run them at its exit."""
+    finalize: Any = weakref.finalize
+    for each in list(finalize._registry):
+        each.detach()
+    atexit.unregister(finalize._exitfunc)
+    finalize._registered_with_atexit = False
 
 
 def _preload(name: str) -> None:

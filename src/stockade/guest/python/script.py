@@ -1,5 +1,6 @@
 """Makes a fork of the template behave as `python file.py` does, from the first line to the exit code."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import builtins
 import contextlib
@@ -7,6 +8,7 @@ import gc
 import io
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
@@ -21,6 +23,7 @@ from stockade.guest.python import failures, streams
 from stockade.guest.python.reporter import Reporter
 
 _OUTPUT_LOST = 120
+_MAIN = re.compile("__main__")  # here, so that each fork finds it in re's cache
 _LOADED_AT_START = {"__main__", "abc", "codecs", "encodings", "genericpath", "io", "os", "posixpath", "site", "stat"}
 
 
@@ -66,8 +69,8 @@ def _become_plain_python(argv: list[str], folder: str) -> None:
         builtins.__dict__.pop(name, None)
     for name in ("ps1", "ps2", "ps3"):
         sys.__dict__.pop(name, None)
-    warnings.filterwarnings("default", category=DeprecationWarning, module="__main__")
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    warnings.filterwarnings("default", category=DeprecationWarning, module=_MAIN.pattern)
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     _make_way_for_siblings(folder)
 
 
