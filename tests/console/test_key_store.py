@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,3 +136,11 @@ def test_an_operator_needs_a_name_of_their_own_and_a_long_password(name, passwor
     with pytest.raises(InvalidArgument):
         OperatorStore().add(name, password)
     assert OperatorStore().all() == ()
+
+
+def test_the_approvals_command_says_when_there_is_no_server(call):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        status, _, complaint = call("approvals", "list", "--url", f"http://127.0.0.1:{silent.getsockname()[1]}")
+    assert status == 125 and "stockade serve" in complaint
+    assert call("approvals", "list", "--url", "localhost")[0] == 2
