@@ -17,6 +17,8 @@ strict_limits = false
 memory = "2g"
 cpus = 2
 processes = 1024
+[templates.dev]
+strict_limits = false
 [templates.small]
 strict_limits = false
 memory = "256m"
@@ -55,6 +57,7 @@ _CANNOT = {
     "paths": _refusal("paths"),
     "fractional_cpus": _refusal("cpus"),
     "small_disk": _refusal("disk"),
+    "forked_callers": Refusal(AssertionError, "SDK cannot be used after a fork"),  # as its client reports it
 }
 # Each start costs a second, so the whole suite takes STOCKADE_TEST_ALL=1.
 _PART = ("test_user_cases",)

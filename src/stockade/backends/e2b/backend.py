@@ -1,6 +1,7 @@
 """The E2B backend's entry point. It imports without the SDK."""
 
 import importlib
+import os
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, InvalidArgument
 
 _INSTANCE = "stockade.backends.e2b.instance"
-_loaded: list[bool] = []
+_first_user: list[int] = []  # the process that first used the SDK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +40,14 @@ class E2BBackend(Backend):
     async def start(self, spec: Spec) -> Instance:
         _check_possible(spec)
         extras.require("e2b", "e2b")
-        if not _loaded:  # the SDK takes a second to import, which would hold up every other sandbox
+        if not _first_user:  # the SDK takes a second to import, which would hold up every other sandbox
             await runtime.in_thread(lambda: importlib.import_module(_INSTANCE))
-            _loaded.append(True)
+            _first_user.append(os.getpid())
+        if _first_user[0] != os.getpid():  # the threads of its HTTP client are gone, so each request would hang
+            raise BackendUnavailable(
+                "The E2B SDK cannot be used after a fork, once the parent has used it. Start processes with "
+                'multiprocessing\'s "spawn" method, or fork before the first hosted sandbox.'
+            )
         from stockade.backends.e2b.instance import start
 
         return await start(self, spec)
