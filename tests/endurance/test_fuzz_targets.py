@@ -1,0 +1,12 @@
+"""Keeps the fuzz targets working without atheris, and replays what it has found."""
+
+import pytest
+from fuzz_targets import TARGETS
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_seed_passes_whole_and_cut_short(name):
+    check, seeds = TARGETS[name]
+    for seed in seeds:
+        for length in range(len(seed), -1, -17):
+            check(seed[:length])
