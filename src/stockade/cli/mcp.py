@@ -11,6 +11,11 @@ from stockade.cli.options import LaunchOptions
 def mcp(
     options: LaunchOptions,
     tool: Annotated[list[str] | None, flag("--tool", "NAME", "Offer only this tool. Repeatable.")] = None,
+    desktop: Annotated[
+        bool, flag("--desktop", None, "Give each sandbox a screen, a browser and tools for them.")
+    ] = False,
+    size: Annotated[str | None, flag("--size", "WIDTHxHEIGHT", "With --desktop: the screen (1280x800).")] = None,
+    watch: Annotated[bool, flag("--watch", None, "With --desktop: print each one's live URL on stderr.")] = False,
     http: Annotated[bool, flag("--http", None, "Serve streamable HTTP instead of stdio. Needs a token.")] = False,
     host: Annotated[str | None, flag("--host", "ADDRESS", "With --http: where to listen (127.0.0.1).")] = None,
     port: Annotated[int | None, flag("--port", "NUMBER", "With --http: the port (8765); 0 takes a free one.")] = None,
@@ -41,15 +46,16 @@ def mcp(
         import asyncio
         import logging
 
-        from stockade.cli import mcp_http
+        from stockade.cli import mcp_desktop, mcp_http
         from stockade.cli.mcp_offer import make_offer
 
         logging.basicConfig(format="stockade: %(message)s", level=logging.WARNING)
         settings = mcp_http.Settings(host, port, token_file, allow_host, max_clients, idle_timeout)
+        screen = mcp_desktop.read_flags(desktop, size, watch)
         if http:
-            mcp_http.serve(make_offer(options, tool, printer), settings, printer)
+            mcp_http.serve(make_offer(options, tool, printer, screen), settings, printer)
         else:
             from stockade.mcp_server import stdio
 
             settings.require_none()
-            asyncio.run(stdio.serve(make_offer(options, tool, printer)))
+            asyncio.run(stdio.serve(make_offer(options, tool, printer, screen)))

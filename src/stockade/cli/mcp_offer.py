@@ -1,12 +1,18 @@
 """Turns the flags of `stockade mcp` into what the server offers."""
 
+import functools
 import re
 
+from stockade.agents.desktop_tools import desktop_tools
 from stockade.agents.toolbox import choose
+from stockade.agents.tools import TOOLS
 from stockade.cli import launch
+from stockade.cli.mcp_desktop import Screen
 from stockade.cli.options import LaunchOptions
 from stockade.cli.printing import Printer
 from stockade.cli.terminal import code_line, one_line
+from stockade.desktop.facades import AsyncDesktop
+from stockade.desktop.session import with_desktop_limits
 from stockade.gate.approval import ApprovalRequest, Decision
 from stockade.gate.audit.store import user_name
 from stockade.mcp_server.offer import AsyncApprover, Offer
@@ -15,14 +21,17 @@ from stockade.sandbox.facades import AsyncSandbox
 _SUBJECTS = {"code": "run this code", "command": "run this command", "file": "make this file call"}
 
 
-def make_offer(options: LaunchOptions, tool_names: list[str] | None, printer: Printer) -> Offer:
-    tools = choose(tool_names or None)
+def make_offer(
+    options: LaunchOptions, tool_names: list[str] | None, printer: Printer, screen: Screen | None = None
+) -> Offer:
+    tools = choose(tool_names or None, [*TOOLS, *(desktop_tools(screen.size) if screen else ())])
     policy, env, metadata, uploads, backend, image = launch.read_options(options, printer)
+    kind = functools.partial(AsyncDesktop, size=screen.size) if screen else AsyncSandbox
+    if screen:
+        policy = with_desktop_limits(policy)  # here too, since the tools' descriptions state them
 
     def make(approver: AsyncApprover | None, labels: dict[str, str]) -> AsyncSandbox:
-        return AsyncSandbox(
-            policy, backend=backend, image=image, env=env, metadata=labels | metadata, approver=approver
-        )
+        return kind(policy, backend=backend, image=image, env=env, metadata=labels | metadata, approver=approver)
 
     async def start(ask_client: AsyncApprover, labels: dict[str, str]) -> AsyncSandbox:
         is_uploading = True
@@ -38,6 +47,9 @@ def make_offer(options: LaunchOptions, tool_names: list[str] | None, printer: Pr
             for upload in uploads:
                 with launch.naming_failure(upload):
                     launch.report_upload(upload, await box.files.upload(upload.host, upload.guest), printer)
+            # The sandbox that only proves the flags at start-up has no client, and is closed at once.
+            if screen and screen.is_watched and "mcp_client" in labels and isinstance(box, AsyncDesktop):
+                printer.notice(f"Watch the desktop {box.sandbox_id} at {await box.watch()}")
         except BaseException:
             await box.close()
             raise

@@ -33,7 +33,7 @@ class _Desktop(_Sandbox, _Facade[DesktopSession]):  # type: ignore[misc]
         self,
         policy: Policy | str | os.PathLike[str] | None = None,
         *,
-        size: Size = (1280, 800),
+        size: Size = geometry.USUAL_SIZE,
         backend: str | Backend = "auto",
         env: Mapping[str, str] | None = None,
         image: str | None = None,

@@ -9,6 +9,7 @@ from stockade.sandbox import arguments
 Point = Size = tuple[int, int]
 Region = tuple[int, int, int, int]  # x, y, width and height
 
+USUAL_SIZE = (1280, 800)
 _SMALLEST, _LARGEST = 200, 4096
 # Anthropic's API shrinks a larger image itself, and the model's coordinates would then be in a size unknown to us.
 _LONGEST_EDGE, _MOST_PIXELS = 1568, 1_150_000

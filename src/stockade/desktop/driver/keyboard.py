@@ -55,17 +55,16 @@ class Keyboard:
             self._display.wait_for_program()
 
     def release_all(self) -> None:
-        """Also frees the spare keys, which the VNC server needs for a person's accents."""
         down = ctypes.create_string_buffer(32)
         xlib.XQueryKeymap(self._display.handle, down)
         bits = int.from_bytes(down.raw, "little")
         for keycode in range(256):
             if bits >> keycode & 1:
                 self._display.key(keycode, False)
-        self._lend([])
+        self._display.wait_for_program()
 
     def _read_layout(self) -> None:
-        """Each time, since the agent and the VNC server may change it too."""
+        """Each time, since the agent may change it too."""
         first, width, table = self._table()
         self._places = {
             table[row + level]: (first + row // width, bool(level))

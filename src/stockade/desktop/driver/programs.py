@@ -53,6 +53,7 @@ def start_vnc(port: int) -> None:
     # It needs no password, since whatever can reach it in here can reach the X server too.
     argv = ["x11vnc", "-norc", "-listen", "127.0.0.1", "-rfbport", str(port), "-no6", "-nopw", "-shared", "-forever"]
     argv += ["-noshm", "-nosel", "-nobell", "-noscr", "-nowf", "-noxrecord", "-nolookup", "-repeat", "-xkb", "-quiet"]
+    argv += ["-noadd_keysyms"]  # it would press a new key before programs have heard of it, so the driver types those
     if not is_listening():
         _start_and_wait(argv, is_listening)
 

@@ -68,12 +68,12 @@ class Driver:
         self._keyboard.type(keysyms)
         self._changed_at = time.monotonic()
 
+    def type_for_person(self, keysym: int) -> None:
+        self._let_person_finish()
+        self.type([keysym])
+
     def release(self) -> None:
-        """As control changes hands, once the last of a person's input has arrived."""
-        if self._vnc_port:
-            activity.wait_until_read(self._vnc_port)
-            activity.wait_until_idle(os.getpid(), self.display.wait_for_manager)
-            self.display.wait_for_program()
+        self._let_person_finish()
         for number in _BUTTONS:
             self.display.button(number, False)
         self._keyboard.release_all()
@@ -120,6 +120,12 @@ class Driver:
     def share(self, port: int) -> None:
         programs.start_vnc(port)
         self._vnc_port = port
+
+    def _let_person_finish(self) -> None:
+        """What they did earlier may still be on its way through the VNC server, which is in our session."""
+        if self._vnc_port:
+            activity.wait_until_read(self._vnc_port)
+            activity.wait_until_idle(os.getpid(), self.display.wait_for_manager)
 
     def _let_mouse_finish(self) -> None:
         """In a browser, keys take a shorter way to the page, and could overtake the click that chose their field."""

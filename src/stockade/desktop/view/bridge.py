@@ -28,6 +28,7 @@ Send = Callable[[bytes | str], Awaitable[None]]
 
 VNC_PORT = wire.PROXY_PORT + 1
 _GREETING_PATIENCE = 30
+_INPUT_PATIENCE = 10
 _MOST_PIECES_WAITING = 1000
 
 
@@ -57,6 +58,8 @@ class Bridge:
         self._receive = receive
         self._send_to_page = send
         self._from_page: asyncio.Queue[bytes] = asyncio.Queue(_MOST_PIECES_WAITING)
+        self._caught_up = asyncio.Event()  # with all that the page has sent
+        self._caught_up.set()
         self._wanted = asyncio.Event()
 
     async def run(self) -> None:
@@ -79,6 +82,7 @@ class Bridge:
             if isinstance(message, str):
                 await self._press(message)
             elif message:
+                self._caught_up.clear()
                 try:
                     self._from_page.put_nowait(message)
                 except asyncio.QueueFull:
@@ -89,6 +93,8 @@ class Bridge:
             if button == "take":
                 await self._control.take(await self._session.gate(), self._seat)
             elif button == "hand back":
+                with contextlib.suppress(TimeoutError):  # their last keys go first, unless the guest stalls
+                    await asyncio.wait_for(self._caught_up.wait(), _INPUT_PATIENCE)
                 await self._control.hand_back(await self._session.gate(), self._seat.name)
         except StockadeError as error:
             await self._tell(problem=str(error))
@@ -108,7 +114,7 @@ class Bridge:
     async def _show(self, permit: Permit) -> None:
         try:
             with contextlib.closing(await self._dial(permit)) as guest:
-                await self._relay(guest)
+                await self._relay(guest, permit)
         except rfb.BadMessage as error:
             problem = f"The picture was cut off, because the view was sent {error}."
         except (EOFError, OSError):
@@ -117,26 +123,34 @@ class Bridge:
             problem = f"{error} {self._session.cure(str(error))}"
         await self._tell(problem=problem)
         while True:
-            await self._from_page.get()
+            await self._next_from_page()
+
+    async def _next_from_page(self) -> bytes:
+        if self._from_page.empty():
+            self._caught_up.set()
+        return await self._from_page.get()
 
     async def _dial(self, permit: Permit) -> GuestLink:
         await self._session.link.tell(permit, "share", port=VNC_PORT)
         return GuestLink(permit.open({"op": "dial", "host": "127.0.0.1", "port": VNC_PORT}, patient=True))
 
-    async def _relay(self, guest: GuestLink) -> None:
-        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._from_page.get), self._session.size
+    async def _relay(self, guest: GuestLink, permit: Permit) -> None:
+        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._next_from_page), self._session.size
         async with asyncio.timeout(_GREETING_PATIENCE):
             await rfb.greet_server(server, guest.write, size)
             await rfb.greet_viewer(viewer, self._send, size)
-        await _until_one_ends(self._pass_input(viewer, guest), self._pass_pictures(server))
+        await _until_one_ends(self._pass_input(viewer, guest, permit), self._pass_pictures(server))
 
-    async def _pass_input(self, viewer: rfb.Reader, guest: GuestLink) -> None:
+    async def _pass_input(self, viewer: rfb.Reader, guest: GuestLink, permit: Permit) -> None:
         while message := await rfb.from_viewer(viewer):
             if message[0] == rfb.UPDATE_REQUEST:
                 self._wanted.set()
             elif self._control.holder is not self._seat:
                 continue  # this is what makes it view-only
-            await guest.write(message)
+            if (foreign := rfb.foreign_key(message)) is None:
+                await guest.write(message)
+            elif foreign[1]:
+                await self._session.link.tell(permit, "type_for_person", keysym=foreign[0])
 
     async def _pass_pictures(self, server: rfb.Reader) -> None:
         """One for each request, since a browser would store all that a guest cared to send."""

@@ -96,6 +96,13 @@ async def from_viewer(viewer: Reader) -> bytes:
             await viewer.take(length)
 
 
+def foreign_key(message: bytes) -> tuple[int, bool] | None:
+    """The keysym and whether it goes down, if this is the key of a character outside ASCII."""
+    keysym = int.from_bytes(message[4:])
+    is_foreign = message[0] == KEY and (0xA0 <= keysym < 0xFD00 or 0x100_0000 <= keysym <= 0x110_FFFF)
+    return (keysym, bool(message[1])) if is_foreign else None
+
+
 async def update_from_server(server: Reader, size: Size) -> bytes:
     """The next update, whole, with the true count of its rectangles."""
     await server.expect(b"\0", "kind of message")
