@@ -100,6 +100,8 @@ def test_bash_keeps_its_folder_variables_and_functions(create, records):
     failed = bash("set -eu; C=3; echo $B >&2; exit 4")
     assert (failed.logs.stderr, failed.error.value) == (["x y\n"], "The process exited with code 4.")
     assert printed(bash("echo $C")) == "3\n"
+    bash("true", envs={"list[$(touch /tmp/ran)]": ""})
+    assert not sandbox.files.exists("/tmp/ran")
     assert records(sandbox, "command")[0].body["code"] == first
 
 
@@ -138,6 +140,12 @@ def test_limits_are_told_and_the_context_goes_on(create):
     assert "`max_output`" in sandbox.run_code("display('x' * 200_000)").logs.stderr[-1]
     long = sandbox.run_code("print('x' * 200_000)")
     assert (len(printed(long)), long.logs.stderr) == (200_001, [])
+
+
+def test_a_refusal_is_in_the_status_line_which_is_all_that_the_javascript_sdk_shows(sandbox, direct):
+    answer = direct(sandbox).post("/execute", json={"code": "1", "language": "語\r\nSet-Cookie: a"})
+    assert answer.reason_phrase.startswith(r"This server does not offer a kernel for '?\r\nSet-Cookie: a'")
+    assert "Set-Cookie" not in answer.headers
 
 
 def test_killing_the_sandbox_ends_a_cell_with_the_reason(sandbox):

@@ -84,7 +84,7 @@ def test_the_templates_rules_hold_whatever_the_client_asks(create):
         sandbox.run_code("ls", language="bash")
     with pytest.raises(Exception, match="`modules` rule refuses `socket`"):
         sandbox.run_code("import socket")
-    with pytest.raises(TimeoutException, match="time limit of 0.3 s"):
+    with pytest.raises(TimeoutException, match=r"time limit of 0\.3 s"):
         create("hasty").commands.run("sleep 100", timeout=0)
 
 

@@ -62,7 +62,9 @@ async def run_python(session: Session, cell: Cell, kernel: int) -> Execution:
 
 async def run_bash(session: Session, cell: Cell, state_file: str, refusal: Denial | None) -> Execution:
     code = arguments.words("code", [cell.code.replace("\r\n", "\n")])[0]
-    command = ["/bin/bash", "-c", _BASH, "bash", state_file, code, *arguments.env(cell.env)]
+    # Only these can be variables of the shell, which would run what it finds in a name such as `a[$(...)]`.
+    names = [name for name in arguments.env(cell.env) if name.isascii() and name.isidentifier()]
+    command = ["/bin/bash", "-c", _BASH, "bash", state_file, code, *names]
     request = {"op": "command", "command": command, "cwd": cell.folder}
     order = session.order(request, None, cell.env, cell.on_stdout, cell.on_stderr)
     return await _run(session, _BashOrder(**vars(order), refusal=refusal, cell=code), cell)

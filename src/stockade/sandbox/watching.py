@@ -3,11 +3,12 @@
 import asyncio
 import errno
 
+from stockade import wire
 from stockade.channel import messages
 from stockade.channel.stream import Stream
 from stockade.errors import file_error
 
-_MOST_AT_ONCE = 10_000
+_MOST_BYTES_AT_ONCE = 1 << 20
 _PATIENCE = 30
 
 
@@ -15,7 +16,7 @@ class Watch:
     def __init__(self, stream: Stream, path: str) -> None:
         self._stream = stream
         self._path = path
-        self._marks = 0
+        self._marks = self._received = 0
         self._turn = asyncio.Lock()
 
     async def wait(self) -> list[messages.Change]:
@@ -32,7 +33,8 @@ class Watch:
             try:
                 async with asyncio.timeout(_PATIENCE):
                     batch: list[messages.Change] = []
-                    while len(found) < _MOST_AT_ONCE and mark not in batch:
+                    enough = self._received + _MOST_BYTES_AT_ONCE
+                    while self._received < enough and mark not in batch:
                         found += (batch := await self._batch())
             except TimeoutError:
                 raise file_error(errno.ETIMEDOUT, "The sandbox did not report its changes", self._path) from None
@@ -43,6 +45,7 @@ class Watch:
 
     async def _batch(self) -> list[messages.Change]:
         if received := await self._stream.receive():
+            self._received += wire.cost(received[1])
             return self._stream.parse(received[1], list[messages.Change])
         await self._stream.reply(messages.Done, self._path)
         raise file_error(errno.ENOENT, "The watch has ended", self._path)

@@ -82,7 +82,9 @@ def _backend(name: str, options: dict[str, Any]) -> Backend:
     kind = type(_chosen(options.get("type", name), {}))
     _check_keys(options, ["type", *(field.name for field in dataclasses.fields(kind) if field.init)])
     # Spares are kept by backend, so it must be hashable.
-    given = {key: tuple(each) if isinstance(each, list) else each for key, each in options.items() if key != "type"}
+    given: Any = {
+        key: tuple(each) if isinstance(each, list) else each for key, each in options.items() if key != "type"
+    }
     return kind(**given)
 
 

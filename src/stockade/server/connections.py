@@ -2,10 +2,23 @@
 
 import asyncio
 import logging
+from typing import Any
 
+import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+# A reply's header that becomes the phrase after its status, which ASGI has no other way to set.
+PHRASE = "x-status-phrase"
 _SECONDS_FOR_HEADERS = 30
+
+
+class _Phrasing(h11.Connection):
+    def send(self, event: Any) -> Any:
+        if isinstance(event, h11.Response) and event.status_code >= 400:
+            headers = [each for each in event.headers if each[0] != PHRASE.encode()]
+            phrase = dict(event.headers).get(PHRASE.encode(), event.reason)
+            event = h11.Response(status_code=event.status_code, headers=headers, reason=phrase)
+        return super().send(event)
 
 
 class Connection(H11Protocol):
@@ -14,6 +27,7 @@ class Connection(H11Protocol):
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.conn = _Phrasing(h11.SERVER)
         super().connection_made(transport)
         self._deadline = self.loop.call_later(_SECONDS_FOR_HEADERS, transport.abort)
 

@@ -16,9 +16,10 @@ from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
 from stockade.gate.audit.client_trail import ClientTrail
 from stockade.policy import Policy
+from stockade.sandbox.contract import SandboxStatus
 from stockade.sandbox.facades import AsyncSandbox
 from stockade.sandbox.served_files import ServedFiles
-from stockade.sandbox.session import SandboxStatus, Session
+from stockade.sandbox.session import Session
 from stockade.server.contexts import HOME, Contexts
 from stockade.server.keys import Key
 from stockade.server.processes import Processes

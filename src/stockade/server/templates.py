@@ -46,7 +46,8 @@ class Template:
         if wishes.memory is not None:
             self._check("memoryMB", wishes.memory, policy.memory, format_size(policy.memory))
             keys["memory"] = wishes.memory
-        return policy.replace(**keys, allowed_domains=self._domains(wishes))
+        keys["allowed_domains"] = self._domains(wishes)
+        return policy.replace(**keys)
 
     def _check(self, field: str, asked: float, most: float, shown: str) -> None:
         if asked > most:

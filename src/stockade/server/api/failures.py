@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from stockade.errors import StockadeError
 from stockade.server.api import rpc
+from stockade.server.connections import PHRASE
 from stockade.server.problems import Problem, malformed, no_such_sandbox, not_offered, problem_for
 
 # The SDKs' other calls, by their paths. They get a 400, since the SDKs take a 404 for a missing sandbox.
@@ -22,6 +23,7 @@ _NOT_OFFERED = {
     r"/(volumes|volumecontent)(/.*)?": ("volumes", "The operator can give a template `mounts`."),
     r"/secrets(/.*)?": ("secrets", ""),
 }
+_LONGEST_PHRASE = 1000
 _logger = logging.getLogger("stockade")
 
 
@@ -44,6 +46,8 @@ async def _answer(request: Request, error: Exception) -> Response:
     if is_stream and problem.reason not in ("malformed", "too_large"):
         return Response(rpc.last_frame(problem), media_type=rpc.CONTENT_TYPE)
     response = problem.response(for_rpc=is_rpc)
+    if path.startswith(("/execute", "/contexts")):  # the JavaScript SDK shows the status line, and not the body
+        response.headers[PHRASE] = re.sub("[^ -~]", "?", problem.message[:_LONGEST_PHRASE]).strip()
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response

@@ -1,5 +1,6 @@
 """Reads an upload as it arrives: raw or multipart, plain or gzipped. Only one piece is held at a time."""
 
+import asyncio
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -62,6 +63,7 @@ async def _unpacked(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
                 member = zlib.decompressobj(_GZIP) if member.eof else member
                 yield member.decompress(rest, wire.CHUNK)
                 rest = member.unused_data if member.eof else member.unconsumed_tail
+                await asyncio.sleep(0)  # one piece can unpack to a thousand, and other clients must not wait for all
     except zlib.error as error:
         raise Problem(400, f"The body is not valid gzip ({error}).") from None
     if not member.eof:
