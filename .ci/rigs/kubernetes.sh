@@ -109,7 +109,7 @@ start_control_plane() {
         --service-account-issuer https://kubernetes.default.svc \
         --service-account-key-file tokens.key --service-account-signing-key-file tokens.key \
         --kubelet-client-certificate admin.crt --kubelet-client-key admin.key --kubelet-certificate-authority ca.crt \
-        --kubelet-preferred-address-types InternalIP
+        --kubelet-preferred-address-types InternalIP --disable-admission-plugins StorageObjectInUseProtection
     until_it_works kubectl get --raw /readyz
     daemon kube-scheduler "${client[@]}"
     daemon kube-controller-manager "${client[@]}" --root-ca-file ca.crt --controllers \

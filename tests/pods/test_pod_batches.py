@@ -6,7 +6,7 @@ from support.engines.kubernetes import PROFILE, on_the_rig
 
 from stockade import Job, Policy, run_many
 
-FRESH = "import os; print(os.listdir(), os.path.exists('/tmp/mark')); open('mark', 'w'); open('/tmp/mark', 'w')"
+FRESH = "import os, pip; print(os.listdir(), os.path.exists('/tmp/mark')); open('mark', 'w'); open('/tmp/mark', 'w')"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def test_a_batch_forks_fresh_sandboxes_in_a_few_pods_and_gives_them_back(whole_p
     assert [result.stdout for result in results.values()] == ["[] False\n"] * 30
 
 
-def test_jobs_that_lose_their_pod_are_unavailable_and_the_rest_get_another(whole_proc):
+def test_jobs_that_lose_their_pod_are_unavailable_and_the_rest_get_another(whole_proc, caplog):
     jobs = [Job("first", "pass"), Job("lost", "import time; time.sleep(100)", timeout=100), Job("last", "pass")]
     with own_namespace() as name:
         backend = on_the_rig(namespace=name, seccomp_profile=PROFILE, runtime_class=whole_proc)
@@ -45,6 +45,7 @@ def test_jobs_that_lose_their_pod_are_unavailable_and_the_rest_get_another(whole
             if result.id == "first":
                 kubectl("delete", "pods", "--all", "--wait=false", f"--namespace={name}")
     assert outcomes == {"first": "ok", "lost": "unavailable", "last": "ok"}
+    assert "a pod of its own" not in caplog.text
 
 
 @pytest.mark.parametrize("profile", [PROFILE, None], ids=["masked-proc", "no-namespaces"])

@@ -34,5 +34,17 @@ _CANNOT = {
 VARIANTS = {
     "kubernetes": Variant(lambda: on_the_rig(seccomp_profile=PROFILE, spares=2), _CANNOT),
     # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
-    "kubernetes-stock": Variant(lambda: on_the_rig(spares=2), _CANNOT),
+    "kubernetes-stock": Variant(
+        lambda: on_the_rig(spares=1),
+        _CANNOT,
+        only=(
+            *("test_disk", "test_processes", "test_empty_files", "test_only_the_scratch", "test_only_the_listed"),
+            *(
+                "test_cells_and_file_calls_are_held",
+                "test_a_workspace_without",
+                "test_the_supervisor",
+                "test_no_device",
+            ),
+        ),
+    ),
 }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from stockade import runtime
 from stockade.backends.base import Instance, Spec
+from stockade.backends.images.definition import SITE_PACKAGES
 from stockade.backends.kubernetes import cluster, instance, manifest
 from stockade.backends.kubernetes.pod import Pod
 from stockade.backends.outpost import caller
@@ -23,6 +24,9 @@ _logger = logging.getLogger("stockade")
 _FOR_THE_TEMPLATE = 256 << 20
 # Only a backstop: the pod ends when its owner falls silent, and a batch that lasts longer takes new ones.
 _LONGEST_USE = 7 * 86400
+# The native backend shows a sandbox only the usual folders of packages, so ours takes the place of the user's.
+_OWN_PACKAGES = f"import site; site.ENABLE_USER_SITE, site.USER_SITE = True, {SITE_PACKAGES!r}"
+_COMMAND = (*caller.COMMAND[:-1], _OWN_PACKAGES + caller.COMMAND[-1])
 
 
 class _CannotFork(BackendUnavailable):
@@ -56,9 +60,7 @@ class Batch:
             max_lifetime=max(spec.max_lifetime, _LONGEST_USE),
         )
         owner = shared.watcher.owner
-        pods = [
-            Pod(shared, manifest.for_pod(self._backend, whole, owner, caller.COMMAND)) for _ in range(self._pod_count)
-        ]
+        pods = [Pod(shared, manifest.for_pod(self._backend, whole, owner, _COMMAND)) for _ in range(self._pod_count)]
         opening: list[asyncio.Task[Outpost]] = []
 
         async def release() -> None:

@@ -120,17 +120,18 @@ class PodInstance(Instance):
 
     async def _ask_for_report(self) -> dict[str, Any]:
         spec = self._spec
+        may_be_gvisor = self._options.runtime_class is not None
         rlimits = {"RLIMIT_NPROC": spec.processes, "RLIMIT_MSGQUEUE": 0}
         folders = {"room": (spec.room_for_files, spec.most_files), "paths": spec.paths}
         settings = {
             **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
-            "programs": {_WITH_IP: seccomp.programs(), _WITHOUT_IP: seccomp.programs(has_ip=False)},
+            "programs": {word: seccomp.programs(may_be_gvisor, word == _WITH_IP) for word in (_WITH_IP, _WITHOUT_IP)},
             "folders": None if self._has_volume else folders,
         }
         line = await handover.exchange(self.stream, handover.parcel(settings, _FIRST, _MODULES))
         with contextlib.suppress(TypeError, ValueError):
             return dict(wire.loads(line))
-        raise self.pod.explain(BackendUnavailable(f"The pod's Python did not start. {reasons.NEEDS_PYTHON}"))
+        raise self.pod.explain(BackendUnavailable(f"The pod's Python did not start. {handover.NEEDS_PYTHON}"))
 
     def _check_walls(self, report: Mapping[str, Any]) -> None:
         """A node's configuration, or an image's volumes, can undo a pod's record without saying so."""

@@ -54,7 +54,11 @@ class Pod:
         except BackendUnavailable:
             self._raise_if_it_cannot_start()
             raise
-        self._tunnel = Tunnel(websocket, lambda: runtime.current().spawn(self._learn_the_cause()))
+        try:
+            self._tunnel = Tunnel(websocket, lambda: runtime.current().spawn(self._learn_the_cause()))
+        except OSError as error:
+            await websocket.close()
+            raise BackendUnavailable(f"The sandbox could not be started: {error}. Check `ulimit -n`.") from error
         await asyncio.get_running_loop().sock_sendall(self._tunnel.stream, _courier())
         return self._tunnel.stream
 
@@ -72,7 +76,7 @@ class Pod:
         """Returns once its processes are gone. The cluster takes a moment longer to drop the record."""
         self._is_deleted = True
         try:
-            has_exited = self._tunnel is None or await self._tunnel.hang_up(0 if self.ending else _EXIT_PATIENCE)
+            has_exited = self._tunnel is None or await self._tunnel.hang_up(_EXIT_PATIENCE)
             if await self._may_exist():
                 await self._cluster.api.delete_pod(self.name)
             if not has_exited:
@@ -138,8 +142,10 @@ class Pod:
             self._end(ending)
 
     async def _learn_the_cause(self) -> None:
-        await self._until(lambda: self.ending or self._is_deleted, 0 if self._is_deleted else _CAUSE_PATIENCE)
-        self._end(SandboxClosed(CloseReason.CRASHED, "the connection to its pod was lost"))
+        await self._until(lambda: self._is_deleted or reasons.ending(self.record), _CAUSE_PATIENCE)
+        self._end(
+            reasons.ending(self.record) or SandboxClosed(CloseReason.CRASHED, "the connection to its pod was lost")
+        )
 
     def _end(self, ending: SandboxClosed) -> None:
         if self._tunnel and not self._is_deleted:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stockade.backends.handover import NEEDS_PYTHON
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 Record = dict[str, Any]  # an object of the API
@@ -11,10 +12,6 @@ _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidIm
 _NO_CONTAINER = ("CreateContainerError", "CreateContainerConfigError", "RunContainerError")
 _GRANT = "Grant the role in deploy/kubernetes/10-role.yaml, or pick another `namespace`."
 _LOG_IN = "The cluster does not accept our credentials. Log in again, or renew the kubeconfig."
-NEEDS_PYTHON = (
-    "The image needs Python 3.11 or later, as `python`, and IPython; `stockade image build --from IMAGE` adds what is "
-    "missing."
-)
 # By words of the API server's message.
 _CAUSES = {
     "exceeded quota": "The quota of {namespace} is used up: {message}. Close sandboxes, ask for less, or raise it.",

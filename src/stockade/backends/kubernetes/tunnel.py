@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import Callable
 
 import aiohttp
@@ -22,6 +23,10 @@ class Tunnel:
         self.stream, self._near = socket.socketpair()
         self.stream.setblocking(False)
         self._near.setblocking(False)
+        if sys.platform == "linux":
+            from stockade.backends.native.host import make_room_for_descriptors
+
+            make_room_for_descriptors(self._near.fileno())
         self.said = b""  # the tail of stderr and of the runtime's own report
         self._websocket = websocket
         self._on_end = on_end
