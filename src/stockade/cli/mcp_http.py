@@ -108,7 +108,7 @@ async def _try_a_sandbox(offer: Offer) -> None:
     async def nobody(request: ApprovalRequest) -> Decision:
         return Decision(False, POLICY, "there is no client to ask yet")
 
-    await (await offer.start(nobody, {"mcp_client": "start-up check"})).close()
+    await (await offer.start(nobody, {"mcp_server": "start-up check"})).close()
 
 
 def _in_url(host: str) -> str:

@@ -1,8 +1,8 @@
 """The public classes: a sandbox's, with the desktop's verbs added."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, cast
 
 from stockade.backends.base import Backend
 from stockade.desktop import geometry, verbs
@@ -21,10 +21,25 @@ from stockade.sandbox.facades import (
     _giving_process,
     _Sandbox,
 )
+from stockade.sandbox.session import Session
 from stockade.sandbox.tools.config import Config
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-class _Desktop(_Sandbox, _Facade[DesktopSession]):  # type: ignore[misc]
+_Verb = Callable[Concatenate[DesktopSession, P], Coroutine[Any, Any, R]]
+
+
+# The casts hold because a desktop's session is always a DesktopSession.
+def _called(verb: _Verb[P, R]) -> Callable[Concatenate[_Facade[Session], P], R]:
+    return _blocking(cast(Any, verb))
+
+
+def _awaited(verb: _Verb[P, R]) -> Callable[Concatenate[_Facade[Session], P], Coroutine[Any, Any, R]]:
+    return _awaitable(cast(Any, verb))
+
+
+class _Desktop(_Sandbox):
     _is_desktop = True
     _session_class = DesktopSession
     _core: DesktopSession
@@ -80,32 +95,32 @@ class _Desktop(_Sandbox, _Facade[DesktopSession]):  # type: ignore[misc]
 class Desktop(_Desktop, Sandbox):
     """A sandbox with a screen, a mouse and a keyboard. It is running when the constructor returns."""
 
-    screenshot = _blocking(verbs.screenshot)
-    click = _blocking(verbs.click)
-    move = _blocking(verbs.move)
-    drag = _blocking(verbs.drag)
-    scroll = _blocking(verbs.scroll)
-    type = _blocking(verbs.type_text)
-    press = _blocking(verbs.press)
-    launch = _giving_process(_blocking(verbs.launch))
-    open = _blocking(verbs.open_url)
-    act = _blocking(verbs.act)
-    watch = _blocking(verbs.watch)
-    hand_back = _blocking(verbs.hand_back)
+    screenshot = _called(verbs.screenshot)
+    click = _called(verbs.click)
+    move = _called(verbs.move)
+    drag = _called(verbs.drag)
+    scroll = _called(verbs.scroll)
+    type = _called(verbs.type_text)
+    press = _called(verbs.press)
+    launch = _giving_process(_called(verbs.launch))
+    open = _called(verbs.open_url)
+    act = _called(verbs.act)
+    watch = _called(verbs.watch)
+    hand_back = _called(verbs.hand_back)
 
 
 class AsyncDesktop(_Desktop, AsyncSandbox):
     """`Desktop` for asyncio. It starts at `async with`, or at its first call."""
 
-    screenshot = _awaitable(verbs.screenshot)
-    click = _awaitable(verbs.click)
-    move = _awaitable(verbs.move)
-    drag = _awaitable(verbs.drag)
-    scroll = _awaitable(verbs.scroll)
-    type = _awaitable(verbs.type_text)
-    press = _awaitable(verbs.press)
-    launch = _giving_async_process(_awaitable(verbs.launch))
-    open = _awaitable(verbs.open_url)
-    act = _awaitable(verbs.act)
-    watch = _awaitable(verbs.watch)
-    hand_back = _awaitable(verbs.hand_back)
+    screenshot = _awaited(verbs.screenshot)
+    click = _awaited(verbs.click)
+    move = _awaited(verbs.move)
+    drag = _awaited(verbs.drag)
+    scroll = _awaited(verbs.scroll)
+    type = _awaited(verbs.type_text)
+    press = _awaited(verbs.press)
+    launch = _giving_async_process(_awaited(verbs.launch))
+    open = _awaited(verbs.open_url)
+    act = _awaited(verbs.act)
+    watch = _awaited(verbs.watch)
+    hand_back = _awaited(verbs.hand_back)

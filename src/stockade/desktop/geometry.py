@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from stockade.errors import InvalidArgument
 from stockade.sandbox import arguments
 
-Point = Size = tuple[int, int]
+Point = tuple[int, int]
+Size = tuple[int, int]
 Region = tuple[int, int, int, int]  # x, y, width and height
 
 USUAL_SIZE = (1280, 800)
