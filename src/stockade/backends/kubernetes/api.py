@@ -73,11 +73,12 @@ class Api:
         options = await self._options()
         with self._reaching():
             try:
-                return await self._session.ws_connect(
+                websocket: aiohttp.ClientWebSocketResponse = await self._session.ws_connect(
                     self._url("pods", f"{pod}/exec"), params=query, protocols=PROTOCOLS, heartbeat=_PATIENCE, **options
                 )
             except aiohttp.WSServerHandshakeError as error:
                 raise reasons.exec_refusal(error.status, self.namespace) from error
+        return websocket
 
     async def _call(self, verb: str, resource: str, name: str = "", **arguments: Any) -> Record:
         with self._reaching():

@@ -3,21 +3,19 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from stockade.errors import InvalidArgument
-
-T = TypeVar("T")
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _LONGEST_WAIT = 86400
 _HIGHEST_ID = (1 << 31) - 1
 
 
-def from_environment(name: str, parse: Callable[[str], T], default: T) -> Callable[[], T]:
+def from_environment(name: str, parse: Callable[[str], object], default: object) -> Callable[[], Any]:
     variable = f"STOCKADE_KUBERNETES_{name.upper()}"
 
-    def read() -> T:
+    def read() -> Any:
         text = os.environ.get(variable)
         try:
             return parse(text) if text else default
