@@ -10,6 +10,8 @@ from support.host import eventually, made_up_secret
 from desktop import pages
 from desktop.conftest import start_desktop
 from desktop.pages import BLUE, BUTTON, FIELD, GREEN, MARGIN, PAD, picture
+from stockade import BackendUnavailable
+from stockade.backends import images
 
 TEXT = "Crème brûlée, É ß ñ e\u0301 <&> 'q' \"Q\" \\ `$x`\n日本語のテキスト 中文 한국어 Привет שלום 𠮷😀👍🏽 -- end"
 
@@ -81,6 +83,19 @@ def test_the_browser_runs_inside_the_usual_walls(agent, site):
     status = agent.commands.run("cat /proc/$(pgrep -o -x chromium)/status").stdout
     assert "Seccomp:\t2" in status and "NoNewPrivs:\t1" in status and "CapEff:\t0000000000000000" in status
     assert "not permitted" in agent.commands.run("unshare --user true").stderr
+
+
+def test_the_font_cache_is_used_as_it_is(agent):
+    if agent.info().backend == "docker":  # a host's own may well be stale
+        agent.commands.run("fc-match sans:lang=ja")
+        assert agent.commands.run("ls ~/.cache/fontconfig").stdout == ""
+    assert "CJK" in agent.commands.run("fc-list :lang=ja").stdout
+
+
+def test_a_missing_image_is_named_with_the_build_command(monkeypatch, tmp_path):
+    monkeypatch.setenv("STOCKADE_HOME", str(tmp_path))
+    with pytest.raises(BackendUnavailable, match=r"Build it with: stockade image build --desktop$"):
+        images.in_engine(None, "desktop", None)
 
 
 def test_the_hosts_display_is_never_used(make_desktop, monkeypatch):

@@ -46,6 +46,11 @@ class Display:
         xlib.XQueryPointer(self.handle, self.root, *map(byref, (window, window, x, y, unused, unused, mask)))
         return x.value, y.value, mask.value
 
+    def set_resources(self, text: bytes) -> None:
+        """The defaults that X programs start with."""
+        name, kind = self._atom("RESOURCE_MANAGER"), self._atom("STRING")
+        xlib.XChangeProperty(self.handle, self.root, name, kind, 8, 0, text, len(text))
+
     def move(self, x: int, y: int) -> None:
         xtest.XTestFakeMotionEvent(self.handle, 0, x, y, 0)
 

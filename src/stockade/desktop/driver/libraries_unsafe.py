@@ -36,7 +36,7 @@ def _load(name: str, signatures: str) -> Any:
 xlib = _load(
     "libX11.so.6",
     """XOpenDisplay:p:s XConnectionNumber:i:p XDefaultRootWindow:x:p XDefaultVisual:p:pi XSetErrorHandler:p:p
-    XSync:i:pi XPending:i:p XNextEvent:i:pp XSendEvent:i:pxilp XSelectInput:i:pxl XFree:i:p
+    XSync:i:pi XPending:i:p XNextEvent:i:pp XSendEvent:i:pxilp XSelectInput:i:pxl XFree:i:p XChangeProperty:i:pxxxiisi
     XInternAtom:x:psi XGetWindowProperty:i:pxxllixppppp XCreateSimpleWindow:x:pxiiuuuxx XQueryPointer:i:pxppppppp
     XGetImage:p:pxiiuuxi XDestroyImage:i:p XCreatePixmap:x:pxuuu XSetWindowBackgroundPixmap:i:pxx XClearWindow:i:px
     XDisplayKeycodes:i:ppp XGetKeyboardMapping:p:puip XChangeKeyboardMapping:i:piipi XQueryKeymap:i:pp""",

@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 FOLDER = "/tmp/.stockade-desktop"
 _PATIENCE = 45
-_TERMINAL = ("xterm", "-fa", "Monospace", "-fs", "11", "-geometry", "100x30")
+# xterm's own font is too small to read in a screenshot, and lacks most scripts.
+_RESOURCES = b"XTerm*faceName: Monospace\nXTerm*faceNameDoublesize: Noto Sans Mono CJK JP\nXTerm*faceSize: 11\n"
 
 
 def start(argv: Sequence[str], keeping: Sequence[int] = (), name: str = "") -> "subprocess.Popen[bytes]":
@@ -33,11 +34,13 @@ def failure(name: str) -> OSError:
 
 def start_server(size: Sequence[int]) -> Display:
     argv = ["Xvfb", os.environ["DISPLAY"], "-screen", "0", f"{size[0]}x{size[1]}x24", "-dpi", "96", "-noreset"]
-    return _start_and_wait([*argv, "-nolisten", "tcp", "-extension", "GLX", "-s", "0"], Display.connect)
+    display = _start_and_wait([*argv, "-nolisten", "tcp", "-extension", "GLX", "-s", "0"], Display.connect)
+    display.set_resources(_RESOURCES)
+    return display
 
 
 def start_manager(display: Display, browser: Sequence[str], has_terminal: bool) -> None:
-    entries = {"Browser": browser, **({"Terminal": _TERMINAL} if has_terminal else {})}
+    entries = {"Browser": browser, **({"Terminal": ["xterm"]} if has_terminal else {})}
     os.makedirs(FOLDER, exist_ok=True)
     for name, text in ("rc.xml", _settings()), ("menu.xml", _menu(entries)):
         with open(f"{FOLDER}/{name}", "w") as file:
