@@ -4,33 +4,48 @@ PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.1
 	$$each -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$each && break; done)
 PIP_FLAGS ?=
 PYTEST_FLAGS ?= -q -n 2
-ENGINES ?= docker podman docker-runsc gvisor qemu
+ENGINES ?= docker podman docker-runsc gvisor qemu kubernetes kubernetes-stock e2b
+# The folder in which .ci/rigs/slurm.sh has started its cluster.
+SLURM_RIG ?=
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
-ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm
-INSTALLED := $(VENV)/.installed
+NATIVE_TESTS := tests/conformance tests/native tests/gate tests/channel
+ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods tests/hosted
+INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test test-native test-engines lint install
+.PHONY: demo test test-native test-parts test-engines test-schedulers lint install
+.PRECIOUS: $(BIN)/pip
 
-demo: $(INSTALLED)
+demo: $(VENV)/.installed-data
 	$(BIN)/python examples/analyse_csv.py
 
-test: test-native test-engines
+test: test-native test-parts test-engines test-schedulers
 
 # Root and a plain user are confined by different means, so root takes the tests of the walls as both.
-test-native: export STOCKADE_TEST_BACKENDS = native
+test-native test-parts: export STOCKADE_TEST_BACKENDS = native
 test-native: $(INSTALLED)
-	$(PYTEST) $(addprefix --ignore=,$(ENGINE_TESTS))
+	$(PYTEST) $(NATIVE_TESTS)
 ifeq ($(shell id -u),0)
 	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/conformance tests/native
 endif
+
+# All that is built on a sandbox: the command line, tools, batches, the server, the console and the desktop.
+test-parts: $(INSTALLED)
+	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
 
 # Skips each engine that is absent, and says so. One at a time, so that an emulated VM starves no other's deadlines.
 test-engines: $(INSTALLED)
 	set -e; for engine in $(ENGINES); do STOCKADE_TEST_BACKENDS=$$engine $(PYTEST) tests/conformance; done
 	$(PYTEST) $(ENGINE_TESTS)
+
+# The cluster has a network of its own, so these run on its login node. Without it they skip.
+test-schedulers: ON_CLUSTER = $(if $(SLURM_RIG),.ci/rigs/slurm.sh run $(SLURM_RIG)) env
+test-schedulers: $(INSTALLED)
+	$(ON_CLUSTER) $(PYTEST) tests/schedulers
+	$(ON_CLUSTER) STOCKADE_TEST_BACKENDS=slurm $(PYTEST) tests/conformance
+	$(ON_CLUSTER) STOCKADE_TEST_BACKENDS=slurm-jobs,pbs-jobs $(PYTEST) tests/conformance/test_user_cases.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -41,8 +56,8 @@ lint: $(INSTALLED)
 install: $(INSTALLED)
 
 # When root runs Stockade the guest is another user, who must be able to read the packages: hence the umask.
-$(INSTALLED): pyproject.toml | $(BIN)/pip
-	umask 022 && $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -e ".[data,dev]"
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	umask 022 && $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -e ".[$*]"
 	@touch $@
 
 # Debian and Ubuntu ship Python without ensurepip. A pip of the system's can stand in for it.

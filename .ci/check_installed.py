@@ -1,5 +1,7 @@
 """Run by a venv outside the checkout: the installed package must work by itself, through the API and the CLI."""
 
+import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,8 @@ import stockade
 package = Path(stockade.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
+# With no extra installed, every public name must still load.
+assert all(getattr(stockade, name) for name in stockade.__all__)
 
 with stockade.Sandbox() as box:
     box.files.write("n", "6")
@@ -18,4 +22,7 @@ with stockade.Sandbox() as box:
 
 command = [Path(sys.prefix, "bin/stockade"), "run", "-c", "print(6 * 7)"]
 assert subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True) == "42\n"
+if importlib.util.find_spec("pandas"):
+    example = re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text(), re.DOTALL)[0]
+    assert subprocess.check_output([sys.executable, "-c", example], text=True).startswith("3\n4 data/sales.csv")
 print(f"stockade {stockade.__version__} works from {package}")
