@@ -71,6 +71,19 @@ def test_after_sigkill_and_a_restart_nothing_is_left_and_the_first_key_still_wor
     assert AuditLog(second.home / "audit.db").verify()
 
 
+def test_a_second_signal_ends_the_drain_even_with_a_client_that_does_not_read(backend, tmp_path, framed):
+    with serving(tmp_path, TEMPLATES, "--drain=600") as served, served.client() as api:
+        sandbox = Sandbox.create(**served.sdk)
+        api.headers.update({"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token})
+        flood = framed({"process": {"cmd": "head", "args": ["-c", "400M", "/dev/zero"]}})
+        with api.stream("POST", "/process.Process/Start", **flood):
+            served.process.send_signal(signal.SIGTERM)
+            assert eventually(lambda: httpx.get(f"{served.url}/health", trust_env=False).status_code == 503)
+            served.process.send_signal(signal.SIGINT)
+            assert served.process.wait(60) == 0
+    assert "Traceback" not in served.log.read_text()
+
+
 def test_tls(tmp_path):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trust)

@@ -12,7 +12,9 @@ from e2b_code_interpreter import AsyncSandbox, Sandbox
 from support.host import eventually, made_up_secret
 
 from stockade.gate.audit.client_trail import ClientTrail
+from stockade.server.bodies import Account, Body
 from stockade.server.keys import KeyStore
+from stockade.server.problems import Problem
 
 
 @pytest.fixture
@@ -134,6 +136,34 @@ def test_a_large_body_is_refused_before_it_is_sent(served, path, has_key, status
     line.request("POST", path, headers={"Content-Length": str(1 << 40), "X-API-Key": served.key * has_key})
     assert line.getresponse().status == status
     line.close()
+
+
+async def test_the_bodies_that_one_key_can_have_held_are_bounded_together():
+    async def receive():
+        return {"type": "http.request", "body": piece, "more_body": True}
+
+    piece, account = bytes(1 << 20), Account()
+    bodies = [Body({"headers": []}, receive) for _ in range(258)]
+    for body in bodies:
+        body.account = account
+    for body in bodies[:256]:
+        await body.receive()
+    with pytest.raises(Problem, match="hold over 256 MiB"):
+        await bodies[256].receive()
+    for body in bodies[255:257]:
+        body.release()
+    assert (await bodies[257].receive())["body"] is piece
+
+
+async def test_a_sandboxs_commands_are_bounded(served):
+    async with await AsyncSandbox.create(**served.sdk) as sandbox:
+        starts = (sandbox.commands.run("sleep 100", background=True) for _ in range(130))
+        made = await asyncio.gather(*starts, return_exceptions=True)
+        assert ["128 commands" in str(each) for each in made if isinstance(each, Exception)] == [True, True]
+        started = [each for each in made if not isinstance(each, Exception)]
+        await asyncio.gather(*(each.disconnect() for each in started))
+        assert await sandbox.commands.kill(started[0].pid)
+        assert (await sandbox.commands.run("echo room")).stdout == "room\n"
 
 
 def test_a_chunked_body_is_cut_off_at_its_limit(api):

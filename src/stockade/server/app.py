@@ -11,8 +11,15 @@ from stockade.server.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
-    # FastAPI's own pages of documentation load their scripts from elsewhere.
-    app = FastAPI(title="Stockade", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = FastAPI(
+        title="Stockade",
+        version=__version__,
+        docs_url=None,  # these two pages load their scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        # Spans and logs could carry signed URLs and clients' values off the machine.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     app.state.service = service
     failures.install(app)
     schema.describe_security(app)

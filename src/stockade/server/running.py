@@ -45,6 +45,11 @@ class _Server(uvicorn.Server):
         """uvicorn would stop listening at once, but a command under way still needs its input and its signals."""
         yield
 
+    def hang_up(self) -> None:
+        """On the clients that have stopped reading."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 def listen(where: Listening) -> socket.socket:
     if where.certificate:
@@ -85,7 +90,7 @@ async def serve(
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_LAST_ANSWERS,
+            timeout_graceful_shutdown=5 * _LAST_ANSWERS,
             ssl_certfile=where.certificate,
             ssl_keyfile=where.private_key,
         )
@@ -102,6 +107,7 @@ async def serve(
         await _drain(service, where.drain, signals)
         sweeping.cancel()
         server.should_exit = True
+        asyncio.get_running_loop().call_later(_LAST_ANSWERS, server.hang_up)
 
 
 async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None]) -> None:
