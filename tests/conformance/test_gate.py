@@ -142,6 +142,7 @@ def test_a_command_is_refused_again_while_the_code_runs(make_box, verb, code):
     assert box.files.exists("made")
 
 
+@pytest.mark.needs("paths")
 def test_paths_hold_where_the_guardrails_are_off(make_box):
     box = make_box(paths=["data"], review="log")
     run = box.commands.run("touch data/inside; touch outside; mkdir other; mv data moved; chmod 777 .; touch outside")

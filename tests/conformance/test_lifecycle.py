@@ -138,6 +138,7 @@ def test_a_sandbox_outlives_the_thread_that_made_it(backend):
     assert run_client(code, backend) == "1\n"
 
 
+@pytest.mark.needs("forked_callers")
 def test_a_forked_caller_gets_its_own_sandboxes_and_cannot_harm_its_parents(backend):
     code = """
         box = Sandbox(backend=sys.argv[1])

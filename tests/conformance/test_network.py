@@ -25,11 +25,12 @@ FETCH = {
     "httpx": "import httpx; print(httpx.get({!r}, follow_redirects=True).raise_for_status().text, end='')",
 }
 CLIENTS = [*FETCH, "curl"]
+PROXY = f"(os.environ['http_proxy'].split(':')[1][2:], {wire.PROXY_PORT})"
 
 # Sends each argument to the proxy in turn, after the answer to a CONNECT, and prints all that comes back.
 RAW = f"""
-import socket, sys
-with socket.create_connection(("127.0.0.1", {wire.PROXY_PORT}), 20) as line:
+import os, socket, sys
+with socket.create_connection({PROXY}, 20) as line:
     for message in sys.argv[1:]:
         line.sendall(message.encode())
         if message.startswith("CONNECT"):
@@ -38,8 +39,8 @@ with socket.create_connection(("127.0.0.1", {wire.PROXY_PORT}), 20) as line:
 """
 
 TLS_AS = f"""
-import socket, ssl, sys
-with socket.create_connection(("127.0.0.1", {wire.PROXY_PORT}), 20) as line:
+import os, socket, ssl, sys
+with socket.create_connection({PROXY}, 20) as line:
     line.sendall(f"CONNECT {{sys.argv[1]}} HTTP/1.1\\r\\nHost: {{sys.argv[1]}}\\r\\n\\r\\n".encode())
     line.recv(4096)
     print(ssl._create_unverified_context().wrap_socket(line, server_hostname=sys.argv[2] or None).version())

@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.needs("paths")
+
 ATTEMPTS = ["touch top", "mkdir other", "touch data/beside", "touch out/../up", "ln -s .. out/l && touch out/l/up"]
 
 

@@ -77,6 +77,7 @@ def seconds_taken(call):
     return time.monotonic() - start
 
 
+@pytest.mark.needs("fractional_cpus")
 def test_cpu(make_box):
     """0.3 s of work on a fifth of a core takes 1.5 s by the host's clock. A busy machine only makes it longer."""
     box = make_box(cpus=0.2)
@@ -132,6 +133,7 @@ def test_a_fork_flood_ends_at_the_timeout(make_box, slowness):
     assert box.commands.run("echo on").stdout == "on\n"
 
 
+@pytest.mark.needs("small_disk")
 def test_disk(make_box, tmp_path):
     code = """
         import errno, os, sys
@@ -160,6 +162,7 @@ def test_disk(make_box, tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) == 32 << 20
 
 
+@pytest.mark.needs("small_disk")
 def test_empty_files_fill_the_disk_too(make_box):
     code = "for n in range(5000): open(str(n), 'w').close()"
     box = make_box(disk="1m")
