@@ -34,7 +34,8 @@ FIND_THE_COURIER = """
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_pod_is_restricted_bounded_and_has_no_token(boxes, kind):
-    spec = pods()[pod_of(boxes[kind]).name]["spec"]
+    name = pod_of(boxes[kind]).name
+    spec = pods()[name]["spec"]
     assert spec["containers"][0]["resources"] == {
         "limits": {"cpu": "1", "memory": "1073741824"},
         "requests": {"cpu": "10m", "memory": "53687092"},
