@@ -84,7 +84,7 @@ def test_a_second_signal_ends_the_drain_even_with_a_client_that_does_not_read(ba
     assert "Traceback" not in served.log.read_text()
 
 
-def test_tls(tmp_path):
+def test_tls_and_a_damaged_key_file(tmp_path):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trust)
     certificate = authority.issue_cert("127.0.0.1")
@@ -93,6 +93,11 @@ def test_tls(tmp_path):
     with serving(tmp_path, TEMPLATES, f"--tls-cert={tmp_path}/cert.pem", f"--tls-key={tmp_path}/key.pem") as served:
         with served.client(verify=trust) as api:
             assert api.get("/v2/sandboxes").json() == []
+            (served.home / "keys.json").write_text("damaged")
+            refusal = api.get("/v2/sandboxes")
+            assert refusal.status_code == 503
+            assert str(served.home) not in refusal.text
+            (served.home / "keys.json").unlink()
         with pytest.raises(httpx.TransportError):
             httpx.get(served.url.replace("https", "http") + "/health", trust_env=False)
         failed = served.stockade("serve", "--port=0", f"--tls-cert={tmp_path}/key.pem")

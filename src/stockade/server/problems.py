@@ -8,6 +8,7 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 
 from stockade import errors
+from stockade.server.state_file import StateFileError
 
 # The SDKs look for these phrases to tell a sandbox that has ended from a fault.
 _GONE = "was not found"
@@ -87,4 +88,7 @@ def problem_for(error: Problem | errors.StockadeError) -> Problem:
         return Problem(502, f"{_ENDED_MEANWHILE} {error} (It {_GONE}.)", reason="sandbox_ended")
     if isinstance(error, errors.BackendUnavailable | errors.AuditError):
         return Problem(503, str(error), reason="unavailable")
+    if isinstance(error, StateFileError):  # its message has a host path, and the caller has shown no key yet
+        cure = "`stockade keys list` or `stockade operators list` there says why."
+        return Problem(503, f"The server cannot read its credentials. {cure}", reason="unavailable")
     return Problem(400, str(error))
