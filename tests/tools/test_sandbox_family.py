@@ -1,5 +1,7 @@
 import asyncio
 import logging
+import subprocess
+import sys
 import threading
 import uuid
 
@@ -75,3 +77,20 @@ def test_a_forgotten_subclass_is_removed(has_loop):
 
     asyncio.run(forget()) if has_loop else Mine(removed)
     assert removed.acquire(timeout=30)
+
+
+def test_a_subclass_is_removed_before_the_process_exits():
+    program = """
+import asyncio, stockade
+
+class Slow(stockade.BaseSandbox):
+    async def remove(self):
+        await asyncio.sleep(0.2)
+        print(self.sandbox_id)
+
+kept, done = Slow(sandbox_id="kept"), Slow(sandbox_id="done")
+asyncio.run(done.cleanup())
+Slow(sandbox_id="dropped")
+"""
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert (sorted(said.stdout.split()), said.stderr) == (["done", "dropped", "kept"], "")

@@ -1,5 +1,6 @@
 """What every sandbox of the asynchronous family promises, whoever implements it."""
 
+import asyncio
 import enum
 import logging
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+from weakref import WeakValueDictionary
 
 from stockade import runtime
 from stockade.errors import CloseReason
@@ -67,6 +69,30 @@ def logger_for(kind: type, sandbox_id: str) -> logging.Logger:
     return logging.getLogger(f"sandbox.{kind.__name__}.{sandbox_id[:8]}")
 
 
+class _Leftovers:
+    """Sees to it that a subclass's sandboxes are cleaned up before the process exits."""
+
+    def __init__(self) -> None:
+        self.sandboxes: WeakValueDictionary[int, BaseSandbox] = WeakValueDictionary()
+        self._under_way: set[asyncio.Task[None]] = set()
+        runtime.current().at_exit.append(self._clean_all)
+
+    async def clean(self, sandbox: "BaseSandbox") -> None:
+        task = asyncio.current_task()
+        assert task
+        self._under_way.add(task)
+        self.sandboxes.pop(id(sandbox), None)
+        try:
+            await sandbox.cleanup()
+        except Exception:
+            sandbox.logger.exception("A forgotten sandbox could not be cleaned up.")
+        finally:
+            self._under_way.discard(task)
+
+    async def _clean_all(self) -> None:
+        await asyncio.gather(*self._under_way, *map(self.clean, list(self.sandboxes.values())))
+
+
 class BaseSandbox(ABC):
     """A subclass supplies `remove`, and gets its identity, `info` and clean-up from here."""
 
@@ -80,6 +106,8 @@ class BaseSandbox(ABC):
         self._metadata = arguments.metadata(metadata)
         self._needs_cleanup = True
         self._runtime = runtime.current()  # now, since a finalizer is no place to start a thread
+        self._leftovers = self._runtime.local(_Leftovers)
+        self._leftovers.sandboxes[id(self)] = self
 
     @property
     def sandbox_id(self) -> str:
@@ -126,4 +154,4 @@ class BaseSandbox(ABC):
 
     def __del__(self) -> None:
         if self._needs_cleanup and not sys.is_finalizing():
-            self._runtime.spawn_soon(self.cleanup)
+            self._runtime.spawn_soon(lambda: self._leftovers.clean(self))
