@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from stockade.agents.dispatcher import Call, Dispatcher, member
+from stockade.agents.dispatcher import Call, Dispatcher
 from stockade.agents.replies import Reply
 from stockade.agents.toolbox import Definition
+from stockade.sandbox.tools.requests import member
 
 
 class MessagesTools(Dispatcher):

@@ -1,23 +1,20 @@
 """What the adapters for the plain APIs share. They need no SDK, and take its objects or the same as dicts."""
 
 import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from stockade import runtime
 from stockade.agents.replies import Reply
 from stockade.agents.toolbox import AnySandbox, Choice, Definition, Given, Toolbox
 from stockade.sandbox import arguments as checks
+from stockade.sandbox.tools.requests import member
 
 
 class Call(NamedTuple):
     id: str
     name: str
     arguments: Given
-
-
-def member(item: object, name: str) -> Any:
-    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
 
 
 class Dispatcher(abc.ABC):

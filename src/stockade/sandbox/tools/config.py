@@ -1,12 +1,13 @@
 """Reads the `mcpServers` config that MCP hosts share."""
 
+import base64
 import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from stockade.errors import InvalidArgument
 from stockade.policy import values
@@ -117,6 +118,7 @@ def _server(entry: Mapping[str, Any], folder: str | None) -> ServerConfig:
             env={name: _expanded(text, secrets) for name, text in arguments.env(entry.get("env")).items()},
             cwd=None if entry.get("cwd") is None else arguments.path("cwd", entry["cwd"]),
             upload=[os.path.abspath(os.path.join(folder or "", each)) for each in uploads],
+            secrets=secrets,
         )
     url, headers = _url(entry.get("url"), secrets), _headers(entry.get("headers") or {}, secrets)
     return ServerConfig(kind=kind, timeout=timeout, url=url, headers=headers, secrets=secrets)
@@ -156,7 +158,10 @@ def _url(given: object, secrets: list[str]) -> str:
         is_valid = False
     if not is_valid:
         raise InvalidArgument("url must be an address that starts with http:// or https://.")
-    secrets += [parts.password or "", *(value for _, value in parse_qsl(parts.query))]
+    user, password = unquote(parts.username or ""), unquote(parts.password or "")
+    basic = base64.b64encode(f"{user}:{password}".encode()).decode()  # as the header that is made of them has it
+    secrets += [password or user, basic, *(value for _, value in parse_qsl(parts.query))]
+    secrets += [pair.partition("=")[2] for pair in parts.query.split("&")]  # as written
     return url
 
 

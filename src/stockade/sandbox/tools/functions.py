@@ -1,5 +1,6 @@
 """The caller's own functions as tools. They run on the host, unconfined, with arguments checked against their types."""
 
+import asyncio
 import inspect
 import json
 import typing
@@ -65,7 +66,12 @@ class FunctionServer(Server):
         return [each.tool for each in self._functions.values()]
 
     async def call(self, tool: str, params: dict[str, Any]) -> Reply:
-        value = await runtime.call_apart(self._functions[tool].bind(params))
+        try:
+            value = await runtime.call_apart(self._functions[tool].bind(params))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ToolFailure("The function was cancelled.") from None  # by something of its own, not by our caller
         if isinstance(value, ToolImage):
             return Reply("", [value])
         if value is None or isinstance(value, str):

@@ -9,7 +9,7 @@ import httpx2
 
 from stockade import runtime
 from stockade.sandbox.tools.config import ServerConfig
-from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage
+from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, is_image_type
 
 
 async def http_client(config: ServerConfig) -> httpx2.AsyncClient:
@@ -45,7 +45,7 @@ class ApiServer(Server):
         kind = response.headers.get("content-type", "").partition(";")[0].strip()
         if not response.is_success:
             return Reply(_failure(response, body), is_error=True)
-        if kind.startswith("image/"):
+        if is_image_type(kind):
             return Reply("", [ToolImage(body, kind)])
         return Reply(body.decode(response.encoding or "utf-8", "replace"))
 

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import anyio
+import httpx2
 from mcp import Client, ClientSession, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -19,7 +20,7 @@ from stockade.sandbox.session import Session
 from stockade.sandbox.tools import stdio
 from stockade.sandbox.tools.config import ServerConfig
 from stockade.sandbox.tools.http_api import http_client
-from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, describe
+from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, describe, is_image_type
 
 _LEAST_TIME_TO_START = 30
 _TIME_FOR_SIGN_OF_LIFE = 2
@@ -27,6 +28,7 @@ _TIME_TO_CLOSE = 3
 _MOST_PAGES = 100
 _MOST_TOOLS = 2000
 _ROOM_FOR_ENVELOPE = 1 << 20
+_WHERE_IT_RUNS = "A stdio server runs inside the sandbox: see that `upload`, `mounts` or `packages` bring all it needs."
 
 
 class _Connection:
@@ -78,6 +80,7 @@ class McpServer(Server):
         self._connecting = asyncio.Lock()
         self._check: asyncio.Task[None] | None = None
         self._was_uploaded = False
+        self._bad_status = ""  # of the last POST: the SDK does not tell a bad token from any other fault
         self._longest_message = session.policy.max_output + _ROOM_FOR_ENVELOPE
 
     async def connect(self) -> None:
@@ -94,9 +97,13 @@ class McpServer(Server):
                     await connection.ready.wait()
             except TimeoutError:
                 connection.close()
-                raise ToolFailure(f"The server did not start speaking MCP within {patience:g} s.") from None
-            if not connection.is_usable:
-                raise ToolFailure(await connection.explain(ToolFailure("The server hung up.")))
+                said = connection.process.last_words if connection.process else ""
+                problem = f"The server did not start speaking MCP within {patience:g} s.\n{said}".strip()
+            else:
+                if connection.is_usable:
+                    return
+                problem = await connection.explain(ToolFailure("The server hung up."))
+            raise ToolFailure(f"{problem}\n{_WHERE_IT_RUNS}" if connection.process else problem + self._bad_status)
 
     async def tools(self) -> list[Tool]:
         found: list[Tool] = []
@@ -137,7 +144,7 @@ class McpServer(Server):
             connection.close()
             raise ToolFailure(await connection.explain(error)) from None
         except MCPError as error:
-            raise ToolFailure(error.message) from None
+            raise ToolFailure(error.message + self._bad_status) from None
 
     async def _drop_if_stuck(self, connection: _Connection) -> None:
         """One that only has a slow tool keeps its state. One that is stuck would fail every later call too."""
@@ -164,16 +171,19 @@ class McpServer(Server):
 
     @contextlib.asynccontextmanager
     async def _streamable_http(self) -> AsyncIterator[Any]:
-        async with (
-            await http_client(self._config) as http,
-            streamable_http_client(
+        async def note_status(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                self._bad_status = f" (HTTP {response.status_code})" if response.is_error else ""
+
+        async with await http_client(self._config) as http:
+            http.event_hooks["response"].append(note_status)
+            async with streamable_http_client(
                 self._config.url,
                 http_client=http,
                 max_sse_event_size=self._longest_message,
                 keep_open_on_network_error=True,
-            ) as streams,
-        ):
-            yield streams
+            ) as streams:
+                yield streams
 
 
 def _reply(result: types.CallToolResult) -> Reply:
@@ -185,13 +195,13 @@ def _reply(result: types.CallToolResult) -> Reply:
             texts.append(part.text)
         elif isinstance(part, types.ResourceLink):
             texts.append(f"[link: {part.uri}]")
-        elif kind.startswith("image/"):
+        elif is_image_type(kind):
             try:
                 images.append(ToolImage(base64.b64decode(getattr(part, "data", "") or getattr(part, "blob", "")), kind))
             except (binascii.Error, ValueError):
                 texts.append("[an image that could not be decoded]")
         else:
-            texts.append(f"[binary content: {kind}]")
+            texts.append(f"[binary content: {kind[:100]}]")
     if not texts and not images and result.structured_content is not None:
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return Reply("\n".join(texts), images, result.structured_content, result.is_error)

@@ -1,6 +1,7 @@
 """What goes into a tool call and what comes out, for every kind of server."""
 
 import fnmatch
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -31,15 +32,15 @@ class Context:
                 listed = list(value) if isinstance(value, set | frozenset) else value
                 object.__setattr__(self, name, tuple(arguments.words(name, listed)))
 
-    def rule_against(self, names: Sequence[str]) -> str | None:
-        """The rule that keeps out the tool with these names, if one does."""
+    def blocks(self, names: Sequence[str]) -> bool:
+        return _matches(self.blocked_tools or (), names)
 
-        def matches(patterns: Collection[str]) -> bool:
-            return any(name == each or fnmatch.fnmatchcase(name, each) for each in patterns for name in names)
+    def allows(self, names: Sequence[str]) -> bool:
+        return self.allowed_tools is None or _matches(self.allowed_tools, names)
 
-        if matches(self.blocked_tools or ()):
-            return "blocked_tools"
-        return None if self.allowed_tools is None or matches(self.allowed_tools) else "allowed_tools"
+
+def _matches(patterns: Collection[str], names: Sequence[str]) -> bool:
+    return any(name == each or fnmatch.fnmatchcase(name, each) for each in patterns for name in names)
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,16 @@ class Server(ABC):
         """Never raises, and takes a few seconds at most."""
 
 
+def is_image_type(mime_type: str) -> bool:
+    """A server chooses it, and callers put it in URLs and headers."""
+    return bool(re.fullmatch(r"image/[A-Za-z0-9.+-]{1,100}", mime_type))
+
+
 def describe(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if type(error).__name__ == "HTTPStatusError":  # its message quotes the URL, whose path may be a token
+        return f"HTTP {getattr(getattr(error, 'response', None), 'status_code', 'error')}"
     if isinstance(error, StockadeError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

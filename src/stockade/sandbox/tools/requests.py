@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from stockade.policy import values
 from stockade.sandbox import arguments
+from stockade.sandbox.tools import naming
 from stockade.sandbox.tools.model import ToolFailure
 
 
@@ -16,11 +17,13 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, action: object) -> "Request":
-        def part(name: str) -> Any:
-            return action.get(name) if isinstance(action, Mapping) else getattr(action, name, None)
+        given = member(action, "tool_name"), member(action, "action_name")
+        server, tool = (each[:300] if isinstance(each, str) else "" for each in given)
+        return cls(server, tool, member(action, "params"))
 
-        server, tool = (each if isinstance(each, str) else "" for each in (part("tool_name"), part("action_name")))
-        return cls(server[:300], tool[:300], part("params"))
+    @property
+    def name(self) -> str:
+        return f"{self.server}{naming.SEPARATOR}{self.tool}" if self.tool else self.server
 
     def checked_params(self) -> dict[str, Any]:
         """A copy, so that what is recorded is what is sent. OpenAI's API gives them as a string of JSON."""
@@ -36,6 +39,11 @@ class Request(NamedTuple):
         if not isinstance(params, dict | None):
             raise ToolFailure(f"params must be an object, not {values.shown(params)}.")
         return params or {}
+
+
+def member(item: object, name: str) -> Any:
+    """Of a dict, or of an SDK's object of the same shape."""
+    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
 
 
 def _as_dict(value: object) -> dict[Any, Any]:

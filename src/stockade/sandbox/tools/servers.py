@@ -2,26 +2,26 @@
 
 import asyncio
 import copy
-import importlib
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from stockade import extras, runtime
+from stockade import extras
 from stockade.errors import StockadeError
 from stockade.findings import Denial
 from stockade.gate.actions import Action
+from stockade.gate.gate import Permit
 from stockade.policy import values
 from stockade.sandbox import arguments
 from stockade.sandbox.session import TOOL_HISTORY, Session
 from stockade.sandbox.tools import naming
 from stockade.sandbox.tools.config import ServerConfig
-from stockade.sandbox.tools.model import ActionResult, Context, Reply, Server, Tool, ToolFailure, describe
+from stockade.sandbox.tools.masking import Secrets
+from stockade.sandbox.tools.model import ActionResult, Context, Reply, Server, Tool, ToolFailure
 from stockade.sandbox.tools.requests import Request
-
-T = TypeVar("T")
+from stockade.sandbox.tools.running import RunningServers
 
 _KEPT_CALLS = 100
 _KEPT_TEXT = 2000
@@ -34,23 +34,24 @@ class ToolServers:
     ) -> None:
         if configs:
             extras.require("mcp_types", "mcp")  # only the SDK's second major version brings it
-            session.dependants.append(self.close)
         self._session = session
         self._configs = configs
         self._logger = logger
-        self._servers: dict[str, Server] = {}
+        self._secrets = Secrets(secret for config in configs.values() for secret in config.secrets)
+        self._running = RunningServers(session, configs, self._secrets)
         self._tools: dict[str, list[Tool]] = {}
 
     async def list_tools(self, context: Context | None = None) -> list[dict[str, Any]]:
         """OpenAI-style function schemas, named `<server>__<tool>`. A server that fails is left out, with a warning."""
         context = _checked(context)
         await self._session.gate()
-        listings = await asyncio.gather(*map(self._list_or_warn, self._configs))
+        servers = [server for server in self._configs if not context.blocks([server])]
+        listings = await asyncio.gather(*map(self._list_or_warn, servers))
         return [
             _schema(server, tool)
-            for server, tools in zip(self._configs, listings, strict=True)
+            for server, tools in zip(servers, listings, strict=True)
             for tool in tools
-            if not context.rule_against(_names(server, tool.name))
+            if not self._rule_against(server, tool.name, context)
         ]
 
     async def call_tool(
@@ -71,8 +72,8 @@ class ToolServers:
 
     async def close(self) -> None:
         """Stops the servers. While the sandbox lives, the next request starts them again."""
-        servers, self._servers, self._tools = self._servers, {}, {}
-        await asyncio.gather(*(server.close() for server in servers.values()))
+        self._tools = {}
+        await self._running.close()
 
     async def _list_or_warn(self, server: str) -> list[Tool]:
         try:
@@ -86,8 +87,8 @@ class ToolServers:
         action = Action(kind="control", code=f"list the tools of {server}", details={"server": server})
         entry: dict[str, Any] = {"request": "list_tools", "tool_name": server}
         try:
-            async with await self._session.admit(action) as permit:
-                tools = self._tools[server] = await self._ask(server, lambda each: each.tools())
+            async with await self._admit(action) as permit:
+                tools = self._tools[server] = await self._running.ask(server, permit, self._tools_of)
                 permit.result = {"results": ", ".join(tool.name for tool in tools)[:_KEPT_TEXT]}
         except StockadeError as error:
             self._remember({**entry, "success": False, "response": str(error)})
@@ -95,17 +96,26 @@ class ToolServers:
         self._remember({**entry, "success": True, "response": permit.result["results"]})
         return tools
 
+    async def _tools_of(self, server: Server) -> list[Tool]:
+        """One to a name, since the model APIs refuse a whole request in which two share one."""
+        tools: dict[str, Tool] = {}
+        for name, description, schema in await server.tools():
+            tools.setdefault(name, Tool(name, self._secrets.masked(description), self._secrets.masked_json(schema)))
+        return list(tools.values())
+
     async def _call(self, request: Request, context: Context, ids: dict[str, str]) -> ActionResult:
         began, server, name, params = time.monotonic(), request.server, request.tool, None
         metadata: dict[str, Any] = dict(ids)
         try:
-            params = request.checked_params()
+            params = await self._params_of(request)
             server, tool = await self._find(request, context)
             name, declared = tool.name, tool.schema.get("properties")
             params |= {key: value for key, value in ids.items() if isinstance(declared, dict) and key in declared}
-            async with await self._session.admit(_action(server, name, params, context, ids)) as permit:
+            action = _action(server, name, params, ids, self._rule_against(server, name, context))
+            async with await self._admit(action) as permit:
                 metadata["id"] = permit.id
-                reply = self._cleaned(await self._ask(server, lambda each: each.call(name, params)), metadata)
+                reply = await self._running.ask(server, permit, lambda each: each.call(name, params))
+                reply = self._cleaned(reply, self._running.refusals(server, permit), metadata)
                 permit.result = _outcome(reply)
         except StockadeError as error:
             reply = Reply(str(error), is_error=True)
@@ -125,15 +135,24 @@ class ToolServers:
             metadata=metadata,
         )
 
+    async def _params_of(self, request: Request) -> dict[str, Any]:
+        try:
+            return request.checked_params()
+        except ToolFailure as failure:
+            raise await self._refusal(request.name, str(failure)) from None
+
     async def _find(self, request: Request, context: Context) -> tuple[str, Tool]:
         """A server that has not listed a tool is never sent a call of it."""
-        whole = f"{request.server}{naming.SEPARATOR}{request.tool}" if request.tool else request.server
-        starts = {start: each for each in self._configs for start in (each + naming.SEPARATOR, naming.prefix_of(each))}
+        whole = request.name
+        among_servers = [request.server] if request.tool and request.server in self._configs else self._configs
+        starts = {start: each for each in among_servers for start in (each + naming.SEPARATOR, naming.prefix_of(each))}
         start = max((each for each in starts if whole.startswith(each)), key=len, default=None)
         if start is None:
             problem = f"There is no tool {whole!r}. tool_name is one of {list(self._configs)}, action_name its tool."
             raise await self._refusal(whole, problem)
         server, wanted = starts[start], whole.removeprefix(start)
+        if context.blocks([server]):  # so it is not even started
+            return server, Tool(wanted, "", {})
 
         def among(tools: Sequence[Tool]) -> Tool | None:
             exact = (tool for tool in tools if tool.name == wanted)
@@ -142,59 +161,43 @@ class ToolServers:
         tool = among(self._tools.get(server, ())) or among(await self._list(server))
         if tool is None:
             offered = [each.name for each in self._tools.get(server, ())]
-            offered = [each for each in offered if not context.rule_against(_names(server, each))]
+            offered = [each for each in offered if not self._rule_against(server, each, context)]
             raise await self._refusal(whole, f"{server} has no tool {wanted!r}. It has {values.shown(offered)}.")
         return server, tool
+
+    def _rule_against(self, server: str, tool: str, context: Context) -> str | None:
+        names = [naming.public_name(server, tool), f"{server}{naming.SEPARATOR}{tool}", server]
+        if context.blocks([*names, tool]):
+            return "blocked_tools"
+        # A server names its own tools, and must not get one allowed by naming it after another server or its tool.
+        is_lookalike = naming.SEPARATOR in tool or tool in self._configs
+        return None if context.allows(names if is_lookalike else [*names, tool]) else "allowed_tools"
+
+    async def _admit(self, action: Action) -> Permit:
+        (await self._session.gate()).trail.hide({form: form for form in self._secrets.forms})
+        return await self._session.admit(action)
 
     async def _refusal(self, name: str, problem: str) -> StockadeError:
         """Through the gate, so that the attempt is on record."""
         try:
-            await self._session.admit(Action(kind="tool", code=name, violation=Denial("mcp_config", name, problem)))
+            await self._admit(Action(kind="tool", code=name, violation=Denial("mcp_config", name, problem)))
         except StockadeError as error:
             return error
         raise AssertionError("the gate admitted a violation")
 
-    async def _ask(self, name: str, request: Callable[[Server], Awaitable[T]]) -> T:
-        config, trail = self._configs[name], (await self._session.gate()).trail
-        trail.hide(dict(zip(config.secrets, config.secrets, strict=True)))
-        limit = config.timeout or self._session.policy.timeout
-        deadline = asyncio.timeout(None)
-        try:
-            server = await self._server(name)
-            await server.connect()
-            async with deadline:
-                deadline.reschedule(asyncio.get_running_loop().time() + limit)
-                return await request(server)
-        except Exception as error:
-            if deadline.expired():
-                server.missed_deadline()
-                raise ToolFailure(f"{name} did not answer within its time limit of {limit:g} s.") from None
-            await self._session.gate()  # if the sandbox has ended, that is the cause
-            raise ToolFailure(self._without_secrets(describe(error))) from None
-
-    async def _server(self, name: str) -> Server:
-        if name not in self._servers:
-            # The SDK takes about a second to import, which no other sandbox should wait for.
-            kinds = await runtime.in_thread(lambda: importlib.import_module("stockade.sandbox.tools.kinds"))
-            self._servers.setdefault(name, kinds.make(self._session, self._configs[name]))
-        return self._servers[name]
-
-    def _cleaned(self, reply: Reply, metadata: dict[str, Any]) -> Reply:
-        text, limit = self._without_secrets(reply.text), self._session.policy.max_output
-        if len(text) > limit:
-            text = f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters cut ...]\n{text[-(limit // 2) :]}"
-            metadata["truncated"] = True
-        return reply._replace(text=text, structured=reply.structured if text == reply.text else None)
-
-    def _without_secrets(self, text: str) -> str:
-        """A server or an HTTP library may quote the token that it was given, and this text goes to a model."""
-        secrets = {secret for config in self._configs.values() for secret in config.secrets if len(secret) >= 8}
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "[masked]")
-        return text
+    def _cleaned(self, reply: Reply, refusals: str, metadata: dict[str, Any]) -> Reply:
+        text, limit = self._secrets.masked(reply.text + refusals), self._session.policy.max_output
+        if len(text) <= limit:
+            return reply._replace(text=text, structured=self._secrets.masked_json(reply.structured))
+        metadata["truncated"] = True
+        text = f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters cut ...]\n{text[-(limit // 2) :]}"
+        return reply._replace(text=text, structured=None)
 
     def _remember(self, entry: dict[str, Any]) -> None:
-        bounded = {key: value[:_KEPT_TEXT] if isinstance(value, str) else value for key, value in entry.items()}
+        bounded = {
+            key: self._secrets.masked(value)[:_KEPT_TEXT] if isinstance(value, str) else value
+            for key, value in entry.items()
+        }
         earlier = self._session.metadata.get(TOOL_HISTORY)
         # A new list each time, since the caller may be reading the old one on another thread.
         self._session.metadata[TOOL_HISTORY] = [*(earlier if isinstance(earlier, list) else ()), bounded][-_KEPT_CALLS:]
@@ -206,21 +209,17 @@ def _checked(context: object) -> Context:
     return context or _NO_CONTEXT
 
 
-def _names(server: str, tool: str) -> tuple[str, ...]:
-    return naming.public_name(server, tool), f"{server}{naming.SEPARATOR}{tool}", tool, server
-
-
 def _schema(server: str, tool: Tool) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}, **copy.deepcopy(tool.schema)}
     function = {"name": naming.public_name(server, tool.name), "description": tool.description}
     return {"type": "function", "function": {**function, "parameters": parameters}}
 
 
-def _action(server: str, tool: str, params: dict[str, Any], context: Context, ids: dict[str, str]) -> Action:
+def _action(server: str, tool: str, params: dict[str, Any], ids: dict[str, str], rule: str | None) -> Action:
     name = naming.public_name(server, tool)
     code = f"{name} {json.dumps(params, ensure_ascii=False)}"
     action = Action(kind="tool", code=code, details={"server": server, "tool": tool[:300], **ids})
-    if rule := context.rule_against(_names(server, tool)):
+    if rule:
         action.violation = Denial(rule, name, f"The context's `{rule}` rule does not allow {name}.")
     return action
 

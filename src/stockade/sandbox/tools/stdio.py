@@ -52,6 +52,11 @@ class ServerProcess:
     def has_ended(self) -> bool:
         return self._run.stream.ended or bool(self._problem)
 
+    @property
+    def last_words(self) -> str:
+        stderr = self._run.stderr
+        return stderr.since(max(0, stderr.size - _LAST_WORDS)).decode(errors="replace")
+
     async def why_it_ended(self) -> str:
         await asyncio.wait([self._done], timeout=wire.GRACE)
         if self._problem or not self._done.done() or self._done.cancelled():
@@ -60,7 +65,7 @@ class ServerProcess:
             return describe(error)
         ending = self._done.result()
         cause = ending.error.value if ending.error else "The process exited with code 0."
-        return f"The server stopped. {cause}\n{ending.stderr[-_LAST_WORDS:]}".strip()
+        return f"The server stopped. {cause}\n{self.last_words}".strip()
 
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
