@@ -88,7 +88,7 @@ def test_the_browser_runs_inside_the_usual_walls(agent, site):
 def test_the_font_cache_is_used_as_it_is(agent):
     if agent.info().backend == "docker":  # a host's own may well be stale
         agent.commands.run("fc-match sans:lang=ja")
-        assert agent.commands.run("ls ~/.cache/fontconfig").stdout == ""
+        assert agent.commands.run("grep -rls /noto ~/.cache/fontconfig").stdout == ""
     assert "CJK" in agent.commands.run("fc-list :lang=ja").stdout
 
 

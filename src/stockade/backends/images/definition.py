@@ -106,7 +106,7 @@ python -I -m compileall -qq /usr/lib/python3.*
 _SET_UP_DESKTOP = """
 rm -rf /etc/chromium.d
 mkdir -p /etc/chromium.d /etc/chromium/policies/managed
-find /usr/share/fonts /usr/local/share/fonts -type d -exec touch -d @86400 {} + || true
+find -L /usr/share/fonts /usr/local/share/fonts -type d -exec touch -d @86400 {} + || true
 fc-cache --system-only --force
 """ + "".join(f"printf %s {shlex.quote(text)} > {path}\n" for path, text in desktops.FILES.items())
 
