@@ -59,6 +59,11 @@ def test_the_browser_makes_no_connections_of_its_own(agent, site):
     assert hosts <= {"127.0.0.1", "localhost"}
 
 
+def test_pages_are_not_told_that_they_are_offline(agent):
+    agent.files.write("online.html", "<script>document.title = navigator.onLine</script>")
+    assert "'true'" in agent.open("file:///workspace/online.html").text
+
+
 def test_two_desktops_cannot_see_each_other(agent, kind, site, make_desktop):
     other, secret = make_desktop(backend=kind), made_up_secret()
     agent.open(f"{site.url}/form")

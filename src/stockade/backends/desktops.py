@@ -24,6 +24,7 @@ BROWSER_FLAGS = (
     *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"),
     *("--disable-breakpad", "--disable-field-trial-config"),
     f"--component-updater=url-source={_NOWHERE}",
+    *(f"--{service}-url=https://localhost:1" for service in ("gaia", "gcm-checkin")),  # a port that it refuses itself
 )
 _BROWSER_POLICY = {
     "AlternateErrorPagesEnabled": False,

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from stockade.desktop.driver import programs
+from stockade.desktop.driver import online, programs
 
 Message = dict[str, Any]
 
@@ -87,6 +87,7 @@ class Browser:
         return str(tabs[0]["targetId"])
 
     def _start(self) -> "subprocess.Popen[bytes]":
+        online.refuse_netlink()  # each open() has a thread of its own
         self._pipe, theirs = socket.socketpair()
         self._unread = b""
         with theirs:
