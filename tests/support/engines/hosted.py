@@ -60,7 +60,13 @@ _CANNOT = {
     "forked_callers": Refusal(AssertionError, "SDK cannot be used after a fork"),  # as its client reports it
 }
 # Each start costs a second, so the whole suite takes STOCKADE_TEST_ALL=1.
-_PART = ("test_user_cases",)
+_PART = (
+    *("test_paths.py", "test_mounts.py", "test_cpu[", "test_disk[", "test_a_forked_caller"),  # the refusals
+    *("test_a_timeout_kills", "survive_a_timeout", "test_output_is_not_altered", "test_characters_stay_whole"),
+    *("test_a_hog_does_not", "test_a_vanished_sandbox", "test_multiprocessing_works", "test_changed_files_are_listed"),
+    *("over_http_and_https[e2b-urllib", "the_refusal_is_named[e2b-http-urllib", "test_only_ordinary_sockets"),
+    *("test_processes[", "test_close_ends_every_process", "test_a_cell_holds_no_capability"),
+)
 
 VARIANTS = {
     "e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=() if os.environ.get("STOCKADE_TEST_ALL") else _PART)
