@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 import soak_checks
 from soak_work import SHARES, TIGHT, Wrong, echo
-from support.host import alive, descendants, eventually
+from support.host import alive, descendants, eventually, status_of
 
 from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
 
@@ -80,13 +80,14 @@ class Soak(logging.Handler):
                     await echo(box, token)
                     call = asyncio.create_task(box.run_code("import time; time.sleep(60)"))
                     await asyncio.sleep(chance.uniform(0, 0.01))
-                    family = _kill(chance.choice(["anchor", "template"]))
+                    family, children = _kill(chance.choice(["anchor", "template"]))
                     with contextlib.suppress(SandboxClosed):
                         run = await call
                         if run.outcome != "crashed":  # the guest may live just long enough to say so
                             raise Wrong(f"a cell outlived its template: {run!r}")
                     if not await asyncio.to_thread(eventually, lambda: not alive(family)):
                         raise Wrong(f"processes outlived their template: {alive(family)}")
+                    _reap(family - children)
                     await asyncio.to_thread(soak_checks.settle)
             finally:
                 self._kills_ended += 1
@@ -99,12 +100,20 @@ def _is_crash(error):
 
 
 def _kill(role):
-    """Gives the processes that must end with it."""
+    """Gives the processes that must end with it, and those of them that are Stockade's to reap."""
     family = descendants(os.getpid())
+    children = {pid for pid in family if status_of(pid).get("PPid") == [str(os.getpid())]}
     # Forks share their parent's command line, so the one to kill is the eldest.
     victim = min((pid for pid in family if f"jail.{role}" in soak_checks.command_line(pid)), key=soak_checks.birth)
     os.kill(victim, signal.SIGKILL)
-    return family
+    return family, children
+
+
+def _reap(orphans):
+    """As init would, had we not adopted them."""
+    for pid in orphans:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
 
 
 async def quiet_census():
