@@ -37,6 +37,14 @@ def test_an_agent_writes_edits_and_runs_a_script_and_sees_its_plot(box, scripted
     assert pngs_in(model.requests[-1]) == [box.files.read("a.png")]
 
 
+def test_edits_of_one_file_in_one_turn_all_last(box, scripted):
+    box.files.write("a.txt", "abcd")
+    path = {"file_path": "/workspace/a.txt"}
+    scripted([("edit_file", {**path, "old_string": each, "new_string": each.upper()}) for each in "abcd"])
+    results_of(box)
+    assert box.files.read_text("a.txt") == "ABCD"
+
+
 def test_a_long_result_is_set_aside_where_the_agent_can_read_it(box, scripted):
     scripted(
         [("execute", {"command": "seq 100000"})],

@@ -1,5 +1,9 @@
 """The backend's methods, each in a blocking and an async form."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
 from deepagents.backends import protocol
 from deepagents.backends.protocol import SandboxBackendProtocol
 
@@ -8,6 +12,8 @@ from stockade.agents.deepagents import operations
 from stockade.agents.toolbox import AnySandbox, session_of
 from stockade.runtime import run_awaiting, run_blocking
 
+T = TypeVar("T")
+
 
 class SandboxBackend(SandboxBackendProtocol):
     """Gives a deep agent's `execute` and file tools a sandbox, which stays yours to close."""
@@ -15,6 +21,7 @@ class SandboxBackend(SandboxBackendProtocol):
     def __init__(self, sandbox: AnySandbox) -> None:
         self._session = session_of(sandbox)
         self.sandbox = sandbox
+        self._changing = asyncio.Lock()
 
     @property
     def id(self) -> str:
@@ -45,18 +52,18 @@ class SandboxBackend(SandboxBackendProtocol):
         return await run_awaiting(operations.read(self._session, file_path, offset, limit))
 
     def write(self, file_path: str, content: str) -> protocol.WriteResult:
-        return run_blocking(operations.write(self._session, file_path, content))
+        return run_blocking(self._in_turn(operations.write, file_path, content))
 
     async def awrite(self, file_path: str, content: str) -> protocol.WriteResult:
-        return await run_awaiting(operations.write(self._session, file_path, content))
+        return await run_awaiting(self._in_turn(operations.write, file_path, content))
 
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> protocol.EditResult:
-        return run_blocking(operations.edit(self._session, file_path, old_string, new_string, replace_all))
+        return run_blocking(self._in_turn(operations.edit, file_path, old_string, new_string, replace_all))
 
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> protocol.EditResult:
-        return await run_awaiting(operations.edit(self._session, file_path, old_string, new_string, replace_all))
+        return await run_awaiting(self._in_turn(operations.edit, file_path, old_string, new_string, replace_all))
 
     def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
         return run_blocking(operations.glob(self._session, pattern, path))
@@ -81,3 +88,8 @@ class SandboxBackend(SandboxBackendProtocol):
 
     async def adownload_files(self, paths: list[str]) -> list[protocol.FileDownloadResponse]:
         return await run_awaiting(operations.download_files(self._session, paths))
+
+    async def _in_turn(self, change: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """A turn's calls run side by side, and each of these reads before it writes: one would undo another."""
+        async with self._changing:
+            return await change(self._session, *arguments)
