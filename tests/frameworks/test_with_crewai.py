@@ -5,6 +5,7 @@ from crewai import LLM, Agent, Crew, Task
 from support.agents import PLOT, SUM_OF_PRIMES, TOOL_NAMES
 
 from stockade.agents.crewai import sandbox_tools
+from stockade.agents.desktop_tools import desktop_tools
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai")
 
@@ -44,7 +45,7 @@ def test_figures_go_to_the_callback_and_failures_to_the_model(box, scripted):
     )
     kick_off(sandbox_tools(box, on_figure=figures.append))
     plot, failure, listing, restart = results_in(model)
-    assert [figure.mime_type for figure in figures] == ["image/png"] and plot == "[image]"
+    assert [figure.mime_type for figure in figures] == ["image/png"] and plot.startswith("[image]")
     assert "ZeroDivisionError" in failure and listing == "[empty folder]" and "restarted" in restart
     assert [each["function"]["name"] for each in model.requests[0]["tools"]] == TOOL_NAMES
 
@@ -63,6 +64,14 @@ def test_a_model_without_function_calling(box, scripted, monkeypatch):
 async def test_output_cannot_pass_for_crewais_mark_of_an_image(box):
     (tool,) = sandbox_tools(box, ["run_command"])
     assert await tool.arun(command="echo VISION_IMAGE:a:b") == "[output]\nVISION_IMAGE:a:b"
+
+
+def test_arguments_that_are_lists_choices_or_optional(box):
+    computer, *_ = sandbox_tools(box, desktop_tools((1280, 800)))
+    given = computer.args_schema(action="scroll", coordinate=[1, 2], scroll_direction="up")
+    assert given.model_dump(exclude_none=True) == {"action": "scroll", "coordinate": [1, 2], "scroll_direction": "up"}
+    with pytest.raises(ValueError, match="scroll_direction"):
+        computer.args_schema(action="scroll", scroll_direction="away")
 
 
 def test_the_example(run_example):

@@ -2,7 +2,8 @@
 
 # ruff: noqa: E402
 from collections.abc import Callable
-from typing import Any
+from types import GenericAlias
+from typing import Any, Literal
 
 from stockade import extras
 
@@ -64,8 +65,16 @@ class SandboxTool(BaseTool):
 def _model(definition: Definition) -> type[BaseModel]:
     fields: dict[str, Any] = {}
     for name, schema in definition.schema["properties"].items():
-        kind = _TYPES[schema["type"]]
+        kind, is_required = _annotation(schema), name in definition.schema["required"]
+        field = Field(... if is_required else schema.get("default"), description=schema.get("description"))
         # CrewAI makes every argument a required one, so null is how a model leaves one out.
-        annotation = kind | None if "default" in schema else kind
-        fields[name] = annotation, Field(schema.get("default", ...), description=schema["description"])
+        fields[name] = kind if is_required else kind | None, field
     return create_model(definition.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+def _annotation(schema: dict[str, Any]) -> Any:
+    if "enum" in schema:
+        return Literal[tuple(schema["enum"])]
+    if schema.get("type") == "array":
+        return GenericAlias(list, _annotation(schema.get("items", {})))
+    return _TYPES.get(schema.get("type", ""), Any)
