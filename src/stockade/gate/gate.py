@@ -119,7 +119,11 @@ class Gate:
         if screened.aliases is not None:
             self._aliases[action.kernel] = screened.aliases
         if self._released:  # a person took over while this was being approved
-            await self._wait_for_turn(action)
+            try:
+                await self._wait_for_turn(action)
+            except BaseException as error:
+                await self.trail.record_outcome(action_id, error)
+                raise
         return Permit(self, action_id, screened, action.kernel)
 
     def hold(self) -> None:
