@@ -1,4 +1,4 @@
-"""Keeps the fuzz targets working without atheris, and replays what it has found."""
+"""Keeps the fuzz targets working, without atheris."""
 
 import pytest
 from fuzz_targets import TARGETS
