@@ -1,4 +1,4 @@
-"""Every raw system call that Stockade makes. No other module uses ctypes."""
+"""Every raw system call that Stockade makes. Only modules named `_unsafe` use ctypes."""
 
 import ctypes
 import os
