@@ -26,7 +26,7 @@ function start() {
   document.querySelector("dialog")?.close();
   if (token()) return showConsole(session.signal);
   addEventListener("hashchange", start, { signal: session.signal });
-  signIn(root, start);
+  signIn(root, session.signal, start);
 }
 
 function showConsole(signal) {

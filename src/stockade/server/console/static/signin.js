@@ -4,12 +4,15 @@ import { api, get, keepToken } from "./api.js";
 import { fill, h, prose } from "./dom.js";
 import { notice } from "./parts.js";
 
-export async function signIn(root, onSignedIn) {
+export async function signIn(root, signal, onSignedIn) {
   const setupToken = new URLSearchParams(location.hash.slice(1)).get("setup");
   const hasOperators = await get("welcome").then(
     (reply) => reply.has_operators,
     () => true,
   );
+  // A late answer must not cover the console, nor wipe a form that somebody has begun to fill in.
+  const state = hasOperators ? "returning" : `first ${setupToken}`;
+  if (signal.aborted || root.firstElementChild?.state === state) return;
   const enter = async (path, body) => {
     keepToken((await api("POST", path, body)).token);
     if (setupToken) history.replaceState(null, "", "#/sandboxes");
@@ -18,6 +21,7 @@ export async function signIn(root, onSignedIn) {
   const card = hasOperators ? returning(enter) : setupToken ? first(enter, setupToken) : nobodyYet();
   document.title = "Sign in · Stockade";
   fill(root, h("main.door", h(".brand", h("img", { src: "static/icon.svg", alt: "" }), "Stockade"), card));
+  root.firstElementChild.state = state;
   root.querySelector("input")?.focus();
 }
 
