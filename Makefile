@@ -36,9 +36,11 @@ test-parts: $(INSTALLED)
 	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
 
 # Skips each engine that is absent, and says so. One at a time, so that an emulated VM starves no other's deadlines.
-test-engines: $(INSTALLED)
-	set -e; for engine in $(ENGINES); do STOCKADE_TEST_BACKENDS=$$engine $(PYTEST) tests/conformance; done
+test-engines: $(ENGINES:%=conformance-%) $(INSTALLED)
 	$(PYTEST) $(ENGINE_TESTS)
+
+conformance-%: $(INSTALLED)
+	STOCKADE_TEST_BACKENDS=$* $(PYTEST) tests/conformance
 
 # The cluster has a network of its own, so these run on its login node. Without it they skip.
 test-schedulers: ON_CLUSTER = $(if $(SLURM_RIG),.ci/rigs/slurm.sh run $(SLURM_RIG)) env

@@ -1,7 +1,9 @@
+import contextlib
+
 import pytest
 from support import backends
 
-from stockade import Policy
+from stockade import Policy, Sandbox
 
 
 @pytest.fixture(params=backends.CHOSEN)
@@ -19,6 +21,23 @@ def make_box(make_box, slowness):
     """Stretches the default `timeout`, and leaves alone one that a test or its policy sets."""
     stretched = {"timeout": Policy().timeout * slowness} if slowness > 1 else {}
     return lambda *args, **keys: make_box(*args, **(keys if args else stretched | keys))
+
+
+@pytest.fixture(scope="module")
+def kept_boxes():
+    with contextlib.ExitStack() as stack:
+        yield {}, stack
+
+
+@pytest.fixture
+def shared_box(request, backend, slowness, kept_boxes):
+    """One sandbox for all the cases of a table that leave nothing behind, since most engines take a second to start."""
+    boxes, stack = kept_boxes
+    key = request.node.originalname, request.node.callspec.params["backend"]
+    if key not in boxes or boxes[key].status == "closed":
+        stack.close()
+        boxes[key] = stack.enter_context(Sandbox(backend=backend, timeout=Policy().timeout * slowness))
+    return boxes[key]
 
 
 @pytest.fixture

@@ -38,8 +38,8 @@ def test_who_and_where_a_command_is(box):
         ("kill -KILL $$", "crashed", 137),
     ],
 )
-def test_how_a_command_ended(box, command, outcome, code):
-    run = box.commands.run(command)
+def test_how_a_command_ended(shared_box, command, outcome, code):
+    run = shared_box.commands.run(command)
     assert (run.outcome, run.exit_code, run.error is None) == (outcome, code, outcome == "ok")
 
 
@@ -165,7 +165,7 @@ def test_only_a_terminal_is_a_terminal(box):
         ("path", lambda box: box.files.read("a\0b")),
     ],
 )
-def test_a_bad_argument_is_named_and_harms_nothing(box, name, call):
+def test_a_bad_argument_is_named_and_harms_nothing(shared_box, name, call):
     with pytest.raises(InvalidArgument, match=name):
-        call(box)
-    assert box.run_code("1").text == "1"
+        call(shared_box)
+    assert shared_box.run_code("1").text == "1"

@@ -12,12 +12,12 @@ from stockade import FileError
 
 
 @pytest.mark.parametrize("size", [0, 1, (256 << 10) + 1, 3 << 20])
-def test_bytes_come_back_unchanged(box, size):
+def test_bytes_come_back_unchanged(shared_box, size):
     data = random.Random(size).randbytes(size)
-    box.files.write("a/b/bytes", data)
-    box.files.write("stream", io.BytesIO(data))
-    assert box.files.read("/workspace/a/b/bytes") == box.files.read("stream") == data
-    assert box.files.stat("stream").size == size
+    shared_box.files.write("a/b/bytes", data)
+    shared_box.files.write("stream", io.BytesIO(data))
+    assert shared_box.files.read("/workspace/a/b/bytes") == shared_box.files.read("stream") == data
+    assert shared_box.files.stat("stream").size == size
 
 
 @pytest.mark.parametrize("name", ["with space", "語.txt", "-rf", "$(x);'\"", "new\nline", "\udcff"], ids=ascii)
@@ -57,10 +57,10 @@ def test_list_stat_move_and_remove(box):
         (OSError, lambda files: files.read("d/a", max_size=2)),
     ],
 )
-def test_a_file_error_is_also_the_fitting_builtin(box, builtin, call):
-    box.files.write("d/a", "123")
+def test_a_file_error_is_also_the_fitting_builtin(shared_box, builtin, call):
+    shared_box.files.write("d/a", "123")
     with pytest.raises(builtin) as caught:
-        call(box.files)
+        call(shared_box.files)
     assert isinstance(caught.value, FileError)
 
 

@@ -35,8 +35,8 @@ def test_variables_last_and_the_last_expression_has_a_value(box):
         ("%%capture kept\nprint('hidden')", ""),
     ],
 )
-def test_a_cell_shows_what_a_notebook_shows(box, code, text):
-    run = box.run_code(code)
+def test_a_cell_shows_what_a_notebook_shows(shared_box, code, text):
+    run = shared_box.run_code(code)
     assert (run.error, run.text) == (None, text)
 
 
@@ -76,11 +76,11 @@ def test_an_exception_is_a_result_with_only_the_users_frames(box):
         ("%no_such_magic", "UsageError"),
     ],
 )
-def test_the_kernel_outlives_an_error(box, code, name):
-    box.run_code("kept = 1")
-    run = box.run_code(code)
+def test_the_kernel_outlives_an_error(shared_box, code, name):
+    shared_box.run_code("kept = 1")
+    run = shared_box.run_code(code)
     assert (run.outcome, run.error.name) == ("error", name)
-    assert box.run_code("kept").text == "1"
+    assert shared_box.run_code("kept").text == "1"
 
 
 @pytest.mark.parametrize("code", ["import os; os._exit(3)", "import ctypes; ctypes.string_at(0)"])

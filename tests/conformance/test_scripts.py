@@ -40,7 +40,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_does_what_python_does(box, tmp_path, name):
+def test_a_script_does_what_python_does(shared_box, tmp_path, name):
     source, args, stdin = SCRIPTS[name], ["a b", "", "-x"], b"line\nrest\xff"
     script = tmp_path / "script.py"
     script.write_bytes(source if isinstance(source, bytes) else source.encode())
@@ -48,7 +48,7 @@ def test_a_script_does_what_python_does(box, tmp_path, name):
         [sys.executable, script, *args], input=stdin, capture_output=True, env={"LANG": "C.UTF-8"}, timeout=60
     )
 
-    run = box.run_script(source, args=args, stdin=stdin, filename="script.py")
+    run = shared_box.run_script(source, args=args, stdin=stdin, filename="script.py")
 
     assert run.stdout == real.stdout.decode()
     assert run.stderr == real.stderr.decode().replace(str(tmp_path), "/workspace")

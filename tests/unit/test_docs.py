@@ -1,25 +1,23 @@
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from support.docs import ROOT, blocks, printed_by
 
 from stockade import Policy
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    "README.md": "3\n4 data/sales.csv",
+    "docs/analysis.md": "`shutil.rmtree` deletes files",
+    "docs/frameworks.md": "42",
+    "docs/policies.md": "Denied by",
+    "docs/tools.md": "notes__summarize 2 words for s-1",
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize(("page", "printed"), [("README.md", "3\n4 data/sales.csv"), ("docs/policies.md", "Denied by")])
-def test_the_example_runs(backend, page, printed):
-    (example,) = blocks(page, "python")
-    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert printed in done.stdout, done.stderr
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_examples_run(backend, tmp_path, page):
+    assert EXAMPLES[page] in printed_by(page, tmp_path)
 
 
 def test_the_policy_file_loads_and_every_key_is_documented(tmp_path):

@@ -43,11 +43,11 @@ REFUSED = ("EPERM\n", "ENOSYS\n")
 
 
 @pytest.mark.parametrize("name", [*CALLS, *CALLS_OFTEN_REFUSED])
-def test_a_dangerous_system_call_is_refused(box, name):
+def test_a_dangerous_system_call_is_refused(shared_box, name):
     code = f"{PRELUDE}answer({(CALLS | CALLS_OFTEN_REFUSED)[name]})"
-    assert confined(box, code).stdout in REFUSED
-    assert box.commands.run(["python", "-S", "-c", code]).stdout in REFUSED
-    assert box.run_code(code).stdout in REFUSED
+    assert confined(shared_box, code).stdout in REFUSED
+    assert shared_box.commands.run(["python", "-S", "-c", code]).stdout in REFUSED
+    assert shared_box.run_code(code).stdout in REFUSED
     if name in CALLS:
         control = unconfined(code)
         assert control.returncode == 0
