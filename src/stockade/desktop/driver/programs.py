@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from stockade.desktop.driver.display import Display
+from stockade.desktop.driver.display_unsafe import Display
 
 T = TypeVar("T")
 

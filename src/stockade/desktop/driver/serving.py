@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from stockade import wire
-from stockade.desktop.driver import activity, pictures, programs
+from stockade.desktop.driver import activity, pictures_unsafe, programs
 from stockade.desktop.driver.browser import Browser
-from stockade.desktop.driver.display import Display
-from stockade.desktop.driver.keyboard import Keyboard
+from stockade.desktop.driver.display_unsafe import Display
+from stockade.desktop.driver.keyboard_unsafe import Keyboard
 
 Message = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Driver:
         self._last_click = (0, 0, 0)
         self._mouse_came_last = False
         self._vnc_port = 0
-        pictures.paint_background(self.display, settings["size"])
+        pictures_unsafe.paint_background(self.display, settings["size"])
 
     def prepare(self) -> None:
         if not self.display.has_manager():
@@ -87,10 +87,10 @@ class Driver:
         return self.display.windows()
 
     def capture(self, region: Sequence[int], size: Sequence[int]) -> bytes:
-        pixels = pictures.grab_when_still(self.display, region, _STILL_FOR, self._changed_at + _SETTLING)
+        pixels = pictures_unsafe.grab_when_still(self.display, region, _STILL_FOR, self._changed_at + _SETTLING)
         if time.monotonic() < self._changed_at + _SETTLING:
             self._changed_at = -_SETTLING  # it has settled
-        return pictures.compressed(pictures.scaled(pixels, region[2:], size), size[0])
+        return pictures_unsafe.compressed(pictures_unsafe.scaled(pixels, region[2:], size), size[0])
 
     def open(self, url: str, patience: float) -> None:
         """On a thread, so that a slow page keeps nobody from watching or taking control."""

@@ -5,7 +5,7 @@ import time
 import zlib
 from collections.abc import Sequence
 
-from stockade.desktop.driver.display import Display
+from stockade.desktop.driver.display_unsafe import Display
 from stockade.desktop.driver.libraries_unsafe import Image, cairo, xlib
 
 _Z_PIXMAP, _ALL_PLANES, _DEPTH = 2, 0xFFFF_FFFF, 24

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_ulong
 
-from stockade.desktop.driver.display import Display
+from stockade.desktop.driver.display_unsafe import Display
 from stockade.desktop.driver.libraries_unsafe import xlib
 
 _SHIFT, _CAPS_LOCK = 0xFFE1, 0xFFE5
