@@ -230,6 +230,9 @@ def test_a_driver_that_lies_or_hangs_harms_only_its_own_action(make_desktop, mon
     replace_driver("struct.pack('!BII', 2, 0, 1 << 30)")
     with pytest.raises(DesktopError, match="over the limit"):
         desktop.screenshot()
+    replace_driver("struct.pack('!BII', 2, 0, 100_006) + b'[1, 2]' + b' ' * 100_000")
+    with pytest.raises(DesktopError, match="over the limit"):
+        desktop.act({"action": "cursor_position"})
     replace_driver("struct.pack('!BII', 11, 0, 4) + b'\\x1b[2J'")
     with pytest.raises(DesktopError, match=re.escape("\\x1b[2J")):
         desktop.screenshot()
@@ -259,3 +262,12 @@ async def test_cancelling_lifts_the_key_and_closing_ends_a_wait(guarded):
         assert await asyncio.to_thread(eventually, lambda: len(records_of(desktop, "desktop")) == 3)
     with pytest.raises(SandboxClosed):
         await waiting
+
+
+async def test_cancelling_a_launch_ends_its_program(guarded, requests):
+    async with AsyncDesktop(size=(400, 300)) as desktop:
+        launching = asyncio.create_task(desktop.launch("echo $$ > pid; exec sleep 600", wait=300))
+        await desktop.commands.run("until [ -s pid ]; do sleep 0.02; done")
+        assert await asyncio.to_thread(eventually, lambda: requests.count("windows") > 1)
+        launching.cancel()
+        assert (await desktop.commands.run("while kill -0 $(cat pid); do sleep 0.02; done")).exit_code == 0

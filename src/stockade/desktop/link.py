@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _DRIVER = "stockade.desktop.driver"
 _LONGEST_COMPLAINT = 1000
+_LONGEST_JSON = 1 << 16  # it is parsed on the thread that every sandbox shares
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
@@ -28,7 +29,7 @@ class Link:
     def __init__(self, size: Size, has_terminal: bool) -> None:
         browser = ["chromium", *desktops.BROWSER_FLAGS]
         self._settings = {"size": size, "browser": browser, "terminal": has_terminal, "programs": desktops.PROGRAMS}
-        self._longest_answer = size[0] * size[1] * 4  # noise, which does not compress, takes a little over 3
+        self._longest_picture = size[0] * size[1] * 4  # noise, which does not compress, takes a little over 3
         self._stream: Stream | None = None
         self._turn = asyncio.Lock()
 
@@ -61,10 +62,11 @@ class Link:
             self._stream.listener = lambda kind, payload: None  # its process id is of no use to us
             message = handover.parcel(self._settings, _DRIVER, also=(_DRIVER,)) + message
         stream = self._stream
+        longest = self._longest_picture if request["op"] == "capture" else _LONGEST_JSON
         try:
             async with asyncio.timeout(self.patience):
                 await stream.write(message)
-                kind, payload = await self._read_answer(stream)
+                kind, payload = await self._read_answer(stream, longest)
         except (TimeoutError, wire.WireError) as error:
             self._stream = None
             stream.cancel()
@@ -74,8 +76,8 @@ class Link:
             raise DesktopError(f"The desktop could not do that: {_as_text(payload)}.")
         return payload
 
-    async def _read_answer(self, stream: Stream) -> tuple[int, bytes]:
-        decoder, complaint = wire.Decoder(self._longest_answer), b""
+    async def _read_answer(self, stream: Stream, longest: int) -> tuple[int, bytes]:
+        decoder, complaint = wire.Decoder(longest), b""
         while received := await stream.receive():
             await asyncio.sleep(0)  # a full inbox never makes us wait, and other sandboxes share this thread
             if received[0] == wire.STDERR:

@@ -1,12 +1,11 @@
 """A desktop's public methods. Coordinates are the screen's own pixels, except in act()."""
 
 import asyncio
-import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from stockade import extras
+from stockade import extras, runtime
 from stockade.desktop import computer_use, geometry, gestures
 from stockade.desktop.geometry import Point, Space
 from stockade.desktop.observation import Observation
@@ -96,12 +95,16 @@ async def launch(
     async with session.turn, await session.admit(Action(kind="control", code="look for a new window")) as permit:
         before = set(await session.link.ask(permit, list[int], "windows"))
         process = await Commands(session).start(cmd, cwd=cwd, env=env)
-        # The program is running, so the caller must get its handle whatever becomes of the wait.
-        with contextlib.suppress(TimeoutError, DesktopError):
+        try:
             async with asyncio.timeout(patience):
                 while process.running and before.issuperset(await session.link.ask(permit, list[int], "windows")):
                     await asyncio.sleep(0.02)
                 await session.link.tell(permit, "input", steps=[])  # until it has the focus
+        except (TimeoutError, DesktopError):
+            pass  # the program is running, so the caller must get its handle
+        except asyncio.CancelledError:
+            runtime.current().spawn(process.kill())  # nobody will get its handle
+            raise
         return process
 
 
