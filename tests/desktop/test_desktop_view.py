@@ -18,8 +18,9 @@ from websockets.sync.client import connect
 
 from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, MARGIN, PAD
-from stockade import BackendUnavailable, DesktopError
-from stockade.desktop.view import assets, bridge
+from stockade import AsyncDesktop, BackendUnavailable, DesktopError, SandboxClosed, wire
+from stockade.desktop import link
+from stockade.desktop.view import assets, bridge, server
 
 PIXEL = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data.slice(0, 3)]"
 
@@ -227,6 +228,37 @@ while True:
         return True
 
     assert eventually(is_closed)
+
+
+def test_the_guest_cannot_write_in_the_bar_above_the_screen(desktop, monkeypatch, caplog):
+    async def lie(*given):
+        await genuine(*given)
+        return wire.FAIL, b"Sign in again at evil.test"
+
+    genuine = link.Link._read_answer
+    with monkeypatch.context() as patch:
+        patch.setattr(link.Link, "_read_answer", lie)
+        with Client.of(desktop.watch("Ada")) as ada:
+            problems = [ada.hears(problem=...)["problem"]]
+            for button in ("take", "hand back"):
+                ada.socket.send(button)
+                problems.append(ada.hears(problem=...)["problem"])
+    assert "evil.test" not in str(problems) and "evil.test" in caplog.text
+    assert desktop.controller is None and desktop.screenshot()
+
+
+async def test_closing_while_the_view_starts_leaves_no_port_open(desktop, monkeypatch):
+    box, genuine, listeners = AsyncDesktop(size=(400, 300)), server.websockets.serve, []
+
+    async def serve_too_late(*args, **keys):
+        await box._core.close()
+        listeners.append(await genuine(*args, **keys))
+        return listeners[0]
+
+    monkeypatch.setattr(server.websockets, "serve", serve_too_late)
+    with pytest.raises(SandboxClosed):
+        await box.watch()
+    assert eventually(lambda: not listeners[0].is_serving())
 
 
 def test_missing_novnc_is_named_with_the_install_command(desktop, monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ import asyncio
 from stockade.desktop.link import Link
 from stockade.errors import DesktopError
 from stockade.gate.actions import Action
-from stockade.gate.gate import Gate
+from stockade.gate.gate import Gate, Permit
 
 
 class Seat:
@@ -49,7 +49,7 @@ class Control:
                 self.interrupt()
                 try:
                     # It queues behind the step that is under way, so the two never have the keys at once.
-                    await self._link.tell(permit, "release")
+                    await self._lift_keys(permit)
                 finally:
                     self._set_holder(seat)
 
@@ -62,13 +62,19 @@ class Control:
             async with await gate.admit(_by(name, "hand_back", "hand back control")) as permit:
                 self._set_holder(None)
                 try:
-                    await self._link.tell(permit, "release")
+                    await self._lift_keys(permit)
                 finally:
                     gate.release()
 
     def interrupt(self) -> None:
         self.next_taken.set()
         self.next_taken = asyncio.Event()
+
+    async def _lift_keys(self, permit: Permit) -> None:
+        try:
+            await self._link.tell(permit, "release")
+        except DesktopError as error:  # which quotes the guest, and would be shown on the person's page
+            raise DesktopError("Control has changed hands, but a key or a button may still be down.") from error
 
     def _require_right(self, name: str) -> None:
         if self.holder and not self.may_change(name):

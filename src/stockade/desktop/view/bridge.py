@@ -1,12 +1,14 @@
 """Joins one page's WebSocket to a desktop.
 
 Binary messages are VNC. Text messages are the page's two buttons, and in the other direction JSON for it to show.
+A person believes what the page shows outside the screen, so that never quotes the guest.
 """
 
 import asyncio
 import contextlib
 import functools
 import json
+import logging
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -30,6 +32,8 @@ VNC_PORT = wire.PROXY_PORT + 1
 _GREETING_PATIENCE = 30
 _INPUT_PATIENCE = 10
 _MOST_PIECES_WAITING = 1000
+
+_logger = logging.getLogger("stockade")
 
 
 async def serve(desktop: "Desktop | AsyncDesktop", name: str, receive: Receive, send: Send) -> None:
@@ -120,7 +124,8 @@ class Bridge:
         except (EOFError, OSError):
             problem = "The picture has stopped. Reload the page to start it again."
         except DesktopError as error:
-            problem = f"{error} {self._session.cure(str(error))}"
+            _logger.warning("The live view of %s has no picture. %s", self._session.sandbox_id, error)
+            problem = f"The desktop could not share its screen. {self._session.cure(str(error))}"
         await self._tell(problem=problem)
         while True:
             await self._next_from_page()

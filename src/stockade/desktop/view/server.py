@@ -14,6 +14,7 @@ from websockets.http11 import Request, Response
 from stockade.desktop.session import DesktopSession
 from stockade.desktop.view import assets
 from stockade.desktop.view.bridge import Bridge
+from stockade.errors import SandboxClosed
 
 _LOOPBACK = "127.0.0.1"
 _OUR_NAMES = (_LOOPBACK, "localhost")
@@ -45,6 +46,11 @@ class Server:
                 server_header=None,
                 logger=_unheard,
             )
+        try:
+            await self._session.gate()
+        except SandboxClosed:  # it ended before there was a listener to close
+            self.close()
+            raise
         port = next(iter(self._listener.sockets)).getsockname()[1]
         return f"http://{_LOOPBACK}:{port}/{self._tokens.setdefault(name, secrets.token_urlsafe(32))}/"
 
