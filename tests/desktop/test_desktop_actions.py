@@ -118,6 +118,11 @@ def test_a_page_served_inside_the_sandbox_opens(desktop):
     server.kill()
 
 
+def test_a_page_opens_whatever_its_title(desktop):
+    desktop.files.write("title.html", "<title>" + "&#xF0000;" * 300 + "</title>")
+    assert desktop.open("file:///workspace/title.html").text.startswith("Opened the page, titled '\\U000f0000")
+
+
 def test_a_large_screen_is_scaled_for_the_model(make_desktop):
     desktop = make_desktop(size=(2560, 1440))
     assert desktop.scaled_size == (1429, 804)

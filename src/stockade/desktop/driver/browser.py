@@ -68,7 +68,9 @@ class Browser:
         loaded = self._insist("Runtime.evaluate", session, expression=_LOADED_AND_DRAWN, awaitPromise=True)
         if problem := navigation.get("errorText"):
             return f"The page did not load: {problem}."
-        return f"Opened the page, titled {str(loaded['result'].get('value', ''))[:200]!r}."
+        # A character's escape may be ten long, and the host refuses a remark of over 1,000.
+        title = repr(str(loaded["result"].get("value", ""))[:200])
+        return f"Opened the page, titled {title[:900]}."
 
     def _new_tab(self) -> str | None:
         if self._process and self._process.poll() is None:
