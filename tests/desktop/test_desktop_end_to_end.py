@@ -107,6 +107,5 @@ def test_the_hosts_display_is_never_used(make_desktop, monkeypatch):
     monkeypatch.setenv("DISPLAY", ":4242")
     desktop = make_desktop(size=(400, 300), env={"DISPLAY": ":4242"})
     assert desktop.commands.run("echo $DISPLAY; xdotool getdisplaygeometry").stdout == ":0\n400 300\n"
-    assert desktop.run_code("import os; os.readlink('/proc/self/ns/net')").text != repr(
-        os.readlink("/proc/self/ns/net")
-    )
+    network = desktop.commands.run("readlink /proc/self/ns/net").stdout.strip()  # X has an abstract socket in it
+    assert network.startswith("net:") and network != os.readlink("/proc/self/ns/net")
