@@ -7,7 +7,7 @@ import secrets
 from urllib.parse import urlsplit
 
 import pytest
-from e2b import AuthenticationException, RateLimitException
+from e2b import AuthenticationException, RateLimitException, SandboxException
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 from support.host import eventually, made_up_secret
 
@@ -117,6 +117,19 @@ def test_a_client_cannot_blind_the_log_with_its_values(create, records):
     assert {each.body["metadata"]["api_key"] for each in actions} == {"environment"}
     assert records(sandbox, "outcome")[0].body["stdout"] == "[masked]\n"
     assert secret not in str(records(sandbox))
+
+
+def test_a_sandboxs_variables_cannot_carry_code_past_the_gate(create, records):
+    hidden = {"BASH_ENV": "$(touch /tmp/ran)"}
+    for envs in (hidden, {"BASH_FUNC_echo%%": "() { touch /tmp/ran; }"}):
+        with pytest.raises(SandboxException, match="neither reviewed nor recorded"):
+            create(envs=envs)
+    with pytest.raises(SandboxException, match="`commands` rule refuses 'setting PATH'"):
+        create("strict", envs={"PATH": "/tmp"})
+    sandbox = create(envs={"PATH": "/usr/bin:/bin"})
+    sandbox.commands.run("true", envs=hidden)
+    assert sandbox.files.exists("/tmp/ran")
+    assert records(sandbox, "command")[0].body["env"] == hidden
 
 
 def test_output_is_masked_across_the_cut_and_the_values_kept_are_bounded():

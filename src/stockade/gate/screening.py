@@ -46,7 +46,7 @@ async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], loc
         if report.stdin_language and action.stdin is not None:
             await _screen_program_on_stdin(action, report.stdin_language, policy, screened)
     for name, value in action.env.items():
-        if name in _ENV_AS_CODE or name.startswith("BASH_FUNC_"):
+        if runs_code(name):
             screened.env_as_code[name] = value
             screened.findings.append(Finding(1, "dynamic-code", Severity.HIGH, f"sets {name[:60]!a}, which runs code"))
     writable = [mount for mount in policy.mounts if mount.writable]
@@ -54,6 +54,10 @@ async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], loc
         if len(screened.findings) < _MOST_FILE_FINDINGS and (finding := await _harm_to_host(effect, writable, locate)):
             screened.findings.append(finding)
     return screened
+
+
+def runs_code(variable: str) -> bool:
+    return variable in _ENV_AS_CODE or variable.startswith("BASH_FUNC_")
 
 
 async def _inspect(code: object, language: Language, aliases: Mapping[str, str]) -> analysis.Report:

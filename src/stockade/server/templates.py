@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stockade.backends.base import Backend
+from stockade.gate.screening import runs_code
+from stockade.guest.rules import variable_refusal
 from stockade.policy import Policy, domains
 from stockade.policy.model import PolicyKeys
 from stockade.policy.values import format_size
@@ -24,6 +26,7 @@ class Wishes:
     internet: bool | None = None
     allow_out: Sequence[str] | None = None
     deny_out: Sequence[str] = ()
+    variables: Sequence[str] = ()  # the names in its `env`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +50,16 @@ class Template:
             self._check("memoryMB", wishes.memory, policy.memory, format_size(policy.memory))
             keys["memory"] = wishes.memory
         keys["allowed_domains"] = self._domains(wishes)
+        self._check_variables(wishes.variables)
         return policy.replace(**keys)
+
+    def _check_variables(self, names: Sequence[str]) -> None:
+        """The gate judges a call's variables. It trusts the sandbox's own, which here come from the client too."""
+        for name in filter(runs_code, names):
+            message = f"envVars cannot hold {name[:60]!r}, which would run code that is neither reviewed nor recorded."
+            raise Problem(400, f"{message} Give it in the `envs` of a call.", reason="policy")
+        if self.policy.commands is not None and (refusal := variable_refusal(names, self.policy.commands)):
+            raise Problem(400, f"envVars: {refusal[1]}", reason="policy")
 
     def _check(self, field: str, asked: float, most: float, shown: str) -> None:
         if asked > most:

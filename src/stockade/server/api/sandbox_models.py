@@ -63,6 +63,7 @@ class NewSandbox(_Options):
             internet=self.allow_internet_access,
             allow_out=network.allow_out,
             deny_out=network.deny_out or (),
+            variables=list(self.env_vars or ()),
         )
 
 
