@@ -188,7 +188,7 @@ def test_a_chunked_body_is_cut_off_at_its_limit(api):
     ("path", "body", "cause"),
     [
         ("/sandboxes", "{", "JSON decode error"),
-        ("/sandboxes", "[" * 100_000, "parsing the body"),
+        ("/sandboxes", "[" * 9000, "parsing the body"),
         ("/sandboxes", '{"templateID": "base", "timeout": "soon"}', "body.timeout"),
         ("/sandboxes", '{"templateID": "base", "timeout": 1e999}', "body.timeout"),
         ("/sandboxes", r'{"templateID": "base", "metadata": {"\ud800": "\ud800"}}', "metadata"),

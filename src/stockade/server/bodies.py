@@ -1,6 +1,8 @@
 """Bounds every request's body: its size, its pauses, and how much of it one key can have us hold."""
 
 import asyncio
+import itertools
+import re
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,6 +13,9 @@ from stockade.server.problems import Problem
 USUAL_LIMIT = 1 << 20
 _LONGEST_PAUSE = 60
 _MOST_HELD_FOR_A_KEY = 256 << 20
+_MOST_VALUES = 10_000
+# A string, or else what comes before a value. The closing quote is optional, so that no text is read twice.
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
 _IN_SCOPE = "stockade.body"
 
 
@@ -71,6 +76,16 @@ class Body:
 
 def too_large(limit: int) -> Problem:
     return Problem(413, f"The request's body is over its limit of {format_size(limit)}.", reason="too_large")
+
+
+def check_json(text: bytes | bytearray) -> None:
+    """Before it is parsed. A tiny value takes a hundred times its size as an object, and more as a fault."""
+    if b"\0" in text:  # the parser would also take UTF-16, which cannot be counted like this
+        raise Problem(400, "The body must be JSON in UTF-8.", reason="malformed")
+    values = itertools.accumulate(bool(token.lastindex) for token in _JSON_TOKEN.finditer(text))
+    # A value has at most two strings, its name and itself.
+    if any(count > _MOST_VALUES or place > 4 * _MOST_VALUES for place, count in enumerate(values)):
+        raise Problem(413, f"The body's JSON has over {_MOST_VALUES:,} values.", reason="too_large")
 
 
 class BoundedBodies:

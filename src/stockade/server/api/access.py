@@ -6,13 +6,14 @@ import hashlib
 import hmac
 import re
 import time
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, ClassVar
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
-from stockade.server.bodies import USUAL_LIMIT, Body
+from stockade.server.bodies import USUAL_LIMIT, Body, check_json
 from stockade.server.hosted import ID_PATTERN, Hosted
 from stockade.server.keys import Key
 from stockade.server.privilege import NO_ROOT
@@ -26,11 +27,25 @@ _OWN_PORTS = ("49983", "49999")  # of envd and the interpreter, in E2B's sandbox
 _ENDLESS = ("/WatchDir", "/StreamInput")  # a drain does not wait for these
 
 
+class _CheckedRequest(Request):
+    async def json(self) -> Any:
+        check_json(await self.body())
+        return await super().json()
+
+
 class _Guarded(APIRoute):
     body_limit: ClassVar[int] = USUAL_LIMIT
 
     def identify(self, request: Request, service: Service) -> Key:
         raise NotImplementedError
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        answer = super().get_route_handler()
+
+        async def answer_within_bounds(request: Request) -> Response:
+            return await answer(_CheckedRequest(request.scope, request.receive))
+
+        return answer_within_bounds
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, body = Request(scope), Body.of(scope)

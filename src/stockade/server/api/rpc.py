@@ -9,7 +9,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
 from stockade.server.api.streaming import Emit, Streamed
-from stockade.server.bodies import Body, too_large
+from stockade.server.bodies import Body, check_json, too_large
 from stockade.server.problems import Problem, malformed
 
 M = TypeVar("M", bound=BaseModel)
@@ -58,7 +58,7 @@ async def messages(request: Request, shape: type[M]) -> AsyncIterator[M]:
             if len(pending) < _HEAD.size + size:
                 break
             try:
-                message = shape.model_validate_json(pending[_HEAD.size : _HEAD.size + size])
+                message = _parse(pending[_HEAD.size : _HEAD.size + size], shape)
             except ValidationError as error:
                 raise malformed(error.errors()) from None
             del pending[: _HEAD.size + size]
@@ -95,6 +95,11 @@ def timeout_of(request: Request) -> float | None:
 
 def keepalive_of(request: Request) -> int:
     return _number(request, "Keepalive-Ping-Interval") or _USUAL_KEEPALIVE
+
+
+def _parse(text: bytearray, shape: type[M]) -> M:
+    check_json(text)
+    return shape.model_validate_json(text)
 
 
 def _number(request: Request, header: str) -> int:
