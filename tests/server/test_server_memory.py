@@ -1,8 +1,10 @@
 """What a key, or a stranger, can make the server hold."""
 
+import contextlib
 import json
 
 import pytest
+from support.host import eventually
 
 from stockade.server.bodies import check_json
 from stockade.server.problems import Problem
@@ -25,3 +27,19 @@ def test_what_is_inside_a_json_string_is_not_counted():
     for text in (json.dumps(["\\", *[0] * 20_000]).encode(), b'""' * 50_000):
         with pytest.raises(Problem, match="values"):
             check_json(text)
+
+
+def test_replies_that_a_client_does_not_read_count_against_its_key(sandbox, direct, framed):
+    def status():
+        return stalled.enter_context(client.stream("POST", "/process.Process/List")).status_code
+
+    client = direct(sandbox)
+    padding = ["\1" * 100_000] * 9  # six bytes each in JSON, so the list below is 43 MB
+    start = framed({"process": {"cmd": "/bin/bash", "args": ["-c", "sleep 100", *padding]}})
+    for _ in range(8):
+        with client.stream("POST", "/process.Process/Start", **start) as started:
+            assert b'"start"' in next(started.iter_bytes())
+    with contextlib.ExitStack() as stalled:
+        assert [status() for _ in range(7)] == [200] * 6 + [429]
+    assert eventually(lambda: client.post("/process.Process/List").is_success)
+    assert len(client.post("/process.Process/List").json()["processes"]) == 8

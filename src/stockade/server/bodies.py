@@ -1,4 +1,4 @@
-"""Bounds every request's body: its size, its pauses, and how much of it one key can have us hold."""
+"""Bounds every request's body: its size, its pauses, and how much one key can have us hold of bodies and replies."""
 
 import asyncio
 import itertools
@@ -13,6 +13,7 @@ from stockade.server.problems import Problem
 USUAL_LIMIT = 1 << 20
 _LONGEST_PAUSE = 60
 _MOST_HELD_FOR_A_KEY = 256 << 20
+_PIECE = 64 << 10
 _MOST_VALUES = 10_000
 # A string, or else what comes before a value. The closing quote is optional, so that no text is read twice.
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
@@ -24,7 +25,7 @@ class Account:
     """What one key has under way."""
 
     requests: int = 0
-    held: int = 0  # bytes of bodies
+    held: int = 0  # bytes of bodies, and of replies that the client has not taken
 
 
 class Body:
@@ -56,13 +57,21 @@ class Body:
         size = len(message.get("body", b""))
         self._is_complete = not message.get("more_body")
         self._received += size
+        self._check(self._received)
+        self._hold(size)
+        return message
+
+    def hold_reply(self, size: int) -> None:
+        """A small one always goes out, so that a client learns what its call did."""
+        if size > _PIECE:
+            self._hold(size)
+
+    def _hold(self, size: int) -> None:
         self._held += size
         self.account.held += size
-        self._check(self._received)
         if self.account.held > _MOST_HELD_FOR_A_KEY:
             most = format_size(_MOST_HELD_FOR_A_KEY)
             raise Problem(429, f"This key's requests under way hold over {most}. Let some finish.", reason="busy")
-        return message
 
     def release(self) -> None:
         """What has been read so far is held no longer."""
@@ -96,8 +105,18 @@ class BoundedBodies:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+
+        async def send_in_pieces(message: Message) -> None:
+            """uvicorn takes a reply's last piece whole, and keeps it for as long as the client does not read."""
+            content = message.get("body", b"")
+            if len(content) > _PIECE and not message.get("more_body"):
+                for start in range(0, len(content), _PIECE):
+                    await send({**message, "body": content[start : start + _PIECE], "more_body": True})
+                message = {**message, "body": b""}
+            await send(message)
+
         body = scope[_IN_SCOPE] = Body(scope, receive)
         try:
-            await self._app(scope, body.receive, send)
+            await self._app(scope, body.receive, send_in_pieces)
         finally:
             body.release()

@@ -43,7 +43,9 @@ class _Guarded(APIRoute):
         answer = super().get_route_handler()
 
         async def answer_within_bounds(request: Request) -> Response:
-            return await answer(_CheckedRequest(request.scope, request.receive))
+            response = await answer(_CheckedRequest(request.scope, request.receive))
+            Body.of(request.scope).hold_reply(len(getattr(response, "body", b"")))
+            return response
 
         return answer_within_bounds
 
