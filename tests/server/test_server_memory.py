@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import resource
+import socket
+from urllib.parse import urlsplit
 
 import pytest
-from support.host import eventually
+from support.host import PATIENCE, eventually
 
 from stockade.server.bodies import check_json
 from stockade.server.problems import Problem
@@ -43,3 +46,30 @@ def test_replies_that_a_client_does_not_read_count_against_its_key(sandbox, dire
         assert [status() for _ in range(7)] == [200] * 6 + [429]
     assert eventually(lambda: client.post("/process.Process/List").is_success)
     assert len(client.post("/process.Process/List").json()["processes"]) == 8
+
+
+def test_a_flood_of_connections_loses_its_oldest_and_cuts_no_keys_work(served, sandbox):
+    def stranger():
+        line = flood.enter_context(socket.create_connection((address.hostname, address.port), PATIENCE))
+        line.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        reply = b""
+        while not reply.endswith(b"}"):
+            reply += line.recv(1000) or pytest.fail("The server hung up.")
+        return line
+
+    address, (soft, hard) = urlsplit(served.url), resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < hard < 5000:
+        pytest.skip("needs 5,000 open files")
+    command = sandbox.commands.run("cat", background=True, stdin=True)
+    with contextlib.ExitStack() as flood:
+        flood.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 5000), hard))
+        oldest = stranger()
+        for _ in range(4400):
+            flood.enter_context(socket.create_connection((address.hostname, address.port), PATIENCE))
+        stranger()
+        with contextlib.suppress(ConnectionResetError):
+            assert oldest.recv(1) == b""
+    command.send_stdin("still here")
+    command.close_stdin()
+    assert command.wait().stdout == "still here"
