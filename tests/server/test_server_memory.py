@@ -73,3 +73,16 @@ def test_a_flood_of_connections_loses_its_oldest_and_cuts_no_keys_work(served, s
     command.send_stdin("still here")
     command.close_stdin()
     assert command.wait().stdout == "still here"
+
+
+def test_what_outlasts_a_request_is_small(api, sandbox, direct, framed):
+    padded = framed({"process": {"cmd": "true", "cwd": "a/../" * 1000}})
+    assert "process.cwd" in direct(sandbox).post("/process.Process/Start", **padded).json()["message"]
+    overwritten = {"templateID": "base", "metadata": {"template": "x" * 20_000}}
+    assert "metadata is over its limit" in api.post("/sandboxes", json=overwritten).text
+    shell = sandbox.commands.run("bash", background=True, stdin=True)
+    with pytest.raises(Exception, match="A line sent to an interpreter is over"):
+        shell.send_stdin("#" * 600_000)
+    shell.send_stdin("\necho on\n")
+    shell.close_stdin()
+    assert shell.wait().stdout == "on\n"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stockade import runtime, wire
-from stockade.errors import BackendUnavailable, StockadeError
+from stockade.errors import BackendUnavailable, InvalidArgument, StockadeError
 from stockade.findings import Denial
 from stockade.gate.actions import Action
 from stockade.results import Execution
@@ -23,6 +23,7 @@ Command = str | Sequence[PathLike]
 _SIGKILL = 9
 _PATIENCE = 30
 _KEPT_WHEN_RELAYED = 64 << 10
+_LONGEST_LINE_WHEN_RELAYED = 256 << 10
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Commands:
         if terminal:
             order.request["terminal"] = arguments.terminal_size("the terminal's size", terminal)
         run = await launch_relayed(self._session, RelayedOrder(**vars(order), refusal=refusal))
-        process = Background(self._session, run, terminal is not None)
+        process = Background(self._session, run, terminal is not None, _LONGEST_LINE_WHEN_RELAYED)
         await process.started()
         return process
 
@@ -115,10 +116,11 @@ class Commands:
 class Background:
     """A command that runs while the caller goes on."""
 
-    def __init__(self, session: Session, run: Run, is_terminal: bool) -> None:
+    def __init__(self, session: Session, run: Run, is_terminal: bool, longest_line: int | None = None) -> None:
         self._session = session
         self._run = run
         self._is_terminal = is_terminal
+        self._longest_line = longest_line  # of an interpreter's input, which we hold until the line ends
         self._unfinished_line = ""
         self._read_up_to = 0
         self._decoder = Decoder(errors="replace")
@@ -227,11 +229,16 @@ class Background:
         if language is None and not self._is_terminal:
             return Action(kind="input", code=f"send {len(piece)} bytes to process {self.pid}", details=details), ""
         typed = bytes(piece).decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        if language is None:
+            return Action(kind="input", code=typed, details=details), ""
         text = self._unfinished_line + typed
         # A backslash carries a line on. Only a terminal takes Ctrl-C to drop the line so far.
         line_end = r"(?<!\\)\n|\x03" if self._is_terminal else r"(?<!\\)\n"
         unfinished_line = re.split(line_end, text)[-1][-arguments.MAX_CODE :]
-        if language is None or not re.search(r"[\n\x04]", typed):
+        if self._longest_line and len(unfinished_line) > self._longest_line:
+            most = f"{self._longest_line:,} characters"
+            raise InvalidArgument(f"A line sent to an interpreter is over {most}. Put large data in a file.")
+        if not re.search(r"[\n\x04]", typed):
             return Action(kind="input", code=typed, details=details), unfinished_line
         return Action(kind="input", code=text, language=language, details=details), unfinished_line
 

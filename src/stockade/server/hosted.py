@@ -16,6 +16,7 @@ from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
 from stockade.gate.audit.client_trail import ClientTrail
 from stockade.policy import Policy
+from stockade.sandbox import arguments
 from stockade.sandbox.contract import SandboxStatus
 from stockade.sandbox.facades import AsyncSandbox
 from stockade.sandbox.served_files import ServedFiles
@@ -45,7 +46,7 @@ class Hosted:
         self.id = "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(20))
         self.key = key
         self.template = template
-        self.metadata = dict(metadata)  # the client's own
+        self.metadata = arguments.metadata(metadata)  # the client's own
         self.access_token = secrets.token_hex(32)
         self.traffic_token = secrets.token_hex(32)
         self._made_at = datetime.now(UTC)

@@ -24,7 +24,7 @@ class Program(CamelModel):
     cmd: str
     args: list[str] = Field(default_factory=list)
     envs: dict[str, str] = Field(default_factory=dict)
-    cwd: str | None = None
+    cwd: Annotated[str, Field(max_length=4095)] | None = None  # it is kept as given, for List
 
 
 class Start(CamelModel):
