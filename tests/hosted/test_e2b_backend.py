@@ -129,8 +129,9 @@ def test_mounts_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("reported", "named"),
     [
-        ({"allow_internet_access": None, "network": None}, "internet"),
-        ({"network": {"allow_out": ["example.invalid"]}}, "internet"),
+        ({"allow_internet_access": None, "network": {"allow_public_traffic": False}}, "internet"),
+        ({"network": {"allow_out": ["example.invalid"], "allow_public_traffic": False}}, "internet"),
+        ({"network": None}, "allowPublicTraffic"),
         ({"network": {"allow_public_traffic": True}}, "internet"),
         ({"memory_mb": 2048}, 'memory="2048m"'),
         ({"cpu_count": 8}, "`cpus`"),

@@ -59,10 +59,10 @@ class Rental:
         made = await self.sandbox.get_info()
         network = made.network or {}
         is_cut_off = made.allow_internet_access is False or _EVERYWHERE in (network.get("deny_out") or ())
-        if not is_cut_off or network.get("allow_out") or network.get("allow_public_traffic"):
+        if not is_cut_off or network.get("allow_out") or network.get("allow_public_traffic") is not False:
             raise BackendUnavailable(
                 "The service does not confirm that the sandbox is cut off from the internet, so `allowed_domains` "
-                "cannot hold. Use a service that reports allowInternetAccess."
+                "cannot hold. Use a service that reports allowInternetAccess and allowPublicTraffic."
             )
         memory, cpus = made.memory_mb << 20, made.cpu_count
         if memory > spec.memory or cpus > spec.cpus:
