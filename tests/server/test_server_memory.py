@@ -37,15 +37,14 @@ def test_replies_that_a_client_does_not_read_count_against_its_key(sandbox, dire
         return stalled.enter_context(client.stream("POST", "/process.Process/List")).status_code
 
     client = direct(sandbox)
-    padding = ["\1" * 100_000] * 9  # six bytes each in JSON, so the list below is 43 MB
-    start = framed({"process": {"cmd": "/bin/bash", "args": ["-c", "sleep 100", *padding]}})
-    for _ in range(8):
+    padding = dict.fromkeys("ABCDE", "\1" * 96_000)  # six bytes each in JSON, so the list below is 43 MB
+    start = framed({"process": {"cmd": "sleep", "args": ["100"], "envs": padding}})
+    for _ in range(15):
         with client.stream("POST", "/process.Process/Start", **start) as started:
             assert b'"start"' in next(started.iter_bytes())
     with contextlib.ExitStack() as stalled:
         assert [status() for _ in range(7)] == [200] * 6 + [429]
-    assert eventually(lambda: client.post("/process.Process/List").is_success)
-    assert len(client.post("/process.Process/List").json()["processes"]) == 8
+    assert eventually(lambda: len(client.post("/process.Process/List").json().get("processes", ())) == 15)
 
 
 def test_a_flood_of_connections_loses_its_oldest_and_cuts_no_keys_work(served, sandbox):
