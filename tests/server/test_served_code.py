@@ -105,12 +105,13 @@ def test_bash_keeps_its_folder_variables_and_functions(create, records):
     assert records(sandbox, "command")[0].body["code"] == first
 
 
-def test_contexts_are_apart_and_run_side_by_side(sandbox):
+def test_contexts_are_apart_and_run_side_by_side(sandbox, records):
     sandbox.files.make_dir("there")
     context = sandbox.create_code_context(cwd="there")
     assert [each.cwd for each in sandbox.list_code_contexts()] == ["/home/user", "/home/user/there"]
     sandbox.run_code("x = 1")
     assert sandbox.run_code("x", context=context).error.name == "NameError"
+    assert [each.body["cwd"] for each in records(sandbox, "code")] == ["/home/user", "/home/user/there"]
     with ThreadPoolExecutor() as pool:
         code = "y = 1; open('started', 'w'); import time; time.sleep(100)"
         running = pool.submit(sandbox.run_code, code, context=context)

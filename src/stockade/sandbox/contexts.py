@@ -43,6 +43,13 @@ class Cell:
     on_result: Callback
 
 
+class _PythonOrder(RelayedOrder):
+    def as_action(self) -> Action:
+        """The client chose the context's folder, and it decides what a relative path means."""
+        action = super().as_action()
+        return replace(action, details={**action.details, "cwd": self.request["served_from"]})
+
+
 @dataclass
 class _BashOrder(RelayedOrder):
     cell: str = ""
@@ -57,7 +64,7 @@ async def run_python(session: Session, cell: Cell, kernel: int) -> Execution:
     request = {"op": "cell", "kernel": kernel, "code": repair_cell(arguments.code(cell.code))}
     order = session.order({**request, "served_from": cell.folder}, None, cell.env, cell.on_stdout, cell.on_stderr)
     order.on_result = cell.on_result
-    return await _run(session, RelayedOrder(**vars(order)), cell)
+    return await _run(session, _PythonOrder(**vars(order)), cell)
 
 
 async def run_bash(session: Session, cell: Cell, state_file: str, refusal: Denial | None) -> Execution:
