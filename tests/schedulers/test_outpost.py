@@ -13,7 +13,7 @@ import pytest
 from support import backends
 from support.host import alive, descendants, eventually, pids_running, unique_sleep
 
-from stockade import BackendUnavailable, CloseReason, Mount, PolicyError, Sandbox, SandboxClosed, runtime
+from stockade import BackendUnavailable, CloseReason, Mount, PolicyError, Sandbox, SandboxClosed, run_many, runtime
 from stockade.backends import handover
 from stockade.backends.base import Backend
 from stockade.backends.outpost import caller
@@ -217,6 +217,23 @@ def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_when_all_are_lost():
         assert (nodes.box().run_code("1").text, nodes.takes) == ("1", 2)
     with pytest.raises(BackendUnavailable, match="given back"):
         nodes.box()
+
+
+def test_no_job_is_blamed_when_the_memory_of_a_whole_allocation_runs_out():
+    async def out_of_memory():
+        return SandboxClosed(CloseReason.MEMORY, "the job went over its memory")
+
+    sleep = unique_sleep()
+
+    def work():
+        yield {"id": "bystander", "code": f"import subprocess; subprocess.run({sleep})", "timeout": 100}
+        assert eventually(lambda: pids_running(sleep))
+        nodes.processes[0].kill()
+
+    with Nodes(shares=(2,), explain=out_of_memory) as nodes:
+        (result,) = run_many(work(), backend=nodes.backend)
+    assert result.outcome == "unavailable"
+    assert "the job went over its memory" in result.error.value
 
 
 async def test_a_fleet_does_not_ask_a_cluster_again_that_has_just_refused():

@@ -85,8 +85,6 @@ class Batch:
 
     async def _open(self, pod: Pod, spec: Spec) -> Outpost:
         async def explain() -> SandboxClosed | None:
-            if pod.ending and pod.ending.reason == CloseReason.MEMORY:  # which would blame each job for it
-                return SandboxClosed(CloseReason.CRASHED, "the pod that it shared with other jobs ran out of memory")
             return pod.ending
 
         reader, writer = await asyncio.open_connection(sock=await pod.open(self._backend))

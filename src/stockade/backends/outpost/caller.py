@@ -43,6 +43,7 @@ class Outpost:
         self._dismissed = False
         self._lost = False
         self.left_when_asked = False
+        self.is_shared = False  # by sandboxes that must not be blamed for each other
         self.ended: asyncio.Task[SandboxClosed]
 
     @classmethod
@@ -131,6 +132,8 @@ class Outpost:
             with contextlib.suppress(Exception):  # the sandboxes must close, with or without a better reason
                 async with asyncio.timeout(END_PATIENCE):
                     ending = await self._explain() or ending
+        if self.is_shared and ending.reason == CloseReason.MEMORY:
+            ending = SandboxClosed(CloseReason.CRASHED, f"the memory that it shared ran out: {ending.detail}")
         while self._instances:
             self._instances.popitem()[1].finish(ending)
         return ending

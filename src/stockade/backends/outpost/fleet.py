@@ -58,6 +58,9 @@ class Fleet:
             self._holding, self._refusal = await self._take(spec), None
         except StockadeError as error:
             self._refusal, self._next_try = error, time.monotonic() + _SECONDS_BETWEEN_TRIES
+        else:
+            for outpost in self._holding.shares:
+                outpost.is_shared = True
 
     async def _give_back(self) -> None:
         holding, self._holding = self._holding, None
