@@ -201,7 +201,7 @@ def test_a_silent_node_closes_its_sandboxes():
         assert caught.value.reason == "unresponsive"
 
 
-def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_when_all_are_lost():
+def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_before_those_left_are_crowded():
     async def evicted():
         return SandboxClosed(CloseReason.EVICTED, "for the test")
 
@@ -210,13 +210,43 @@ def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_when_all_are_lost():
         assert [outpost.load for outpost in nodes.outposts] == [1, 3]
         nodes.processes[1].kill()
         assert eventually(lambda: [box.info().close_reason for box in boxes].count("evicted") == 3)
-        assert (nodes.box().run_code("1").text, nodes.takes) == ("1", 1)
-        nodes.processes[0].kill()
-        assert eventually(lambda: all(box.status == "closed" for box in boxes))
         nodes.shares = (1,)
-        assert (nodes.box().run_code("1").text, nodes.takes) == ("1", 2)
+        (survivor,) = (box for box in boxes if box.status == "running")
+        survivor.close()
+        survivor = nodes.box()
+        assert nodes.takes == 1
+        later = nodes.box()
+        assert (nodes.takes, nodes.outposts[0].load, survivor.run_code("1").text) == (2, 1, "1")
+        survivor.close()
+        assert nodes.processes[0].wait(30) == 0
+
+        nodes.processes[2].kill()
+        assert eventually(lambda: later.status == "closed")
+        assert (nodes.box().run_code("1").text, nodes.takes) == ("1", 3)
     with pytest.raises(BackendUnavailable, match="given back"):
         nodes.box()
+
+
+def test_a_fleet_with_no_quota_for_old_and_new_together_waits_for_the_old_to_finish():
+    refused = []
+
+    class Rationed(Nodes):
+        async def take(self, spec):
+            if any(outpost.is_open for outpost in self.outposts):
+                refused.append(spec)
+                raise BackendUnavailable("quota")
+            return await super().take(spec)
+
+    with ThreadPoolExecutor(1) as threads, Rationed(shares=(1, 1)) as nodes:
+        survivor = nodes.box()
+        nodes.processes[1].kill()
+        assert eventually(lambda: not nodes.outposts[1].is_open)
+        nodes.shares = (1,)
+        later = threads.submit(nodes.box)
+        assert eventually(lambda: refused)
+        assert survivor.run_code("1").text == "1"
+        survivor.close()
+        assert later.result(60).run_code("1").text == "1"
 
 
 def test_no_job_is_blamed_when_the_memory_of_a_whole_allocation_runs_out():
