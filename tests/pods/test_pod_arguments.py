@@ -105,6 +105,21 @@ async def test_of_several_kubeconfigs_the_first_chooses_the_cluster_as_for_kubec
     assert (credentials.host, credentials.namespace) == (f"https://{chosen}.test", f"of-{chosen}")
 
 
+async def test_plain_http_is_only_for_this_machine_and_carries_no_token(tmp_path):
+    from stockade.backends.kubernetes.credentials import Credentials
+
+    async def headers_for(server):
+        (tmp_path / "config").write_text(KUBECONFIG.format("a").replace("https://a.test", server))
+        credentials = Credentials(f"{tmp_path}/config", None)
+        await credentials.refresh()
+        return credentials.request_options["headers"]
+
+    assert await headers_for("https://a.test") == {"Authorization": "Bearer made-up"}
+    assert await headers_for("http://127.0.0.1:8001") == {}
+    with pytest.raises(BackendUnavailable, match="must be https://"):
+        await headers_for("http://a.test")
+
+
 @pytest.mark.parametrize(
     ("selector", "applies"),
     [

@@ -16,6 +16,7 @@ from stockade.backends.kubernetes.reasons import plain
 from stockade.errors import BackendUnavailable
 
 _FRESH_FOR = 60
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _OWN_NAMESPACE = Path(incluster_config.SERVICE_TOKEN_FILENAME).with_name("namespace")
 
 
@@ -67,8 +68,13 @@ class Credentials:
         loader = self._loader
         await loader.load_and_set(settings)
         self.namespace = (loader.current_context or {})["context"].get("namespace") or "default"
-        if urlsplit(settings.host).scheme not in ("http", "https"):
+        server = urlsplit(settings.host)
+        if server.scheme not in ("http", "https"):
             raise ValueError("its cluster has no `server` address")
+        if server.scheme == "http":  # for `kubectl proxy`, which needs no token
+            if server.hostname not in _LOOPBACK or settings.proxy:
+                raise ValueError("its `server` must be https://, or code and secrets would cross the network in clear")
+            settings.api_key = {}
         return settings
 
     @contextlib.contextmanager
@@ -97,6 +103,6 @@ def _tls(settings: Any) -> ssl.SSLContext:
 
 def _usual_proxy(url: str) -> str | None:
     parts = urlsplit(url)
-    if parts.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(parts.netloc):
+    if parts.hostname in _LOOPBACK or urllib.request.proxy_bypass(parts.netloc):
         return None
     return urllib.request.getproxies().get(parts.scheme)
