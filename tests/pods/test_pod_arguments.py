@@ -21,7 +21,8 @@ contexts: [{{name: {0}, context: {{cluster: {0}, user: {0}, namespace: of-{0}}}}
 DENY_ALL = {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}
 POD = {
     "spec": {
-        "securityContext": {"runAsUser": 5},
+        "securityContext": {"runAsUser": 5, "seccompProfile": {"type": "RuntimeDefault"}},
+        "restartPolicy": "Never",
         "containers": [{"image": "image", "command": ["python"], "securityContext": {"readOnlyRootFilesystem": True}}],
     }
 }
@@ -156,7 +157,10 @@ def test_a_policy_for_one_direction_is_not_enough():
         (False, "initContainers", [{}]),
         (False, "securityContext", {"runAsUser": 6}),
         (True, "volumeMounts", [{"mountPath": "/var/run/secrets"}]),
+        (False, "restartPolicy", "Always"),
         (True, "securityContext", {}),
+        (True, "livenessProbe", {"exec": {"command": ["true"]}}),
+        (True, "lifecycle", {"preStop": {"exec": {"command": ["true"]}}}),
         (True, "env", [{"valueFrom": {"secretKeyRef": {}}}]),
     ],
 )
@@ -165,6 +169,17 @@ def test_a_pod_that_admission_has_loosened_is_refused(in_container, key, value):
     made["spec"]["securityContext"]["seLinuxOptions"] = {}
     manifest.check_kept(POD, made)
     (made["spec"]["containers"][0] if in_container else made["spec"])[key] = value
+    with pytest.raises(BackendUnavailable, match=f"changed the pod's {key},"):
+        manifest.check_kept(POD, made)
+
+
+@pytest.mark.parametrize(("key", "value"), [("runAsUser", 1000), ("seccompProfile", {"type": "Unconfined"})])
+def test_a_container_may_repeat_the_pods_security_context_but_not_override_it(key, value):
+    made = copy.deepcopy(POD)
+    context = made["spec"]["containers"][0]["securityContext"]
+    context |= POD["spec"]["securityContext"]
+    manifest.check_kept(POD, made)
+    context[key] = value
     with pytest.raises(BackendUnavailable, match=f"changed the pod's {key},"):
         manifest.check_kept(POD, made)
 

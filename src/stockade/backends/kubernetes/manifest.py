@@ -28,6 +28,9 @@ _COVERED, _SHUT = "/dev/shm", "/dev/shut"
 _PAGE = 4096
 _WAIT_OF_A_SPARE = 300  # for each one ahead of it
 _LONGEST_DEADLINE = (1 << 31) - 1
+_KEPT_IN_THE_POD = ("securityContext", "runtimeClassName", "restartPolicy")
+# Such a process would run beside the agent and as its user, but in the pod's network and without our filter.
+_RUN_BY_THE_KUBELET = ("lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
 _NO_SIDECARS = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
 
 
@@ -122,10 +125,12 @@ def check_kept(asked: Record, made: Record) -> None:
     ours, theirs = asked["spec"], made["spec"]
     changed = [key for key in ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace") if theirs.get(key)]
     changed += [key for key in ("containers", "initContainers") if len(ours.get(key, ())) != len(theirs.get(key, ()))]
-    changed += [key for key in ("securityContext", "runtimeClassName") if not _holds(theirs.get(key), ours.get(key))]
-    ours, theirs = ours["containers"][0], theirs["containers"][0]
-    changed += [key for key in ("volumeMounts", "envFrom") if ours.get(key) != theirs.get(key)]
+    changed += [key for key in _KEPT_IN_THE_POD if not _holds(theirs.get(key), ours.get(key))]
+    of_the_pod, ours, theirs = ours["securityContext"], ours["containers"][0], theirs["containers"][0]
+    changed += [key for key in ("volumeMounts", "envFrom", *_RUN_BY_THE_KUBELET) if ours.get(key) != theirs.get(key)]
     changed += [key for key in ("securityContext", "command") if not _holds(theirs.get(key), ours[key])]
+    # A container's own settings take the place of the pod's.
+    changed += [key for key, value in of_the_pod.items() if theirs.get("securityContext", {}).get(key, value) != value]
     changed += ["env"] * any("secretKeyRef" in each.get("valueFrom", ()) for each in theirs.get("env", ()))
     if changed:
         raise BackendUnavailable(
