@@ -102,8 +102,9 @@ def test_a_sandbox_that_stalls_is_unavailable_and_not_a_timeout(disturbed, monke
     assert_no_answer(result, "unavailable", "SandboxClosed")
 
 
-def test_a_kill_of_unknown_origin_is_tried_once_more_unless_the_job_can_leave_a_trace(watched, tmp_path):
-    killed = [Job(1, "import os; os.kill(os.getpid(), 9)")]
+@pytest.mark.parametrize("number", [9, 15])
+def test_a_kill_of_unknown_origin_is_tried_once_more_unless_the_job_can_leave_a_trace(watched, tmp_path, number):
+    killed = [Job(1, f"import os; os.kill(os.getpid(), {number})")]
     sealed, mounted = watched(), watched()
     (first,) = run_many(killed, backend=sealed)
     (second,) = run_many(killed, backend=mounted, review="log", mounts=[Mount(tmp_path, "/workspace/o", writable=True)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import signal
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -105,7 +106,12 @@ def _outcome_of(error: Exception, has_begun: bool) -> Outcome | NoAnswer:
 
 
 def _may_have_been_killed_from_outside(result: JobResult, policy: Policy) -> bool:
-    """A host that is short of memory kills our processes first, and that looks like the job's own limit."""
+    """A host that is short of memory kills our processes first, and that looks like the job's own limit.
+
+    A scheduler that ends an allocation signals each process in turn, and the script may come first.
+    """
+    if result.exit_code == 128 + signal.SIGTERM and result.outcome == Outcome.CRASHED:
+        return True
     if result.exit_code not in endings.KILLED:
         return False
     is_far_from_its_limit = result.peak_memory < policy.memory // 2
