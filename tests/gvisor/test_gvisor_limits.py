@@ -41,10 +41,13 @@ def test_too_little_memory_to_start_is_named(make_box):
 
 
 def test_the_watchdog_holds_a_part_of_a_core(make_box, no_cgroups):
-    """0.3 s of work on a fifth of a core takes 1.5 s by the host's clock. A busy machine only makes it longer."""
+    """0.4 s of work on a fifth of a core takes 2 s. It is sized here: gVisor's CPU clock runs as it waits."""
+    rounds, until = 0, time.thread_time() + 0.4
+    while time.thread_time() < until:
+        rounds += bool(sum(range(10**5)))
     box = make_box(cpus=0.2)
     assert box.info().limits["cpus"] == "watchdog"
-    count = "import time\nstart = time.process_time()\nwhile time.process_time() < start + 0.3: sum(range(10**5))"
+    count = f"for _ in range({rounds}): sum(range(10**5))"
     start = time.monotonic()
     assert confined(box, count).outcome == "ok"
     assert time.monotonic() - start > 0.9

@@ -110,6 +110,13 @@ def die_with_parent() -> None:
     _checked(_prctl(1, 9, 0, 0, 0), "PR_SET_PDEATHSIG")
 
 
+def die_with(parent: int) -> None:
+    """The same, and it ends us now if that parent has gone already."""
+    die_with_parent()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def set_dumpable(dumpable: bool) -> None:
     _checked(_prctl(4, dumpable, 0, 0, 0), "PR_SET_DUMPABLE")
 

@@ -1,38 +1,31 @@
 """One gVisor sandbox: its limits, its start and its end."""
 
-import itertools
-import math
-import os
 import socket
 from typing import Any
 
 from stockade import runtime
 from stockade.backends import handover
-from stockade.backends.base import Instance, Spec
+from stockade.backends.base import Spec
 from stockade.backends.gvisor import oci
 from stockade.backends.gvisor.launch import JAIL, Launch
 from stockade.backends.gvisor.runsc import Runsc
 from stockade.backends.gvisor.watchdog import SentryWatchdog
 from stockade.backends.native import cgroups, host, seccomp
 from stockade.backends.native.jail.porter import remove_cgroup_tree
+from stockade.backends.native.limits import GET_CGROUPS, LimitedInstance
 from stockade.errors import BackendUnavailable
 from stockade.guest import descriptors
 
 _FILTERS = ("allowlist", "refusals", "sandbox", "first_process")
-_GET_CGROUPS = "Run in a systemd user session, or set STOCKADE_CGROUP to a delegated cgroup v2 folder."
-_next_core = itertools.count(os.getpid())
 
 
-class GvisorInstance(Instance):
+class GvisorInstance(LimitedInstance):
     backend = "gvisor"
 
     def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._launch: Launch | None = None
         self._tree = cgroups.Tree()
-        self._cgroup = cgroups.Cgroup(0, {})
-        self._watchdog: SentryWatchdog | None = None
-        self._final_memory_kills: int | None = None
 
     async def build(self, runsc: Runsc, platform: str | None, image: str) -> None:
         launcher, parcel = await runtime.in_thread(lambda: (cgroups.launcher(), _parcel(self._spec)))
@@ -50,21 +43,8 @@ class GvisorInstance(Instance):
             self.stream.close()
             raise
 
-    def expect_work(self) -> None:
-        if self._watchdog:
-            self._watchdog.wake()
-
-    def memory_kills(self) -> int:
-        if self._final_memory_kills is not None:
-            return self._final_memory_kills
-        if "memory" in self._cgroup.folders:
-            return self._cgroup.memory_kills()
-        return self._watchdog.kills if self._watchdog else 0
-
     async def destroy(self) -> None:
-        self._final_memory_kills = self.memory_kills()
-        if self._watchdog:
-            self._watchdog.close()
+        self._stop_watching()
         if self._launch:
             await self._launch.end_runsc()
             # Once while the porter still stands in for us, and again for cgroup v2, where the anchor is in the tree.
@@ -79,19 +59,7 @@ class GvisorInstance(Instance):
     async def _make_cgroup(self, launch: Launch, in_scope: bool) -> None:
         spec, porter = self._spec, await launch.porter()
         tree = self._tree = cgroups.plan(launch.anchor, in_scope)
-        in_cgroup = f"cgroup v{tree.version}"
-        self.limits = {
-            "memory": in_cgroup if "memory" in tree.folders else "watchdog",
-            "cpus": in_cgroup if "cpu" in tree.folders else "watchdog" if spec.cpus % 1 else "affinity",
-            "processes": "rlimit",
-            "disk": "tmpfs, and another for /dev/shm",
-            "max_file_size": "rlimit",
-        }
-        if spec.strict_limits and (watched := [name for name, holder in self.limits.items() if holder == "watchdog"]):
-            raise BackendUnavailable(
-                f"strict_limits is set, but with no cgroup here `{'` and `'.join(watched)}` could only be watched. "
-                f"{_GET_CGROUPS}"
-            )
+        self._choose_holders(tree, disk="tmpfs, and another for /dev/shm")
         await launch.leave_to_porter(list(tree.folders.values()))
         cgroups.establish(tree, launch.anchor, porter, in_scope)
         self._cgroup = tree.create(spec.memory, spec.cpus)
@@ -103,7 +71,7 @@ class GvisorInstance(Instance):
             order: dict[str, Any] = {
                 "guest_id": guest_id,
                 "cgroups": len(given),
-                "cores": None if "cpu" in self._cgroup.folders else _pick_cores(math.ceil(spec.cpus)),
+                "cores": self._pick_cores(),
                 "disk": (spec.room_for_files, spec.most_files),
                 "paths": oci.writable_paths(spec),
                 "mounts": [mount.guest for mount in spec.mounts],
@@ -118,12 +86,7 @@ class GvisorInstance(Instance):
             proc, scratch = await launch.run(order, [channel, *given])
         finally:
             descriptors.close_all(given)
-        memory = spec.memory if self.limits["memory"] == "watchdog" else None
-        cpus = spec.cpus if self.limits["cpus"] == "watchdog" else None
-        if memory or cpus:
-            self._watchdog = SentryWatchdog(proc, scratch, memory, cpus)
-        else:
-            descriptors.close_all([proc, scratch])
+        self._start_watching(SentryWatchdog, proc, scratch)
 
     async def _load_guest(self, launch: Launch, parcel: bytes) -> None:
         try:
@@ -136,8 +99,9 @@ class GvisorInstance(Instance):
             if words := launch.last_words():
                 raise BackendUnavailable(f"runsc did not start the sandbox: {words} Run `stockade doctor`.") from error
             raise
-        if self._watchdog and self.limits["memory"] == "watchdog" and not self._watchdog.find_memory():
-            raise BackendUnavailable(f"With no cgroup here, `memory` cannot be held under this runsc. {_GET_CGROUPS}")
+        watchdog = self._watchdog if self.limits["memory"] == "watchdog" else None
+        if isinstance(watchdog, SentryWatchdog) and not watchdog.find_memory():
+            raise BackendUnavailable(f"With no cgroup here, `memory` cannot be held under this runsc. {GET_CGROUPS}")
         await handover.release(self.stream)
 
 
@@ -147,8 +111,3 @@ def _parcel(spec: Spec) -> bytes:
     settings = handover.settings_for(spec, rlimits=rlimits, filters=[seccomp.filters()[name] for name in _FILTERS])
     inside = f"{JAIL}.inside"
     return handover.parcel({**settings, "guest_id": handover.GUEST_ID}, inside, also=(inside,))
-
-
-def _pick_cores(count: int) -> list[int]:
-    cores = sorted(os.sched_getaffinity(0))
-    return [cores[next(_next_core) % len(cores)] for _ in range(min(count, len(cores)))]

@@ -2,50 +2,36 @@
 
 import asyncio
 import contextlib
-import itertools
-import math
 import os
 import signal
 import socket
 from typing import Any
 
-from stockade.backends.base import Instance, Spec
+from stockade.backends.base import Spec
 from stockade.backends.native import host, view, waiting
-from stockade.backends.native.cgroups import Cgroup
 from stockade.backends.native.jail import construction
 from stockade.backends.native.jail.rootfs import is_within
+from stockade.backends.native.limits import LimitedInstance
 from stockade.backends.native.templates import Lease
 from stockade.backends.native.watchdog import Watchdog
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.guest import descriptors
 
 _TEARDOWN_PATIENCE = 10
-_next_core = itertools.count(os.getpid())
 
 
-class NativeInstance(Instance):
+class NativeInstance(LimitedInstance):
     backend = "native"
 
     def __init__(self, lease: Lease, spec: Spec) -> None:
+        super().__init__(spec)
         self._lease = lease
-        self._spec = spec
-        self._cgroup: Cgroup | None = None
-        self._watchdog: Watchdog | None = None
         self._supervisor = -1
-        self._final_memory_kills: int | None = None
-        tree = lease.template.cgroups
-        in_cgroup = f"cgroup v{tree.version}"
-        self.limits = {
-            "memory": in_cgroup if "memory" in tree.folders else "watchdog",
-            "cpus": in_cgroup if "cpu" in tree.folders else "watchdog" if spec.cpus % 1 else "affinity",
-            "processes": "rlimit",
-            "disk": "tmpfs",
-            "max_file_size": "rlimit",
-        }
 
     async def build(self) -> None:
         spec, template = self._spec, self._lease.template
-        self._refuse_what_cannot_hold()
+        self._choose_holders(template.cgroups, disk="tmpfs")
+        self._refuse_overlapping_mounts()
         host.require_descriptors_for(self._lease.users)
         self.stream, theirs = socket.socketpair()
         self.stream.setblocking(False)
@@ -65,28 +51,10 @@ class NativeInstance(Instance):
             problem = self.stream.recv(4096).decode(errors="replace") if verdict else "it died at once"
             raise BackendUnavailable(f"The sandbox could not be built: {problem}. Run `stockade doctor`.")
         self._supervisor, proc, scratch = handles
-        memory = spec.memory if self.limits["memory"] == "watchdog" else None
-        cpus = spec.cpus if self.limits["cpus"] == "watchdog" else None
-        if memory or cpus:
-            self._watchdog = Watchdog(proc, scratch, memory, cpus)
-        else:
-            descriptors.close_all([proc, scratch])
-
-    def expect_work(self) -> None:
-        if self._watchdog:
-            self._watchdog.wake()
-
-    def memory_kills(self) -> int:
-        if self._final_memory_kills is not None:
-            return self._final_memory_kills
-        if self._cgroup and "memory" in self._cgroup.folders:
-            return self._cgroup.memory_kills()
-        return self._watchdog.kills if self._watchdog else 0
+        self._start_watching(Watchdog, proc, scratch)
 
     async def destroy(self) -> None:
-        self._final_memory_kills = self.memory_kills()
-        if self._watchdog:
-            self._watchdog.close()
+        self._stop_watching()
         if self._supervisor >= 0:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._supervisor, signal.SIGKILL)
@@ -108,17 +76,11 @@ class NativeInstance(Instance):
         """A sandbox that was called off as it was built ends by itself, a moment later."""
         pause = 0.001
         # One that stays busy goes with the template's tree.
-        while self._cgroup and not self._cgroup.remove() and pause < _TEARDOWN_PATIENCE:
+        while not self._cgroup.remove() and pause < _TEARDOWN_PATIENCE:
             await asyncio.sleep(pause)
             pause *= 2
 
-    def _refuse_what_cannot_hold(self) -> None:
-        watched = [name for name, holder in self.limits.items() if holder == "watchdog"]
-        if watched and self._spec.strict_limits:
-            raise BackendUnavailable(
-                f"strict_limits is set, but with no cgroup here `{'` and `'.join(watched)}` could only be watched. "
-                "Run in a systemd user session, or set STOCKADE_CGROUP to a delegated cgroup v2 folder."
-            )
+    def _refuse_overlapping_mounts(self) -> None:
         for mount in self._spec.mounts:
             for shown, source in self._lease.template.view["binds"].items():
                 if source and (is_within(shown, mount.guest) or is_within(mount.guest, shown)):
@@ -139,7 +101,7 @@ class NativeInstance(Instance):
                 "processes": spec.processes,
                 "max_file_size": spec.max_file_size,
                 "data": data if self.limits["memory"] == "watchdog" else None,
-                "cores": None if self.limits["cpus"].startswith("cgroup") else _pick_cores(math.ceil(spec.cpus)),
+                "cores": self._pick_cores(),
             },
             "settings": {
                 "env": view.environment(spec.cpus, self._lease.template.package_set),
@@ -150,8 +112,3 @@ class NativeInstance(Instance):
                 ],
             },
         }
-
-
-def _pick_cores(count: int) -> list[int]:
-    cores = sorted(os.sched_getaffinity(0))
-    return [cores[next(_next_core) % len(cores)] for _ in range(min(count, len(cores)))]

@@ -20,7 +20,7 @@ _NAMESPACES = sum(lockdown.NAMESPACES[name] for name in ("user", "mnt", "pid", "
 def main() -> NoReturn:
     owner = int(sys.argv[3])
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[4:6])
-    _die_with(owner)
+    linux_unsafe.die_with(owner)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = os.pidfd_open(os.getpid())
     porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
@@ -35,7 +35,7 @@ def main() -> NoReturn:
         except OSError as error:
             _report(control, error, "refused")
         else:
-            _die_with(owner)  # a change of user has undone it
+            linux_unsafe.die_with(owner)  # a change of user has undone it
             kept = [control.fileno(), own_pidfd, *given]
             first = fork(lambda: _become_runsc(control, own_pidfd, order, given), kept)
             descriptors.close_all(given)
@@ -43,12 +43,6 @@ def main() -> NoReturn:
             os.waitpid(first, 0)
     os.waitpid(porter_pid, 0)
     os._exit(0)
-
-
-def _die_with(owner: int) -> None:
-    linux_unsafe.die_with_parent()
-    if os.getppid() != owner:
-        os._exit(1)
 
 
 def _enter_namespaces(guest_id: int | None) -> None:

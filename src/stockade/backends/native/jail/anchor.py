@@ -16,7 +16,7 @@ from stockade.guest.forking import fork, read_whole
 def main() -> NoReturn:
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
     config: dict[str, Any] = marshal.loads(read_whole(int(sys.argv[5])))
-    _die_with(config["owner"])
+    linux_unsafe.die_with(config["owner"])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = os.pidfd_open(os.getpid())
 
@@ -27,7 +27,7 @@ def main() -> NoReturn:
     except OSError as error:
         descriptors.send(control, wire.dumps({"refused": error.errno, "problem": str(error)}))
         os._exit(1)
-    _die_with(config["owner"])
+    linux_unsafe.die_with(config["owner"])
 
     # The caller now writes our id maps and places us in a cgroup.
     descriptors.send(control, wire.dumps({"porter": porter_pid}))
@@ -37,9 +37,3 @@ def main() -> NoReturn:
         os.waitpid(zygote_pid, 0)
     os.waitpid(porter_pid, 0)
     os._exit(0)
-
-
-def _die_with(owner: int) -> None:
-    linux_unsafe.die_with_parent()
-    if os.getppid() != owner:
-        os._exit(1)
