@@ -404,3 +404,10 @@ def test_pruning_and_verifying_go_on_beside_a_sandbox(filled, make_echo_box):
         while not running.done():
             AuditLog(filled.path).prune(datetime.now(UTC))
     assert (len(running.result()), filled.verify().problem) == (200, None)
+
+
+def test_a_value_is_masked_where_repr_has_escaped_its_apostrophe(make_box):
+    box = make_box(env={"TOKEN": "it's-made-up"})
+    run = box.run_code("import os; 'say \"' + os.environ['TOKEN']")
+    assert "made-up" in run.text
+    assert "made-up" not in str(list(AuditLog().records(sandbox=box.sandbox_id)))

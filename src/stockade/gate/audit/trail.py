@@ -53,7 +53,8 @@ class Trail:
         """From now on, since the agent may have kept a value that one call gave it."""
         if new := {value for value in env.values() if len(value) >= _SHORTEST_MASKED} - self._secrets:
             # Also as they look once a command line or a message has quoted them.
-            self._secrets |= {form for each in new for form in (each, each.replace("'", "'\"'\"'"), repr(each)[1:-1])}
+            for each in new:  # repr() escapes an apostrophe only where the text holds a double quote too
+                self._secrets |= {each, each.replace("'", "'\"'\"'"), repr(each)[1:-1], repr(f'"{each}')[2:-1]}
             whole = map(re.escape, sorted(self._secrets, key=len, reverse=True))
             # A message or a table may have shortened a long value to its start and some dots.
             starts = {re.escape(each[:_RECOGNISABLE]) for each in self._secrets if len(each) > _RECOGNISABLE}
