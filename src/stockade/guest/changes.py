@@ -53,7 +53,7 @@ class Workspace:
         for folder in sorted(self._unread):
             if folder in self._unread and time.monotonic() < self._deadline:
                 self._read_tree(folder)
-        if _COARSE_TIMESTAMPS and 0 <= self._newest - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**7:
+        while _COARSE_TIMESTAMPS and 0 <= self._newest - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 10**7:
             time.sleep(time.clock_getres(_CLOCK_REALTIME_COARSE))
         journal: Journal = {}
         self._journals[id(journal)] = journal
