@@ -13,6 +13,7 @@ from typing import Any
 from stockade import wire
 from stockade.backends.base import Spec
 from stockade.backends.environment import base_environment
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.guest import bundle
 
@@ -93,9 +94,9 @@ async def load(stream: socket.socket, content: bytes, patience: float = 120, cur
     with contextlib.suppress(TypeError, ValueError):
         verdict = dict(wire.loads(line))
     if "preload" in verdict:
-        raise PolicyError(f"preload: {_quoted(verdict['preload'])}")
+        raise PolicyError(f"preload: {one_line(verdict['preload'])}")
     if "ready" not in verdict:
-        raise BackendUnavailable(f"The sandbox's Python did not start: {_quoted(verdict.get('problem'))}. {cure}")
+        raise BackendUnavailable(f"The sandbox's Python did not start: {one_line(verdict.get('problem'))}. {cure}")
 
 
 async def release(stream: socket.socket) -> None:
@@ -106,7 +107,3 @@ async def release(stream: socket.socket) -> None:
 @functools.cache
 def _code(names: tuple[str, ...]) -> tuple[dict[str, str], bytes]:
     return bundle.sources(names), bundle.pack(names)
-
-
-def _quoted(text: object) -> str:
-    return "".join(each if each.isprintable() else " " for each in str(text)[:2000])

@@ -15,6 +15,7 @@ from stockade.backends.docker.syscall_numbers import numbers
 from stockade.backends.e2b import rental
 from stockade.backends.e2b.rental import Rental
 from stockade.backends.e2b.tunnel import GREETING, Tunnel
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
 from stockade.policy import Policy
 from stockade.policy.values import format_size
@@ -86,7 +87,7 @@ class HostedInstance(Instance):
         line = await handover.exchange(self.stream, handover.parcel(self._settings(), _INSIDE, (_INSIDE,)))
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.json.decode(line, type=_Report)
-        said = rental.plain(self._tunnel.stderr) or (self.ending and self.ending.detail) or "it said nothing"
+        said = one_line(self._tunnel.stderr) or (self.ending and self.ending.detail) or "it said nothing"
         raise BackendUnavailable(f"The hosted sandbox's Python did not start: {said}. {_NEEDS_PYTHON}")
 
     def _settings(self) -> dict[str, Any]:

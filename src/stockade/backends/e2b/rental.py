@@ -9,6 +9,7 @@ import e2b
 
 from stockade import runtime
 from stockade.backends.base import Spec
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 from stockade.policy.values import format_size
 
@@ -82,7 +83,7 @@ class Rental:
             async with asyncio.timeout(_KILL_PATIENCE):
                 await self.sandbox.kill()
         except Exception as error:
-            name, problem = plain(self.sandbox.sandbox_id), describe(error)
+            name, problem = one_line(self.sandbox.sandbox_id), describe(error)
             _logger.warning(
                 "The hosted sandbox %s was not killed (%s). It ends within %d s.", name, problem, self._lease
             )
@@ -110,9 +111,4 @@ def unavailable(error: Exception, backend: "E2BBackend") -> BackendUnavailable:
 
 
 def describe(error: BaseException) -> str:
-    return plain(str(error) or type(error).__name__).rstrip(".")
-
-
-def plain(text: str) -> str:
-    """What the service or its sandbox says, as one short line."""
-    return " ".join("".join(each if each.isprintable() else " " for each in text[:1000]).split())
+    return one_line(str(error) or type(error).__name__).rstrip(".")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from stockade.backends.handover import NEEDS_PYTHON
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 Record = dict[str, Any]  # an object of the API
@@ -29,8 +30,8 @@ class Refused(BackendUnavailable):
 
 
 def plain(text: object) -> str:
-    """One bounded line, with nothing that a terminal would act on."""
-    return " ".join("".join(each if each.isprintable() else " " for each in str(text)[:1000]).split()).rstrip(".")
+    """Fit to stand inside a sentence of ours."""
+    return one_line(text, 1000).rstrip(".")
 
 
 def refusal(status: int, message: str, verb: str, resource: str, namespace: str) -> Refused:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 
 
@@ -27,5 +28,4 @@ def run(*command: str | Path, cure: str, folder: Path | None = None, given: byte
 
 
 def printable(output: bytes) -> str:
-    text = "".join(each if each.isprintable() else " " for each in output.decode(errors="replace"))
-    return " ".join(text.split())
+    return one_line(output.decode(errors="replace"), len(output))

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stockade import wire
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable, CannotIsolate, PolicyError, StockadeError
 
 _Word = Annotated[str, Meta(max_length=60, pattern=r"\A[ -~]*\Z")]
@@ -32,14 +33,9 @@ def event(payload: bytes) -> Started | Killed:
 def refusal(payload: bytes) -> StockadeError:
     said: _Refusal = _parse(payload, _Refusal)
     if said.kind == "policy":
-        return PolicyError(harmless(said.message))
+        return PolicyError(one_line(said.message))
     kind = CannotIsolate if said.kind == "isolation" else BackendUnavailable
-    return kind(f"On the node: {harmless(said.message)}")
-
-
-def harmless(text: str) -> str:
-    """Another machine's text, on one line and fit for a terminal."""
-    return " ".join("".join(filter(str.isprintable, word)) for word in text.split())
+    return kind(f"On the node: {one_line(said.message)}")
 
 
 def _parse(payload: bytes, shape: Any) -> Any:

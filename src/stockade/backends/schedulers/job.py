@@ -15,7 +15,7 @@ from stockade import runtime
 from stockade.backends.base import Spec
 from stockade.backends.outpost.caller import Outpost
 from stockade.backends.outpost.fleet import Holding
-from stockade.backends.outpost.messages import harmless
+from stockade.backends.quoting import one_line
 from stockade.backends.schedulers import doorway
 from stockade.backends.schedulers.keeper import Keeper
 from stockade.backends.schedulers.options import Options
@@ -117,7 +117,7 @@ class Job(ABC):
             await self.keeper.release(has_ended=is_whole)
 
     def last_words(self) -> str:
-        return harmless(doorway.VOUCHER.sub("", self.output()))[-1500:]
+        return one_line(doorway.VOUCHER.sub("", self.output())[-1500:])
 
     def failure_to_start(self) -> BackendUnavailable:
         return BackendUnavailable(f"{self.label} did not start: {self.last_words() or 'it ended without a word.'}")

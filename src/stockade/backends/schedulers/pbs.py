@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from stockade import home
 from stockade.backends.base import Spec
-from stockade.backends.outpost.messages import harmless
+from stockade.backends.quoting import one_line
 from stockade.backends.schedulers.backend import SchedulerBackend
 from stockade.backends.schedulers.job import Job, Status
 from stockade.backends.schedulers.keeper import Keeper, ask
@@ -138,7 +138,7 @@ class PbsJob(Job):
 
 def attributes(listing: str) -> dict[str, str]:
     """Reads `qstat -f`, which folds a long value onto lines that start with a tab."""
-    return {name: harmless(value.replace("\n\t", ""))[:500] for name, value in _ATTRIBUTE.findall(listing)}
+    return {name: one_line(value.replace("\n\t", ""), 500) for name, value in _ATTRIBUTE.findall(listing)}
 
 
 def judge(record: Mapping[str, str], ran: float, limit: int | None, output: str) -> tuple[CloseReason, str] | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from stockade.backends.base import Spec
-from stockade.backends.outpost.messages import harmless
+from stockade.backends.quoting import one_line
 from stockade.backends.schedulers.backend import SchedulerBackend
 from stockade.backends.schedulers.job import Job, Status
 from stockade.backends.schedulers.keeper import Keeper, ask
@@ -149,7 +149,7 @@ class SlurmJob(Job):
         which = [f"--jobs={self._allocation}"] if self._allocation else [f"--user={os.getuid()}", f"--name={self.name}"]
         columns = "--Format=JobID:30,State:30,PreemptTime:30,Reason:200"
         answer = await ask(["squeue", "--noheader", "--all", "--states=all", columns, *which], self.env)
-        record = _Record(*harmless((answer or "").partition("\n")[0]).split(None, 3))
+        record = _Record(*one_line((answer or "").partition("\n")[0]).split(None, 3))
         if record.number and not self._allocation:
             self.label = f"Slurm job {record.number}"
         return record

@@ -1,0 +1,6 @@
+"""Quotes what an engine, a node or a guest has said, in a message of ours."""
+
+
+def one_line(text: object, longest: int = 2000) -> str:
+    """Bounded, and with nothing that a terminal would act on."""
+    return " ".join("".join(each if each.isprintable() else " " for each in str(text)[:longest]).split())
