@@ -38,6 +38,7 @@ def test_a_new_user_follows_the_printed_link_then_signs_out_and_in(blank_page, t
         assert page.evaluate("document.cookie") == "" and "setup" not in page.url
 
         button(page, "Sign out").click()
+        expect(button(page, "Sign in")).to_be_visible()
         page.goto(link)
         expect(page.get_by_role("heading")).to_have_text("Sign in")
         page.get_by_label("Name").fill("grace")

@@ -56,20 +56,31 @@ class Events:
         desktop.open(f"{site.url}/form?events")
 
     def since_last(self, *kinds):
-        """F9 marks the end, so that none can still be on its way."""
+        """F9 marks the end, so that none can still be on its way. Keys can overtake the mouse, so it has a mark too."""
+        self._desktop.commands.run("xdotool click 9")
+        assert eventually(lambda: any(_is_mouse_mark(each) and each["kind"] == "mouseup" for each in self._unread()))
         self._desktop.press("F9")
         events = eventually(self._up_to_the_mark)
         assert events
         self._read += len(events)
-        return [each for each in events if each["kind"] in kinds and each.get("key") != "F9"]
+        return [
+            each for each in events if each["kind"] in kinds and each.get("key") != "F9" and not _is_mouse_mark(each)
+        ]
+
+    def _unread(self):
+        events = [json.loads(each.body) for each in list(self._site.requests) if each.path == "/event"]
+        return sorted((each for each in events if each["number"] >= self._read), key=lambda each: each["number"])
 
     def _up_to_the_mark(self):
-        events = [json.loads(each.body) for each in list(self._site.requests) if each.path == "/event"]
-        events.sort(key=lambda each: each["number"])
-        for index, event in enumerate(events[self._read :], self._read):
-            if event["number"] == index and (event["kind"], event.get("key")) == ("keyup", "F9"):
-                return events[self._read : index + 1]
+        events = self._unread()
+        for index, event in enumerate(events):
+            if event["number"] == self._read + index and (event["kind"], event.get("key")) == ("keyup", "F9"):
+                return events[: index + 1]
         return None
+
+
+def _is_mouse_mark(event):
+    return event.get("button") == 4  # X's ninth
 
 
 def picture(png):

@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 
 from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, MARGIN, PAD
-from stockade import AsyncDesktop, BackendUnavailable, DesktopError, SandboxClosed, wire
+from stockade import BackendUnavailable, Desktop, DesktopError, SandboxClosed, wire
 from stockade.desktop import link
 from stockade.desktop.view import assets, bridge, server
 
@@ -247,8 +247,8 @@ def test_the_guest_cannot_write_in_the_bar_above_the_screen(desktop, monkeypatch
     assert desktop.controller is None and desktop.screenshot()
 
 
-async def test_closing_while_the_view_starts_leaves_no_port_open(desktop, monkeypatch):
-    box, genuine, listeners = AsyncDesktop(size=(400, 300)), server.websockets.serve, []
+def test_closing_while_the_view_starts_leaves_no_port_open(desktop, monkeypatch):
+    box, genuine, listeners = Desktop(size=(400, 300)), server.websockets.serve, []
 
     async def serve_too_late(*args, **keys):
         await box._core.close()
@@ -257,7 +257,7 @@ async def test_closing_while_the_view_starts_leaves_no_port_open(desktop, monkey
 
     monkeypatch.setattr(server.websockets, "serve", serve_too_late)
     with pytest.raises(SandboxClosed):
-        await box.watch()
+        box.watch()
     assert eventually(lambda: not listeners[0].is_serving())
 
 

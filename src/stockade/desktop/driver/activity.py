@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
-_PATIENCE = 1.0  # a busy page never rests
+_PATIENCE = 2.0  # a busy page never rests
 _READ_PATIENCE = 5.0
 _LOOKS = 2
 
