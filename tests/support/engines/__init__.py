@@ -3,8 +3,18 @@
 A module has `VARIANTS`, which maps a test id to a `Variant`.
 """
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
+
+# The long run, which does not fit CI's time.
+RUNS_ALL = bool(os.environ.get("STOCKADE_TEST_ALL"))
+# What depends on the backend most. The rest tests the guest and the gate, which every backend shares.
+WALLS = ("threats/", "test_user_cases", "test_mounts", "test_paths", "test_lifecycle", "test_recovery", "test_kernels")
+
+
+def in_the_short_run(*parts):
+    return () if RUNS_ALL else parts
 
 
 class Refusal(NamedTuple):

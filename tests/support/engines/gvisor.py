@@ -2,7 +2,7 @@ import contextlib
 import sys
 
 from stockade import BackendUnavailable, GvisorBackend, SandboxClosed
-from support.engines import Refusal, Variant
+from support.engines import WALLS, Refusal, Variant, in_the_short_run
 
 # The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
 CANNOT = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
@@ -13,4 +13,8 @@ if sys.platform == "linux":
         if runsc.find(None).no_ctrl_c:
             CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
 
-VARIANTS = {"gvisor": Variant(lambda: GvisorBackend(spares=0), CANNOT, slowness=3)}
+VARIANTS = {
+    "gvisor": Variant(
+        lambda: GvisorBackend(spares=0), CANNOT, slowness=3, only=in_the_short_run(*WALLS, "test_commands")
+    )
+}

@@ -1,5 +1,5 @@
 from stockade import BackendUnavailable, QemuBackend
-from support.engines import Refusal, Variant
+from support.engines import WALLS, Refusal, Variant, in_the_short_run
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
 
@@ -8,5 +8,6 @@ VARIANTS = {
         lambda: QemuBackend(spares=0),
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
         slowness=10,  # under emulation
+        only=in_the_short_run(*WALLS),
     )
 }
