@@ -5,6 +5,7 @@ import os
 import pytest
 from gate.logs import records_of
 from gate.web import Site
+from support.engines import RUNS_ALL
 from support.host import eventually, made_up_secret
 
 from desktop import pages
@@ -16,7 +17,8 @@ from stockade.backends import images
 TEXT = "Crème brûlée, É ß ñ e\u0301 <&> 'q' \"Q\" \\ `$x`\n日本語のテキスト 中文 한국어 Привет שלום 𠮷😀👍🏽 -- end"
 
 
-@pytest.fixture(scope="module", params=["native", "docker"])
+# Building and importing the desktop image takes minutes.
+@pytest.fixture(scope="module", params=["native", "docker"] if RUNS_ALL else ["native"])
 def kind(request):
     return request.param
 

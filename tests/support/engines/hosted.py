@@ -3,13 +3,12 @@
 import atexit
 import contextlib
 import functools
-import os
 import tempfile
 from pathlib import Path
 
 from stockade import BackendUnavailable
 from stockade.backends.e2b.backend import E2BBackend
-from support.engines import Refusal, Variant
+from support.engines import Refusal, Variant, in_the_short_run
 
 CONFIG = """
 [templates.code-interpreter-v1]
@@ -59,7 +58,6 @@ _CANNOT = {
     "small_disk": _refusal("disk"),
     "forked_callers": Refusal(AssertionError, "SDK cannot be used after a fork"),  # as its client reports it
 }
-# Each start costs a second, so the whole suite takes STOCKADE_TEST_ALL=1.
 _PART = (
     *("test_paths.py", "test_mounts.py", "test_cpu[", "test_disk[", "test_a_forked_caller"),  # the refusals
     *("test_a_timeout_kills", "survive_a_timeout", "test_output_is_not_altered", "test_characters_stay_whole"),
@@ -68,6 +66,4 @@ _PART = (
     *("test_processes[", "test_close_ends_every_process", "test_a_cell_holds_no_capability"),
 )
 
-VARIANTS = {
-    "e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=() if os.environ.get("STOCKADE_TEST_ALL") else _PART)
-}
+VARIANTS = {"e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=in_the_short_run(*_PART))}
