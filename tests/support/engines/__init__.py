@@ -10,7 +10,7 @@ from typing import NamedTuple
 # The long run, which does not fit CI's time.
 RUNS_ALL = bool(os.environ.get("STOCKADE_TEST_ALL"))
 # What depends on the backend most. The rest tests the guest and the gate, which every backend shares.
-WALLS = ("threats/", "test_user_cases", "test_mounts", "test_paths", "test_lifecycle", "test_recovery", "test_kernels")
+WALLS = ("threats/", "test_user_cases", "test_mounts", "test_paths", "test_nothing_outlives", "lifetime")
 
 
 def in_the_short_run(*parts):

@@ -4,7 +4,7 @@ import os
 
 from stockade import BackendUnavailable
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
-from support.engines import Refusal, Variant, gvisor
+from support.engines import RUNS_ALL, Refusal, Variant, gvisor
 
 
 def rig(kind):
@@ -22,17 +22,19 @@ if os.geteuid() == 0:
 # Hiding these takes a capability that no container of ours is given.
 _SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
+_USER_CASES = ("test_user_cases",) if RUNS_ALL else ("test_a_hog_does_not",)
+
 VARIANTS = {
     "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
     "podman": Variant(
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
-        only=("threats/", "test_user_cases", "test_mounts", "test_paths", "test_nothing_outlives"),
+        only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", *_USER_CASES),
     ),
     "docker-runsc": Variant(
         lambda: DockerBackend(rig("docker"), "runsc", spares=0),
         _CANNOT | gvisor.CANNOT,
-        only=("test_user_cases", "test_secrets", "test_neighbours"),
+        only=("test_secrets", "test_neighbours", *_USER_CASES),
         exposes=_SHOWN_BY_GVISOR,
     ),
 }

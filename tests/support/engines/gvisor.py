@@ -14,7 +14,5 @@ if sys.platform == "linux":
             CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
 
 VARIANTS = {
-    "gvisor": Variant(
-        lambda: GvisorBackend(spares=0), CANNOT, slowness=3, only=in_the_short_run(*WALLS, "test_commands")
-    )
+    "gvisor": Variant(lambda: GvisorBackend(spares=0), CANNOT, slowness=3, only=in_the_short_run(*WALLS, "terminal"))
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stockade import BackendUnavailable
 from stockade.backends.kubernetes.backend import KubernetesBackend
-from support.engines import Refusal, Variant
+from support.engines import WALLS, Refusal, Variant, in_the_short_run
 
 PROFILE = "stockade.json"
 
@@ -31,8 +31,12 @@ _CANNOT = {
     "packages": Refusal(BackendUnavailable, "cannot give `packages`"),
 }
 
+_NETWORK = ("test_an_allowed_site_answers", "test_an_empty_allowlist", "test_a_server_inside")
+
 VARIANTS = {
-    "kubernetes": Variant(lambda: on_the_rig(seccomp_profile=PROFILE, spares=2), _CANNOT),
+    "kubernetes": Variant(
+        lambda: on_the_rig(seccomp_profile=PROFILE, spares=2), _CANNOT, only=in_the_short_run(*WALLS, *_NETWORK)
+    ),
     # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
     "kubernetes-stock": Variant(
         lambda: on_the_rig(spares=1),
