@@ -9,11 +9,19 @@ from stockade import Mount, Sandbox
 pytest.register_assert_rewrite("support")
 
 from support import backends  # noqa: E402
+from support.engines import RUNS_ALL  # noqa: E402
 from support.host import share_images  # noqa: E402
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(feature): a backend that lacks the feature must refuse it by name")
+    config.addinivalue_line("markers", "long: runs only with STOCKADE_TEST_ALL=1")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not RUNS_ALL:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
 def pytest_terminal_summary(terminalreporter):

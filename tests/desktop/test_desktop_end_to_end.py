@@ -5,7 +5,6 @@ import os
 import pytest
 from gate.logs import records_of
 from gate.web import Site
-from support.engines import RUNS_ALL
 from support.host import eventually, made_up_secret
 
 from desktop import pages
@@ -18,7 +17,7 @@ TEXT = "Crème brûlée, É ß ñ e\u0301 <&> 'q' \"Q\" \\ `$x`\n日本語のテ
 
 
 # Building and importing the desktop image takes minutes.
-@pytest.fixture(scope="module", params=["native", "docker"] if RUNS_ALL else ["native"])
+@pytest.fixture(scope="module", params=["native", pytest.param("docker", marks=pytest.mark.long)])
 def kind(request):
     return request.param
 

@@ -91,7 +91,7 @@ def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
             return "".join(children), cgroups, len(os.listdir("/proc/self/fd"))
 
         async def main():
-            backend, spec = backends.choose("gvisor"), _spec_for(Policy(), None)
+            backend, spec = backends.choose("gvisor"), _spec_for(Policy(), None, False)
             for step in range(12):
                 start = asyncio.ensure_future(backend.start(spec))
                 await asyncio.wait([start], timeout=0.004 * 1.5**step if step else None)

@@ -75,6 +75,7 @@ def run(client, image, script):
         return client.logs(container).decode()
 
 
+@pytest.mark.long
 def test_an_image_of_the_users_from_build_to_removal(client, kind, base):
     image, is_new = building.build(Recipe(base=base), "mine", kind, (steps := []).append)
     assert is_new and any(step.startswith("Step") for step in steps)
