@@ -69,7 +69,7 @@ def test_a_lie_ends_the_outpost(lie, complaint):
 def test_a_refusal_keeps_its_kind_and_loses_its_control_characters():
     with pytest.raises(CannotIsolate) as caught:
         runtime.run_blocking(start_against(refusal("isolation", "no\x1b[2J\nnamespaces")))
-    assert str(caught.value) == "On the node: no[2J namespaces"
+    assert str(caught.value) == "On the node: no [2J namespaces"
 
 
 def test_something_other_than_an_outpost_is_named():
