@@ -7,9 +7,10 @@ import os
 import resource
 import signal
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from stockade.guest import tags
+from stockade.guest.forking import read_whole
 from stockade.guest.reactor import Reactor
 
 _MOST_OPEN_FILES = 4096
@@ -81,7 +82,7 @@ class Children:
             os.write(self._oom_score, b"1000")
             tags.set_tag(tag)
             program = _find_program(argv[0], env.get("PATH", os.defpath))
-            pid = os.posix_spawn(program, argv, env, file_actions=stdio, setsid=True, setsigdef=[signal.SIGPIPE])
+            pid = _spawn_in_new_session(program, argv, env, stdio)
         finally:
             tags.set_tag(tags.UNTAGGED)
             os.write(self._oom_score, self._own_score)
@@ -93,6 +94,42 @@ class Children:
     def _exited(self, pid: int, ending: Exit) -> None:
         if on_exit := self._waiting.pop(pid, None):
             on_exit(ending)
+
+
+def _spawn_in_new_session(program: str, argv: list[str], env: dict[str, str], stdio: list[tuple[Any, ...]]) -> int:
+    try:
+        return os.posix_spawn(program, argv, env, file_actions=stdio, setsid=True, setsigdef=[signal.SIGPIPE])
+    except NotImplementedError:  # a Python built against an old libc, as conda's is
+        failure, report = os.pipe()
+    try:
+        if not (pid := os.fork()):
+            _become_program(program, argv, env, stdio, report)
+    except OSError:
+        os.close(failure)
+        raise
+    finally:
+        os.close(report)
+    if number := read_whole(failure):
+        raise OSError(int(number), os.strerror(int(number)))
+    return pid
+
+
+def _become_program(
+    program: str, argv: list[str], env: dict[str, str], stdio: list[tuple[Any, ...]], report: int
+) -> NoReturn:
+    try:
+        os.setsid()
+        _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+        for kind, first, second, *flags in stdio:
+            if kind == os.POSIX_SPAWN_OPEN:
+                os.dup2(os.open(second, flags[0]), first)
+            else:
+                os.dup2(first, second)
+        os.execve(program, argv, env)
+    except OSError as error:
+        os.write(report, b"%d" % (error.errno or errno.EIO))
+    finally:
+        os._exit(127)
 
 
 def _find_program(name: str, search_path: str) -> str:

@@ -1,4 +1,4 @@
-"""Passing descriptors between processes, and closing the ones that a child must not keep."""
+"""Passing descriptors between processes."""
 
 import array
 import os
@@ -36,13 +36,3 @@ def receive(through: socket.socket, limit: int = 65536) -> tuple[bytes, list[int
 def close_all(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-def close_others(kept: Iterable[int]) -> None:
-    """Closes every descriptor above 2 that is not in `kept`."""
-    start = 3
-    for descriptor in sorted(kept):
-        if descriptor > start:
-            os.closerange(start, descriptor)
-        start = max(start, descriptor + 1)
-    os.closerange(start, 0x7FFF_FFFF)

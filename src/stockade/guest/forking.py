@@ -1,10 +1,12 @@
 """Small helpers for processes that fork and confine themselves."""
 
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 
-from stockade.guest import descriptors
+if sys.platform == "linux":  # this module also loads on other systems
+    from stockade.guest import linux_unsafe
 
 
 def fork(work: Callable[[], object], keep: Iterable[int]) -> int:
@@ -13,7 +15,7 @@ def fork(work: Callable[[], object], keep: Iterable[int]) -> int:
     if pid:
         return pid
     try:
-        descriptors.close_others(keep)
+        close_others(keep)
         work()
         os._exit(0)
     except BaseException:
@@ -32,7 +34,7 @@ def write_file(path: str, content: bytes, folder: int | None = None) -> None:
 
 def in_memory(content: bytes) -> int:
     """A descriptor from which another process can read `content`."""
-    descriptor = os.memfd_create("stockade")
+    descriptor = linux_unsafe.memfd_create("stockade")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
     os.lseek(descriptor, 0, os.SEEK_SET)
@@ -42,3 +44,13 @@ def in_memory(content: bytes) -> int:
 def read_whole(descriptor: int) -> bytes:
     with open(descriptor, "rb") as file:
         return file.read()
+
+
+def close_others(kept: Iterable[int]) -> None:
+    """Closes every descriptor above 2 that is not in `kept`."""
+    start = 3
+    for descriptor in sorted(kept):
+        if descriptor > start:
+            linux_unsafe.close_range(start, descriptor)
+        start = max(start, descriptor + 1)
+    linux_unsafe.close_range(start, 0x7FFF_FFFF)

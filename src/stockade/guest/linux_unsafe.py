@@ -33,8 +33,11 @@ _AT_EMPTY_PATH = 0x1000
 _AT_RECURSIVE = 0x8000
 
 # Calls added since Linux 5.1 have the same number on every architecture that we support.
+_PIDFD_SEND_SIGNAL = 424
 _OPEN_TREE = 428
 _MOVE_MOUNT = 429
+_PIDFD_OPEN = 434
+_CLOSE_RANGE = 436
 _MOUNT_SETATTR = 442
 _LANDLOCK_CREATE_RULESET = 444
 _LANDLOCK_ADD_RULE = 445
@@ -66,6 +69,24 @@ def _checked(result: int, call: str, path: str | None = None) -> int:
 def _call(number: int, *arguments: int | bytes | None) -> int:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     return int(_syscall(ctypes.c_long(number), *words))
+
+
+# The standard library makes the next four calls only in a Python built against a recent libc, which conda's is not.
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), 1), "memfd_create")  # closed on exec
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_call(_PIDFD_OPEN, pid, 0), "pidfd_open")
+
+
+def pidfd_send_signal(process: int, number: int) -> None:
+    _checked(_call(_PIDFD_SEND_SIGNAL, process, number, None, 0), "pidfd_send_signal")
+
+
+def close_range(start: int, stop: int) -> None:
+    if _syscall(_CLOSE_RANGE, start, stop - 1, 0) < 0:
+        os.closerange(start, stop)
 
 
 def unshare(flags: int) -> None:

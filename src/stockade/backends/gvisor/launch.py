@@ -14,7 +14,7 @@ from typing import Any
 from stockade import wire
 from stockade.backends.native import host, waiting
 from stockade.errors import BackendUnavailable
-from stockade.guest import bundle, descriptors
+from stockade.guest import bundle, descriptors, linux_unsafe
 from stockade.guest.forking import in_memory
 
 JAIL = "stockade.backends.gvisor.jail"
@@ -30,7 +30,7 @@ class Launch:
         # systemd-run needs these to find its bus, and drops them before our interpreter starts.
         bus = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if launcher else ()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            self._log = ours.enter_context(open(os.memfd_create("stockade-log"), "rb", buffering=0))
+            self._log = ours.enter_context(open(linux_unsafe.memfd_create("stockade-log"), "rb", buffering=0))
             self._control, their_control = _line(ours, theirs)
             self._porter, their_porter = _line(ours, theirs)
             code = in_memory(_bundle())
@@ -107,7 +107,7 @@ class Launch:
             self._porter.shutdown(socket.SHUT_RDWR)
         with self._held:
             if self._anchor.poll() is None:
-                handle = os.pidfd_open(self.anchor)
+                handle = linux_unsafe.pidfd_open(self.anchor)
                 self._held.callback(os.close, handle)
                 # It ends by itself once it has reaped the other two.
                 if not await _ended(handle):
@@ -138,7 +138,7 @@ def _line(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[soc
 async def _kill(handle: int) -> None:
     if handle >= 0:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            linux_unsafe.pidfd_send_signal(handle, signal.SIGKILL)
         await _ended(handle)
 
 

@@ -42,7 +42,9 @@ class Monitor:
         self._output = b""
         self._received = 0
         try:
-            self._handle = os.pidfd_open(self.pid)
+            from stockade.guest import linux_unsafe  # this module also loads on other systems
+
+            self._handle = linux_unsafe.pidfd_open(self.pid)
         except OSError:
             with self._process:
                 self._process.kill()

@@ -15,7 +15,7 @@ from stockade.backends.native.limits import LimitedInstance
 from stockade.backends.native.templates import Lease
 from stockade.backends.native.watchdog import Watchdog
 from stockade.errors import BackendUnavailable, PolicyError
-from stockade.guest import descriptors
+from stockade.guest import descriptors, linux_unsafe
 
 _TEARDOWN_PATIENCE = 10
 
@@ -57,7 +57,7 @@ class NativeInstance(LimitedInstance):
         self._stop_watching()
         if self._supervisor >= 0:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._supervisor, signal.SIGKILL)
+                linux_unsafe.pidfd_send_signal(self._supervisor, signal.SIGKILL)
             # The first process of a PID namespace is the last to end.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TEARDOWN_PATIENCE):

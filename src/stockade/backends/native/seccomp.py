@@ -62,7 +62,9 @@ def _compile(default: int | None, rules: Iterable[Rule]) -> bytes:
         if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:
             arguments = [pyseccomp.Arg(index, getattr(pyseccomp, op), *data) for index, op, *data in conditions]
             program.add_rule(action(answer), name, *arguments)
-    with open(os.memfd_create("seccomp"), "w+b", buffering=0) as file:
+    from stockade.guest import linux_unsafe  # this module also loads on other systems
+
+    with open(linux_unsafe.memfd_create("seccomp"), "w+b", buffering=0) as file:
         program.export_bpf(file)
         file.seek(0)
         return file.readall()

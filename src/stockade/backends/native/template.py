@@ -16,7 +16,7 @@ from stockade.backends.native import cgroups, host, seccomp, view, waiting
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.backends.native.jail.zygote import LONGEST_REQUEST
 from stockade.errors import BackendUnavailable, PolicyError
-from stockade.guest import bundle, descriptors
+from stockade.guest import bundle, descriptors, linux_unsafe
 from stockade.guest.forking import in_memory
 from stockade.policy import Mount
 
@@ -47,7 +47,7 @@ class Template:
         }
         self._launcher = cgroups.launcher()
         self._control_lock, self._porter_lock = asyncio.Lock(), asyncio.Lock()
-        self._log = os.memfd_create("stockade-log")
+        self._log = linux_unsafe.memfd_create("stockade-log")
         self._launch(config)
 
     def _launch(self, config: dict[str, Any]) -> None:

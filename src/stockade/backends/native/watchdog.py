@@ -9,6 +9,8 @@ import os
 import signal
 import time
 
+from stockade.guest import linux_unsafe
+
 _BUSY_INTERVAL = 0.02
 _IDLE_INTERVAL = 1.0
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -128,6 +130,6 @@ class Watchdog:
         with contextlib.suppress(OSError):
             process = os.open(pid, os.O_RDONLY, dir_fd=self._proc)
             try:
-                signal.pidfd_send_signal(process, number)
+                linux_unsafe.pidfd_send_signal(process, number)
             finally:
                 os.close(process)

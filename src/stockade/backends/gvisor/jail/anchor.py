@@ -12,7 +12,7 @@ from stockade import wire
 from stockade.backends.gvisor.jail import stage
 from stockade.backends.native.jail import lockdown, porter
 from stockade.guest import descriptors, linux_unsafe
-from stockade.guest.forking import fork, read_whole, write_file
+from stockade.guest.forking import close_others, fork, read_whole, write_file
 
 _NAMESPACES = sum(lockdown.NAMESPACES[name] for name in ("user", "mnt", "pid", "net", "ipc"))
 
@@ -22,10 +22,10 @@ def main() -> NoReturn:
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[4:6])
     linux_unsafe.die_with(owner)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
-    own_pidfd = os.pidfd_open(os.getpid())
+    own_pidfd = linux_unsafe.pidfd_open(os.getpid())
     porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
     porter_line.close()
-    descriptors.send(control, wire.dumps({"porter": porter_pid}), [os.pidfd_open(porter_pid)])
+    descriptors.send(control, wire.dumps({"porter": porter_pid}), [linux_unsafe.pidfd_open(porter_pid)])
 
     _, given = descriptors.receive(control)
     if given:
@@ -79,10 +79,10 @@ def _become_runsc(control: socket.socket, anchor: int, order: dict[str, Any], gi
     except OSError as error:
         _report(control, error, "failed")
         return
-    handles = [os.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(stage.SCRATCH_SPACE, os.O_RDONLY)]
+    handles = [linux_unsafe.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(stage.SCRATCH_SPACE, os.O_RDONLY)]
     descriptors.send(control, wire.dumps({}), handles)
     os.dup2(channel, 0)
-    descriptors.close_others([])
+    close_others([])
     command = ["runsc", *order["flags"], f"--root={stage.STATE}", "run", f"--bundle={stage.BUNDLE}", "stockade"]
     os.execve(stage.RUNSC, command, {})
 

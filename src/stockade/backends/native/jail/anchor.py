@@ -18,7 +18,7 @@ def main() -> NoReturn:
     config: dict[str, Any] = marshal.loads(read_whole(int(sys.argv[5])))
     linux_unsafe.die_with(config["owner"])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
-    own_pidfd = os.pidfd_open(os.getpid())
+    own_pidfd = linux_unsafe.pidfd_open(os.getpid())
 
     porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
     porter_line.close()

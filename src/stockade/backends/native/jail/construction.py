@@ -107,7 +107,7 @@ def _drop_standard_streams() -> None:
 
 
 def _report_built(channel: int, for_watchdog: list[int]) -> None:
-    handles = [os.pidfd_open(1), *for_watchdog]
+    handles = [linux_unsafe.pidfd_open(1), *for_watchdog]
     line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=channel)
     descriptors.send(line, BUILT, handles)
     line.detach()

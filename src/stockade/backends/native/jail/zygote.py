@@ -119,7 +119,7 @@ def _start_template(config: dict[str, Any]) -> tuple[socket.socket, int]:
 
     pid = fork(become_template, keep=[theirs.fileno()])
     theirs.close()
-    return ours, os.pidfd_open(pid)
+    return ours, linux_unsafe.pidfd_open(pid)
 
 
 def _fork_supervisor(
