@@ -20,7 +20,7 @@ def main() -> None:
         names = sorted(times, key=times.__getitem__, reverse=True)
         colours = [OURS if name == "Stockade" else THEIRS for name in names]
         bars = panel.barh(names, [times[name] for name in names], color=colours, log=True)
-        panel.bar_label(bars, lambda time: f"{time:,.0f}" if time >= 100 else f"{time:.3g}", padding=3)
+        panel.bar_label(bars, fmt=lambda time: f"{time:,.0f}" if time >= 100 else f"{time:.3g}", padding=3)
         panel.set_title(row["work"], loc="left", fontweight="bold")
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set(xlabel="milliseconds, on a logarithmic scale", xlim=(0.3, 6000))
