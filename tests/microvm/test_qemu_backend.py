@@ -62,6 +62,7 @@ def test_without_snapshots_it_boots_and_takes_the_callers_kernel(make_box, snaps
     assert len(snapshots_used) == used
 
 
+@pytest.mark.long
 def test_a_damaged_snapshot_is_taken_again(make_box, snapshots_used):
     make_box(backend=FRESH, memory="77m").close()  # a size whose snapshot no other test uses
     state = snapshots_used[-1] / "state"

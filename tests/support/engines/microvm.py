@@ -8,6 +8,6 @@ VARIANTS = {
         lambda: QemuBackend(spares=0),
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
         slowness=10,  # under emulation
-        only=in_the_short_run(*WALLS),
+        only=in_the_short_run(*(part for part in WALLS if part != "test_user_cases"), "timeout", "test_a_hog"),
     )
 }
