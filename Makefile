@@ -10,7 +10,7 @@ SLURM_RIG ?=
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
-NATIVE_TESTS := tests/conformance tests/native tests/gate tests/channel
+NATIVE_TESTS := tests/conformance tests/native tests/gate
 ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods tests/hosted
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
@@ -31,7 +31,7 @@ ifeq ($(shell id -u),0)
 	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/conformance tests/native
 endif
 
-# All that is built on a sandbox: the command line, tools, batches, the server, the console and the desktop.
+# The rest that needs no engine: the channel, the command line, tools, batches, the server, the console and the desktop.
 test-parts: $(INSTALLED)
 	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
 
