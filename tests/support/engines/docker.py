@@ -4,7 +4,7 @@ import os
 
 from stockade import BackendUnavailable
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
-from support.engines import RUNS_ALL, Refusal, Variant, gvisor
+from support.engines import RUNS_ALL, WALLS, Refusal, Variant, gvisor, in_the_short_run
 
 
 def rig(kind):
@@ -22,10 +22,12 @@ if os.geteuid() == 0:
 # Hiding these takes a capability that no container of ours is given.
 _SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
+# The guest runs another way in an image than on the native backend, and here its own tests cover that.
+_GUEST = ("test_commands", "test_scripts", "test_notebook", "test_kernels", "test_recovery", "test_preload")
 _USER_CASES = ("test_user_cases",) if RUNS_ALL else ("test_a_hog_does_not",)
 
 VARIANTS = {
-    "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT),
+    "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT, only=in_the_short_run(*WALLS, *_GUEST)),
     "podman": Variant(
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
