@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -16,7 +17,7 @@ from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, Stoc
 _MOST_SPECS = 4
 _STARTS_AT_ONCE = 8
 _IDLE_SECONDS = 300
-# With a spare still in hand, the next one can wait until the caller's first cell has had the processor.
+# With a spare still in hand, the next one can wait until the caller's first cell has had the processor, or it closes.
 _REFILL_DELAY = 0.02
 
 Key = tuple[Backend, Spec]
@@ -29,6 +30,7 @@ class Guest:
         self.instance = instance
         self.channel = channel
         self.destroyed: asyncio.Future[SandboxClosed] = asyncio.get_running_loop().create_future()
+        self.on_closing: Callable[[], None] = lambda: None
         self.on_end: Callable[[SandboxClosed], Awaitable[None]] | None = None
         self.kills_survived = 0  # memory kills that it has reported itself, and so did not die of
         channel.on_close = self._on_close
@@ -44,6 +46,7 @@ class Guest:
             elif self.instance.memory_kills() > self.kills_survived:
                 closed = SandboxClosed(CloseReason.MEMORY)
         runtime.current().spawn(self._tear_down(closed))
+        self.on_closing()
         return closed
 
     async def _tear_down(self, closed: SandboxClosed) -> None:
@@ -72,6 +75,7 @@ class Pool:
         # A mount is checked and attached as its sandbox starts, so it cannot be prepared ahead.
         if backend.spares and not spec.mounts:
             self._schedule_refill(key)
+            guest.on_closing = functools.partial(self._refill, key)
         return guest
 
     async def settle(self) -> None:
