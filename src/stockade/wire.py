@@ -7,7 +7,7 @@ Stream 0 is open from the start: its END says that the guest is ready, and a FAI
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 OPEN = 1  # JSON: a request
@@ -38,7 +38,7 @@ MOST_CONNECTIONS = 64
 # Seconds between interrupting a cell and killing its kernel.
 GRACE = 1.0
 
-_encode_json = json.JSONEncoder(separators=(",", ":")).encode
+_decode_json = json.JSONDecoder().raw_decode
 
 
 class WireError(ValueError):
@@ -54,15 +54,29 @@ def frame(kind: int, stream: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, stream, len(payload)) + payload
 
 
+def json_writer(comma: str = ",", colon: str = ":") -> Callable[[object], str]:
+    """Gives what json.dumps does, which spends most of its time on building an encoder for each call."""
+    make, as_string = json.encoder.c_make_encoder, json.encoder.encode_basestring_ascii  # type: ignore[attr-defined]
+    pieces = make(None, json.JSONEncoder().default, as_string, None, colon, comma, False, False, True)
+    return lambda value: "".join(pieces(value, 0))
+
+
+_encode_json = json_writer()
+
+
 def dumps(message: object) -> bytes:
     return _encode_json(message).encode("ascii")
 
 
 def loads(payload: bytes) -> Any:
     try:
-        return json.loads(payload.decode("ascii"))
+        text = payload.strip(b" \t\r\n").decode("ascii")
+        message, end = _decode_json(text)
     except (ValueError, RecursionError) as error:
         raise WireError("a message is not valid JSON") from error
+    if end < len(text):
+        raise WireError("a message is not valid JSON")
+    return message
 
 
 class Decoder:

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import json
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -89,6 +90,19 @@ def test_an_empty_frame_still_costs_credit():
 @given(json_of(st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | valid_text, valid_text))
 def test_messages_survive_the_trip(message):
     assert wire.loads(wire.dumps(message)) == message
+
+
+@seeded
+@given(json_of(st.none() | st.booleans() | st.integers() | st.floats() | any_text, any_text))
+def test_our_json_is_the_standard_librarys_to_the_letter(value):
+    """The audit log's hashes rest on this."""
+    assert wire.json_writer(", ", ": ")(value) == json.dumps(value)
+
+
+@pytest.mark.parametrize("payload", [b"", b" ", b"{}{}", b"1 x", b"\x0c1", b'"\xc3\xa9"', b"[" * 100_000], ids=range(7))
+def test_what_is_not_one_value_in_ascii_is_refused(payload):
+    with pytest.raises(wire.WireError):
+        wire.loads(payload)
 
 
 def test_a_file_name_that_is_not_unicode_survives_the_trip():

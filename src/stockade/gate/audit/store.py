@@ -1,8 +1,8 @@
 """The log's format: its file, its schema and its hash chain."""
 
 import contextlib
+import functools
 import hashlib
-import json
 import os
 import sqlite3
 import stat
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from stockade import home
+from stockade import home, wire
 from stockade.errors import AuditError
 
 SCHEMA_VERSION = 1
@@ -30,8 +30,11 @@ CREATE TABLE records (
     hash TEXT NOT NULL
 )"""
 _HEAD = "SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1"
+# If the chain has moved on, the hash is NULL and the row is left out. INSERT ... SELECT would take a temporary table.
 _APPEND = f"""
-INSERT INTO records SELECT ?, ?, ?, ?, ?, ?, ?, ?, ? WHERE ? = coalesce((SELECT hash FROM ({_HEAD})), '{GENESIS}')"""
+INSERT OR IGNORE INTO records
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, CASE coalesce((SELECT hash FROM ({_HEAD})), '{GENESIS}') WHEN ? THEN ? END)"""
+_encode_columns = wire.json_writer(comma=", ")
 
 Head = tuple[int, str]  # the last record's place and hash
 
@@ -53,24 +56,27 @@ def default_path() -> str:
 
 def user_name() -> str:
     """The account that this process runs as, by its id: anyone can set LOGNAME."""
-    try:
-        import pwd
+    return _name_of(os.geteuid()) if hasattr(os, "geteuid") else os.environ.get("USERNAME", "unknown")
 
-        return pwd.getpwuid(os.geteuid()).pw_name
+
+@functools.cache
+def _name_of(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        return f"uid {os.geteuid()}"
-    except ImportError:  # Windows
-        return os.environ.get("USERNAME", "unknown")
+        return f"uid {uid}"
 
 
 def timestamp(moment: datetime) -> str:
     """Fixed-width UTC, so that text order is time order."""
-    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    return moment.astimezone(UTC).isoformat("T", "microseconds")[:-6] + "Z"
 
 
 def chain_hash(previous: str, seq: int, time: str, entry: Entry) -> str:
-    *columns, body = entry
-    return hashlib.sha256(f"{previous}\n{json.dumps([seq, time, *columns])}\n{body}".encode()).hexdigest()
+    columns = _encode_columns((seq, time, *entry[:-1]))
+    return hashlib.sha256(f"{previous}\n{columns}\n{entry.body}".encode()).hexdigest()
 
 
 def connect(path: str, *, create: bool, patience: float) -> sqlite3.Connection:
@@ -119,7 +125,7 @@ def append_after(database: sqlite3.Connection, head: Head, entry: Entry) -> Head
     """One statement, so it needs no `writing`. It writes nothing if the chain no longer ends at `head`."""
     seq, time = head[0] + 1, timestamp(datetime.now(UTC))
     digest = chain_hash(head[1], seq, time, entry)
-    return (seq, digest) if database.execute(_APPEND, (seq, time, *entry, digest, head[1])).rowcount else None
+    return (seq, digest) if database.execute(_APPEND, (seq, time, *entry, head[1], digest)).rowcount else None
 
 
 def is_busy(error: sqlite3.Error) -> bool:

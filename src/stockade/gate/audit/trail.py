@@ -2,13 +2,13 @@
 
 import asyncio
 import base64
-import json
 import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from stockade import wire
 from stockade.errors import AuditError, SandboxClosed
 from stockade.gate.audit import store, writer
 from stockade.policy import Policy
@@ -32,7 +32,7 @@ _NEVER_MASKED = frozenset(
     {"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures"}
 )
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = wire.json_writer()
 _logger = logging.getLogger("stockade")
 
 
