@@ -67,29 +67,19 @@ def bare_parcel(settings: Mapping[str, Any], main: str, modules: tuple[str, ...]
 
 
 async def exchange(stream: socket.socket, message: bytes) -> bytes:
-    """The answer is one line, or whatever came before the other side ended."""
-    loop, line = asyncio.get_running_loop(), b""
-    with contextlib.suppress(TimeoutError, ConnectionError):
-        async with asyncio.timeout(_REPORT_PATIENCE):
-            await loop.sock_sendall(stream, message)
-            while b"\n" not in line and len(line) < _LONGEST_REPORT and (more := await loop.sock_recv(stream, 65536)):
-                line += more
-    return line
+    """The answer is one line, or whatever came before the other side ended. It is empty if that took too long."""
+    try:
+        return await _ask(stream, message, _REPORT_PATIENCE, _LONGEST_REPORT)
+    except TimeoutError:
+        return b""
 
 
 async def load(stream: socket.socket, content: bytes, patience: float = 120, cure: str = NEEDS_PYTHON) -> None:
     """Sends the parcel over a non-blocking socket, and waits until the guest's template has loaded."""
-    loop = asyncio.get_running_loop()
-    line = b""
     try:
-        async with asyncio.timeout(patience):
-            await loop.sock_sendall(stream, content)
-            while b"\n" not in line and len(line) < _LONGEST_VERDICT and (more := await loop.sock_recv(stream, 4096)):
-                line += more
+        line = await _ask(stream, content, patience, _LONGEST_VERDICT)
     except TimeoutError:
         raise BackendUnavailable(f"The sandbox's Python did not load in {patience:g} s.") from None
-    except ConnectionError:
-        pass
     verdict: dict[str, Any] = {"problem": "it ended at once"}
     with contextlib.suppress(TypeError, ValueError):
         verdict = dict(wire.loads(line))
@@ -102,6 +92,16 @@ async def load(stream: socket.socket, content: bytes, patience: float = 120, cur
 async def release(stream: socket.socket) -> None:
     """Lets a loaded guest fork its kernel and start speaking frames."""
     await asyncio.get_running_loop().sock_sendall(stream, b"!")
+
+
+async def _ask(stream: socket.socket, message: bytes, patience: float, longest: int) -> bytes:
+    loop, line = asyncio.get_running_loop(), b""
+    with contextlib.suppress(ConnectionError):
+        async with asyncio.timeout(patience):
+            await loop.sock_sendall(stream, message)
+            while b"\n" not in line and len(line) < longest and (more := await loop.sock_recv(stream, 16384)):
+                line += more
+    return line
 
 
 @functools.cache
