@@ -7,7 +7,6 @@ simply read again. A large one is followed with inotify, whose instances are too
 import contextlib
 import os
 import stat
-import struct
 import time
 
 from stockade.guest import linux_unsafe
@@ -20,7 +19,6 @@ _MOST_REPORTED = 1000
 _MOST_REPORTED_BYTES = 60_000
 
 _FOLDER = 0  # a folder's signature; a file's is never 0
-_EVENT = struct.Struct("iIII")
 _WATCHED = 0x3CE | 0x0300_0000  # modify, attrib, close-write, moves, create, delete; folders only, no links
 _OVERFLOW = 0x4000
 _CLOCK_REALTIME_COARSE = 5
@@ -65,6 +63,9 @@ class Workspace:
     def changes(self, journal: Journal) -> tuple[list[tuple[str, str, bool]], bool]:
         """Each change as path, kind and whether it is a folder; and whether there may be more."""
         self._refresh()
+        may_be_more = self._incomplete or bool(self._unread)
+        if not journal:
+            return [], may_be_more
         found = []
         for path, before in journal.items():
             folder, _, name = path.rpartition("/")
@@ -81,7 +82,7 @@ class Workspace:
             if room < 0:
                 break
             reported.append((path[len(self._root) + 1 :], kind, is_folder))
-        return reported, self._incomplete or bool(self._unread) or len(reported) < len(listed)
+        return reported, may_be_more or len(reported) < len(listed)
 
     def _refresh(self) -> None:
         self._deadline = time.monotonic() + _SECONDS_PER_REFRESH
@@ -181,14 +182,11 @@ class Workspace:
         with contextlib.suppress(BlockingIOError):
             while len(events) < 4 << 20:
                 events += os.read(self._inotify, 65536)
-        touched, offset = {}, 0
-        while offset < len(events):
-            watch, mask, _, length = _EVENT.unpack_from(events, offset)
-            offset += _EVENT.size + length
+        touched = {}
+        for watch, mask, _, name in linux_unsafe.inotify_events(bytes(events)):
             if mask & _OVERFLOW:
                 return False
-            if length and watch in self._watches:
-                name = os.fsdecode(bytes(events[offset - length : offset]).rstrip(b"\0"))
+            if name and watch in self._watches:
                 touched[self._watches[watch], name] = True
             elif mask & 0x8000:  # the watch is gone
                 self._watches.pop(watch, None)

@@ -101,7 +101,7 @@ class Command(Execution):
         self._resize(*self.request["terminal"])
         self._inlet = Inlet(self.context.reactor, os.dup(self._terminal), self.stream)
         self._inlet.on_drained = self._type_end_of_file
-        self.begin([Outlet(self.context.reactor, os.dup(self._terminal), wire.DATA)])
+        self.begin([Outlet(self.context.reactor, os.dup(self._terminal), wire.DATA, is_terminal=True)])
         return [follower] * 3
 
     def _type_end_of_file(self) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from stockade import wire
 from stockade.guest import children, descriptors, fork_hooks, linux_unsafe
-from stockade.guest.forking import fork, read_whole, write_file
+from stockade.guest.forking import fork, read_file, write_file
 from stockade.guest.reactor import Reactor
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def _go_first_in_a_memory_kill() -> None:
         write_file("/proc/self/oom_score_adj", b"1000")
     except PermissionError:
         # Inside another sandbox, which has put all of us there already.
-        if int(read_whole(os.open("/proc/self/oom_score_adj", os.O_RDONLY))) != 1000:
+        if int(read_file("/proc/self/oom_score_adj")) != 1000:
             raise
 
 

@@ -24,6 +24,15 @@ def fork(work: Callable[[], object], keep: Iterable[int]) -> int:
         os._exit(1)
 
 
+def read_file(path: str, folder: int | None = None) -> bytes:
+    """For the kernel's own small files, which come in one read."""
+    descriptor = os.open(path, os.O_RDONLY, dir_fd=folder)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
+
+
 def write_file(path: str, content: bytes, folder: int | None = None) -> None:
     descriptor = os.open(path, os.O_WRONLY, dir_fd=folder)
     try:

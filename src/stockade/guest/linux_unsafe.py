@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from collections.abc import Iterator
 
 CLONE_NEWNS = 0x0002_0000
 CLONE_NEWCGROUP = 0x0200_0000
@@ -56,7 +57,12 @@ _madvise.argtypes = (_word, _word, ctypes.c_int)
 _syscall, _unshare, _setns = _libc.syscall, _libc.unshare, _libc.setns
 _capset, _fflush = _libc.capset, _libc.fflush
 _CAPABILITY_HEADER = ctypes.create_string_buffer(struct.pack("Ii", 0x2008_0522, 0))
-_FILTER_HEADER = ctypes.create_string_buffer(struct.calcsize("HP"))
+_CAPABILITY_SETS = struct.Struct("6I")
+_INOTIFY_EVENT = struct.Struct("iIII")
+
+
+class _Filter(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("program", ctypes.c_char_p))
 
 
 def _checked(result: int, call: str, path: str | None = None) -> int:
@@ -152,7 +158,7 @@ def forbid_new_privileges() -> None:
 
 def limit_capabilities(*kept: int, across_exec: bool = False) -> None:
     mask = sum(1 << capability for capability in kept)
-    _checked(_capset(_CAPABILITY_HEADER, struct.pack("6I", mask, mask, mask if across_exec else 0, 0, 0, 0)), "capset")
+    _checked(_capset(_CAPABILITY_HEADER, _CAPABILITY_SETS.pack(mask, mask, mask * across_exec, 0, 0, 0)), "capset")
     if across_exec:
         for capability in kept:
             _checked(_prctl(47, 2, capability, 0, 0), "PR_CAP_AMBIENT_RAISE")
@@ -168,9 +174,8 @@ def empty_bounding_set() -> None:
 
 
 def load_seccomp(program: bytes) -> None:
-    # A buffer of the program's size would be a new ctypes class, made again in every fork.
-    struct.pack_into("HP", _FILTER_HEADER, 0, len(program) // 8, ctypes.cast(program, ctypes.c_void_p).value)  # type: ignore[arg-type]
-    _checked(_prctl(22, 2, ctypes.addressof(_FILTER_HEADER), 0, 0), "PR_SET_SECCOMP")
+    header = _Filter(len(program) // 8, program)
+    _checked(_prctl(22, 2, ctypes.addressof(header), 0, 0), "PR_SET_SECCOMP")
 
 
 def landlock_version() -> int:
@@ -201,6 +206,15 @@ def inotify_open() -> int:
 
 def inotify_watch(inotify: int, path: str, events: int) -> int:
     return _checked(_libc.inotify_add_watch(inotify, os.fsencode(path), events), "inotify_add_watch", path)
+
+
+def inotify_events(data: bytes) -> Iterator[tuple[int, int, int, str]]:
+    """The watch, mask, cookie and name of each event in what was read."""
+    offset = 0
+    while offset < len(data):
+        watch, mask, cookie, length = _INOTIFY_EVENT.unpack_from(data, offset)
+        offset += _INOTIFY_EVENT.size + length
+        yield watch, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
 
 
 def buffer_c_stdout_by_line() -> None:

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-import struct
+import sys
 import termios
 from collections import deque
 from collections.abc import Callable
@@ -22,10 +22,11 @@ class Outlet:
     blocks nor dies of a closed pipe.
     """
 
-    def __init__(self, reactor: Reactor, descriptor: int, kind: int) -> None:
+    def __init__(self, reactor: Reactor, descriptor: int, kind: int, is_terminal: bool = False) -> None:
         self._reactor = reactor
         self._descriptor = descriptor
         self._kind = kind
+        self._is_terminal = is_terminal
         self._stream: Stream | None = None
         self.backlog = b""
         self.on_eof: Callable[[], object] | None = None
@@ -42,7 +43,7 @@ class Outlet:
         """Sends what has been written so far, then lets go of the stream."""
         if self._descriptor >= 0:
             # A terminal under-reports what it holds. Either way the bound stops a busy writer from holding us.
-            waiting = 4 * _READ_SIZE if os.isatty(self._descriptor) else _waiting_in(self._descriptor)
+            waiting = 4 * _READ_SIZE if self._is_terminal else _waiting_in(self._descriptor)
             waiting = min(waiting, wire.OVERDRAFT // 3)
             while waiting > 0 and (data := self._read()):
                 waiting -= len(data)
@@ -131,4 +132,4 @@ class Inlet:
 
 
 def _waiting_in(descriptor: int) -> int:
-    return int(struct.unpack("i", fcntl.ioctl(descriptor, termios.FIONREAD, b"\0\0\0\0"))[0])
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from stockade import wire
-from stockade.guest import descriptors, linux_unsafe, tags
+from stockade.guest import descriptors, linux_unsafe, rlimits, tags
 from stockade.guest.children import Exit
 from stockade.guest.forker import Forker, Tenant
 from stockade.guest.forking import fork
@@ -56,9 +56,7 @@ def _settle_in(settings: Message) -> int:
     for program in settings["filters"]:
         linux_unsafe.load_seccomp(program)
     for name, value in settings["rlimits"].items():
-        limit = getattr(resource, name)
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
+        rlimits.lower(getattr(resource, name), value)
     tags.set_tag(tags.UNTAGGED)
     os.umask(0o022)
     os.chdir("/")

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import stat
-import struct
 from collections import deque
 
 from stockade import wire
@@ -13,7 +12,6 @@ from stockade.guest.context import resolve
 from stockade.guest.link import Message, Stream
 from stockade.guest.reactor import Reactor
 
-_EVENT = struct.Struct("iIII")
 _MOVED_FROM, _MOVED_TO, _CREATED = 0x40, 0x80, 0x100
 _KINDS = {0x2: "write", 0x4: "chmod", _MOVED_FROM: "rename", _MOVED_TO: "create", _CREATED: "create", 0x200: "remove"}
 _OVERFLOW, _GONE, _ONLY_FOLDERS, _IS_FOLDER = 0x4000, 0x8000, 0x0100_0000, 0x4000_0000
@@ -53,11 +51,7 @@ class Watches:
                 data = os.read(self._inotify, 65536)
             except OSError:  # nothing more, or the last watch has just ended
                 return
-            events, offset = [], 0
-            while offset < len(data):
-                number, mask, cookie, length = _EVENT.unpack_from(data, offset)
-                offset += _EVENT.size + length
-                events.append((number, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))))
+            events = list(linux_unsafe.inotify_events(data))
             for watch in list(self._open):
                 watch.take(events)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.errors import BackendUnavailable
-from stockade.guest.forking import write_file
+from stockade.guest.forking import read_file, write_file
 
 _CONTROLLERS = ("memory", "cpu")
 _PERIOD = 100_000
@@ -34,8 +34,7 @@ class Cgroup:
     def memory_kills(self) -> int:
         name = "memory.oom_control" if self.version == 1 else "memory.events"
         try:
-            with open(f"{self.folders['memory']}/{name}", "rb", buffering=0) as file:
-                words = file.read(4096).split()
+            words = read_file(f"{self.folders['memory']}/{name}").split()
         except FileNotFoundError:
             return 0
         return int(words[words.index(b"oom_kill") + 1])

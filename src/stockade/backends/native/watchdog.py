@@ -10,6 +10,7 @@ import signal
 import time
 
 from stockade.guest import linux_unsafe
+from stockade.guest.forking import read_file
 
 _BUSY_INTERVAL = 0.02
 _IDLE_INTERVAL = 1.0
@@ -118,11 +119,7 @@ class Watchdog:
 
     def _read(self, path: str) -> bytes:
         try:
-            descriptor = os.open(path, os.O_RDONLY, dir_fd=self._proc)
-            try:
-                return os.read(descriptor, 4096)
-            finally:
-                os.close(descriptor)
+            return read_file(path, self._proc)
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return b""
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stockade.backends.native.jail.rootfs import SCRATCH, is_within
-from stockade.guest import linux_unsafe
+from stockade.guest import linux_unsafe, rlimits
 
 # In the order in which they are joined. The user namespace is last: joining it gives up our say over the rest.
 NAMESPACES = {
@@ -55,17 +55,17 @@ def landlock_rules(mounts: Sequence[Any]) -> int:
 
 def give_up_privileges(limits: dict[str, Any], filters: dict[str, bytes]) -> None:
     """Call inside the sandbox's own user namespace: only there is RLIMIT_NPROC counted per sandbox."""
-    _lower(resource.RLIMIT_NPROC, limits["processes"])
-    _lower(resource.RLIMIT_FSIZE, limits["max_file_size"])
+    rlimits.lower(resource.RLIMIT_NPROC, limits["processes"])
+    rlimits.lower(resource.RLIMIT_FSIZE, limits["max_file_size"])
     if limits["data"]:
-        _lower(resource.RLIMIT_DATA, limits["data"])
+        rlimits.lower(resource.RLIMIT_DATA, limits["data"])
         linux_unsafe.load_seccomp(filters["watched"])
     if limits["cores"]:
         os.sched_setaffinity(0, limits["cores"])
     linux_unsafe.empty_bounding_set()
     linux_unsafe.limit_capabilities()
     linux_unsafe.load_seccomp(filters["pinned" if limits["cores"] else "sandbox"])
-    _lower(resource.RLIMIT_NOFILE, 8192)
+    rlimits.lower(resource.RLIMIT_NOFILE, 8192)
 
 
 def enforce_landlock(rulesets: Sequence[int]) -> None:
@@ -76,10 +76,4 @@ def enforce_landlock(rulesets: Sequence[int]) -> None:
 
 def forbid_core_dumps() -> None:
     # With 1, unlike 0, the kernel also keeps a dump from the host's crash handler.
-    _lower(resource.RLIMIT_CORE, 1)
-
-
-def _lower(limit: int, value: int) -> None:
-    hard = resource.getrlimit(limit)[1]
-    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
-    resource.setrlimit(limit, (value, value))
+    rlimits.lower(resource.RLIMIT_CORE, 1)

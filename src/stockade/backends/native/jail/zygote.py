@@ -44,7 +44,7 @@ def serve(control: socket.socket, anchor: int, config: dict[str, Any]) -> None:
         payload, given = descriptors.receive(control, LONGEST_REQUEST)
         if not payload:
             return
-        _fork_supervisor(wire.loads(payload), given, registry, config)
+        _fork_supervisor(payload, given, registry, config)
         linux_unsafe.setns(own_namespace, linux_unsafe.CLONE_NEWPID)
         descriptors.close_all(given)
 
@@ -122,13 +122,12 @@ def _start_template(config: dict[str, Any]) -> tuple[socket.socket, int]:
     return ours, linux_unsafe.pidfd_open(pid)
 
 
-def _fork_supervisor(
-    request: dict[str, Any], given: list[int], registry: socket.socket, config: dict[str, Any]
-) -> None:
+def _fork_supervisor(request: bytes, given: list[int], registry: socket.socket, config: dict[str, Any]) -> None:
+    """The fork reads the request: each page that we write to between two forks is copied once more."""
     try:
         linux_unsafe.unshare(linux_unsafe.CLONE_NEWPID)
         fork(
-            lambda: construction.become_supervisor(request, given, registry, config),
+            lambda: construction.become_supervisor(wire.loads(request), given, registry, config),
             [*given, registry.fileno()],
         )
     except OSError as error:
