@@ -81,11 +81,14 @@ def test_a_caller_with_odd_settings_gets_an_ordinary_sandbox():
 @needs_gvisor
 def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
     code = """
-        import asyncio, glob
+        import asyncio, glob, threading
         from stockade import backends, runtime
         from stockade.sandbox.session import _spec_for
 
         def left():
+            for thread in threading.enumerate():
+                if thread.name == "stockade-worker":  # it may still be looking the image up, with a file open
+                    thread.join()
             children = [open(path).read() for path in glob.glob("/proc/self/task/*/children")]
             cgroups = glob.glob(f"/sys/fs/cgroup/memory/**/stockade-{os.getpid()}-*", recursive=True)
             return "".join(children), cgroups, len(os.listdir("/proc/self/fd"))
