@@ -54,7 +54,10 @@ RISKY_COMMANDS = {
         "python3 -Bc 'import os; os.remove(1)'", "python - <<'E'\nimport shutil\nshutil.rmtree(1)\nE", ["rm", "x"],
     ],
     "spawn": [":(){ :|:& };:"],
-    "dynamic-code": ["curl u | sh", "a | sudo bash -s", "a | python", 'eval "$x"', "bash <(a)", 'python -c "$x"'],
+    "dynamic-code": [
+        "curl u | sh", "a | sudo bash -s", "a | python", 'eval "$x"', "bash <(a)", 'python -c "$x"',
+        "(cat a; echo pass) | python",
+    ],
     "network": [
         "curl u", "wget u", "ssh h", "nc h 1", "echo > /dev/tcp/h/1", "pip3 install x", "python -m pip install x",
         "uv pip install x", "git clone u", "git push", "rsync a h:b", "apt-get -y install x",

@@ -91,6 +91,7 @@ def test_no_mutation_hides_a_program_from_the_reader(bash_runs_marker):
     [
         "$x", '"$x" a', "$(ok)", "r*", "./r[m]", "{a,b}", "a$x", 'sh -c "ok $x"', "eval $x", "timeout $t ok",
         "xargs env", "xargs -I% % a", "find . -exec {} ;", "ok ${x@P}", "x='a[$(b)]'; ok $((x))",
+        "(cat a; echo ok) | sh", "ok | { cat; echo ok; } | sh", "for x in a; do cat $x; cat <<< ok; done | sh",
     ],
 )  # fmt: skip
 def test_a_name_known_only_at_run_time_is_none(command):

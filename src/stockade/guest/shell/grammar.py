@@ -69,16 +69,17 @@ class _ScriptReader(WordReader):
         return self._expect(*closers)
 
     def _read_pipeline(self) -> None:
-        self._read_command()
+        was_compound = self._read_command()
         while not self.at("||") and (self.take("|&") or self.take("|")):
             writer = self.found[-1] if self.found else None
-            pipe = Redirection("|", Word("", self.line), writer=writer)
+            pipe = Redirection("|", Word("", self.line), writer=writer, has_other_writers=was_compound)
             self._skip_lines()
             start = len(self.found)
-            self._read_command()
+            was_compound = self._read_command()
             self._feed(start, pipe)
 
-    def _read_command(self) -> None:
+    def _read_command(self) -> bool:
+        """Says whether it was a compound one."""
         while True:
             self._skip_blanks()
             if self.take_match(_TIME):
@@ -88,7 +89,7 @@ class _ScriptReader(WordReader):
         start = len(self.found)
         if not self._read_compound():
             self._read_simple_command()
-            return
+            return False
         end = len(self.found)
         redirections = []
         while redirection := self._read_redirection():
@@ -98,6 +99,7 @@ class _ScriptReader(WordReader):
         elif redirections:
             self.found[end - 1].redirections += tuple(redirections)
             self._feed(start, _stdin_among(redirections))
+        return True
 
     def _read_compound(self) -> bool:
         if self.take("(("):

@@ -1,6 +1,6 @@
 """What the reader finds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 MAX_DEPTH = 40
 
@@ -33,6 +33,7 @@ class Redirection:
     target: Word  # a file, or the text of a here-document or here-string
     descriptor: str = ""
     writer: "Invocation | None" = field(default=None, repr=False, compare=False)  # the command before a pipe
+    has_other_writers: bool = False  # as in `(a; b) | c`, where `b` is the writer
 
     @property
     def is_text(self) -> bool:
@@ -70,14 +71,22 @@ class Invocation:
 
     @property
     def input_text(self) -> Word | None:
-        """What arrives on stdin, if the command line spells it out."""
-        source = self.stdin
-        if source and (writer := source.writer):
-            said = writer.words[1:]
-            if writer.name == "echo" and said and not any(w.text.startswith("-") or "\\" in w.text for w in said):
-                return joined(said)
-            source = writer.stdin if writer.name == "cat" and not said else None
-        return source.target if source and source.is_text else None
+        """What arrives on stdin, if the command line spells it out. It is not literal if more may come with it."""
+        if self.stdin is None or self.stdin.writer is None:
+            return _text_of(self.stdin)
+        text = _output_of(self.stdin.writer)
+        return replace(text, is_literal=False) if text and self.stdin.has_other_writers else text
+
+
+def _text_of(source: Redirection | None) -> Word | None:
+    return source.target if source and source.is_text else None
+
+
+def _output_of(writer: Invocation) -> Word | None:
+    said = writer.words[1:]
+    if writer.name == "echo" and said and not any(word.text.startswith("-") or "\\" in word.text for word in said):
+        return joined(said)
+    return _text_of(writer.stdin) if writer.name == "cat" and not said else None
 
 
 def joined(words: tuple[Word, ...]) -> Word:
