@@ -8,7 +8,10 @@ from e2b import NotFoundException, SandboxException, SandboxQuery, SandboxState,
 from e2b_code_interpreter import Sandbox
 from support.host import eventually
 
+from stockade.gate.network import routes
 from stockade.server.templates import domains_cover
+
+HOSTS_OWN = "11.22.33.44"  # stands for a public address of this host; nothing connects to it
 
 
 def seconds_left(sandbox):
@@ -133,10 +136,13 @@ def test_a_client_cannot_widen_it(api, body, cause):
             ["*", "*.a.test", "8.8.8.8"],
             ["*:22", "127.0.0.1", "10.0.0.1:80", "169.254.169.254", "[::1]:80", "[::1]"],
         ),
+        ("*", [], [HOSTS_OWN, f"{HOSTS_OWN}:443"]),
+        (HOSTS_OWN, [HOSTS_OWN, f"{HOSTS_OWN}:443"], [f"{HOSTS_OWN}:22"]),
         ("10.0.0.1:80", ["10.0.0.1:80"], ["10.0.0.1", "10.0.0.2:80"]),
     ],
 )
-def test_which_domains_are_narrower(allowed, covered, not_covered):
+def test_which_domains_are_narrower(monkeypatch, allowed, covered, not_covered):
+    monkeypatch.setattr(routes, "_is_our_own", lambda address: str(address) == HOSTS_OWN)
     assert [each for each in covered + not_covered if domains_cover([allowed], each)] == covered
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stockade.backends.base import Backend
+from stockade.gate.network import routes
 from stockade.gate.screening import runs_code
 from stockade.guest.rules import variable_refusal
 from stockade.policy import Policy, domains
@@ -12,7 +13,7 @@ from stockade.policy.model import PolicyKeys
 from stockade.policy.values import format_size
 from stockade.server.problems import Problem, not_offered
 
-DEFAULT_LIFETIME = 300  # what the SDKs expect where they ask for none
+_SDK_LIFETIME = 300  # what the SDKs expect where they ask for none
 _EVERYTHING = "0.0.0.0/0"
 
 
@@ -37,9 +38,13 @@ class Template:
     image: str | None = None
     desktop: bool = False
 
+    @property
+    def usual_lifetime(self) -> float:
+        return min(_SDK_LIFETIME, self.policy.lifetime)
+
     def narrowed(self, wishes: Wishes) -> Policy:
         policy = self.policy
-        keys: PolicyKeys = {"lifetime": min(DEFAULT_LIFETIME, policy.lifetime)}
+        keys: PolicyKeys = {"lifetime": self.usual_lifetime}
         if wishes.lifetime is not None:
             self._check("timeout", wishes.lifetime, policy.max_lifetime, f"{policy.max_lifetime:g} s")
             keys["lifetime"] = wishes.lifetime
@@ -99,8 +104,8 @@ def domains_cover(allowed: Sequence[str], entry: str) -> bool:
     host = host.strip("[]")
     address = domains.address_of(host)
     for each in (int(port),) if port else (80, 443):
-        # Listing a private address is what opens it, so a wildcard does not cover one.
-        if address is not None and not domains.may_connect(allowed, address, each):
+        # Listing a private address, or the host's own, is what opens it, so a wildcard does not cover one.
+        if address is not None and not routes.may_connect(allowed, address, each):
             return False
         # A wildcard is matched as a name, which only the same wildcard or a wider one covers.
         if domains.matching_entry(allowed, domains.Target(host, each)) is None:

@@ -50,7 +50,7 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Rou
         if upstream is None or entry.partition(":")[0] == "*":
             raise
         return Route(target, entry, [], upstream)
-    usable = [address for address in found if _may_connect(allowed, address, target.port)]
+    usable = [address for address in found if may_connect(allowed, address, target.port)]
     # An upstream proxy chooses among the addresses itself, so all of them have to pass.
     if not usable or (upstream and usable != found):
         refused = Target(str(next(each for each in found if each not in usable)), target.port)
@@ -82,7 +82,7 @@ async def connect(route: Route, tunnel: bool) -> Streams:
     raise failure
 
 
-def _may_connect(allowed: Sequence[str], address: Address, port: int) -> bool:
+def may_connect(allowed: Sequence[str], address: Address, port: int) -> bool:
     if domains.is_listed_literally(allowed, address, port):
         return True
     return domains.may_connect(allowed, address, port) and not _is_our_own(address)

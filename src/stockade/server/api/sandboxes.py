@@ -13,7 +13,6 @@ from stockade.server.api.access import TheKey, TheService
 from stockade.server.api.sandbox_models import Access, Connection, Info, Metric, NewSandbox, Timeout
 from stockade.server.hosted import Hosted
 from stockade.server.problems import Problem, no_such_sandbox
-from stockade.server.templates import DEFAULT_LIFETIME
 
 routes = schema.router("sandboxes")
 
@@ -110,7 +109,7 @@ async def connect(hosted: Owned, asked: Connection | None = None) -> Access:
     """Puts the sandbox's end off to `timeout` from now, as far as its template allows. It never brings it nearer."""
     asked, policy, now = asked or Connection(), hosted.box.policy, datetime.now(UTC)
     asked.refuse_the_rest()
-    wanted = min(DEFAULT_LIFETIME, hosted.template.policy.lifetime) if asked.timeout is None else asked.timeout
+    wanted = hosted.template.usual_lifetime if asked.timeout is None else asked.timeout
     seconds = min(wanted, policy.max_lifetime - (now - hosted.started_at).total_seconds() - _MARGIN)
     if seconds > max(_MARGIN, (hosted.ends_at - now).total_seconds()):
         await hosted.box.set_lifetime(seconds)
