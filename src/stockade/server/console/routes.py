@@ -52,7 +52,6 @@ class Routes:
         self._sessions = sessions
         self._queue = queue
         self._screens = screens
-        self._gauges = live.Gauges()
         # Its own, so that searches can never use up the threads that the API needs.
         self._readers = ThreadPoolExecutor(2, "stockade-console")
 
@@ -109,7 +108,7 @@ class Routes:
         text, running = web.query_of(request, _Filter).text, self._registry.all()
         matching = [each for each in reversed(running) if live.holds_text(each, text)]
         return {
-            "sandboxes": await self._gauges.describe(matching[:_MOST_LISTED], self._queue.waiting()),
+            "sandboxes": await live.describe(matching[:_MOST_LISTED], self._queue.waiting()),
             "matching": len(matching),
             "total": len(running),
             "memory": sum(each.box.policy.memory for each in running),
@@ -120,7 +119,7 @@ class Routes:
         if found is None:
             raise Problem(404, "The audit log has no sandbox with that id. Its records may have been pruned.")
         hosted = self._registry.get(found["sandbox_id"])
-        described = await self._gauges.describe([hosted] if hosted else [], self._queue.waiting())
+        described = await live.describe([hosted] if hosted else [], self._queue.waiting())
         return {**found, "live": described[0] if described else None}
 
     async def _kill(self, request: Request, session: Session) -> object:
