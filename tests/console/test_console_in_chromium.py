@@ -84,7 +84,7 @@ def test_requests_arrive_live_and_are_answered_by_keyboard_or_mouse(page, create
     assert running.result(PATIENCE).logs.stdout == ["42\n"]
 
     in_background(box.run_code, "eval('1')")
-    expect(page.locator(".line > code")).to_have_text("eval('1')")
+    expect(page.locator(".line > code")).to_have_text(["eval('1')"])  # a list waits for the last request to go
     page.get_by_label("Reason").fill("not today")
     button(page, "Deny").click()
     expect(page.get_by_text("Nothing is waiting")).to_be_visible()

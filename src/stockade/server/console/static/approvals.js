@@ -98,7 +98,7 @@ function review(id, onDone) {
         ["Sandbox", sandboxLink(request.sandbox_id)],
         ["Key", request.key],
         ["Template", request.template],
-        ["Labels", Object.keys(request.metadata).length && labels(request.metadata)],
+        ["Metadata", Object.keys(request.metadata).length && labels(request.metadata)],
       ]);
       const isLong = code.querySelector("button.gap");
       form = buttons(request, decide);

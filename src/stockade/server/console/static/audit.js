@@ -30,7 +30,7 @@ export function auditView({ query, signal, overview }) {
   );
   const search = searchBox({
     name: "text",
-    placeholder: "Search code, output, labels and names",
+    placeholder: "Search code, output, metadata and names",
     "aria-label": "Search",
   });
   const form = h(

@@ -76,7 +76,7 @@ function inFull(row, action, ending = {}) {
     row.kind === "sandbox"
       ? facts([
           ["Backend", action.backend],
-          ["Labels", labels(action.metadata)],
+          ["Metadata", labels(action.metadata)],
           ["Ended", visible(ending.detail || ending.reason || "not yet")],
         ])
       : listing(action.code ?? row.first_line, row.kind, action.findings),

@@ -11,8 +11,8 @@ import { cpuMeter, killButton, memoryMeter } from "./sandboxes.js";
 const REVIEWS = {
   ask: "Asks when flagged",
   always: "Asks about everything",
-  block: "Refuses what is flagged",
-  log: "Only records",
+  block: "Blocks what is flagged",
+  log: "Only logs",
 };
 
 export function sandboxView({ id, signal, overview, refresh }) {
@@ -115,12 +115,12 @@ function rules({ live, started_at: started, policy, backend, metadata }) {
       ["Key", key && visible(key)],
       ["Template", template && visible(template)],
       ["Backend", live?.backend ?? backend],
-      ["Labels", Object.keys(own).length && labels(own)],
+      ["Metadata", Object.keys(own).length && labels(own)],
     ]),
     policy &&
       panel("Policy", [
         ["Review", REVIEWS[policy.review === "auto" ? auto : policy.review] ?? policy.review],
-        ["Network", items(policy.allowed_domains, "None")],
+        ["Allowed domains", items(policy.allowed_domains, "None")],
         ["Mounts", items(mounts, "None")],
         ["Paths", items(policy.paths, "None")],
         ["Modules", items(policy.modules, "None")],

@@ -20,7 +20,7 @@ export function sandboxesView({ signal, refresh }) {
   );
   const table = h(".card.scrolls", { hidden: true }, h("table.sandboxes", h("thead", headings), rows));
   const search = searchBox({
-    placeholder: "Filter by id, key or label",
+    placeholder: "Filter by id, key or metadata",
     "aria-label": "Filter",
     oninput: () => reload(),
   });
@@ -85,7 +85,7 @@ function reach({ allowed_domains: domains, mounts }) {
   const network = domains.includes("*")
     ? "Any public host"
     : domains.length
-      ? count(domains.length, "allowed host")
+      ? count(domains.length, "allowed domain")
       : "No network";
   return mounts.length ? `${network}, ${count(mounts.length, "mount")}` : network;
 }
