@@ -1,11 +1,14 @@
 """Puts the web application together."""
 
 from fastapi import FastAPI, Request
+from starlette.responses import RedirectResponse
 
 from stockade import __version__
-from stockade.server import extensions
+from stockade.server import metrics
 from stockade.server.api import access, commands, failures, filesystem, interpreter, sandboxes, schema, transfers
 from stockade.server.bodies import BoundedBodies
+from stockade.server.console.app import Console
+from stockade.server.console.web import PREFIX
 from stockade.server.problems import Problem
 from stockade.server.service import Service
 
@@ -35,6 +38,16 @@ def create_app(service: Service) -> FastAPI:
             raise Problem(503, "The server is shutting down.", reason="draining")
         return {"status": "ok"}
 
-    extensions.install(app, service)
+    console = Console(service.registry)
+    service.approver = console.queue.ask
+    service.banner.append(console.invitation(service.url))
+    for path in ("/", PREFIX):
+        app.add_route(path, _to_the_console, include_in_schema=False)
+    app.mount(PREFIX, console)
+    metrics.install(app, service, lambda: len(console.queue.waiting()))
     app.add_middleware(BoundedBodies)
     return app
+
+
+async def _to_the_console(request: Request) -> RedirectResponse:
+    return RedirectResponse(f"{PREFIX}/")

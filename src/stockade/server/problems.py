@@ -63,7 +63,11 @@ def not_offered(feature: str, instead: str = "") -> Problem:
     return Problem(400, message, reason="not_offered", rpc_code="unimplemented")
 
 
-def malformed(faults: Sequence[Mapping[str, Any]]) -> Problem:
+def malformed(place: str, fault: str) -> Problem:
+    return Problem(400, f"{place}: {fault}.", reason="malformed")
+
+
+def not_valid(faults: Sequence[Mapping[str, Any]]) -> Problem:
     """From pydantic's errors. The values stay out of the message, since one may be a secret."""
     named = [f"{'.'.join(str(step)[:60] for step in each['loc'][:8]) or 'body'}: {each['msg']}." for each in faults[:3]]
     return Problem(400, " ".join(named), reason="malformed")

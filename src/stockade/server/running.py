@@ -120,8 +120,6 @@ async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None])
             break
         await asyncio.sleep(0.05)
     await service.registry.kill_all("the server is shutting down")
-    for end_streams in service.on_drain:
-        end_streams()
 
 
 def _check_certificate(certificate: str, private_key: str | None) -> None:

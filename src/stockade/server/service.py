@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stockade.errors import StockadeError
@@ -24,7 +23,6 @@ class Service:
     url: str  # as a client on this machine reaches it
     approver: Approver | None = None  # for sandboxes made from now on
     banner: list[str] = field(default_factory=list)  # lines to print once the server listens
-    on_drain: list[Callable[[], object]] = field(default_factory=list)  # each ends streams that would never end
     accounts: defaultdict[str, Account] = field(default_factory=lambda: defaultdict(Account))  # by key id
     work: int = 0  # requests under way that a drain waits for
     last_work: float = 0  # when the last of them ended, by time.monotonic()

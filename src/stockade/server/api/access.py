@@ -1,7 +1,6 @@
 """Who is asking. It is settled before a byte of the body is read, so a stranger can make us hold nothing."""
 
 import base64
-import binascii
 import hashlib
 import hmac
 import re
@@ -126,9 +125,14 @@ def sandbox_of(request: Request, service: Service) -> Hosted:
     traffic_token = headers.get("e2b-traffic-access-token", "") if request.scope["path"].startswith("/contexts") else ""
     if not (_same(token, hosted.access_token) or _same(traffic_token, hosted.traffic_token)):
         raise Problem(401, "The X-Access-Token header does not hold this sandbox's token. Connect to it again.")
-    if headers.get("e2b-sandbox-port", _OWN_PORTS[0]) not in _OWN_PORTS:
-        raise not_offered("connections to a sandbox's ports")
+    if refusal := port_refusal(request):
+        raise refusal
     return hosted
+
+
+def port_refusal(request: Request) -> Problem | None:
+    is_own = request.headers.get("e2b-sandbox-port", _OWN_PORTS[0]) in _OWN_PORTS
+    return None if is_own else not_offered("connections to a sandbox's ports")
 
 
 def _check_user(request: Request) -> None:
@@ -137,7 +141,7 @@ def _check_user(request: Request) -> None:
     if scheme.lower() == "basic":
         try:
             names.append(base64.b64decode(credentials).decode(errors="replace").partition(":")[0])
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise Problem(400, "The Authorization header must hold a user's name and a colon, in base64.") from None
     for name in names:
         if name not in ("", USER):

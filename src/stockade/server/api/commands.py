@@ -1,7 +1,6 @@
 """envd's process service: commands and terminals."""
 
 import base64
-import binascii
 import signal
 from collections.abc import Awaitable
 from typing import Any
@@ -86,7 +85,7 @@ async def stream_input(request: Request, hosted: TheSandbox) -> Response:
         if message.start:
             process = message.start.within(hosted)
         elif message.data and process is None:
-            raise malformed([{"loc": ["data"], "msg": "A `start` must come before it"}])
+            raise malformed("data", "A `start` must come before it")
         elif message.data and process:
             await _write(process, message.data.input)
     return Response(rpc.frame({}) + rpc.last_frame(), media_type=rpc.CONTENT_TYPE)
@@ -152,8 +151,8 @@ async def _write(process: Process, given: Input) -> None:
         raise Problem(400, "The process's stdin is closed. To send it input, start it with stdin=True.")
     try:
         data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-    except (binascii.Error, ValueError):
-        raise malformed([{"loc": ["input"], "msg": "It must be in base64"}]) from None
+    except ValueError:
+        raise malformed("input", "It must be in base64") from None
     await runtime.run_awaiting(process.core.write(data))
 
 

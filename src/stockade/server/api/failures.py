@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from stockade.errors import StockadeError
-from stockade.server.api import rpc
+from stockade.server.api import access, rpc
 from stockade.server.connections import PHRASE
-from stockade.server.problems import Problem, malformed, no_such_sandbox, not_offered, problem_for
+from stockade.server.problems import Problem, no_such_sandbox, not_offered, not_valid, problem_for
 
 # The SDKs' other calls, by their paths. They get a 400, since the SDKs take a 404 for a missing sandbox.
 _NOT_OFFERED = {
@@ -59,13 +59,13 @@ def _problem(request: Request, error: Exception) -> Problem:
     if isinstance(error, Problem | StockadeError):
         return problem_for(error)
     if isinstance(error, RequestValidationError):
-        return malformed(error.errors())
+        return not_valid(error.errors())
     if not isinstance(error, HTTPException):
         return Problem(400, "The client hung up before the end of its request.")
     path = request.scope["path"]
     if error.status_code in (404, 405):
-        if request.headers.get("e2b-sandbox-port", "49983") not in ("49983", "49999"):
-            return not_offered("connections to a sandbox's ports")
+        if problem := access.port_refusal(request):
+            return problem
         for pattern, refusal in _NOT_OFFERED.items():
             if re.fullmatch(f"(/v[23])?({pattern})", path):
                 return not_offered(*refusal)

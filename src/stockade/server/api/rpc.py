@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from stockade.server.api.streaming import Emit, Streamed
 from stockade.server.bodies import Body, check_json, too_large
-from stockade.server.problems import Problem, malformed
+from stockade.server.problems import Problem, malformed, not_valid
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -52,19 +52,16 @@ async def messages(request: Request, shape: type[M]) -> AsyncIterator[M]:
         while len(pending) >= _HEAD.size:
             flags, size = _HEAD.unpack_from(pending)
             if flags:
-                raise malformed([{"loc": ["frame"], "msg": "It must have no flags; compression is not offered"}])
+                raise malformed("frame", "It must have no flags; compression is not offered")
             if size > _LARGEST_FRAME:
                 raise too_large(_LARGEST_FRAME)
             if len(pending) < _HEAD.size + size:
                 break
-            try:
-                message = _parse(pending[_HEAD.size : _HEAD.size + size], shape)
-            except ValidationError as error:
-                raise malformed(error.errors()) from None
+            message = _parse(pending[_HEAD.size : _HEAD.size + size], shape)
             del pending[: _HEAD.size + size]
             yield message
     if pending:
-        raise malformed([{"loc": ["frame"], "msg": "The body ends in the middle of it"}])
+        raise malformed("frame", "The body ends in the middle of it")
 
 
 async def stream_of(request: Request, shape: type[M]) -> AsyncIterator[M]:
@@ -77,15 +74,10 @@ async def stream_of(request: Request, shape: type[M]) -> AsyncIterator[M]:
 
 
 async def only_message(request: Request, shape: type[M]) -> M:
-    found: list[M] = []
-    async for message in messages(request, shape):
-        if found:
-            break
-        found.append(message)
-    else:
-        if found:
-            return found[0]
-    raise malformed([{"loc": ["body"], "msg": "It must hold exactly one frame"}])
+    sent = messages(request, shape)
+    if (first := await anext(sent, None)) is None or await anext(sent, None) is not None:
+        raise malformed("body", "It must hold exactly one frame")
+    return first
 
 
 def timeout_of(request: Request) -> float | None:
@@ -99,11 +91,14 @@ def keepalive_of(request: Request) -> int:
 
 def _parse(text: bytearray, shape: type[M]) -> M:
     check_json(text)
-    return shape.model_validate_json(text)
+    try:
+        return shape.model_validate_json(text)
+    except ValidationError as error:
+        raise not_valid(error.errors()) from None
 
 
 def _number(request: Request, header: str) -> int:
     text = request.headers.get(header, "0")
     if not (text.isascii() and text.isdigit() and len(text) <= 10):
-        raise malformed([{"loc": [header], "msg": "It must be a whole number of at most 10 digits"}])
+        raise malformed(header, "It must be a whole number of at most 10 digits")
     return int(text)

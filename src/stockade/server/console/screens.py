@@ -30,7 +30,7 @@ class Screens:
 
         if not hosted.template.desktop:
             raise Problem(400, "This sandbox has no desktop. A template gets one with `desktop = true`.")
-        await asyncio.to_thread(assets.find, "")  # a host that lacks the viewer says so here, not inside the frame
+        await asyncio.to_thread(assets.novnc_folder)  # a host that lacks the viewer says so here, not inside the frame
         ticket = secrets.token_urlsafe(24)
         self._tickets[ticket] = session, hosted.id
         if len(self._tickets) > _MOST_TICKETS:
@@ -81,8 +81,7 @@ async def _relay(socket: WebSocket, hosted: Hosted, operator: str) -> None:
         return message.get("text") if data is None else data
 
     async def send(data: bytes | str) -> None:
-        with contextlib.suppress(RuntimeError, WebSocketDisconnect):  # `receive` is about to say that it has gone
-            await (socket.send_bytes(data) if isinstance(data, bytes) else socket.send_text(data))
+        await (socket.send_bytes(data) if isinstance(data, bytes) else socket.send_text(data))
 
     assert isinstance(hosted.box, AsyncDesktop)
     await bridge.serve(hosted.box, operator, receive, send)
