@@ -18,7 +18,7 @@ class Scope:
         self.module: Scope = parent.module if parent else self
         self.is_class = False
         self.is_finished = False  # from then on only functions look in, and they may be called at any point
-        self.shared: set[str] = set()  # declared global or nonlocal
+        self.shared: set[str] = set()  # declared global
         self._aliases = aliases or {}
         self._now: dict[str, Value] = {}
         self._ever: dict[str, Value] = {}

@@ -9,6 +9,9 @@ from stockade import wire
 from stockade.channel.stream import Stream
 from stockade.findings import Denial
 
+# Seconds that a server may go on after its client has stopped sending.
+LINGER = 10
+
 
 class Refused(Exception):
     """A rule of the policy ends this connection."""
@@ -108,7 +111,3 @@ async def splice(client: Link, server: Link) -> None:
     for result in results:
         if isinstance(result, Refused):
             raise result
-
-
-# Seconds that a server may go on after its client has stopped sending.
-LINGER = 10

@@ -69,7 +69,7 @@ class _Connection:
         self._id = new_id()
         self._target: Target | None = None
         self._server: SocketLink | None = None
-        self._recorded = False
+        self._was_allowed = False
         self._found_nothing_inside = False
 
     async def run(self) -> None:
@@ -101,7 +101,7 @@ class _Connection:
             if self._server:
                 self._server.close()
                 ending.update(sent=self._server.sent, received=self._server.received)
-            if self._recorded:
+            if self._was_allowed:
                 await self._proxy.trail.record_outcome(self._id, ending)
 
     async def _carry(self) -> None:
@@ -220,12 +220,12 @@ class _Connection:
     async def _record(self, body: dict[str, Any]) -> None:
         body = {"target": str(self._target), **body, "metadata": self._proxy.trail.metadata}
         await self._proxy.trail.record("connection", self._id, body, POLICY)
-        self._recorded = body["decision"]["allow"]
+        self._was_allowed = body["decision"]["allow"]
 
     async def _refuse(self, denial: Denial) -> None:
         self._proxy.on_denial(denial)
         # Past the cap, only the first few refusals are recorded, or a sandbox could fill the host's disk.
-        if not self._recorded and self._proxy.attempts <= self._policy.max_connections + wire.MOST_CONNECTIONS:
+        if not self._was_allowed and self._proxy.attempts <= self._policy.max_connections + wire.MOST_CONNECTIONS:
             try:
                 await self._record({"decision": {"allow": False, "rule": denial.rule, "reason": denial.message}})
             except AuditError:

@@ -137,9 +137,8 @@ def _ticks(axis: Any) -> dict[float, str]:
 def _label_near(place: float, ticks: dict[float, str]) -> str:
     """Bars of several groups stand beside their tick. A histogram's have none, and go by their middle."""
     nearest = min(ticks, key=lambda tick: abs(tick - place), default=None)
-    is_category = all(tick == round(tick) for tick in ticks) and max(ticks, default=0) - min(ticks, default=0) < len(
-        ticks
-    )
+    span = max(ticks, default=0) - min(ticks, default=0)
+    is_category = span < len(ticks) and all(tick == round(tick) for tick in ticks)
     if nearest is not None and abs(nearest - place) < (0.5 if is_category else 1e-6):
         return ticks[nearest]
     return f"{place:g}"
