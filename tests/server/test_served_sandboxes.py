@@ -143,7 +143,15 @@ def test_a_client_cannot_widen_it(api, body, cause):
 )
 def test_which_domains_are_narrower(monkeypatch, allowed, covered, not_covered):
     monkeypatch.setattr(routes, "_is_our_own", lambda address: str(address) == HOSTS_OWN)
+    monkeypatch.setattr(routes, "has_upstream", lambda: False)
     assert [each for each in covered + not_covered if domains_cover([allowed], each)] == covered
+
+
+def test_behind_an_upstream_proxy_a_bare_wildcard_covers_no_name(monkeypatch):
+    monkeypatch.setattr(routes, "_is_our_own", lambda address: False)
+    monkeypatch.setenv("https_proxy", "http://proxy.test:3128")
+    asked = ["*", "*:443", HOSTS_OWN, "b.a.test", "inner.test", "*.inner.test", "inner:443"]
+    assert [each for each in asked if domains_cover(["*", "*.a.test"], each)] == asked[:4]
 
 
 def test_what_is_not_offered_is_refused_in_the_sdks_own_errors(served, create, sandbox, records):

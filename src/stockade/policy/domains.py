@@ -98,6 +98,10 @@ def matching_entry(entries: Iterable[str], target: Target) -> str | None:
     return min(found, key=lambda entry: (entry.startswith("*"), -len(entry)), default=None)
 
 
+def is_any_host(entry: str) -> bool:
+    return entry.partition(":")[0] == "*"
+
+
 def is_listed_literally(entries: Iterable[str], address: Address, port: int) -> bool:
     entry = matching_entry(entries, Target(str(address), port))
     return entry is not None and not entry.startswith("*")

@@ -88,6 +88,8 @@ class Template:
             raise Problem(400, f"network.allowOut: {str(error)[:400]}.") from None
         if not domains_cover(self.policy.allowed_domains, entry):
             allowed = ", ".join(self.policy.allowed_domains) or "no network"
+            if routes.has_upstream() and any(map(domains.is_any_host, self.policy.allowed_domains)):
+                allowed += " (behind this host's proxy, `*` covers no name: the operator has to list it)"
             raise self._too_wide(f"network.allowOut cannot hold {entry}, since the template allows {allowed}")
         return entry
 
@@ -108,6 +110,10 @@ def domains_cover(allowed: Sequence[str], entry: str) -> bool:
         if address is not None and not routes.may_connect(allowed, address, each):
             return False
         # A wildcard is matched as a name, which only the same wildcard or a wider one covers.
-        if domains.matching_entry(allowed, domains.Target(host, each)) is None:
+        covering = domains.matching_entry(allowed, domains.Target(host, each))
+        if covering is None:
+            return False
+        # A listed name that we cannot resolve goes to an upstream proxy unchecked, which `*` does not allow.
+        if address is None and host != "*" and domains.is_any_host(covering) and routes.has_upstream():
             return False
     return True

@@ -47,7 +47,7 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Rou
         found = await resolve(target)
     except OSError:
         # Behind a proxy a host often has no DNS. Under `*` that would leave any inner name unchecked.
-        if upstream is None or entry.partition(":")[0] == "*":
+        if upstream is None or domains.is_any_host(entry):
             raise
         return Route(target, entry, [], upstream)
     usable = [address for address in found if may_connect(allowed, address, target.port)]
@@ -86,6 +86,10 @@ def may_connect(allowed: Sequence[str], address: Address, port: int) -> bool:
     if domains.is_listed_literally(allowed, address, port):
         return True
     return domains.may_connect(allowed, address, port) and not _is_our_own(address)
+
+
+def has_upstream() -> bool:
+    return not urllib.request.getproxies().keys().isdisjoint(("http", "https", "all"))
 
 
 def _is_our_own(address: Address) -> bool:
