@@ -25,7 +25,7 @@ def test_a_file_as_other_hosts_write_it(tmp_path, encoding):
     ("text", "problem"),
     [
         ('{"mcpServers": {"f": {"type": "function_tool", "tools": ["os.system"]}}}', "only from Python"),
-        ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "given twice"),
+        ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' twice"),
         ('{"mcpServers": {"a": {"command": "x",}}}', "line 1 column"),
         ('{"mcpServers": {"a": {"comand": "x"}}}', "command"),
         ('{"mcpServers": {"a": {"command": "x", "args": "-v"}}}', "args must be a list"),

@@ -4,12 +4,12 @@ import base64
 import codecs
 import json
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from stockade.batch.jobs import Job
 from stockade.batch.ledger import Ledger
 from stockade.errors import InvalidArgument
-from stockade.policy.values import format_size, shown
+from stockade.policy.values import format_size, shown, without_repeats
 
 LONGEST_LINE = 64 << 20
 
@@ -68,7 +68,7 @@ def _job(line: bytes) -> Job:
     if line.lstrip().startswith(b"["):
         raise InvalidArgument("It starts a list. Put each job on a line of its own, as `jq -c '.[]'` does.")
     try:
-        given = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
+        given = json.loads(line.decode("utf-8-sig"), object_pairs_hook=without_repeats)
     except InvalidArgument:
         raise
     except UnicodeDecodeError as error:
@@ -85,15 +85,6 @@ def _job(line: bytes) -> Job:
         if isinstance(given.get("files"), dict):
             given["files"] = {path: _content(shown(path), each) for path, each in given["files"].items()}
     return Job.from_dict(given)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise InvalidArgument(f"It has the key {shown(key)} twice.")
-        found[key] = value
-    return found
 
 
 def _content(name: str, given: object) -> object:

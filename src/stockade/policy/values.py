@@ -5,7 +5,9 @@ import posixpath
 import re
 import reprlib
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from stockade.errors import InvalidArgument
 
 T = TypeVar("T")
 
@@ -66,6 +68,16 @@ def items(value: object, read: Callable[[object], T]) -> tuple[T, ...]:
         raise ValueError(f"expected at most {_MOST_ITEMS:,} items")
     ordered = sorted(value, key=str) if isinstance(value, set | frozenset) else value
     return tuple(dict.fromkeys(map(read, ordered)))
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`, since `json` would keep the last value without a word."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InvalidArgument(f"It has the key {shown(key)} twice.")
+        found[key] = value
+    return found
 
 
 def module_name(value: object) -> str:

@@ -62,20 +62,13 @@ def _load(path: str) -> object:
             content = file.read(_LARGEST_FILE + 1)
         if len(content) > _LARGEST_FILE:
             raise ValueError(f"it is over {values.format_size(_LARGEST_FILE)}")
-        return json.loads(content, object_pairs_hook=_without_repeats)
+        return json.loads(content, object_pairs_hook=values.without_repeats)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{path[:300]}: {error}") from None
     except OSError as error:
         raise InvalidArgument(f"mcp_config: cannot read {path[:300]!r}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{path[:300]} is not a JSON config in UTF-8: {error}.") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key[:100]!r} is given twice")
-        found[key] = value
-    return found
 
 
 def _servers(config: object, origin: str, folder: str | None) -> dict[str, ServerConfig]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import contextlib
 import json
 from collections.abc import AsyncIterator
@@ -198,7 +197,7 @@ def _reply(result: types.CallToolResult) -> Reply:
         elif is_image_type(kind):
             try:
                 images.append(ToolImage(base64.b64decode(getattr(part, "data", "") or getattr(part, "blob", "")), kind))
-            except (binascii.Error, ValueError):
+            except ValueError:
                 texts.append("[an image that could not be decoded]")
         else:
             texts.append(f"[binary content: {kind[:100]}]")
