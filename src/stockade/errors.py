@@ -129,5 +129,12 @@ _FILE_ERRORS: dict[int, type[FileError]] = {
 }
 
 
+def in_words(error: Exception) -> str:
+    """Its message, without an OSError's number."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)
+
+
 def file_error(number: int, message: str, path: str | None = None) -> FileError:
     return _FILE_ERRORS.get(number, FileError)(number, message, path)

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import io
 import random
 import subprocess
@@ -11,8 +12,10 @@ from support.agents import TOOL_NAMES, png, showing
 from stockade import AsyncSandbox, InvalidArgument, MissingExtra, Mount, Policy, Sandbox, SandboxClosed
 from stockade.agents import Toolbox
 from stockade.agents.figures import LARGEST, as_figure
+from stockade.agents.replies import of_error
 from stockade.agents.toolbox import define
 from stockade.agents.tools import TOOLS
+from stockade.errors import file_error
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +145,11 @@ async def test_either_class_can_be_awaited_or_blocked_on_until_it_is_closed(tool
     assert (await tools.acall("run_code", {"code": "6 * 7"})).text == "42"
     with pytest.raises(SandboxClosed):
         await Toolbox(box).acall("run_code", {"code": "1"})
+
+
+def test_a_file_error_names_its_path_only_if_it_has_one():
+    assert of_error(file_error(errno.ENOENT, "Gone", "a.txt")).text == "[error] a.txt: Gone."
+    assert of_error(file_error(errno.EAGAIN, "Too many processes")).text == "[error] Too many processes."
 
 
 def test_the_plain_adapters_import_no_framework():

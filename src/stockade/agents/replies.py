@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from stockade.agents import figures
 from stockade.agents.figures import Figure
-from stockade.errors import ApprovalDenied, FileError, InvalidArgument, PolicyViolation
+from stockade.errors import ApprovalDenied, FileError, InvalidArgument, PolicyViolation, in_words
 from stockade.results import Execution, Outcome
 
 # What a model can put right by calling differently. Any other error is for whoever runs the agent.
@@ -48,9 +48,7 @@ def of_execution(execution: Execution) -> Reply:
 def of_error(error: Exception) -> Reply:
     if isinstance(error, PolicyViolation | ApprovalDenied):
         return Reply(f"[refused] It did not run. {error}", is_error=True)
-    if isinstance(error, OSError) and error.strerror:
-        return Reply(f"[error] {error.filename}: {error.strerror}.", is_error=True)
-    return Reply(f"[error] {error}", is_error=True)
+    return Reply(f"[error] {in_words(error)}", is_error=True)
 
 
 def exit_code(execution: Execution) -> int:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from stockade.cli.printing import Printer
-from stockade.errors import ApprovalDenied, InvalidArgument, PolicyError, PolicyViolation, StockadeError
+from stockade.errors import ApprovalDenied, InvalidArgument, PolicyError, PolicyViolation, StockadeError, in_words
 
 if TYPE_CHECKING:
     from stockade.results import Execution
@@ -84,8 +84,6 @@ def fail(printer: Printer, name: str, message: str, status: int, as_json: bool) 
 
 
 def describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     if isinstance(error, PolicyViolation):
         return f"Refused by the policy, so it did not run. {error}"
-    return str(error).replace(_NO_APPROVER, _NO_TERMINAL)
+    return in_words(error).replace(_NO_APPROVER, _NO_TERMINAL)
