@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import stat
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from stockade.batch.jobs import Job, NoAnswer
@@ -18,8 +18,8 @@ from stockade.cli.options import LaunchOptions
 from stockade.cli.printing import Outlet, Printer
 from stockade.cli.prompt import Prompt
 from stockade.cli.tally import Tally
+from stockade.cli.uploads import uploader
 from stockade.policy import Policy
-from stockade.sandbox.files import Files
 
 
 def run_batch(
@@ -35,7 +35,7 @@ def run_batch(
     approver = prompt.approver if _may_ask(given.policy) else None
     file, ledger, tally = _open_input(source), Ledger(), Tally(printer, "stdin" if source == "-" else source)
     terms = checked_terms(given.policy, options.backend, given.env, given.image, approver, given.metadata, {})
-    terms = dataclasses.replace(terms, prepare=_uploader(given.uploads, printer))
+    terms = dataclasses.replace(terms, prepare=uploader(given.uploads, printer))
     # Nothing runs until it is iterated. It comes first so that a bad flag leaves the output alone.
     results = run_on_terms(_jobs_to_run(file, ledger, tally), terms, concurrency)
     is_stream = _is_stream(output)
@@ -60,20 +60,6 @@ def _may_ask(policy: Policy) -> bool:
     if policy.review == "auto":
         return any(mount.writable for mount in policy.mounts)
     return policy.review in ("ask", "always")
-
-
-def _uploader(uploads: list[launch.Upload], printer: Printer) -> Callable[[Files], Awaitable[None]]:
-    unreported = set(uploads)
-
-    async def upload_all(files: Files) -> None:
-        for upload in uploads:
-            with launch.naming_failure(upload):  # not a FileError then, so the job counts as unavailable
-                transfer = await files.upload(upload.host, upload.guest)
-            if upload in unreported:
-                unreported.remove(upload)
-                launch.report_upload(upload, transfer, printer)
-
-    return upload_all
 
 
 def _open_input(source: str) -> IO[bytes]:

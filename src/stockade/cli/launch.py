@@ -3,32 +3,22 @@
 import contextlib
 import dataclasses
 import os
-import posixpath
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from stockade import backends
 from stockade.backends import packages
 from stockade.backends.base import Backend
-from stockade.cli.exits import UsageError, describe
+from stockade.cli.exits import UsageError
 from stockade.cli.flags import parse_metadata
 from stockade.cli.options import LaunchOptions
 from stockade.cli.printing import Printer
 from stockade.cli.prompt import Prompt
-from stockade.errors import FileError, StockadeError
+from stockade.cli.uploads import Upload, split_paths, upload_all, uploads_of
 from stockade.policy import Mount, Policy
-from stockade.results import Transfer
 from stockade.sandbox.facades import Sandbox
 
-WORKSPACE = "/workspace"
 _NAMED_AS_KEYS = ("memory", "cpus", "processes", "disk", "max_file_size", "max_output", "timeout", "review")
-
-
-class Upload(NamedTuple):
-    host: str
-    guest: str  # absolute
-    was_redirected: bool = False  # its usual place is read-only
 
 
 class Launch(NamedTuple):
@@ -57,28 +47,13 @@ def open_sandbox(options: LaunchOptions, printer: Printer, prompt: Prompt) -> It
         Sandbox(policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver) as box,
         prompt.attending(),
     ):
-        for upload in uploads:
-            with naming_failure(upload):
-                report_upload(upload, box.files.upload(upload.host, upload.guest), printer)
+        upload_all(uploads, box, printer)
         yield box
 
 
 def backend_without_spares(name: str) -> Backend:
     """A command knows how many sandboxes it needs, so spares would only slow its exit."""
     return dataclasses.replace(backends.choose(name), spares=0)
-
-
-def uploads_of(options: LaunchOptions, policy: Policy) -> list[Upload]:
-    return [_parse_upload(each, policy) for each in options.upload or ()]
-
-
-def is_within_paths(policy: Policy, guest_path: str) -> bool:
-    path = PurePosixPath(WORKSPACE, guest_path)
-    return policy.paths is None or any(path.is_relative_to(f"{WORKSPACE}/{folder}") for folder in policy.paths)
-
-
-def is_mounted(policy: Policy, guest_path: str) -> bool:
-    return any(PurePosixPath(WORKSPACE, guest_path).is_relative_to(mount.guest) for mount in policy.mounts)
 
 
 def _policy(options: LaunchOptions) -> Policy:
@@ -109,50 +84,7 @@ def _environment(options: LaunchOptions) -> dict[str, str]:
 
 def _parse_mount(text: str) -> Mount:
     paths, _, mode = text.rpartition(":")
-    host, guest = _split_paths(paths if mode in ("ro", "rw") else text)
+    host, guest = split_paths(paths if mode in ("ro", "rw") else text)
     if not host or not guest or ":" in guest:
         raise UsageError(f"--mount {text}: expected HOST:GUEST or HOST:GUEST:rw, such as ./data:/workspace/data.")
     return Mount(host, guest, writable=mode == "rw")
-
-
-def _parse_upload(text: str, policy: Policy) -> Upload:
-    host, guest = (text, "") if os.path.exists(text) else _split_paths(text)
-    path = Path(os.path.expanduser(host))
-    if not host or not path.exists():
-        raise UsageError(f"--upload {text}: there is no such file or folder on the host.")
-    if not guest:
-        guest = "." if path.name == ".." else path.name
-        if not (is_within_paths(policy, guest) or is_mounted(policy, guest)):
-            return Upload(str(path), posixpath.normpath(f"{_upload_folder(text, policy)}/{guest}"), True)
-    elif not path.is_dir() and posixpath.basename(guest) in ("", "."):
-        guest = posixpath.join(guest, path.name)
-    return Upload(str(path), posixpath.normpath(posixpath.join(WORKSPACE, guest)))
-
-
-def _upload_folder(text: str, policy: Policy) -> str:
-    for folder in policy.paths or ():
-        if not is_mounted(policy, folder):
-            return f"{WORKSPACE}/{folder}"
-    raise UsageError(f"--upload {text}: the policy's `paths` leaves no folder for it. Name a place, as in HOST:/tmp/.")
-
-
-def _split_paths(text: str) -> tuple[str, str]:
-    drive, rest = os.path.splitdrive(text)
-    host, _, guest = rest.partition(":")
-    return drive + host, guest
-
-
-@contextlib.contextmanager
-def naming_failure(upload: Upload) -> Iterator[None]:
-    try:
-        yield
-    except FileError as error:
-        raise StockadeError(f"--upload {upload.host}: {describe(error)}") from error
-
-
-def report_upload(upload: Upload, transfer: Transfer, printer: Printer) -> None:
-    if upload.was_redirected:
-        printer.notice(f"--upload {upload.host} is at {upload.guest}, since only the policy's `paths` are writable.")
-    if skipped := transfer.skipped:
-        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
-        printer.notice(f"--upload {upload.host} left out {skipped[0]}{more}: special files, or links that lead out.")

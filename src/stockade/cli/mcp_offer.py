@@ -11,6 +11,7 @@ from stockade.cli.mcp_desktop import Screen
 from stockade.cli.options import LaunchOptions
 from stockade.cli.printing import Printer
 from stockade.cli.terminal import code_line, one_line
+from stockade.cli.uploads import uploader
 from stockade.desktop.facades import AsyncDesktop
 from stockade.desktop.session import with_desktop_limits
 from stockade.gate.approval import ApprovalRequest, Decision
@@ -26,6 +27,7 @@ def make_offer(
 ) -> Offer:
     tools = choose(tool_names or None, [*TOOLS, *(desktop_tools(screen.size) if screen else ())])
     policy, env, metadata, uploads, backend, image = launch.read_options(options, printer)
+    upload_to = uploader(uploads, printer)
     kind = functools.partial(AsyncDesktop, size=screen.size) if screen else AsyncSandbox
     if screen:
         policy = with_desktop_limits(policy)  # here too, since the tools' descriptions state them
@@ -44,9 +46,7 @@ def make_offer(
         box = make(approver, labels)
         try:
             await box.start()
-            for upload in uploads:
-                with launch.naming_failure(upload):
-                    launch.report_upload(upload, await box.files.upload(upload.host, upload.guest), printer)
+            await upload_to(box.files)
             # The sandbox that only proves the flags at start-up has no client, and is closed at once.
             if screen and screen.is_watched and "mcp_client" in labels and isinstance(box, AsyncDesktop):
                 printer.notice(f"Watch the desktop {box.sandbox_id} at {await box.watch()}")

@@ -29,10 +29,11 @@ def run(
     refused it, and 125 if Stockade failed.
     """
     with exits.reporting_failures(as_json) as printer:
-        from stockade.cli.launch import WORKSPACE, open_sandbox, uploads_of
+        from stockade.cli.launch import open_sandbox
         from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
         from stockade.cli.script import Script
+        from stockade.cli.uploads import WORKSPACE, uploads_of
 
         script = Script.read(code, words or [])
         with open_sandbox(options, printer, Prompt()) as box:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stockade.cli.exits import UsageError, describe
-from stockade.cli.launch import WORKSPACE, is_mounted
 from stockade.cli.options import SandboxOptions
 from stockade.cli.printing import Printer
+from stockade.cli.uploads import WORKSPACE, is_mounted
 from stockade.errors import SandboxClosed, StockadeError
 from stockade.policy.values import format_size
 from stockade.results import Execution, FileInfo, Result

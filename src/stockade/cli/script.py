@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
 from stockade.cli.exits import UsageError
-from stockade.cli.launch import WORKSPACE, Upload, is_mounted, is_within_paths
 from stockade.cli.source import read_source
+from stockade.cli.uploads import WORKSPACE, Upload, is_mounted, is_within_paths
 from stockade.sandbox.facades import Sandbox
 
 
