@@ -49,13 +49,10 @@ def ps(
         rows += [
             (each.name, kind, each.state, _age(each.age), f"{each.owner} ({each.owner_is})") for kind, each in found
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            printer.stdout.write_line(one_line("  ".join(map(str.ljust, row, widths)).rstrip()))
+        printer.table(rows)
         if count := sum(each.is_leftover for _, each in found):
-            printer.notice(
-                f"{count} left over. Remove with `stockade prune{f' --backend {backend}' if backend else ''}`."
-            )
+            flags = "".join(f" --{name} {value}" for name, value in (("backend", backend), ("host", host)) if value)
+            printer.notice(f"{count} left over. Remove with `stockade prune{flags}`.")
 
 
 def prune(

@@ -53,7 +53,7 @@ def build(
 
 
 @image_app.command("list")
-def list_images(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON array.")] = False) -> None:
+def list_images(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list.")] = False) -> None:
     """Show the images that have been built."""
     with exits.reporting_failures(as_json) as printer:
         import msgspec
@@ -72,9 +72,7 @@ def list_images(as_json: Annotated[bool, typer.Option("--json", help="Print one 
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(image.built_at))
             room = "-" if size is None else f"{size >> 20} MiB"
             table.append((image.name, image.id, when, image.built_with, room, image.base or "-"))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for cells in table:
-            printer.stdout.write_line("  ".join(map(str.ljust, cells, widths)).rstrip())
+        printer.table(table)
 
 
 @image_app.command()

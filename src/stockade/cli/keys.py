@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stockade.cli import exits
-from stockade.cli.columns import aligned
 from stockade.cli.flags import flag
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def add(name: _Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = Non
 
 
 @keys_app.command("list")
-def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON array.")] = False) -> None:
+def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON list.")] = False) -> None:
     """Show the keys' names and quotas."""
     with exits.reporting_failures(as_json) as printer:
         import msgspec
@@ -49,7 +48,7 @@ def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON arra
                 created = f"{key.created.astimezone():%Y-%m-%d %H:%M}"
                 sandboxes = "default" if key.max_sandboxes is None else str(key.max_sandboxes)
                 rows.append((key.name, created, sandboxes, memory))
-            printer.stdout.write_line("\n".join(aligned(rows)))
+            printer.table(rows)
 
 
 @keys_app.command()

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stockade.cli import exits
-from stockade.cli.columns import aligned
 from stockade.cli.flags import flag
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def add(name: _Name) -> None:
 
 
 @operators_app.command("list")
-def list_operators(as_json: Annotated[bool, flag("--json", None, "Print one JSON array.")] = False) -> None:
+def list_operators(as_json: Annotated[bool, flag("--json", None, "Print one JSON list.")] = False) -> None:
     """Show the operators."""
     with exits.reporting_failures(as_json) as printer:
         operators = _store().all()
@@ -41,7 +40,7 @@ def list_operators(as_json: Annotated[bool, flag("--json", None, "Print one JSON
             printer.json([{"name": each.name, "created": f"{each.created:%Y-%m-%dT%H:%M:%SZ}"} for each in operators])
         elif operators:
             rows = [(each.name, f"{each.created.astimezone():%Y-%m-%d %H:%M}") for each in operators]
-            printer.stdout.write_line("\n".join(aligned([("NAME", "CREATED"), *rows])))
+            printer.table([("NAME", "CREATED"), *rows])
         else:
             printer.notice("There are no operators. Add one with: stockade operators add NAME")
 

@@ -5,8 +5,10 @@ import json
 import os
 import select
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
+from stockade.cli.columns import aligned
 from stockade.cli.terminal import RESET, TerminalFilter, one_line
 
 
@@ -68,6 +70,9 @@ class Printer:
         if self.stdout.is_terminal and self.stderr.is_terminal:
             self.stdout.end_line()
         self.stderr.write_line(f"stockade: {one_line(message)}")
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        self.stdout.write_line("\n".join(aligned(rows)))
 
     def json(self, value: object) -> None:
         self.stdout.write_line(json.dumps(value))
