@@ -8,6 +8,7 @@ import pytest
 from stockade import ApprovalDenied, Sandbox
 from stockade.cli.audit.times import parse_day, parse_moment
 from stockade.gate.approval import Decision
+from stockade.gate.audit import store
 from stockade.gate.audit.log import AuditLog
 
 APPROVED = "code = 'print(6 * 7)'  # \x1b[2J\u202e\nexec(code)"
@@ -102,6 +103,17 @@ def test_bad_usage_is_named(call, log, words, said):
     done = call("audit", *words)
     assert (done.returncode, done.stdout) == (2, "")
     assert said in done.stderr
+
+
+def test_an_operators_kill_is_not_shown_as_an_approval(call, audit_log):
+    body = json.dumps({"code": "kill the sandbox", "decision": {"allow": True, "scope": "once"}})
+    with (
+        contextlib.closing(store.connect(audit_log.path, create=True, patience=1)) as database,
+        store.writing(database),
+    ):
+        store.append(database, store.Entry("control", "abcd1234", "unique", "label", "an-operator", body))
+    assert "done by an-operator" in call("audit", "list").stdout
+    assert "done by an-operator" in call("audit", "show", "abcd").stdout
 
 
 def test_export_prints_every_record(cli, log):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +11,7 @@ import typer
 from stockade.cli import exits
 from stockade.cli.columns import aligned
 from stockade.cli.flags import flag, with_options
-from stockade.cli.listing import Listing
+from stockade.cli.listing import findings_from_json, whole_code
 from stockade.cli.operators import read_password
 from stockade.cli.printing import Printer
 from stockade.cli.terminal import one_line
@@ -55,7 +54,7 @@ def list_waiting(options: Server, as_json: _Json = False) -> None:
             printer.json(waiting)
         elif waiting:
             headings = ("ID", "WAITED", "SANDBOX", "KEY", "KIND", "RISK", "CODE")
-            printer.stdout.write_line("\n".join(aligned([headings, *map(_cells, waiting)])))
+            printer.table([headings, *map(_cells, waiting)])
         else:
             printer.notice("Nothing is waiting for approval.")
 
@@ -136,15 +135,13 @@ def _cells(request: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _print(printer: Printer, request: dict[str, Any]) -> None:
-    findings = request["findings"]
-    flagged = [each["line"] for each in findings if each["severity"] != "low"]
-    listing = Listing(request["code"], flagged, shutil.get_terminal_size((1 << 30, 0)).columns)
+    findings = findings_from_json(request["findings"])
     fields = {name: request[name] for name in ("id", "kind", "sandbox_id", "key", "template", "metadata")}
     lines = [
         *aligned([(name, str(value)) for name, value in (fields | request["details"]).items() if value]),
         "",
-        *(row.text for row in listing.whole()),
+        *whole_code(request["code"], findings),
         "",
-        *(one_line("line {line}: {message} ({rule}, {severity})".format_map(each)) for each in findings),
+        *(one_line(str(finding)) for finding in findings),
     ]
     printer.stdout.write_line("\n".join(lines).rstrip("\n"))

@@ -2,11 +2,13 @@
 
 import itertools
 import re
+import shutil
 import unicodedata
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from stockade.cli.terminal import code_line
+from stockade.findings import Finding
 
 _CONTEXT = 2  # lines on each side of a flagged one, not counting blank ones
 _CONTEXT_ROWS = 3
@@ -73,6 +75,16 @@ class Listing:
     def _note(self, text: str) -> Row:
         """With a margin of its own, so that no code can pass for one."""
         return Row(f"  {'':>{self._digits}} : ({text})")
+
+
+def findings_from_json(listed: Iterable[Mapping[str, Any]]) -> list[Finding]:
+    return [Finding(each["line"], each["rule"], each["severity"], each["message"]) for each in listed]
+
+
+def whole_code(code: str, findings: Iterable[Finding], indent: int = 0) -> list[str]:
+    """For stdout, where it is wrapped only on a terminal."""
+    flagged = [finding.line for finding in findings if finding.is_flagged]
+    return [row.text for row in Listing(code, flagged, shutil.get_terminal_size((1 << 30, 0)).columns - indent).whole()]
 
 
 def _wrapped(text: str, room: int) -> Iterator[str]:

@@ -1,16 +1,14 @@
 """What `stockade audit show` prints. Every field of a record appears, so a new one needs no change here."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
 from stockade.cli.audit import table
 from stockade.cli.audit.lookup import Subject
 from stockade.cli.audit.times import local
-from stockade.cli.listing import Listing
+from stockade.cli.listing import findings_from_json, whole_code
 from stockade.cli.terminal import code_line, one_line
-from stockade.findings import Severity
 from stockade.gate.audit import actions
 from stockade.gate.audit.log import AuditRecord
 
@@ -39,7 +37,7 @@ def _section(record: AuditRecord, shown: dict[str, Any]) -> Iterator[str]:
     fields = {"id": record.id, "sandbox_id": record.sandbox_id, **record.body}
     if "decision" in fields:
         rest = {key: value for key, value in fields["decision"].items() if key not in ("allow", "scope")}
-        fields |= {"decision": table.verdict(record.decided_by, fields["decision"]), **rest}
+        fields |= {"decision": table.verdict(record.kind, record.decided_by, fields["decision"]), **rest}
     elif record.decided_by:
         fields["by"] = record.decided_by
     for name, value in fields.items():
@@ -50,11 +48,9 @@ def _section(record: AuditRecord, shown: dict[str, Any]) -> Iterator[str]:
 
 def _field(name: str, value: Any, record: AuditRecord) -> Iterator[str]:
     if name == "code":
-        flagged = [each["line"] for each in record.body.get("findings", ()) if each["severity"] != Severity.LOW]
-        listing = Listing(value, flagged, shutil.get_terminal_size((1 << 30, 0)).columns - 4)
-        block = [row.text for row in listing.whole()]
+        block = whole_code(value, findings_from_json(record.body.get("findings", ())), indent=4)
     elif name == "findings":
-        block = [f"line {each['line']}: {each['message']} ({each['rule']}, {each['severity']})" for each in value]
+        block = list(map(str, findings_from_json(value)))
     elif name == "figures":
         block = [f"{each['mime']}, {len(each['data']) * 3 // 4:,} bytes (--json has it in Base64)" for each in value]
     elif name in _OUTPUTS:

@@ -21,11 +21,13 @@ def lines(rows: Sequence[ActionRow]) -> Iterator[str]:
     return aligned([_HEADINGS, *map(_cells, rows)])
 
 
-def verdict(by: str, decision: Mapping[str, Any]) -> str:
+def verdict(kind: str, by: str, decision: Mapping[str, Any]) -> str:
     if not decision.get("allow"):
         return f"{'refused' if by == POLICY else 'denied'} by {by}"
     if by == POLICY:
         return f"allowed by {by}"
+    if kind == "control":  # nobody is asked about these, so the name is that of whoever acted
+        return f"done by {by}"
     return f"approved by {by} ({'for the sandbox' if decision.get('scope') == 'sandbox' else 'once'})"
 
 
@@ -39,7 +41,7 @@ def _cells(row: ActionRow) -> tuple[str, ...]:
 
 def _decision(row: ActionRow) -> str:
     if row.decision is not None:
-        return verdict(row.decided_by, row.decision)
+        return verdict(row.kind, row.decided_by, row.decision)
     return "not answered" if row.kind in ACTION_KINDS else row.decided_by or "-"
 
 
