@@ -42,13 +42,14 @@ def read_keys(
 
 
 def parse(path: str) -> dict[str, Any]:
+    """Of the server's config too."""
     try:
         with open(path, "rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
-        raise PolicyError(f"cannot read the policy: {getattr(error, 'strerror', error)}.") from None
+        raise PolicyError(f"cannot read the file: {getattr(error, 'strerror', error)}.") from None
     if len(content) > _LARGEST_FILE:
-        raise PolicyError(f"a policy file may be at most {values.format_size(_LARGEST_FILE)}.")
+        raise PolicyError(f"the file may be at most {values.format_size(_LARGEST_FILE)}.")
     # Windows PowerShell writes UTF-16 when output is redirected to a file.
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:

@@ -23,7 +23,7 @@ _TIMES = (
 )
 
 audit = typer.Typer(
-    name="audit", help="Read, verify and prune the audit log.", no_args_is_help=True, rich_markup_mode=None
+    name="audit", help="Read, verify, export and prune the audit log.", no_args_is_help=True, rich_markup_mode=None
 )
 
 

@@ -24,4 +24,4 @@ def doctor(
             printer.json(report.to_dict())
         else:
             show(report, printer)
-    raise typer.Exit(0 if report.ok else 1)
+    raise typer.Exit(0 if report.ok else exits.CHECK_FAILED)
