@@ -7,7 +7,7 @@ from scripted_guest import ScriptedBackend
 from stockade import Sandbox
 from stockade.channel import stream
 from stockade.channel.connection import Channel
-from stockade.sandbox import commands, run
+from stockade.sandbox import background, run
 
 
 @pytest.fixture
@@ -39,4 +39,4 @@ def impatient(neighbour, monkeypatch):
     monkeypatch.setattr(Channel, "patience", 0.25)
     monkeypatch.setattr(run, "_BACKSTOP", 0.1)
     monkeypatch.setattr(stream, "_CANCEL_PATIENCE", 0.1)
-    monkeypatch.setattr(commands, "_PATIENCE", 0.1)
+    monkeypatch.setattr(background, "_PATIENCE", 0.1)

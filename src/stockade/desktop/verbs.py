@@ -16,7 +16,8 @@ from stockade.gate.actions import Action
 from stockade.gate.audit.store import user_name
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import PathLike
-from stockade.sandbox.commands import Background, Command, Commands
+from stockade.sandbox.background import Background
+from stockade.sandbox.commands import Command, Commands
 
 Button = Literal["left", "middle", "right"]
 Direction = Literal["up", "down", "left", "right"]

@@ -13,6 +13,7 @@ from stockade.gate.approval import Approver
 from stockade.policy import Policy
 from stockade.policy.model import PolicyKeys
 from stockade.sandbox import arguments, commands, contract, files
+from stockade.sandbox.background import Background
 from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
 from stockade.sandbox.session import Session
 from stockade.sandbox.tools import config as tool_config
@@ -52,7 +53,7 @@ def _awaitable(
     return call
 
 
-class _Process(_Facade[commands.Background]):
+class _Process(_Facade[Background]):
     @property
     def pid(self) -> int | None:
         """Inside the sandbox; None if the program could not be started."""
@@ -66,29 +67,29 @@ class _Process(_Facade[commands.Background]):
 class Process(_Process):
     """A background command or a terminal."""
 
-    read = _blocking(commands.Background.read)
-    write = _blocking(commands.Background.write)
-    close_stdin = _blocking(commands.Background.close_stdin)
-    send_signal = _blocking(commands.Background.send_signal)
-    resize = _blocking(commands.Background.resize)
-    kill = _blocking(commands.Background.kill)
-    wait = _blocking(commands.Background.wait)
+    read = _blocking(Background.read)
+    write = _blocking(Background.write)
+    close_stdin = _blocking(Background.close_stdin)
+    send_signal = _blocking(Background.send_signal)
+    resize = _blocking(Background.resize)
+    kill = _blocking(Background.kill)
+    wait = _blocking(Background.wait)
 
 
 class AsyncProcess(_Process):
     """A background command or a terminal."""
 
-    read = _awaitable(commands.Background.read)
-    write = _awaitable(commands.Background.write)
-    close_stdin = _awaitable(commands.Background.close_stdin)
-    send_signal = _awaitable(commands.Background.send_signal)
-    resize = _awaitable(commands.Background.resize)
-    kill = _awaitable(commands.Background.kill)
-    wait = _awaitable(commands.Background.wait)
+    read = _awaitable(Background.read)
+    write = _awaitable(Background.write)
+    close_stdin = _awaitable(Background.close_stdin)
+    send_signal = _awaitable(Background.send_signal)
+    resize = _awaitable(Background.resize)
+    kill = _awaitable(Background.kill)
+    wait = _awaitable(Background.wait)
 
 
 def _giving_process(
-    start: Callable[Concatenate[_Facade[Core], P], commands.Background],
+    start: Callable[Concatenate[_Facade[Core], P], Background],
 ) -> Callable[Concatenate[_Facade[Core], P], Process]:
     @functools.wraps(start)
     def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> Process:
@@ -98,7 +99,7 @@ def _giving_process(
 
 
 def _giving_async_process(
-    start: Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, commands.Background]],
+    start: Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, Background]],
 ) -> Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, AsyncProcess]]:
     @functools.wraps(start)
     async def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> AsyncProcess:

@@ -9,7 +9,7 @@ from typing import Any
 from stockade import runtime, wire
 from stockade.errors import StockadeError
 from stockade.results import Execution
-from stockade.sandbox.commands import Background
+from stockade.sandbox.background import Background
 from stockade.server.problems import Problem
 
 Event = tuple[str, bytes] | Execution | StockadeError  # output with its stream's name, or the end

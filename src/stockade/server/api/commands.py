@@ -10,7 +10,8 @@ from fastapi import Request, Response
 from stockade import runtime
 from stockade.errors import StockadeError
 from stockade.results import Execution, Outcome
-from stockade.sandbox.commands import Background, Commands
+from stockade.sandbox.background import Background
+from stockade.sandbox.commands import Commands
 from stockade.server.api import rpc, schema
 from stockade.server.api.access import TheSandbox
 from stockade.server.api.command_models import (

@@ -1,0 +1,158 @@
+"""A command that runs while the caller goes on, and what can be sent to it."""
+
+import asyncio
+import contextlib
+import re
+import signal
+
+from stockade import runtime, wire
+from stockade.errors import BackendUnavailable, InvalidArgument, StockadeError
+from stockade.gate.actions import Action
+from stockade.results import Execution
+from stockade.sandbox import arguments
+from stockade.sandbox.arguments import Content
+from stockade.sandbox.run import Decoder, Run, pieces_of
+from stockade.sandbox.session import Session
+
+_SIGKILL = 9
+_PATIENCE = 30
+
+
+class Background:
+    def __init__(self, session: Session, run: Run, is_terminal: bool, longest_line: int | None = None) -> None:
+        self._session = session
+        self._run = run
+        self._is_terminal = is_terminal
+        self._longest_line = longest_line  # of an interpreter's input, which we hold until the line ends
+        self._unfinished_line = ""
+        self._read_up_to = 0
+        self._decoder = Decoder(errors="replace")
+        self._writing = asyncio.Lock()
+        self._done = runtime.current().spawn(run.complete(), runtime.detached_caller())
+        self._done.add_done_callback(lambda _: run.progress.set())
+
+    @property
+    def pid(self) -> int | None:
+        return self._run.pid
+
+    @property
+    def running(self) -> bool:
+        return not self._run.stream.ended
+
+    async def started(self) -> None:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                while self._run.pid is None and self.running:
+                    await self._progress()
+        except TimeoutError:
+            self._run.stream.must_end_within(0)
+        except asyncio.CancelledError:
+            self._done.cancel()
+            raise
+        if self._run.pid is None:
+            await self.wait()
+
+    async def read(self, timeout: float | None = None) -> str:
+        """The stdout since the last read, once there is some. Gives "" at the end, or after `timeout` seconds."""
+        self._session.require_own_process()
+        stdout, text = self._run.stdout, ""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_optional_seconds(timeout)):
+                while not text:
+                    finished = self._done.done()
+                    text = self._decoder.decode(stdout.since(self._read_up_to), finished)
+                    self._read_up_to = stdout.size
+                    if finished:
+                        break
+                    if not text:
+                        await self._progress()
+        return text
+
+    async def write(self, data: Content) -> None:
+        """Sends to the command's stdin, waiting while the command is behind in reading it."""
+        self._session.require_own_process()
+        content = arguments.content("data", data)
+        if not self.running:
+            await self.wait()
+            raise StockadeError("The process has ended, so it cannot take input.")
+        async with self._writing, contextlib.aclosing(pieces_of("data", content)) as pieces:
+            async for piece in pieces:
+                if not self.running:
+                    break
+                if self._is_terminal and (cause := self._run.instance.no_ctrl_c) and b"\x03" in bytes(piece):
+                    raise BackendUnavailable(cause)
+                action, unfinished_line = self._input_action(piece)
+                async with await self._session.admit(action):
+                    self._unfinished_line = unfinished_line
+                    await self._run.stream.write(piece)
+
+    async def close_stdin(self) -> None:
+        """Ends the input. On a terminal this types Ctrl-D."""
+        self._session.require_own_process()
+        async with self._writing:
+            # The end of the input finishes the last line too.
+            if self.running and self._unfinished_line and (language := self._run.permit.input_language):
+                details = {"process": self._run.permit.id, "size": 0}
+                action = Action(kind="input", code=self._unfinished_line, language=language, details=details)
+                async with await self._session.admit(action):
+                    self._unfinished_line = ""
+            self._run.stream.send(wire.EOF)
+
+    async def send_signal(self, number: int = signal.SIGTERM) -> None:
+        """Signals the command's process group."""
+        if isinstance(number, bool) or not isinstance(number, int) or not 0 < number <= 64:
+            arguments.refuse("number", "a signal, from 1 to 64", number)
+        if self.running:
+            action = Action(kind="control", code=f"send signal {number:d} to process {self.pid}")
+            async with await self._session.admit(action):
+                self._control("signal", number=int(number))
+
+    async def resize(self, columns: int, rows: int) -> None:
+        """Changes the terminal's size."""
+        self._control("resize", size=arguments.terminal_size("the size", (columns, rows)))
+
+    async def kill(self) -> Execution:
+        """Kills the command and every process that it started."""
+        was_running = self.running
+        self._control("signal", number=_SIGKILL)
+        self._run.stream.must_end_within(_PATIENCE)
+        if was_running:
+            await self._run.permit.record_kill()
+        return await self.wait()
+
+    async def wait(self, timeout: float | None = None) -> Execution:
+        """Waits for the command to end. After `timeout` seconds it raises TimeoutError, and the command runs on."""
+        self._session.require_own_process()
+        async with asyncio.timeout(_optional_seconds(timeout)):
+            return await asyncio.shield(self._done)
+
+    def _input_action(self, piece: memoryview) -> tuple[Action, str]:
+        """What a shell or an interpreter is sent is code too. It is screened as each line is finished."""
+        language, details = self._run.permit.input_language, {"process": self._run.permit.id, "size": len(piece)}
+        if language is None and not self._is_terminal:
+            return Action(kind="input", code=f"send {len(piece)} bytes to process {self.pid}", details=details), ""
+        typed = bytes(piece).decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        if language is None:
+            return Action(kind="input", code=typed, details=details), ""
+        text = self._unfinished_line + typed
+        # A backslash carries a line on. Only a terminal takes Ctrl-C to drop the line so far.
+        line_end = r"(?<!\\)\n|\x03" if self._is_terminal else r"(?<!\\)\n"
+        unfinished_line = re.split(line_end, text)[-1][-arguments.MAX_CODE :]
+        if self._longest_line and len(unfinished_line) > self._longest_line:
+            most = f"{self._longest_line:,} characters"
+            raise InvalidArgument(f"A line sent to an interpreter is over {most}. Put large data in a file.")
+        if not re.search(r"[\n\x04]", typed):
+            return Action(kind="input", code=typed, details=details), unfinished_line
+        return Action(kind="input", code=text, language=language, details=details), unfinished_line
+
+    def _control(self, operation: str, **details: object) -> None:
+        self._session.require_own_process()
+        self._run.stream.control(operation, **details)
+
+    async def _progress(self) -> None:
+        self._run.progress.clear()
+        await self._run.progress.wait()
+
+
+def _optional_seconds(timeout: float | None) -> float | None:
+    return timeout if timeout in (None, 0) else arguments.seconds("timeout", timeout)
