@@ -23,7 +23,7 @@ class LaunchOptions:
         str | None, flag("--review", "MODE", "For flagged code: auto, log, ask or block. always asks about all code.")
     ] = None
     metadata: Annotated[
-        list[str] | None, flag("--metadata", "KEY=VALUE", "Label the sandbox in the audit log. Repeatable.")
+        list[str] | None, flag("--metadata", "KEY=VALUE", "Record this with the sandbox in the audit log. Repeatable.")
     ] = None
     upload: Annotated[
         list[str] | None, flag("--upload", "HOST[:GUEST]", "Copy a file or folder into /workspace. Repeatable.")
