@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stockade import runtime as stockade_runtime
+from stockade.backends.arguments import is_text, require
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.backends.docker.discovery import Kind
 from stockade.backends.docker.engine import require_library
-from stockade.errors import InvalidArgument
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class DockerBackend(Backend):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, value in (("host", self.host), ("runtime", self.runtime)):
-            if value is not None and not (isinstance(value, str) and value and value.isprintable()):
-                raise InvalidArgument(f"{name} must be a string or None, not {value!r}.")
+            require(value is None or is_text(value), name, "a string or None", value)
 
     async def start(self, spec: Spec) -> Instance:
         await stockade_runtime.in_thread(require_library)  # the first import is slow

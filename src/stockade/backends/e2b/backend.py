@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stockade import extras, runtime
+from stockade.backends.arguments import is_text, require
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, InvalidArgument
 
@@ -31,11 +32,10 @@ class E2BBackend(Backend):
         super().__post_init__()
         for name in ("template", "api_key", "api_url", "sandbox_url", "domain"):
             value = getattr(self, name)
-            is_text = isinstance(value, str) and value.isprintable() and value.strip()
-            if not is_text and (value is not None or name == "template"):
+            if not (is_text(value) and value.strip()) and (value is not None or name == "template"):
                 raise InvalidArgument(f"{name} must be a line of text.")  # without the value, which may be the key
-        if type(self.lease) is not int or not 3 <= self.lease <= 3600:
-            raise InvalidArgument(f"lease must be a whole number of seconds from 3 to 3600, not {self.lease!r}.")
+        is_lease = type(self.lease) is int and 3 <= self.lease <= 3600
+        require(is_lease, "lease", "a whole number of seconds from 3 to 3600", self.lease)
 
     async def start(self, spec: Spec) -> Instance:
         _check_possible(spec)

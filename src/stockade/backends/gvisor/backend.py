@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stockade import runtime
+from stockade.backends.arguments import is_path, require
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.errors import BackendUnavailable, InvalidArgument
+from stockade.errors import BackendUnavailable
 
 _PLATFORMS = ("systrap", "ptrace", "kvm")
 
@@ -24,12 +25,8 @@ class GvisorBackend(Backend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.runsc is not None:
-            path = os.fspath(self.runsc) if isinstance(self.runsc, os.PathLike) else self.runsc
-            if not isinstance(path, str) or not path or "\0" in path:
-                raise InvalidArgument(f"runsc must be a program's name or path, not {self.runsc!r}.")
-        if self.platform is not None and self.platform not in _PLATFORMS:
-            raise InvalidArgument(f"platform must be one of {', '.join(_PLATFORMS)}, not {self.platform!r}.")
+        require(self.runsc is None or is_path(self.runsc), "runsc", "a program's name or path", self.runsc)
+        require(self.platform in (None, *_PLATFORMS), "platform", f"one of {', '.join(_PLATFORMS)}", self.platform)
 
     async def start(self, spec: Spec) -> Instance:
         if sys.platform != "linux":

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stockade.backends.arguments import is_text, require, unwrapped
 from stockade.errors import InvalidArgument
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -41,65 +42,56 @@ def truth(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
-def _require(holds: object, name: str, wanted: str, value: object) -> None:
-    if not holds:
-        raise InvalidArgument(f"{name} must be {wanted}, not {repr(value)[:100]}.")
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value) and value.isprintable()
-
-
 def _text(name: str, value: Any) -> Any:
-    _require(_is_text(value), name, "a string", value)
+    require(is_text(value), name, "a string", value)
     return value
 
 
 def _optional_text(name: str, value: Any) -> Any:
-    return None if value is None else _text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return None if value is None else _text(name, unwrapped(value))
 
 
 def check_namespace(name: str, value: Any) -> Any:
     is_name = value is None or (isinstance(value, str) and _NAMESPACE.fullmatch(value))
-    _require(is_name, name, "up to 63 lower-case letters, digits and hyphens", value)
+    require(is_name, name, "up to 63 lower-case letters, digits and hyphens", value)
     return value
 
 
 def _names(name: str, value: Any) -> Any:
-    _require(isinstance(value, list | tuple) and all(map(_is_text, value)), name, "a list of strings", value)
+    require(isinstance(value, list | tuple) and all(map(is_text, value)), name, "a list of strings", value)
     return tuple(value)
 
 
 def _labels(name: str, value: Any) -> Any:
-    is_labels = isinstance(value, Mapping) and all(_is_text(key) and type(value[key]) is str for key in value)
-    _require(is_labels, name, "a mapping of strings to strings", value)
+    is_labels = isinstance(value, Mapping) and all(is_text(key) and type(value[key]) is str for key in value)
+    require(is_labels, name, "a mapping of strings to strings", value)
     return dict(value)
 
 
 def _flag(name: str, value: Any) -> Any:
-    _require(type(value) is bool, name, "True or False", value)
+    require(type(value) is bool, name, "True or False", value)
     return value
 
 
 def _share(name: str, value: Any) -> Any:
-    _require(type(value) in (int, float) and 0 < value <= 1, name, "a share of the limit, above 0 and up to 1", value)
+    require(type(value) in (int, float) and 0 < value <= 1, name, "a share of the limit, above 0 and up to 1", value)
     return value
 
 
 def _seconds(name: str, value: Any) -> Any:
     is_wait = type(value) in (int, float) and 0 < value <= _LONGEST_WAIT
-    _require(is_wait, name, f"seconds, above 0 and up to {_LONGEST_WAIT}", value)
+    require(is_wait, name, f"seconds, above 0 and up to {_LONGEST_WAIT}", value)
     return value
 
 
 def _count(name: str, value: Any) -> Any:
-    _require(type(value) is int and 1 <= value <= 1000, name, "a whole number from 1 to 1000", value)
+    require(type(value) is int and 1 <= value <= 1000, name, "a whole number from 1 to 1000", value)
     return value
 
 
 def _ids(name: str, value: Any) -> Any:
     is_pair = isinstance(value, list | tuple) and [type(each) for each in value] == [int, int]
-    _require(is_pair and 0 < value[0] <= value[1] <= _HIGHEST_ID, name, "a first and a last user id above 0", value)
+    require(is_pair and 0 < value[0] <= value[1] <= _HIGHEST_ID, name, "a first and a last user id above 0", value)
     return tuple(value)
 
 

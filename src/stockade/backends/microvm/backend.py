@@ -7,6 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from stockade.backends.arguments import is_path, require
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, InvalidArgument
 
@@ -46,10 +47,6 @@ class MicrovmBackend(Backend):
 
     def _settle_paths(self, *names: str) -> None:
         for name in names:
-            value: object = getattr(self, name)
-            if value is None:
-                continue
-            path = os.fspath(value) if isinstance(value, os.PathLike) else value
-            if not isinstance(path, str) or not path or "\0" in path:
-                raise InvalidArgument(f"{name} must be a file's path, not {value!r}.")
-            object.__setattr__(self, name, os.path.abspath(path))
+            if (path := getattr(self, name)) is not None:
+                require(is_path(path), name, "a file's path", path)
+                object.__setattr__(self, name, os.path.abspath(path))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from stockade.backends.arguments import require
 from stockade.backends.base import Instance, Spec
 from stockade.backends.microvm.backend import MicrovmBackend
-from stockade.errors import InvalidArgument
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,7 @@ class QemuBackend(MicrovmBackend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if type(self.snapshots) is not bool:
-            raise InvalidArgument(f"snapshots must be True or False, not {self.snapshots!r}.")
+        require(type(self.snapshots) is bool, "snapshots", "True or False", self.snapshots)
 
     async def _start(self, spec: Spec) -> Instance:
         from stockade.backends.microvm import qemu_start

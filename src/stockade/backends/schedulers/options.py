@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
+from stockade.backends.arguments import is_text, require, unwrapped
 from stockade.backends.base import Backend
 from stockade.backends.outpost.caller import SILENCE
-from stockade.errors import InvalidArgument
-from stockade.policy.values import shown
 
 # Narrow, because some sites' `qsub` is a script that hands its arguments to a shell.
 _NAME = re.compile(r"[\w@][\w@.,+:/-]{0,199}", re.ASCII)
@@ -39,8 +38,7 @@ class Options(Backend):
         for key in self._defaults():
             if getattr(self, key) is None:
                 object.__setattr__(self, key, os.environ.get(f"STOCKADE_{self.name}_{key}".upper()) or None)
-        if isinstance(self.python, os.PathLike):
-            object.__setattr__(self, "python", os.fspath(self.python))
+        object.__setattr__(self, "python", unwrapped(self.python))
         if isinstance(self.arguments, list):
             object.__setattr__(self, "arguments", tuple(self.arguments))
         for key in ("partition", "account"):
@@ -49,9 +47,9 @@ class Options(Backend):
             self._require(key, _is_duration(getattr(self, key)), "a number of seconds above 0, up to a year")
         self._require("time", self.time is None or self.seconds, 'seconds above 0 or "[DAYS-]HH:MM:SS", up to a year')
         self._require("address", _is_none_or(_ADDRESS, self.address), "a host name or an IP address")
-        self._require("python", self.python is None or (_is_word(self.python) and self.python[0] == "/"), "a full path")
+        self._require("python", self.python is None or (is_text(self.python) and self.python[0] == "/"), "a full path")
         words = self.arguments
-        are_options = isinstance(words, tuple) and all(map(_is_word, words)) and (not words or words[0][0] == "-")
+        are_options = isinstance(words, tuple) and all(map(is_text, words)) and (not words or words[0][0] == "-")
         self._require("arguments", are_options, "a list of options, each word a string")
         ports = self.ports
         are_ports = isinstance(ports, range) and ports and all(0 < each < 65536 for each in (ports[0], ports[-1]))
@@ -70,8 +68,7 @@ class Options(Backend):
         return "partition", "account", "time"
 
     def _require(self, key: str, is_met: object, expected: str) -> None:
-        if not is_met:
-            raise InvalidArgument(f"{key} must be {expected}, not {shown(getattr(self, key))}.")
+        require(is_met, key, expected, getattr(self, key))
 
 
 def _is_none_or(pattern: re.Pattern[str], value: object) -> bool:
@@ -80,7 +77,3 @@ def _is_none_or(pattern: re.Pattern[str], value: object) -> bool:
 
 def _is_duration(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= _YEAR
-
-
-def _is_word(value: object) -> bool:
-    return isinstance(value, str) and value.isprintable() and bool(value)

@@ -1,0 +1,26 @@
+"""Checks the arguments of a backend's class."""
+
+import os
+from typing import Any
+
+from stockade.errors import InvalidArgument
+from stockade.policy.values import shown
+
+
+def require(holds: object, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise InvalidArgument(f"{name} must be {wanted}, not {shown(value)}.")
+
+
+def is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value) and value.isprintable()
+
+
+def is_path(value: object) -> bool:
+    path = unwrapped(value)
+    return isinstance(path, str) and bool(path) and "\0" not in path
+
+
+def unwrapped(value: Any) -> Any:
+    """A path object's text. Anything else stays as it is."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
