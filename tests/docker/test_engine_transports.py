@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import os
 import random
+import resource
 import shutil
 import socket
 import ssl
@@ -98,3 +99,12 @@ async def test_a_side_that_does_not_read_holds_the_other_back(direction):
         await sending
         assert received == len(flood)
         pump.abort()
+
+
+async def test_a_container_near_the_soft_limit_on_open_files_raises_it(monkeypatch):
+    pump, (near, far), asked = Pump(lambda: None), socket.socketpair(), []
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8, 100))
+    monkeypatch.setattr(resource, "setrlimit", lambda _, limits: asked.append(limits))
+    with far, await pump.join(near):
+        pump.abort()
+    assert (32, 100) in asked

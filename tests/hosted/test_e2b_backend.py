@@ -122,6 +122,14 @@ def test_a_template_without_python_is_named(monkeypatch):
     assert "no-python3: not found. The template needs `python3`" in refusal_of()
 
 
+def test_a_start_that_has_no_descriptor_left_rents_nothing(monkeypatch):
+    def used_up():
+        raise BackendUnavailable("no descriptor")
+
+    monkeypatch.setattr("stockade.backends.streams.pair", used_up)
+    assert refusal_of() == "no descriptor"
+
+
 def test_mounts_are_refused(tmp_path):
     assert "`mounts`" in refusal_of(mounts=[Mount(tmp_path, "in")])
 

@@ -3,4 +3,6 @@
 
 def one_line(text: object, longest: int = 2000) -> str:
     """Bounded, and with nothing that a terminal would act on."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
     return " ".join("".join(each if each.isprintable() else " " for each in str(text)[:longest]).split())

@@ -24,6 +24,7 @@ from stockade.backends.docker.engine import describe
 from stockade.backends.docker.facts import Engine
 from stockade.backends.docker.pump import Pump
 from stockade.backends.gvisor import statx_shim
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -161,10 +162,8 @@ class ContainerInstance(Instance):
         with contextlib.suppress(TypeError, ValueError):
             return dict(wire.loads(line))
         self._raise_if_out_of_memory()
-        said = " ".join((self._pump.frames.stderr or line[:2000]).decode(errors="replace").split())
-        raise BackendUnavailable(
-            f"The container's Python did not start: {said or 'it said nothing'!r}. {handover.NEEDS_PYTHON}"
-        )
+        said = one_line(self._pump.frames.stderr or line) or "it said nothing"
+        raise BackendUnavailable(f"The container's Python did not start: {said}. {handover.NEEDS_PYTHON}")
 
     def _check_walls(self, report: Mapping[str, Any]) -> None:
         """An engine's configuration can add to a request without saying so."""

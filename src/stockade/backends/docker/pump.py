@@ -9,6 +9,8 @@ import struct
 from collections.abc import Callable
 from typing import cast
 
+from stockade.backends import streams
+
 _HEADER = struct.Struct(">BxxxI")
 _STDOUT = 1
 _MOST_STDERR = 2000
@@ -86,8 +88,7 @@ class Pump:
     async def join(self, attachment: socket.socket) -> socket.socket:
         """Gives the channel's socket. Nothing may be written to it before this returns."""
         loop = asyncio.get_running_loop()
-        stream, near = socket.socketpair()
-        stream.setblocking(False)
+        stream, near = streams.pair()
         await loop.connect_accepted_socket(lambda: self._near, near)
         await loop.connect_accepted_socket(lambda: self._far, attachment)
         return stream

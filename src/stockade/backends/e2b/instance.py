@@ -41,9 +41,9 @@ class _Report(msgspec.Struct):
 
 async def start(backend: "E2BBackend", spec: Spec) -> Instance:
     try:
-        instance = HostedInstance(await Rental.take(backend, spec), spec)
+        instance = HostedInstance(spec)
         try:
-            await instance.build()
+            await instance.build(backend)
         except BaseException:
             instance.stream.close()
             await instance.destroy()
@@ -57,14 +57,15 @@ async def start(backend: "E2BBackend", spec: Spec) -> Instance:
 
 class HostedInstance(Instance):
     backend = "e2b"
+    rental: Rental
 
-    def __init__(self, rented: Rental, spec: Spec) -> None:
-        self.rental = rented
+    def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._tunnel = Tunnel(self._note_end)
         self.stream = self._tunnel.stream
 
-    async def build(self) -> None:
+    async def build(self, backend: "E2BBackend") -> None:
+        self.rental = await Rental.take(backend, self._spec)
         held = await self.rental.check(self._spec)
         with contextlib.suppress(e2b.SandboxException):  # the report tells whether there is one
             await self.rental.sandbox.files.make_dir("/workspace", user="user")
@@ -81,7 +82,8 @@ class HostedInstance(Instance):
         try:
             await self._tunnel.close()
         finally:
-            await self.rental.end()
+            if hasattr(self, "rental"):
+                await self.rental.end()
 
     async def _ask_for_report(self) -> _Report:
         line = await handover.exchange(self.stream, handover.parcel(self._settings(), _INSIDE, (_INSIDE,)))

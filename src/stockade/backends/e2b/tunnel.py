@@ -13,6 +13,7 @@ from typing import Any
 import e2b
 
 from stockade import runtime
+from stockade.backends import streams
 
 # Whatever a login shell prints comes before this line.
 GREETING = "stockade courier"
@@ -25,9 +26,7 @@ _KEPT_OF_STDERR = 2000
 class Tunnel:
     def __init__(self, on_end: Callable[[BaseException | None], None]) -> None:
         """`on_end` hears why the command or the way to it ended, before the stream closes."""
-        self.stream, self._ours = socket.socketpair()
-        self.stream.setblocking(False)
-        self._ours.setblocking(False)
+        self.stream, self._near = streams.pair()
         self.stderr = ""
         self._on_end = on_end
         self._unfinished = ""
@@ -52,7 +51,7 @@ class Tunnel:
         if self._carrying:
             self._carrying.cancel()
             await asyncio.wait([self._carrying])
-        self._ours.close()
+        self._near.close()
 
     async def _carry(self, handle: "e2b.AsyncCommandHandle[Any]") -> None:
         sending, receiving = asyncio.create_task(self._send(handle)), asyncio.create_task(handle.wait())
@@ -63,14 +62,14 @@ class Tunnel:
             self._on_end((receiving if receiving.done() else sending).exception())
         finally:
             with contextlib.suppress(OSError):
-                self._ours.shutdown(socket.SHUT_RDWR)
+                self._near.shutdown(socket.SHUT_RDWR)
             sending.cancel()
             await handle.disconnect()
             await asyncio.gather(sending, receiving, return_exceptions=True)
 
     async def _send(self, handle: "e2b.AsyncCommandHandle[Any]") -> None:
         """One request at a time, which keeps the order. None is repeated, since it may have arrived."""
-        while data := await asyncio.get_running_loop().sock_recv(self._ours, _MOST_PER_REQUEST):
+        while data := await asyncio.get_running_loop().sock_recv(self._near, _MOST_PER_REQUEST):
             await handle.send_stdin(data)
 
     async def _deliver(self, text: str) -> None:
@@ -80,7 +79,7 @@ class Tunnel:
             raise ValueError("it sent a line that is too long")
         for line in lines:
             if self._was_greeted:
-                await asyncio.get_running_loop().sock_sendall(self._ours, base64.b64decode(line, validate=True))
+                await asyncio.get_running_loop().sock_sendall(self._near, base64.b64decode(line, validate=True))
             else:
                 self._was_greeted = line.endswith(GREETING)
 

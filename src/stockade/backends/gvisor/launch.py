@@ -13,6 +13,7 @@ from typing import Any
 
 from stockade import wire
 from stockade.backends.native import host, waiting
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 from stockade.guest import bundle, descriptors, linux_unsafe
 from stockade.guest.forking import in_memory
@@ -84,8 +85,7 @@ class Launch:
 
     def last_words(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
-        text = os.pread(self._log.fileno(), 1000, max(0, size - 1000)).decode(errors="replace")
-        return "".join(each if each.isprintable() else " " for each in text).strip()
+        return one_line(os.pread(self._log.fileno(), 1000, max(0, size - 1000)))
 
     async def end_runsc(self) -> None:
         with contextlib.suppress(OSError):

@@ -128,7 +128,7 @@ class Api:
 def _message_in(body: bytes) -> str:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         return reasons.plain(json.loads(body)["message"])
-    return reasons.plain(body.decode(errors="replace"))
+    return reasons.plain(body)
 
 
 def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:

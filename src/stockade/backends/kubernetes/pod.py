@@ -56,9 +56,9 @@ class Pod:
             raise
         try:
             self._tunnel = Tunnel(websocket, lambda: runtime.current().spawn(self._learn_the_cause()))
-        except OSError as error:
+        except BackendUnavailable:
             await websocket.close()
-            raise BackendUnavailable(f"The sandbox could not be started: {error}. Check `ulimit -n`.") from error
+            raise
         await asyncio.get_running_loop().sock_sendall(self._tunnel.stream, _courier())
         return self._tunnel.stream
 
@@ -68,7 +68,7 @@ class Pod:
             return BackendUnavailable("The pod ran out of memory as it started. Raise `memory`.")
         if self.ending and self.ending.reason != CloseReason.CRASHED:
             return reasons.why_it_cannot_start(self.record) or problem
-        if self._tunnel and (said := reasons.plain(self._tunnel.said.decode(errors="replace"))):
+        if self._tunnel and (said := reasons.plain(self._tunnel.said)):
             return BackendUnavailable(f"{problem} The pod said: {said}")
         return problem
 

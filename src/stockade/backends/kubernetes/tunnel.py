@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import socket
-import sys
 from collections.abc import Callable
 
 import aiohttp
 
 from stockade import runtime
+from stockade.backends import streams
 from stockade.backends.kubernetes.api import PROTOCOLS
 
 _STDIN, _STDOUT, _STATUS, _CLOSE = b"\x00", b"\x01", b"\x03", b"\xff"
@@ -20,13 +20,7 @@ class Tunnel:
     """The socket does not see the far end close until `finish`, which leaves time to learn the cause."""
 
     def __init__(self, websocket: aiohttp.ClientWebSocketResponse, on_end: Callable[[], object]) -> None:
-        self.stream, self._near = socket.socketpair()
-        self.stream.setblocking(False)
-        self._near.setblocking(False)
-        if sys.platform == "linux":
-            from stockade.backends.native.host import make_room_for_descriptors
-
-            make_room_for_descriptors(self._near.fileno())
+        self.stream, self._near = streams.pair()
         self.said = b""  # the tail of stderr and of the runtime's own report
         self._websocket = websocket
         self._on_end = on_end

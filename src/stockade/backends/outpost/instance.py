@@ -1,11 +1,10 @@
 """The caller's handle on one sandbox of an outpost."""
 
 import asyncio
-import socket
-import sys
 from collections.abc import Awaitable, Callable
 
 from stockade import wire
+from stockade.backends import streams
 from stockade.backends.base import Instance
 from stockade.backends.outpost import messages
 from stockade.backends.outpost.link import Lane, Link
@@ -29,16 +28,8 @@ class RemoteInstance(Instance):
         self._gone = asyncio.Event()
 
     async def launch(self, request: bytes, outpost_ended: asyncio.Task[SandboxClosed]) -> None:
-        try:
-            self.stream, ours = socket.socketpair()
-        except OSError as error:
-            raise BackendUnavailable(f"The sandbox could not be started: {error}. Check `ulimit -n`.") from error
-        self.stream.setblocking(False)
-        if sys.platform == "linux":
-            from stockade.backends.native.host import make_room_for_descriptors
-
-            make_room_for_descriptors(ours.fileno())
-        await self._lane.attach(ours)
+        self.stream, near = streams.pair()
+        await self._lane.attach(near)
         if outpost_ended.done():
             self.finish(outpost_ended.result())
         self.was_requested = not self._gone.is_set()
