@@ -54,3 +54,8 @@ async def test_the_entries_used_longest_ago_are_removed():
 def test_the_folder_is_made_private():
     cache.folder().chmod(0o755)
     assert cache.folder().stat().st_mode & 0o777 == 0o700
+
+
+def test_so_is_the_whole_cache_if_a_vm_is_the_first_to_need_it(tmp_path):
+    cache.folder()
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700

@@ -84,6 +84,11 @@ total, os.cpu_count(), [name for _, name in socket.if_nameindex()], open("/proc/
     assert boot_id != Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
+def test_the_number_of_files_is_bounded_by_memory_as_well_as_by_disk(make_box):
+    """A fifth of what is above 20 MiB is left for them, at 2 KiB each."""
+    assert make_box(disk="1g").run_code("import os; os.statvfs('/tmp').f_files").text == str((1004 << 20) // 5 // 2048)
+
+
 def test_the_agent_reaches_neither_the_lines_nor_the_disk_nor_the_cgroup(box):
     run = box.commands.run("ls -l /proc/[0-9]*/fd/ /dev /sys /tmp 2>&1")
     assert "null" in run.stdout

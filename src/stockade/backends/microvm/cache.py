@@ -24,6 +24,7 @@ _GRACE_SECONDS = 60
 
 
 def folder() -> Path:
+    os.makedirs(home.cache_folder(), mode=0o700, exist_ok=True)
     path = Path(home.cache_folder(), "images", "derived")
     path.mkdir(0o700, parents=True, exist_ok=True)
     found = path.stat()

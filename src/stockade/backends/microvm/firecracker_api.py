@@ -11,9 +11,9 @@ from pathlib import Path
 
 import h11
 
-from stockade.backends.microvm import tools
 from stockade.backends.microvm.machine import read_line
 from stockade.backends.microvm.monitor import Monitor
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 
 _RETRY_SECONDS = 0.01
@@ -51,7 +51,7 @@ async def put(api: socket.socket, target: str, content: Mapping[str, object]) ->
         raise BackendUnavailable(f"Firecracker gave no proper answer to PUT {target}: {error}.") from error
     if status != 204:
         raise BackendUnavailable(
-            f"Firecracker refused PUT {target} with {status}: {tools.printable(fault[:_LONGEST_FAULT])}. "
+            f"Firecracker refused PUT {target} with {status}: {one_line(fault)}. "
             "It needs version 1.8 or later, and access to /dev/kvm."
         )
 

@@ -45,7 +45,6 @@ async def start(spec: Spec, binary: str | None, jailer: str | None, kernel: str 
         async with guarded(monitor):
             machine = await _boot(monitor, root, plan)
     async with machine.starting():
-        await machine.await_boot()
         await machine.load(plan)
         await machine.release(spec)
     return machine

@@ -11,10 +11,10 @@ from typing import Any
 from stockade import wire
 from stockade.backends import handover
 from stockade.backends.base import Instance, Spec
-from stockade.backends.microvm import tools
 from stockade.backends.microvm.init.connect import BOOTED
 from stockade.backends.microvm.monitor import Monitor
 from stockade.backends.microvm.plan import Plan
+from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 
 PATIENCE = 300  # an emulated boot that preloads pandas, on a busy host
@@ -22,7 +22,7 @@ _LONGEST_ANSWER = 4096
 
 
 class Machine(Instance):
-    """Its life: `await_boot` and `load`, unless a snapshot has been through them; then `release` and `destroy`."""
+    """Its life: `load`, unless a snapshot has been through it; then `release` and `destroy`."""
 
     def __init__(
         self, backend: str, monitor: Monitor, channel: socket.socket, control: socket.socket, emulated: bool = False
@@ -41,11 +41,12 @@ class Machine(Instance):
                 raise BackendUnavailable("The VM ended as it booted. Check the kernel, and that the image has Python.")
 
     async def load(self, plan: Plan) -> None:
+        await self.await_boot()
         await handover.load(self.stream, plan.parcel, PATIENCE)
 
     async def release(self, spec: Spec) -> None:
         limits = {"cpus": spec.cpus, "processes": spec.processes, "max_file_size": spec.max_file_size}
-        await self._order(**limits, disk=spec.room_for_files, paths=spec.paths)
+        await self._order(**limits, disk=(spec.room_for_files, spec.most_files), paths=spec.paths)
         # Only now is the VM known to be running, so that the time is not stale when it arrives.
         await self._order(entropy=os.urandom(64).hex(), now=time.time_ns())
         await handover.release(self.stream)
@@ -85,7 +86,7 @@ class Machine(Instance):
         await loop.sock_sendall(self._control, wire.dumps(order) + b"\n")
         answer = _parsed(await read_line(self._control))
         if "done" not in answer:
-            problem = tools.printable(str(answer.get("problem", "it ended")).encode(errors="replace"))
+            problem = one_line(answer.get("problem", "it ended"))
             raise BackendUnavailable(f"The VM could not apply the policy: {problem}.")
 
 
@@ -120,5 +121,5 @@ async def read_line(line: socket.socket) -> bytes:
 def _parsed(line: bytes) -> dict[str, Any]:
     try:
         return dict(wire.loads(line))
-    except (TypeError, ValueError, RecursionError):
+    except (TypeError, ValueError):
         return {}

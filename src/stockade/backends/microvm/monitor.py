@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stockade.backends.microvm import tools
 from stockade.backends.native import host, waiting
+from stockade.backends.quoting import one_line
 
 KVM = "/dev/kvm"
 _KEPT_OUTPUT = 16384
@@ -60,7 +61,7 @@ class Monitor:
     def last_words(self) -> str:
         """From the monitor and the VM's console, without the dump that the kernel adds when its init has ended."""
         before, panic, after = self._output.partition(b"Kernel panic")
-        return tools.printable((before + panic + after.partition(b"\n")[0])[-_QUOTED_OUTPUT:])
+        return one_line((before + panic + after.partition(b"\n")[0])[-_QUOTED_OUTPUT:])
 
     async def kill(self) -> None:
         if self._pipe.closed:

@@ -40,7 +40,6 @@ async def start(spec: Spec, kernel: str | None, initrd: str | None, snapshots: b
 async def _boot(qemu: Qemu, spec: Spec) -> Machine:
     machine = qemu.launch()
     async with machine.starting():
-        await machine.await_boot()
         await machine.load(qemu.plan)
         await machine.release(spec)
     return machine
@@ -62,7 +61,6 @@ async def _snapshot(qemu: Qemu) -> Path:
                 machine = qemu.launch(qmp=theirs)
             with machine.stream:
                 async with machine.starting():
-                    await machine.await_boot()
                     await machine.load(qemu.plan)
                     await qmp.save(ours, folder / "state")
                 await machine.destroy()

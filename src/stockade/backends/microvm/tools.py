@@ -23,9 +23,5 @@ def run(*command: str | Path, cure: str, folder: Path | None = None, given: byte
     env = {**os.environ, "LC_ALL": "C"}
     done = subprocess.run([program, *command[1:]], cwd=folder, env=env, input=given, capture_output=True, check=False)
     if done.returncode:
-        raise BackendUnavailable(f"`{command[0]}` failed: {printable(done.stderr[-1000:])}. {cure}")
+        raise BackendUnavailable(f"`{command[0]}` failed: {one_line(done.stderr[-1000:])}. {cure}")
     return done.stdout
-
-
-def printable(output: bytes) -> str:
-    return one_line(output.decode(errors="replace"), len(output))

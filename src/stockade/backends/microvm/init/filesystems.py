@@ -55,8 +55,8 @@ def mount_scratch(owner: int) -> None:
     os.chmod("/tmp", 0o1777)
 
 
-def resize_scratch(size: int) -> None:
-    mount("none", "/tmp", "", _MS_REMOUNT | MS_NOSUID | MS_NODEV, f"size={size},nr_inodes={size // 4096 + 64}")
+def resize_scratch(size: int, most_files: int) -> None:
+    mount("none", "/tmp", "", _MS_REMOUNT | MS_NOSUID | MS_NODEV, f"size={size},nr_inodes={most_files}")
 
 
 def restrict_workspace(paths: Sequence[str], owner: int) -> None:

@@ -97,7 +97,7 @@ def _obey(step: Callable[[Message], None]) -> None:
 def _apply_policy(order: Message, cgroup: Cgroup, user: int) -> None:
     if order["paths"] is not None:
         filesystems.restrict_workspace(order["paths"], user)
-    filesystems.resize_scratch(order["disk"])
+    filesystems.resize_scratch(*order["disk"])
     cgroup.limit(order["cpus"], order["processes"], order["max_file_size"])
 
 
