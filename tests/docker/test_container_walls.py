@@ -28,6 +28,12 @@ def test_the_engines_record_shows_the_walls(make_box, client):
     assert box.info().limits["disk"].startswith("tmpfs for each folder")
 
 
+def test_the_number_of_files_is_bounded_by_memory_as_well_as_by_disk():
+    """A fifth of what is above 20 MiB is left for them, at 2 KiB each."""
+    with Sandbox(backend=dataclasses.replace(backends.require("docker"), spares=0), memory="120m") as box:
+        assert box.run_code("import os; os.statvfs('/tmp').f_files").text == "10240"
+
+
 def test_nothing_but_the_scratch_folders_can_be_written(box):
     run = box.commands.run("find / -path /proc -prune -o -type d -writable -prune -print")
     assert sorted(run.stdout.split()) == ["/dev/shm", "/home/user", "/tmp", "/workspace"]

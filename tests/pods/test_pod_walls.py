@@ -51,6 +51,13 @@ def test_the_pod_is_restricted_bounded_and_has_no_token(boxes, kind):
     assert 'violates PodSecurity "restricted' in said
 
 
+def test_paths_need_no_volume_on_a_prepared_node(make_box):
+    box = make_box(paths=["out", "out/inner"])
+    assert "volumes" not in pod_of(box).record["spec"]
+    assert box.commands.run("id -u; touch out/inner/a top").stdout == "1000\n"
+    assert box.files.exists("out/inner/a") and not box.files.exists("top")
+
+
 def test_no_network_is_true_although_the_cluster_ignores_its_deny_all_policy(boxes):
     neighbour = boxes["declared"]
     address = pod_of(neighbour).record["status"]["podIP"]

@@ -14,9 +14,14 @@ _WORKSPACE = "/workspace"
 _TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
 
 
+def listed_folders(spec: Spec) -> list[str]:
+    """`paths`, as the guest sees them."""
+    return [str(PurePosixPath(_WORKSPACE, path)) for path in spec.paths or ()]
+
+
 def writable_folders(spec: Spec) -> list[str]:
     """Each gets a tmpfs of its own: an engine cannot show parts of one at several places."""
-    listed = [_WORKSPACE] if spec.paths is None else [str(PurePosixPath(_WORKSPACE, path)) for path in spec.paths]
+    listed = [_WORKSPACE] if spec.paths is None else listed_folders(spec)
     roots = {"/home/user", "/tmp", "/dev/shm", *listed}
     roots = {root for root in roots if not _is_within(root, roots - {root})}
     # The engine would make the folders above a mount as root, and the guest could not write beside it.
@@ -27,16 +32,10 @@ def writable_folders(spec: Spec) -> list[str]:
 
 def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str], is_gvisor: bool) -> dict[str, str]:
     """`volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk."""
-    size = spec.room_for_files
+    owned, inodes, empty = f"uid={user[0]},gid={user[1]}", f",nr_inodes={spec.most_files}", "ro,size=65536,mode=755"
     if kind == "podman":
-        owned, inodes, empty = "notmpcopyup,U", "", "ro,size=65536,mode=755,notmpcopyup"
-    else:
-        owned, inodes, empty = (
-            f"uid={user[0]},gid={user[1]}",
-            f",nr_inodes={size // 4096 + 64}",
-            "ro,size=65536,mode=755",
-        )
-    writable = f"rw,exec,nosuid,nodev,{owned},size={size}{inodes}"
+        owned, inodes, empty = "notmpcopyup,U", "", f"{empty},notmpcopyup"
+    writable = f"rw,exec,nosuid,nodev,{owned},size={spec.room_for_files}{inodes}"
     covered = {_WORKSPACE, *_TO_COVER[kind], *(str(PurePosixPath("/", volume)) for volume in volumes)}
     shim = {SHIM_FOLDER: f"rw,exec,nosuid,nodev,{owned},size=4096,mode=755"} if is_gvisor else {}
     return {

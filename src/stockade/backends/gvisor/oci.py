@@ -31,7 +31,7 @@ def configuration(spec: Spec) -> dict[str, Any]:
 
 
 def writable_paths(spec: Spec) -> list[str]:
-    return [f"/workspace/{path}".removesuffix("/.").rstrip("/") for path in spec.paths or ()]
+    return [f"/workspace/{path}" for path in spec.paths or ()]
 
 
 def _mounts(spec: Spec) -> list[dict[str, Any]]:

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from stockade.backends import handover
@@ -84,16 +83,12 @@ def add_volume(pod: Record, spec: Spec) -> None:
     read_only = {"/etc/passwd": "passwd", _SHUT: "shut"}
     if "/workspace" not in writable:
         read_only["/workspace"] = "workspace"
-    folders = ["/workspace", *writable, *(PurePosixPath("/workspace", path) for path in spec.paths or ())]
+    folders = ["/workspace", *writable, *layout.listed_folders(spec)]
     container = pod["spec"]["containers"][0]
     furnisher = {
         **container,
         "name": "furnish",
-        "command": [
-            *handover.COMMAND[:-1],
-            commands.FURNISH,
-            *(os.fsencode(str(folder)[1:]).hex() for folder in folders),
-        ],
+        "command": [*handover.COMMAND[:-1], commands.FURNISH, *(os.fsencode(folder[1:]).hex() for folder in folders)],
         "workingDir": "/mnt",
         "volumeMounts": [{"name": "scratch", "mountPath": "/mnt"}],
     }
