@@ -31,12 +31,10 @@ class AutoBackend(Backend):
         try:
             instance = await _start(engine, spec)
         except BackendUnavailable as error:
-            why = (
-                f"{_native_refusal[0]}\nDocker or Podman"
-                if _native_refusal
-                else "`image` needs Docker or Podman, which"
-            )
-            raise BackendUnavailable(f"{why} cannot be used either: {error}") from error
+            why = "`image` needs Docker or Podman"
+            if _native_refusal:
+                why = f"{_native_refusal[0]}\nDocker or Podman cannot be used either"
+            raise BackendUnavailable(f"{why}: {error}") from error
         if _native_refusal:
             _announce(instance.backend)
         return instance

@@ -7,8 +7,10 @@ import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from stockade.backends.docker.discovery import Kind
+from stockade.backends.docker.engine import describe
 from stockade.backends.images import definition, dockerfiles, package_sets, trees
 from stockade.errors import BackendUnavailable, PolicyError
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 Report = Callable[[str], None]
 
-KINDS: tuple[Literal["docker", "podman"], ...] = ("docker", "podman")
+KINDS: tuple[Kind, ...] = ("docker", "podman")
 # "localhost" keeps an engine from ever looking for one of these in a public registry.
 REPOSITORY = "localhost/stockade"
 PATIENCE = 1800
@@ -70,7 +72,7 @@ def add_packages(
 
 
 def import_root(client: "docker.APIClient", root: Path, target: str, scratch: Path) -> None:
-    repository, _, tag = target.rpartition(":")
+    tag = target.rpartition(":")[2]
     with (scratch / "root.tar").open("w+b") as archive:
         trees.pack(root, archive)
         archive.seek(0)
@@ -78,7 +80,7 @@ def import_root(client: "docker.APIClient", root: Path, target: str, scratch: Pa
         with _failing_to("import the image"):
             answer = client.post(
                 f"{client.base_url}/v{client.api_version}/images/create",
-                params={"fromSrc": "-", "repo": f"{repository}:{tag}", "changes": dockerfiles.for_import(tag)},
+                params={"fromSrc": "-", "repo": target, "changes": dockerfiles.for_import(tag)},
                 data=archive,
                 headers={"Content-Type": "application/x-tar"},
                 timeout=PATIENCE,
@@ -170,5 +172,4 @@ def _failing_to(action: str) -> Iterator[None]:
     try:
         yield
     except (DockerException, HTTPError, OSError) as error:
-        reason = str(getattr(error, "explanation", None) or error).strip()
-        raise BackendUnavailable(f"The engine could not {action}: {reason}") from error
+        raise BackendUnavailable(f"The engine could not {action}: {describe(error)}") from error
