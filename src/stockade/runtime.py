@@ -254,7 +254,12 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
         except BaseException as error:  # SystemExit would stop the runtime's loop
             _settle(answer, None, RuntimeError(f"a callback raised {error!r}"))
 
-    threading.Thread(target=run, name="stockade-worker", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="stockade-worker", daemon=True).start()
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+        run()  # Python 3.12 starts no thread once the process is exiting
     return answer
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stockade.policy import Policy
-from stockade.policy.values import format_size
+from stockade.policy.values import format_size, writable_workspace
 
 _MOST_NAMES = 30
 
@@ -23,7 +23,7 @@ def network(policy: Policy) -> str:
 
 
 def folders(policy: Policy) -> str:
-    own = ["/workspace"] if policy.paths is None else [f"/workspace/{path}" for path in policy.paths]
+    own = writable_workspace(policy.paths)
     text = f"Relative paths start at /workspace. Writable: {_listed([*own, '/home/user', '/tmp'])}."
     if shared := [mount.guest for mount in policy.mounts if mount.writable]:
         text += f" Also writable, and changes there reach the user's real files: {_listed(shared)}."

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from stockade.errors import InvalidArgument, SandboxClosed
 from stockade.policy import Mount
+from stockade.policy.values import writable_workspace
 
 _KEPT_FOR_PROCESSES = 20 << 20
 
@@ -23,7 +24,7 @@ class Spec:
     max_file_size: int
     strict_limits: bool
     mounts: tuple[Mount, ...]  # outer ones first
-    paths: tuple[str, ...] | None
+    paths: tuple[str, ...] | None  # relative to /workspace
     preload: tuple[str, ...]
     packages: tuple[str, ...] | None
     image: str | None
@@ -32,6 +33,11 @@ class Spec:
     max_lifetime: float  # for a backend whose engine must end the guest even if we cannot
     uses_network: bool  # whether the policy allows any domain
     desktop: bool  # whether the guest needs what an X server and a browser need
+
+    @property
+    def listed_folders(self) -> list[str] | None:
+        """`paths`, as the guest sees them."""
+        return None if self.paths is None else writable_workspace(self.paths)
 
     @property
     def room_for_files(self) -> int:

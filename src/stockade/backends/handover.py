@@ -20,7 +20,6 @@ from stockade.guest import bundle
 # What a backend runs as process 1, as uid 1000, with the channel on stdin and stdout.
 # Without `site`, so that no .pth file runs before the guest has confined itself.
 COMMAND = ("python", "-S", "-s", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
-GUEST_ID = 1000
 # Where a container sees its own count of memory kills.
 KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 

@@ -95,6 +95,11 @@ def workspace_folder(value: object) -> str:
     raise ValueError(f'{value!r} is not a folder under /workspace, such as "data" or "/workspace/data/*"')
 
 
+def writable_workspace(paths: Iterable[str] | None) -> list[str]:
+    """`paths` as the guest sees them, which is all of /workspace where they are None."""
+    return ["/workspace"] if paths is None else [f"/workspace/{path}" for path in paths]
+
+
 def shown(value: object) -> str:
     """A value as an error message quotes it."""
     try:

@@ -5,7 +5,7 @@ import signal
 from stockade.channel.messages import Ending
 from stockade.findings import Denial
 from stockade.policy import Policy
-from stockade.policy.values import format_size
+from stockade.policy.values import format_size, writable_workspace
 from stockade.results import ExecutionError, Outcome
 
 KILLED = (-9, 137)  # by SIGKILL, directly or as a shell reports it
@@ -38,7 +38,7 @@ def judge(
 
 def read_only_denial(policy: Policy) -> Denial:
     """The kernel's error names neither the rule nor where to write instead."""
-    allowed = ", ".join([*(f"/workspace/{path}" for path in policy.paths or ()), "/tmp"])
+    allowed = ", ".join([*writable_workspace(policy.paths), "/tmp"])
     return Denial("paths", "/workspace", f"The policy's `paths` rule makes most folders read-only. Allowed: {allowed}.")
 
 

@@ -11,7 +11,7 @@ from stockade.channel.stream import Stream
 from stockade.errors import FileError, file_error
 from stockade.gate.gate import Permit
 from stockade.policy import Policy
-from stockade.policy.values import format_size
+from stockade.policy.values import format_size, writable_workspace
 from stockade.sandbox.run import send_content
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class RemoteFiles:
 
     def _with_cure(self, error: FileError) -> FileError:
         policy = self._policy
-        writable = ["/workspace"] if policy.paths is None else [f"/workspace/{path}" for path in policy.paths]
+        writable = writable_workspace(policy.paths)
         writable += ["/home/user", "/tmp", *(mount.guest for mount in policy.mounts if mount.writable)]
         cure = {
             errno.EFBIG: f"`max_file_size` is {format_size(policy.max_file_size)}",

@@ -134,12 +134,7 @@ class ContainerInstance(Instance):
         elif self._running and not self._is_built:
             self.stream.close()
         try:
-            try:
-                removal = runtime.in_thread(self._container.remove)
-            except RuntimeError:  # Python 3.12 starts no thread once the process is exiting
-                self._container.remove()
-            else:
-                await removal
+            await runtime.in_thread(self._container.remove)
         except (DockerException, OSError) as error:
             if self._is_built:
                 _logger.warning("%s may be left (%s). Run `stockade prune`.", self._container.name, describe(error))

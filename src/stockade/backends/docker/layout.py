@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from stockade.backends.base import Spec
 from stockade.backends.docker.discovery import Kind
+from stockade.policy.values import writable_workspace
 
 # Under gVisor only: room for the library that an old release needs, and for nothing else.
 SHIM_FOLDER = "/opt/stockade/shim"
@@ -14,15 +15,9 @@ _WORKSPACE = "/workspace"
 _TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
 
 
-def listed_folders(spec: Spec) -> list[str]:
-    """`paths`, as the guest sees them."""
-    return [str(PurePosixPath(_WORKSPACE, path)) for path in spec.paths or ()]
-
-
 def writable_folders(spec: Spec) -> list[str]:
     """Each gets a tmpfs of its own: an engine cannot show parts of one at several places."""
-    listed = [_WORKSPACE] if spec.paths is None else listed_folders(spec)
-    roots = {"/home/user", "/tmp", "/dev/shm", *listed}
+    roots = {"/home/user", "/tmp", "/dev/shm", *writable_workspace(spec.paths)}
     roots = {root for root in roots if not _is_within(root, roots - {root})}
     # The engine would make the folders above a mount as root, and the guest could not write beside it.
     above = {str(parent) for mount in spec.mounts for parent in PurePosixPath(mount.guest).parents}

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from stockade.backends.base import Spec
 from stockade.backends.docker import discovery, owners
 from stockade.backends.docker.facts import Engine
-from stockade.backends.handover import GUEST_ID
 from stockade.errors import BackendUnavailable, PolicyError
+from stockade.guest import GUEST_ID
 from stockade.policy import Mount
 
 _COPY_INSTEAD = "Copy the files with files.upload() and files.download() instead."

@@ -14,7 +14,7 @@ from stockade.backends.native import cgroups, host, seccomp
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.backends.native.limits import GET_CGROUPS, LimitedInstance
 from stockade.errors import BackendUnavailable
-from stockade.guest import descriptors
+from stockade.guest import GUEST_ID, descriptors
 
 _FILTERS = ("allowlist", "refusals", "sandbox", "first_process")
 
@@ -73,7 +73,7 @@ class GvisorInstance(LimitedInstance):
                 "cgroups": len(given),
                 "cores": self._pick_cores(),
                 "disk": (spec.room_for_files, spec.most_files),
-                "paths": oci.writable_paths(spec),
+                "paths": spec.listed_folders or [],
                 "mounts": [mount.guest for mount in spec.mounts],
                 "files": {path: content.hex() for path, content in runsc.added_files().items()},
                 "flags": runsc.flags(platform),
@@ -110,4 +110,4 @@ def _parcel(spec: Spec) -> bytes:
     rlimits = {"RLIMIT_NPROC": spec.processes}
     settings = handover.settings_for(spec, rlimits=rlimits, filters=[seccomp.filters()[name] for name in _FILTERS])
     inside = f"{JAIL}.inside"
-    return handover.parcel({**settings, "guest_id": handover.GUEST_ID}, inside, also=(inside,))
+    return handover.parcel({**settings, "guest_id": GUEST_ID}, inside, also=(inside,))

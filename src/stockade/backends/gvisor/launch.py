@@ -6,13 +6,11 @@ import functools
 import os
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from stockade import wire
-from stockade.backends.native import host, waiting
+from stockade.backends.native import anchoring, host, waiting
 from stockade.backends.quoting import one_line
 from stockade.errors import BackendUnavailable
 from stockade.guest import bundle, descriptors, linux_unsafe
@@ -28,25 +26,12 @@ class Launch:
     def __init__(self, launcher: Sequence[str]) -> None:
         self._porter_handle = self._runsc_handle = -1
         self._may_be_running = False
-        # systemd-run needs these to find its bus, and drops them before our interpreter starts.
-        bus = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if launcher else ()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             self._log = ours.enter_context(open(linux_unsafe.memfd_create("stockade-log"), "rb", buffering=0))
             self._control, their_control = _line(ours, theirs)
             self._porter, their_porter = _line(ours, theirs)
-            code = in_memory(_bundle())
-            theirs.callback(os.close, code)
-            arguments = map(str, (code, f"{JAIL}.anchor", os.getpid(), their_control, their_porter))
-            self._anchor = subprocess.Popen(
-                [*launcher, sys.executable, "-I", "-S", "-Xutf8", "-c", bundle.BOOTSTRAP, *arguments],
-                env={name: os.environ[name] for name in bus if name in os.environ},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._log,
-                pass_fds=(code, their_control, their_porter),
-                start_new_session=True,
-            )
+            given = their_control, their_porter
+            self._anchor = anchoring.start(launcher, _bundle(), f"{JAIL}.anchor", given, self._log.fileno())
             self._held = ours.pop_all()
         self.anchor = self._anchor.pid
 
@@ -59,17 +44,7 @@ class Launch:
         await waiting.send(self._porter, wire.dumps({"cgroups": cgroups}))
 
     async def fetch(self, path: str, writable: bool = False, guest_id: int | None = None) -> int:
-        """A detached copy of a host folder or file. Its owner's files become those of `guest_id`."""
-        ours, theirs = descriptors.message_pair()
-        with ours:
-            with theirs:
-                request = {"host": path, "writable": writable, "guest_id": guest_id}
-                await waiting.send(self._porter, wire.dumps(request), [theirs.fileno()])
-            payload, trees = await waiting.receive(ours)
-        if not trees:
-            problem = wire.loads(payload)["problem"] if payload else "the porter died"
-            raise BackendUnavailable(f"Cannot mount {path}: {problem}.")
-        return trees[0]
+        return await anchoring.fetch(self._porter, path, writable, guest_id)
 
     async def run(self, order: dict[str, Any], given: Sequence[int]) -> tuple[int, int]:
         """Starts runsc. Gives the /proc of its PID namespace, and the scratch space."""

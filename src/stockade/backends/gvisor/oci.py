@@ -30,13 +30,9 @@ def configuration(spec: Spec) -> dict[str, Any]:
     }
 
 
-def writable_paths(spec: Spec) -> list[str]:
-    return [f"/workspace/{path}" for path in spec.paths or ()]
-
-
 def _mounts(spec: Spec) -> list[dict[str, Any]]:
     scratch = dict.fromkeys(SCRATCH, True) | {"/workspace": spec.paths is None}
-    scratch |= dict.fromkeys(writable_paths(spec), True)
+    scratch |= dict.fromkeys(spec.listed_folders or (), True)
     # Through the gofer, a named semaphore never wakes a process that opened it by name, and multiprocessing hangs.
     del scratch["/dev/shm"]
     options = ["mode=1777", f"size={spec.room_for_files}"]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from stockade.backends.images import definition, store, trees
+from stockade.guest import GUEST_ID
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _LAYER, _CONFIG = "layer.tar", "config.json"
@@ -25,7 +26,7 @@ def write(root: Path, reference: str, output: IO[bytes], command: Sequence[str] 
         trees.pack(root, layer)
         layer.seek(0)
         digest = hashlib.file_digest(layer, "sha256").hexdigest()
-        user = f"{definition.GUEST_ID}:{definition.GUEST_ID}"
+        user = f"{GUEST_ID}:{GUEST_ID}"
         config = {
             "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
             "os": "linux",

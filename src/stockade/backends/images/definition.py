@@ -6,11 +6,11 @@ import shlex
 from dataclasses import dataclass
 
 from stockade.backends import desktops, packages
+from stockade.guest import GUEST_ID
 
 DEBIAN_RELEASE = "bookworm"
 BASE_IMAGE = f"debian:{DEBIAN_RELEASE}-slim"
 PATH = "/usr/local/bin:/usr/bin:/bin"
-GUEST_ID = 1000
 
 # Packages live apart from the system's, so that one set can be swapped for another.
 SITE_PACKAGES = "/opt/stockade/site-packages"

@@ -4,8 +4,9 @@ import json
 import shlex
 
 from stockade.backends.images import definition
-from stockade.backends.images.definition import GUEST_ID, SCRIPT_LINKS, SITE_PACKAGES
+from stockade.backends.images.definition import SCRIPT_LINKS, SITE_PACKAGES
 from stockade.backends.packages import GUEST_PYTHON
+from stockade.guest import GUEST_ID
 
 LABEL = "dev.stockade.image"
 CONTEXT_FOLDER = "site-packages"

@@ -14,8 +14,9 @@ import msgspec
 
 from stockade.backends import packages
 from stockade.backends.images import definition, trees
-from stockade.backends.images.definition import GUEST_ID, SCRIPT_LINKS, SITE_PACKAGES
+from stockade.backends.images.definition import SCRIPT_LINKS, SITE_PACKAGES
 from stockade.errors import BackendUnavailable
+from stockade.guest import GUEST_ID
 
 _MANYLINUX_MINORS = (17, 28, *range(31, 41))  # those that uv has a name for
 _COMPILE_PATIENCE = 1800

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from stockade.backends.images import definition
+from stockade.guest import GUEST_ID
 
 _MOST_LINKS = 40
 
@@ -70,7 +71,7 @@ def unpack(archive: IO[bytes], root: Path) -> None:
 
 def pack(root: Path, archive: IO[bytes]) -> None:
     def with_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        member.uid = member.gid = definition.GUEST_ID if f"/{member.name}" in definition.GUEST_OWNS else 0
+        member.uid = member.gid = GUEST_ID if f"/{member.name}" in definition.GUEST_OWNS else 0
         member.uname = member.gname = ""
         member.mtime = int(member.mtime)
         return member

@@ -122,8 +122,7 @@ class PodInstance(Instance):
         spec = self._spec
         may_be_gvisor = self._options.runtime_class is not None
         rlimits = {"RLIMIT_NPROC": spec.processes, "RLIMIT_MSGQUEUE": 0}
-        paths = None if spec.paths is None else layout.listed_folders(spec)
-        folders = {"room": (spec.room_for_files, spec.most_files), "paths": paths}
+        folders = {"room": (spec.room_for_files, spec.most_files), "paths": spec.listed_folders}
         settings = {
             **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
             "programs": {word: seccomp.programs(may_be_gvisor, word == _WITH_IP) for word in (_WITH_IP, _WITHOUT_IP)},
@@ -139,7 +138,7 @@ class PodInstance(Instance):
         spec = self._spec
         if any(int(held, 16) for held in report["capabilities"]):
             raise BackendUnavailable("The node left the pod some capabilities. Check its runtime's configuration.")
-        expected = {*layout.writable_folders(spec), *layout.listed_folders(spec), _HOLDS_NO_DATA}
+        expected = {*layout.writable_folders(spec), *(spec.listed_folders or ()), _HOLDS_NO_DATA}
         if others := sorted(set(report["writable"]) - expected):
             raise BackendUnavailable(
                 f"`disk` cannot hold, since the pod can also write to {reasons.plain(', '.join(others))}. Use an image "

@@ -13,6 +13,7 @@ from stockade.backends.docker import layout, owners
 from stockade.backends.kubernetes.inside import commands
 from stockade.backends.kubernetes.reasons import Record
 from stockade.errors import BackendUnavailable
+from stockade.guest import GUEST_ID
 
 if TYPE_CHECKING:
     from stockade.backends.kubernetes.backend import KubernetesBackend
@@ -52,7 +53,7 @@ def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str, bootstrap: Seq
             "runAsNonRoot": True,
             # A pod has no limit on processes to ask for, and Linux counts RLIMIT_NPROC for each user of the node.
             "runAsUser": first + secrets.randbelow(last - first + 1),
-            "runAsGroup": handover.GUEST_ID,
+            "runAsGroup": GUEST_ID,
             "seccompProfile": profile if backend.seccomp_profile else {"type": "RuntimeDefault"},
         },
         "automountServiceAccountToken": False,
@@ -83,7 +84,7 @@ def add_volume(pod: Record, spec: Spec) -> None:
     read_only = {"/etc/passwd": "passwd", _SHUT: "shut"}
     if "/workspace" not in writable:
         read_only["/workspace"] = "workspace"
-    folders = ["/workspace", *writable, *layout.listed_folders(spec)]
+    folders = ["/workspace", *writable, *(spec.listed_folders or ())]
     container = pod["spec"]["containers"][0]
     furnisher = {
         **container,

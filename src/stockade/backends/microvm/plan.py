@@ -15,7 +15,7 @@ from stockade.backends.images.definition import PATH
 from stockade.backends.microvm import cache, disk, kernels
 from stockade.backends.native import seccomp
 from stockade.errors import BackendUnavailable, CannotIsolate
-from stockade.guest import bundle
+from stockade.guest import GUEST_ID, bundle
 
 _INIT = "stockade.backends.microvm.init"
 _NO_FILE_LIMIT = 1 << 62
@@ -49,7 +49,7 @@ class Plan:
                 filters=_filters(),
                 kill_counters=["/proc/vmstat"],
             )
-            settings.update(memory=spec.memory, user=handover.GUEST_ID)
+            settings.update(memory=spec.memory, user=GUEST_ID)
             parcel = handover.parcel(settings, main=f"{_INIT}.main", also=(_INIT,))
             return cls(kernel, root, memory_mib(spec.memory), vcpus, settings, parcel, _code_digest())
 

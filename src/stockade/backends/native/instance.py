@@ -95,7 +95,7 @@ class NativeInstance(LimitedInstance):
         return {
             "cgroups": cgroups,
             "disk": (spec.room_for_files, spec.most_files),
-            "paths": None if spec.paths is None else [f"/workspace/{path}" for path in spec.paths],
+            "paths": spec.listed_folders,
             "mounts": [(each.guest, os.path.isdir(each.host), each.writable) for each in spec.mounts],
             "limits": {
                 "processes": spec.processes,

@@ -27,7 +27,7 @@ _ARCHITECTURES = ("x86_64", "aarch64")
 @functools.cache
 def filters() -> dict[str, bytes]:
     if os.uname().machine not in _ARCHITECTURES:
-        raise CannotIsolate(f"The native backend runs on {' and '.join(_ARCHITECTURES)} only.")
+        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(_ARCHITECTURES)} only.")
     allowed = " ".join([*ALLOWED.values(), CONSTRUCTION, "setns"]).split()
     return {
         "allowlist": _compile(errno.ENOSYS, [*((None, name, ()) for name in allowed), *refuse(REFUSED)]),
@@ -48,7 +48,7 @@ def _compile(default: int | None, rules: Iterable[Rule]) -> bytes:
         import pyseccomp
     except (ImportError, OSError, RuntimeError) as error:
         raise CannotIsolate(
-            f"The native backend needs libseccomp ({error}). Install it: `apt install libseccomp2` "
+            f"Stockade's system call filter needs libseccomp ({error}). Install it: `apt install libseccomp2` "
             "or `dnf install libseccomp`."
         ) from error
 

@@ -6,13 +6,12 @@ import functools
 import marshal
 import os
 import socket
-import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from stockade import wire
-from stockade.backends.native import cgroups, host, seccomp, view, waiting
+from stockade.backends.native import anchoring, cgroups, host, seccomp, view, waiting
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.backends.native.jail.zygote import LONGEST_REQUEST
 from stockade.errors import BackendUnavailable, PolicyError
@@ -36,7 +35,6 @@ class Template:
         self.package_set = package_set
         self.view = view.describe(hidden, package_set, desktop)
         config = {
-            "owner": os.getpid(),
             "guest_id": self.guest_id,
             "view": self.view,
             "filters": seccomp.filters(),
@@ -55,37 +53,9 @@ class Template:
         self._porter, their_porter = descriptors.message_pair()
         self._control.setblocking(False)
         self._porter.setblocking(False)
-        given = [
-            in_memory(_bundle()),
-            their_control.detach(),
-            their_porter.detach(),
-            in_memory(marshal.dumps(config)),
-        ]
-        code, *rest = map(str, given)
-        # systemd-run needs these to find its bus, and drops them before our interpreter starts.
-        bus = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS") if self._launcher else ()
+        given = [their_control.detach(), their_porter.detach(), in_memory(marshal.dumps(config))]
         try:
-            self._anchor = subprocess.Popen(
-                [
-                    *self._launcher,
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    "-Xutf8",
-                    "-c",
-                    bundle.BOOTSTRAP,
-                    code,
-                    f"{_JAIL}.anchor",
-                    *rest,
-                ],
-                env={name: os.environ[name] for name in bus if name in os.environ},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=given,
-                start_new_session=True,
-            )
+            self._anchor = anchoring.start(self._launcher, _bundle(), f"{_JAIL}.anchor", given, self._log)
         finally:
             descriptors.close_all(given)
 
@@ -110,19 +80,7 @@ class Template:
         return not any(map(_has_hung_up, (self._control, self._porter)))
 
     async def fetch(self, mount: Mount) -> int:
-        """A detached copy of the mount's host folder, ready to attach."""
-        request = {"host": mount.host, "writable": mount.writable, "guest_id": self.guest_id}
-        # The answer has a socket of its own, so that a cancelled request cannot leave it for the next one.
-        ours, theirs = descriptors.message_pair()
-        with ours:
-            with theirs:
-                async with self._porter_lock:
-                    await waiting.send(self._porter, wire.dumps(request), [theirs.fileno()])
-            payload, trees = await waiting.receive(ours)
-        if not trees:
-            problem = wire.loads(payload)["problem"] if payload else "the porter died"
-            raise BackendUnavailable(f"Cannot mount {mount.host}: {problem}.")
-        return trees[0]
+        return await anchoring.fetch(self._porter, mount.host, mount.writable, self.guest_id, self._porter_lock)
 
     async def request_sandbox(self, request: dict[str, Any], given: Sequence[int]) -> None:
         payload = wire.dumps(request)

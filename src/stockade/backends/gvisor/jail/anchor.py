@@ -18,8 +18,8 @@ _NAMESPACES = sum(lockdown.NAMESPACES[name] for name in ("user", "mnt", "pid", "
 
 
 def main() -> NoReturn:
-    owner = int(sys.argv[3])
-    control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[4:6])
+    control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
+    owner = int(sys.argv[5])
     linux_unsafe.die_with(owner)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = linux_unsafe.pidfd_open(os.getpid())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stockade import wire
-from stockade.backends.native.jail.rootfs import SCRATCH, in_scratch, is_within
+from stockade.backends.native.jail.rootfs import SCRATCH, in_scratch, is_within, make_mount_point
 from stockade.guest import linux_unsafe
 from stockade.guest.linux_unsafe import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_PRIVATE, MS_RDONLY, MS_REC, mount
 
@@ -69,7 +69,7 @@ def _prepare_target(target: str, is_folder: bool, earlier: Sequence[str]) -> Non
         if os.path.realpath(path) != path or not os.path.exists(path):
             raise OSError(errno.ENOENT, f"{target} is inside another mount, so it must exist there and not be a link")
     elif in_scratch(target):
-        _make_mount_point(SCRATCH_SPACE + target, is_folder)
+        make_mount_point(SCRATCH_SPACE + target, is_folder)
     else:
         _make_room_in_image(target, is_folder)
 
@@ -93,7 +93,7 @@ def _make_room_in_image(target: str, is_folder: bool) -> None:
         parent = os.path.dirname(parent)
     if os.statvfs(parent).f_flag & os.ST_RDONLY:
         _cover_with_copy(parent)
-    _make_mount_point(path, is_folder)
+    make_mount_point(path, is_folder)
 
 
 def _cover_with_copy(folder: str) -> None:
@@ -110,15 +110,9 @@ def _cover_with_copy(folder: str) -> None:
 
 
 def _attach(tree: int, path: str) -> None:
-    _make_mount_point(path, _is_folder(tree))
+    make_mount_point(path, _is_folder(tree))
     linux_unsafe.attach_tree(tree, path)
 
 
 def _is_folder(tree: int) -> bool:
     return stat.S_ISDIR(os.fstat(tree).st_mode)
-
-
-def _make_mount_point(path: str, is_folder: bool) -> None:
-    os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
-    if not is_folder:
-        os.close(os.open(path, os.O_CREAT, 0o644))

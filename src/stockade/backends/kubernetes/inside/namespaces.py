@@ -1,29 +1,21 @@
 """Namespaces of the guest's own, where the pod may make them."""
 
-import fcntl
 import os
-import socket
-import struct
 from collections.abc import Callable
 from typing import Any
 
 from stockade.backends.native.jail import rootfs
-from stockade.guest import linux_unsafe
+from stockade.guest import GUEST_ID, linux_unsafe, loopback
 from stockade.guest.forking import write_file
 from stockade.guest.linux_unsafe import CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWUSER, MS_RDONLY, mount
-
-_GUEST_ID = 1000
-_SIOCSIFFLAGS = 0x8914
-_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x41)
 
 
 def take(folders: dict[str, Any] | None) -> bool:
     """A network, and the scratch space that `folders` describes. All of that or none; says which."""
 
     def build() -> None:
-        _enter(CLONE_NEWNET | CLONE_NEWNS if folders else CLONE_NEWNET, _GUEST_ID if folders else os.getuid())
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
-            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _LOOPBACK_UP)
+        _enter(CLONE_NEWNET | CLONE_NEWNS if folders else CLONE_NEWNET, GUEST_ID if folders else os.getuid())
+        loopback.bring_up()
         if folders:
             _mount_folders(folders)
         linux_unsafe.empty_bounding_set()
@@ -52,7 +44,7 @@ def _enter(namespaces: int, uid_inside: int) -> None:
     if os.path.exists("/proc/self/setgroups"):  # gVisor has none
         write_file("/proc/self/setgroups", b"deny")
     write_file("/proc/self/uid_map", b"%d %d 1" % (uid_inside, uid))
-    write_file("/proc/self/gid_map", b"%d %d 1" % (_GUEST_ID, gid))
+    write_file("/proc/self/gid_map", b"%d %d 1" % (GUEST_ID, gid))
 
 
 def _mount_folders(folders: dict[str, Any]) -> None:

@@ -4,12 +4,10 @@ It builds the walls that every policy shares, starts the guest, and waits; a sna
 control line the host then sends the rest of the policy and, last, the time and fresh entropy.
 """
 
-import fcntl
 import os
 import resource
 import select
 import socket
-import struct
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -17,7 +15,7 @@ from stockade import wire
 from stockade.backends.microvm.init import filesystems, renewal
 from stockade.backends.microvm.init.cgroup import Cgroup
 from stockade.backends.microvm.init.connect import CONTROL
-from stockade.guest import linux_unsafe, standalone
+from stockade.guest import linux_unsafe, loopback, standalone
 from stockade.guest.forking import fork, write_file
 from stockade.guest.link import Message
 
@@ -28,8 +26,6 @@ _KERNEL_SETTINGS = {
     "user/max_user_namespaces": b"0",
     "vm/overcommit_memory": b"1",  # the cgroup decides, as on other backends, and not the size of the VM
 }
-_SIOCSIFFLAGS = 0x8914
-_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 1)
 
 
 def main(settings: Message) -> NoReturn:
@@ -60,8 +56,7 @@ def _set_up_kernel() -> None:
         if os.path.exists(f"/proc/sys/{name}"):  # a kernel built without the feature has no switch for it
             write_file(f"/proc/sys/{name}", value)
     socket.sethostname("stockade")
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
-        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _LOOPBACK_UP)
+    loopback.bring_up()
 
 
 def _become_guest(settings: Message, cgroup: Cgroup) -> NoReturn:

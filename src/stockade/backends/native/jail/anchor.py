@@ -16,7 +16,8 @@ from stockade.guest.forking import fork, read_whole
 def main() -> NoReturn:
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
     config: dict[str, Any] = marshal.loads(read_whole(int(sys.argv[5])))
-    linux_unsafe.die_with(config["owner"])
+    owner = int(sys.argv[6])
+    linux_unsafe.die_with(owner)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = linux_unsafe.pidfd_open(os.getpid())
 
@@ -27,7 +28,7 @@ def main() -> NoReturn:
     except OSError as error:
         descriptors.send(control, wire.dumps({"refused": error.errno, "problem": str(error)}))
         os._exit(1)
-    linux_unsafe.die_with(config["owner"])
+    linux_unsafe.die_with(owner)
 
     # The caller now writes our id maps and places us in a cgroup.
     descriptors.send(control, wire.dumps({"porter": porter_pid}))

@@ -1,27 +1,22 @@
 """Turns a fork of the zygote into one sandbox's supervisor."""
 
 import contextlib
-import fcntl
 import os
 import socket
-import struct
 from typing import Any, NoReturn
 
 from stockade import wire
 from stockade.backends.native.jail import lockdown, rootfs
-from stockade.guest import descriptors, linux_unsafe
+from stockade.guest import GUEST_ID, descriptors, linux_unsafe, loopback
 from stockade.guest.forking import write_file
 from stockade.guest.interpreters import Forks
 from stockade.guest.reactor import Reactor
 from stockade.guest.supervisor import Supervisor
 
-GUEST_ID = 1000
 BUILT = b"+"
 FAILED = b"-"
 
 _OWN_NAMESPACES = sum(kind for name, kind in lockdown.NAMESPACES.items() if name not in ("pid", "user"))
-_SIOCSIFFLAGS = 0x8914
-_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x41)
 
 
 def become_supervisor(
@@ -33,7 +28,7 @@ def become_supervisor(
         lockdown.join_cgroups(cgroups)
         os.setsid()
         linux_unsafe.unshare(_OWN_NAMESPACES)
-        _raise_loopback()
+        loopback.bring_up()
         proc, scratch = _build_filesystem(request, trees, config["view"])
         oom_score = _enter_own_user_namespace(proc)
         namespaces = [os.open(f"self/ns/{name}", os.O_RDONLY, dir_fd=proc) for name in lockdown.NAMESPACES]
@@ -52,11 +47,6 @@ def become_supervisor(
 def report_failure(channel: int, error: OSError) -> None:
     with contextlib.suppress(OSError):
         os.write(channel, FAILED + os.fsencode(str(error)))
-
-
-def _raise_loopback() -> None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
-        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _LOOPBACK_UP)
 
 
 def _build_filesystem(request: dict[str, Any], trees: list[int], view: rootfs.View) -> tuple[int, int]:

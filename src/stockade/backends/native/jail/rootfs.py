@@ -60,7 +60,7 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[tuple[str,
         _attach_read_only(tree, _STAGE + target)
     _make_links(view["links"], _STAGE)
     for target, is_folder in mount_points:
-        _make_mount_point(_STAGE + target, is_folder)
+        make_mount_point(_STAGE + target, is_folder)
     _make_read_only(_STAGE, recursive=True)
     # The kernel grants a new /proc only while a whole one is still in sight.
     _mount_proc(_STAGE)
@@ -82,7 +82,7 @@ def mount_scratch(
     _make_links(view["covered_links"], "")
     for target, is_folder, _ in mounts:
         if in_scratch(target):
-            _make_mount_point(target, is_folder)
+            make_mount_point(target, is_folder)
     if paths is not None:
         for path in paths:
             os.makedirs(path, exist_ok=True)
@@ -108,12 +108,12 @@ def attach_mount(tree: int, target: str) -> None:
 
 def _attach_read_only(tree: int, target: str, is_device: bool = False) -> None:
     linux_unsafe.restrict_tree(tree, MS_RDONLY | MS_NOSUID | (0 if is_device else MS_NODEV))
-    _make_mount_point(target, stat.S_ISDIR(os.fstat(tree).st_mode))
+    make_mount_point(target, stat.S_ISDIR(os.fstat(tree).st_mode))
     linux_unsafe.attach_tree(tree, target)
     os.close(tree)
 
 
-def _make_mount_point(path: str, is_folder: bool) -> None:
+def make_mount_point(path: str, is_folder: bool) -> None:
     if os.path.exists(path):
         return
     os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
