@@ -105,15 +105,18 @@ def test_bad_usage_is_named(call, log, words, said):
     assert said in done.stderr
 
 
-def test_an_operators_kill_is_not_shown_as_an_approval(call, audit_log):
-    body = json.dumps({"code": "kill the sandbox", "decision": {"allow": True, "scope": "once"}})
+@pytest.mark.parametrize(
+    ("kind", "code", "verb"), [("control", "kill the sandbox", "done"), ("desktop", "take control", "allowed")]
+)
+def test_an_operators_own_action_is_not_shown_as_an_approval(call, audit_log, kind, code, verb):
+    body = json.dumps({"code": code, "decision": {"allow": True, "scope": "once"}})
     with (
         contextlib.closing(store.connect(audit_log.path, create=True, patience=1)) as database,
         store.writing(database),
     ):
-        store.append(database, store.Entry("control", "abcd1234", "unique", "label", "an-operator", body))
-    assert "done by an-operator" in call("audit", "list").stdout
-    assert "done by an-operator" in call("audit", "show", "abcd").stdout
+        store.append(database, store.Entry(kind, "abcd1234", "unique", "label", "an-operator", body))
+    assert f"{verb} by an-operator" in call("audit", "list").stdout
+    assert f"{verb} by an-operator" in call("audit", "show", "abcd").stdout
 
 
 def test_export_prints_every_record(cli, log):

@@ -24,7 +24,7 @@ def lines(rows: Sequence[ActionRow]) -> Iterator[str]:
 def verdict(kind: str, by: str, decision: Mapping[str, Any]) -> str:
     if not decision.get("allow"):
         return f"{'refused' if by == POLICY else 'denied'} by {by}"
-    if by == POLICY:
+    if by == POLICY or kind == "desktop":  # there the record does not say whether the person acted or approved
         return f"allowed by {by}"
     if kind == "control":  # nobody is asked about these, so the name is that of whoever acted
         return f"done by {by}"
