@@ -30,6 +30,13 @@ class TestEvents:
             *((850, 400, 0, 1), (850, 400, 0, 2), (900, 400, 0, 1), (900, 400, 0, 2), (900, 400, 0, 3)),
         ]
 
+    def test_no_click_of_a_quick_series_is_lost(self, desktop, events):
+        places = range(700, 1200, 25)
+        for x in places:
+            desktop.click(x, 450, count=3)
+        expected = [(x, kind) for x in places for kind in ("mousedown", "mouseup") * 3]
+        assert fields(events.since_last("mousedown", "mouseup"), "x", "kind") == expected
+
     def test_two_clicks_in_one_place_are_not_a_double_click(self, desktop, events):
         desktop.click(1000, 300)
         desktop.act({"action": "left_click"})

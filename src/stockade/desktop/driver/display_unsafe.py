@@ -21,9 +21,7 @@ class Display:
     def __init__(self, handle: int) -> None:
         self.handle = handle
         self.root: int = xlib.XDefaultRootWindow(handle)
-        self._own_window = xlib.XCreateSimpleWindow(handle, self.root, 0, 0, 1, 1, 0, 0, 0)
         self._pings = itertools.count(1)
-        xlib.XSelectInput(handle, self._own_window, _PROPERTY_CHANGE)
         xlib.XSelectInput(handle, self.root, _SUBSTRUCTURE_NOTIFY)  # a ping's answer goes to the root
 
     @classmethod
@@ -66,13 +64,21 @@ class Display:
         return any(self._numbers(window, check) == [window] for window in self._numbers(self.root, check))
 
     def wait_for_manager(self, patience: float = _PATIENCE) -> bool:
-        """The window manager holds each click while it moves the focus, and keys must not overtake that."""
+        """The window manager holds each click while it moves the focus.
+
+        Keys must not overtake that, and the server loses a second click that comes meanwhile.
+        """
         xlib.XSync(self.handle, False)
         self.drop_events()
         if not self.has_manager():
             return False
-        self._send(self.root, self._own_window, "_NET_REQUEST_FRAME_EXTENTS", [])
-        return self._await_event(lambda event: event.type == _PROPERTY_NOTIFY, patience)
+        # It answers by setting several properties. With a new window, the rest of one answer cannot pass for the next.
+        window = xlib.XCreateSimpleWindow(self.handle, self.root, 0, 0, 1, 1, 0, 0, 0)
+        xlib.XSelectInput(self.handle, window, _PROPERTY_CHANGE)
+        self._send(self.root, window, "_NET_REQUEST_FRAME_EXTENTS", [])
+        answered = self._await_event(lambda event: (event.type, event.window) == (_PROPERTY_NOTIFY, window), patience)
+        xlib.XDestroyWindow(self.handle, window)
+        return answered
 
     def wait_for_program(self) -> None:
         """Waits until the program with the focus has read all the input so far."""

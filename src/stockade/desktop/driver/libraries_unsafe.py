@@ -39,7 +39,8 @@ xlib = _load(
     XSync:i:pi XPending:i:p XNextEvent:i:pp XSendEvent:i:pxilp XSelectInput:i:pxl XFree:i:p XChangeProperty:i:pxxxiisi
     XInternAtom:x:psi XGetWindowProperty:i:pxxllixppppp XCreateSimpleWindow:x:pxiiuuuxx XQueryPointer:i:pxppppppp
     XGetImage:p:pxiiuuxi XDestroyImage:i:p XCreatePixmap:x:pxuuu XSetWindowBackgroundPixmap:i:pxx XClearWindow:i:px
-    XDisplayKeycodes:i:ppp XGetKeyboardMapping:p:puip XChangeKeyboardMapping:i:piipi XQueryKeymap:i:pp""",
+    XDisplayKeycodes:i:ppp XGetKeyboardMapping:p:puip XChangeKeyboardMapping:i:piipi XQueryKeymap:i:pp
+    XDestroyWindow:i:px""",
 )
 xtest = _load("libXtst.so.6", "XTestFakeKeyEvent:i:puix XTestFakeButtonEvent:i:puix XTestFakeMotionEvent:i:piiix")
 cairo = _load(
