@@ -53,6 +53,11 @@ def test_the_watchdog_holds_a_part_of_a_core(make_box, no_cgroups):
     assert time.monotonic() - start > 0.9
 
 
+def test_pausing_a_sandbox_as_it_starts_processes_does_not_crash_it(make_box, no_cgroups):
+    box = make_box(cpus=0.6, timeout=100)
+    assert box.commands.run("for each in $(seq 100); do /bin/true; done; echo done").stdout == "done\n"
+
+
 def test_affinity_holds_whole_cores_whatever_the_guest_asks(make_box, no_cgroups):
     box = make_box(cpus=1)
     assert box.info().limits["cpus"] == "affinity"

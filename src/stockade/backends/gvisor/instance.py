@@ -9,7 +9,7 @@ from stockade.backends.base import Spec
 from stockade.backends.gvisor import oci
 from stockade.backends.gvisor.launch import JAIL, Launch
 from stockade.backends.gvisor.runsc import Runsc
-from stockade.backends.gvisor.watchdog import SentryWatchdog
+from stockade.backends.gvisor.watchdog import PtraceWatchdog, SentryWatchdog
 from stockade.backends.native import cgroups, host, seccomp
 from stockade.backends.native.jail.porter import remove_cgroup_tree
 from stockade.backends.native.limits import GET_CGROUPS, LimitedInstance
@@ -86,7 +86,7 @@ class GvisorInstance(LimitedInstance):
             proc, scratch = await launch.run(order, [channel, *given])
         finally:
             descriptors.close_all(given)
-        self._start_watching(SentryWatchdog, proc, scratch)
+        self._start_watching(PtraceWatchdog if runsc.uses_ptrace(platform) else SentryWatchdog, proc, scratch)
 
     async def _load_guest(self, launch: Launch, parcel: bytes) -> None:
         try:

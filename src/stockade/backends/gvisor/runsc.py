@@ -24,6 +24,7 @@ class Runsc:
     path: str
     release: int
     has_directfs: bool
+    defaults_to_ptrace: bool = False
 
     @property
     def no_ctrl_c(self) -> str | None:
@@ -33,6 +34,9 @@ class Runsc:
             f"Ctrl-C does nothing on a terminal under runsc {self.release}. Use send_signal() or kill(), "
             f"or install runsc {_FIRST_WITH_CTRL_C} or later."
         )
+
+    def uses_ptrace(self, platform: str | None) -> bool:
+        return platform == "ptrace" if platform else self.defaults_to_ptrace
 
     def added_files(self) -> dict[str, bytes]:
         """What the image needs besides, to work under this release."""
@@ -73,7 +77,10 @@ def _examine(path: str, _modified: int) -> Runsc:
         raise BackendUnavailable(
             f"The gVisor backend needs runsc {_OLDEST} or later, and {path} {has}. Install a newer one: {_INSTALL}"
         )
-    return Runsc(path, int(found[1]), has_directfs="-directfs" in _ask(path, "flags"))
+    flags = _ask(path, "flags")
+    return Runsc(
+        path, int(found[1]), has_directfs="-directfs" in flags, defaults_to_ptrace='(default "ptrace")' in flags
+    )
 
 
 def _ask(path: str, question: str) -> str:

@@ -51,3 +51,15 @@ class SentryWatchdog(Watchdog):
                         self._memory_file = os.open(name, os.O_PATH, dir_fd=folder)
         finally:
             os.close(folder)
+
+
+class PtraceWatchdog(SentryWatchdog):
+    """gVisor's kernel resumes the processes that it traces, and panics if a SIGCONT wakes one that it is setting up."""
+
+    def _resume(self) -> None:
+        with contextlib.suppress(OSError):  # out of descriptors for the moment, and nothing may stay stopped
+            for count, pid in enumerate(self._paused, 1):
+                if self._read(f"{pid}/cmdline").startswith(_SENTRY):
+                    del self._paused[count:]  # the traced ones are all younger
+                    break
+        super()._resume()

@@ -46,14 +46,17 @@ class Watchdog:
         os.close(self._scratch)
 
     def _sample(self) -> None:
-        # Children first, so that a shell never sees its job stopped.
-        while self._paused:
-            self._signal(self._paused.pop(), signal.SIGCONT)
+        self._resume()
         try:
             wait = self._check()
         except OSError:  # the sandbox is ending, or we are out of descriptors for the moment
             wait = _BUSY_INTERVAL
         self._timer = self._loop.call_later(wait, self._sample)
+
+    def _resume(self) -> None:
+        # Children first, so that a shell never sees its job stopped.
+        while self._paused:
+            self._signal(self._paused.pop(), signal.SIGCONT)
 
     def _check(self) -> float:
         ticks, resident = 0, {}
