@@ -211,15 +211,18 @@ def test_a_batch_takes_one_allocation(cluster, label, kind, arguments, nodes):
 
 
 def test_a_preempted_batch_blames_no_job_and_takes_another_allocation(cluster, label):
-    sleep = unique_sleep()
+    sleep, results = unique_sleep(), []
 
     def work():
         yield {"id": "lost", "code": f"import subprocess; subprocess.run({sleep})", "timeout": 100}
         assert eventually(lambda: pids_running(sleep), 90)
         cluster.preempt()
-        assert eventually(lambda: not pids_running(sleep))
+        # A job that starts while the allocation is still going down is lost with it.
+        assert eventually(lambda: results) and cluster.is_clear(label)
+        assert not pids_running(sleep)
         yield {"id": "later", "code": "pass"}
 
-    results = run_many(work(), backend=SlurmBackend(partition="spot", account=label), concurrency=2, memory="20g")
-    assert {each.id: each.outcome for each in results} == {"lost": "unavailable", "later": "ok"}
+    for each in run_many(work(), backend=SlurmBackend(partition="spot", account=label), concurrency=2, memory="20g"):
+        results.append(each)
+    assert {each.id: each.outcome for each in results} == {"lost": "unavailable", "later": "ok"}, results
     assert len(cluster.jobs(label)) == 2
