@@ -11,6 +11,8 @@ SLURM_RIG ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 NATIVE_TESTS := tests/conformance tests/native tests/gate
+WALL_TESTS := $(addprefix tests/conformance/,threats test_user_cases.py test_mounts.py test_paths.py test_network.py \
+	test_lifecycle.py test_recovery.py)
 ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods tests/hosted
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
@@ -28,7 +30,7 @@ test-native test-parts: export STOCKADE_TEST_BACKENDS = native
 test-native: $(INSTALLED)
 	$(PYTEST) $(NATIVE_TESTS)
 ifeq ($(shell id -u),0)
-	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/conformance tests/native
+	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) $(if $(STOCKADE_TEST_ALL),tests/conformance,$(WALL_TESTS)) tests/native
 endif
 
 # The rest that needs no engine: the channel, the command line, tools, batches, the server, the console and the desktop.

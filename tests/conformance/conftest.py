@@ -67,5 +67,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(float(config.getini("timeout")) * variant.slowness))
         if variant and variant.only and not any(part in item.nodeid for part in variant.only):
             left_out.add(item)
+        if variant and any(part in item.nodeid for part in variant.without):
+            left_out.add(item)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

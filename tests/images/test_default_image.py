@@ -68,6 +68,7 @@ print(compiled, bool(ssl.create_default_context().get_ca_certs()))
     assert run_in(default_root, "python", "-c", code) == "[] True\n"
 
 
+@pytest.mark.long
 def test_a_real_package_set(default_root, run_in, empty_home):
     copy = empty_home / "cache/images" / default_root.name
     trees.clone(default_root, copy, share=True, without=trees.entry(default_root, definition.SITE_PACKAGES))

@@ -67,6 +67,7 @@ def test_a_guest_boots_from_the_requests_and_serves(stand_in):
     assert stand_in.logged("program", "uid")["firecracker"] != 0
 
 
+@pytest.mark.long
 def test_a_jailed_vm_dies_with_its_owner(stand_in):
     if os.geteuid():
         with pytest.raises(BackendUnavailable, match="jailer needs root"):

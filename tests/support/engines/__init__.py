@@ -11,6 +11,8 @@ from typing import NamedTuple
 RUNS_ALL = bool(os.environ.get("STOCKADE_TEST_ALL"))
 # What depends on the backend most. The rest tests the guest and the gate, which every backend shares.
 WALLS = ("threats/", "test_user_cases", "test_mounts", "test_paths", "test_nothing_outlives", "lifetime")
+# The slowest of those, which say little about an engine.
+SLOW = ("test_output_does_not_bloat", "test_output_keeps_its_head", "test_a_plot_comes_back")
 
 
 def in_the_short_run(*parts):
@@ -27,4 +29,5 @@ class Variant(NamedTuple):
     cannot: dict[str, Refusal] = {}  # noqa: RUF012  # a test marked `needs(feature)` must end in this refusal
     slowness: float = 1  # multiplies the deadlines within which a test needs the guest to get something done
     only: tuple[str, ...] = ()  # for a second engine of one backend: the parts of the suite that it takes
+    without: tuple[str, ...] = ()  # what it leaves out of those parts
     exposes: frozenset[str] = frozenset()  # paths inside that others hide and its docs admit; tests expect just these

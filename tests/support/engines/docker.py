@@ -4,7 +4,7 @@ import os
 
 from stockade import BackendUnavailable
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
-from support.engines import RUNS_ALL, WALLS, Refusal, Variant, gvisor, in_the_short_run
+from support.engines import RUNS_ALL, SLOW, WALLS, Refusal, Variant, gvisor, in_the_short_run
 
 
 def rig(kind):
@@ -32,11 +32,13 @@ VARIANTS = {
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
         only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", *_USER_CASES),
+        without=in_the_short_run(*SLOW),
     ),
     "docker-runsc": Variant(
         lambda: DockerBackend(rig("docker"), "runsc", spares=0),
         _CANNOT | gvisor.CANNOT,
         only=("test_secrets", "test_neighbours", *_USER_CASES),
+        without=in_the_short_run("test_a_service_in_another_sandbox"),
         exposes=_SHOWN_BY_GVISOR,
     ),
 }

@@ -2,7 +2,7 @@ import contextlib
 import sys
 
 from stockade import BackendUnavailable, GvisorBackend, SandboxClosed
-from support.engines import WALLS, Refusal, Variant, in_the_short_run
+from support.engines import SLOW, WALLS, Refusal, Variant, in_the_short_run
 
 # The host's memory kill can take only gVisor's kernel, and with it the whole sandbox.
 CANNOT = {"memory_recovery": Refusal(SandboxClosed, "ran out of memory")}
@@ -14,5 +14,11 @@ if sys.platform == "linux":
             CANNOT["ctrl_c"] = Refusal(BackendUnavailable, "Ctrl-C does nothing")
 
 VARIANTS = {
-    "gvisor": Variant(lambda: GvisorBackend(spares=0), CANNOT, slowness=3, only=in_the_short_run(*WALLS, "terminal"))
+    "gvisor": Variant(
+        lambda: GvisorBackend(spares=0),
+        CANNOT,
+        slowness=3,
+        only=in_the_short_run(*WALLS, "terminal"),
+        without=in_the_short_run(*SLOW),
+    )
 }

@@ -35,7 +35,10 @@ _NETWORK = ("test_an_allowed_site_answers", "test_an_empty_allowlist", "test_a_s
 
 VARIANTS = {
     "kubernetes": Variant(
-        lambda: on_the_rig(seccomp_profile=PROFILE, spares=2), _CANNOT, only=in_the_short_run(*WALLS, *_NETWORK)
+        lambda: on_the_rig(seccomp_profile=PROFILE, spares=2),
+        _CANNOT,
+        only=in_the_short_run(*WALLS, *_NETWORK),
+        without=in_the_short_run("test_a_plot_comes_back"),
     ),
     # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
     "kubernetes-stock": Variant(

@@ -1,5 +1,5 @@
 from stockade import BackendUnavailable, QemuBackend
-from support.engines import WALLS, Refusal, Variant, in_the_short_run
+from support.engines import SLOW, WALLS, Refusal, Variant, in_the_short_run
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
 
@@ -8,6 +8,9 @@ VARIANTS = {
         lambda: QemuBackend(spares=0),
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
         slowness=10,  # under emulation
-        only=in_the_short_run(*(part for part in WALLS if part != "test_user_cases"), "timeout", "test_a_hog"),
+        only=in_the_short_run(*(part for part in WALLS if part != "test_user_cases"), "survive_a_timeout"),
+        without=in_the_short_run(
+            *SLOW, "test_scratch_files_count", "test_a_fork_flood", "qemu-children", "qemu-shared"
+        ),
     )
 }
