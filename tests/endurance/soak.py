@@ -96,7 +96,9 @@ class Soak(logging.Handler):
 def _is_crash(error):
     if isinstance(error, Wrong):
         return "got crashed" in str(error) or "outcome='crashed'" in str(error)
-    return isinstance(error, BackendUnavailable) or (isinstance(error, SandboxClosed) and error.reason == "crashed")
+    if isinstance(error, SandboxClosed):  # a memory hog may go down before it has told of its own kill
+        return error.reason in ("crashed", "memory")
+    return isinstance(error, BackendUnavailable)
 
 
 def _kill(role):

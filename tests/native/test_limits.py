@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import os
 import time
 
@@ -6,6 +7,7 @@ import pytest
 from support.host import cgroups_of, confined, eventually, run_client
 
 from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
+from stockade.backends.native import cgroups
 from stockade.cli.bench.work import settle
 
 
@@ -19,6 +21,18 @@ def test_info_tells_the_truth_about_cgroups(box):
     holder = box.info().limits["memory"]
     assert holder in ("cgroup v1", "cgroup v2", "watchdog")
     assert bool(cgroups_of(os.getpid())) == (holder != "watchdog")
+
+
+def test_a_cgroup_that_vanishes_as_it_is_read_does_not_stop_the_teardown(box, monkeypatch):
+    def vanished(path):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+
+    instance, released = box._core._guest.instance, []
+    release = instance._lease.release
+    monkeypatch.setattr(instance._lease, "release", lambda: released.append(release()))
+    monkeypatch.setattr(cgroups, "read_file", vanished)
+    box.close()
+    assert released
 
 
 def test_strict_limits_accepts_only_what_the_kernel_enforces(make_box):

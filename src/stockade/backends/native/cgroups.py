@@ -35,7 +35,7 @@ class Cgroup:
         name = "memory.oom_control" if self.version == 1 else "memory.events"
         try:
             words = read_file(f"{self.folders['memory']}/{name}").split()
-        except FileNotFoundError:
+        except OSError:  # it goes with its template, even as we read, and that must not stop a teardown
             return 0
         return int(words[words.index(b"oom_kill") + 1])
 
