@@ -149,7 +149,8 @@ def test_the_menu_starts_the_terminal_and_the_browser(make_desktop, site):
         desktop.click(5, 5, button="right")
         desktop.press("Down", repeat=row)
         desktop.press("Return")
-        assert desktop.commands.run(f"xdotool search --sync --onlyvisible --class {name}").exit_code == 0
+        search = f"xdotool search --sync --onlyvisible --class {name}"  # it fails if a window closes as it looks
+        assert eventually(lambda search=search: desktop.commands.run(search).exit_code == 0)
     assert "running" in desktop.open(f"{site.url}/blue").text
     assert eventually(lambda: picture(desktop.screenshot()).getpixel(PAD) == BLUE)
 
