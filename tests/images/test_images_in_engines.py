@@ -16,7 +16,7 @@ from stockade.backends.images.definition import Recipe
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.fixture(scope="module", params=engines.KINDS)
+@pytest.fixture(scope="module", params=["docker", pytest.param("podman", marks=pytest.mark.long)])
 def kind(request):
     return request.param
 

@@ -23,22 +23,27 @@ if os.geteuid() == 0:
 _SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
 # The guest runs another way in an image than on the native backend, and here its own tests cover that.
-_GUEST = ("test_commands", "test_scripts", "test_notebook", "test_kernels", "test_recovery", "test_preload")
+_GUEST = ("test_commands", "test_kernels", "test_recovery", "test_preload")
 _USER_CASES = ("test_user_cases",) if RUNS_ALL else ("test_a_hog_does_not",)
 
 VARIANTS = {
-    "docker": Variant(lambda: DockerBackend(rig("docker"), spares=1), _CANNOT, only=in_the_short_run(*WALLS, *_GUEST)),
+    "docker": Variant(
+        lambda: DockerBackend(rig("docker"), spares=1),
+        _CANNOT,
+        only=in_the_short_run(*WALLS, *_GUEST),
+        without=in_the_short_run("test_output_does_not_bloat"),
+    ),
     "podman": Variant(
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
         only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", *_USER_CASES),
-        without=in_the_short_run(*SLOW),
+        without=in_the_short_run(*SLOW, "test_neighbours", "test_a_fork_flood", "test_empty_files", "test_file_size"),
     ),
     "docker-runsc": Variant(
         lambda: DockerBackend(rig("docker"), "runsc", spares=0),
         _CANNOT | gvisor.CANNOT,
         only=("test_secrets", "test_neighbours", *_USER_CASES),
-        without=in_the_short_run("test_a_service_in_another_sandbox"),
+        without=in_the_short_run("test_neighbours"),
         exposes=_SHOWN_BY_GVISOR,
     ),
 }

@@ -19,6 +19,6 @@ VARIANTS = {
         CANNOT,
         slowness=3,
         only=in_the_short_run(*WALLS, "terminal"),
-        without=in_the_short_run(*SLOW),
+        without=in_the_short_run(*SLOW, "test_a_timeout_kills_a_child", "test_empty_files", "test_a_fork_flood"),
     )
 }

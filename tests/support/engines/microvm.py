@@ -2,6 +2,8 @@ from stockade import BackendUnavailable, QemuBackend
 from support.engines import SLOW, WALLS, Refusal, Variant, in_the_short_run
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
+# Each takes ten seconds or more under emulation.
+_FLOODS = ("scratch_files_count", "a_fork_flood", "qemu-children", "qemu-shared", "test_processes", "empty_files")
 
 VARIANTS = {
     "qemu": Variant(
@@ -9,8 +11,6 @@ VARIANTS = {
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
         slowness=10,  # under emulation
         only=in_the_short_run(*(part for part in WALLS if part != "test_user_cases"), "survive_a_timeout"),
-        without=in_the_short_run(
-            *SLOW, "test_scratch_files_count", "test_a_fork_flood", "qemu-children", "qemu-shared"
-        ),
+        without=in_the_short_run(*SLOW, *_FLOODS),
     )
 }
