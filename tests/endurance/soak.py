@@ -20,7 +20,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 
 import soak_checks
-from soak_work import SHARES, TIGHT, Wrong, echo
+from soak_work import SHARES, TIGHT, Wrong, echo, memory
 from support.host import alive, descendants, eventually, status_of
 
 from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
@@ -67,7 +67,7 @@ class Soak(logging.Handler):
                 await job(token, random.Random(token))
         except Exception as error:
             met_a_kill = self._killing.locked() or self._kills_ended > kills_before
-            if met_a_kill and job != self.killed_template and _is_crash(error):
+            if met_a_kill and job != self.killed_template and _is_crash(error, job):
                 self.counts["of those, ended by another's kill"] += 1
             else:
                 self.problems.append(f"{job.__name__} {token}: {error!r}")
@@ -93,11 +93,11 @@ class Soak(logging.Handler):
                 self._kills_ended += 1
 
 
-def _is_crash(error):
+def _is_crash(error, job):
     if isinstance(error, Wrong):
         return "got crashed" in str(error) or "outcome='crashed'" in str(error)
     if isinstance(error, SandboxClosed):  # a memory hog may go down before it has told of its own kill
-        return error.reason in ("crashed", "memory")
+        return error.reason == "crashed" or (error.reason == "memory" and job is memory)
     return isinstance(error, BackendUnavailable)
 
 

@@ -2,7 +2,7 @@ from stockade import BackendUnavailable, QemuBackend
 from support.engines import SLOW, WALLS, Refusal, Variant, in_the_short_run
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
-# Each takes ten seconds or more under emulation.
+# Slow under emulation.
 _FLOODS = ("scratch_files_count", "a_fork_flood", "qemu-children", "qemu-shared", "test_processes", "empty_files")
 
 VARIANTS = {
