@@ -85,13 +85,19 @@ def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
         from stockade import backends, runtime
         from stockade.sandbox.session import _spec_for
 
+        def has_children():
+            try:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                return False
+            return True
+
         def left():
             for thread in threading.enumerate():
                 if thread.name == "stockade-worker":  # it may still be looking the image up, with a file open
                     thread.join()
-            children = [open(path).read() for path in glob.glob("/proc/self/task/*/children")]
             cgroups = glob.glob(f"/sys/fs/cgroup/memory/**/stockade-{os.getpid()}-*", recursive=True)
-            return "".join(children), cgroups, len(os.listdir("/proc/self/fd"))
+            return has_children(), cgroups, len(os.listdir("/proc/self/fd"))
 
         async def main():
             backend, spec = backends.choose("gvisor"), _spec_for(Policy(), None, False)
@@ -108,4 +114,4 @@ def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
         runtime.run_blocking(main())
     """
     (state,) = set(run_client(code).splitlines())
-    assert state.startswith("('', [], ")
+    assert state.startswith("(False, [], ")
