@@ -133,10 +133,11 @@ def test_closing_the_sandbox_ends_a_wait(box):
 @pytest.mark.needs("ctrl_c")
 def test_a_terminal_has_a_size_and_job_control(box):
     shell = box.commands.start(["bash", "--norc"], terminal=(100, 30))
-    shell.write("stty size\n")
+    # Bash writes back the size that it has just read before each prompt, which could undo a resize. So it waits.
+    shell.write("stty size; read; stty size >&2\n")
     read_until(shell, "30 100")
     shell.resize(60, 20)
-    shell.write("stty size >&2\n")
+    shell.write("\n")
     read_until(shell, "20 60")
     shell.write("python -c 'import time; print(6 * 7, \"asleep\"); time.sleep(99)'\n")
     read_until(shell, "42 asleep")

@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 import soak_checks
 from soak_work import SHARES, TIGHT, Wrong, echo, memory
-from support.host import alive, descendants, eventually, status_of
+from support.host import alive, descendants, eventually, proc_text, status_of
 
 from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
 
@@ -106,7 +106,7 @@ def _kill(role):
     family = descendants(os.getpid())
     children = {pid for pid in family if status_of(pid).get("PPid") == [str(os.getpid())]}
     # Forks share their parent's command line, so the one to kill is the eldest.
-    victim = min((pid for pid in family if f"jail.{role}" in soak_checks.command_line(pid)), key=soak_checks.birth)
+    victim = min((pid for pid in family if f"jail.{role}" in proc_text(pid, "cmdline")), key=soak_checks.birth)
     os.kill(victim, signal.SIGKILL)
     return family, children
 

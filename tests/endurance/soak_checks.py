@@ -8,7 +8,7 @@ import os
 import threading
 from pathlib import Path
 
-from support.host import alive, cgroups_of, descendants, eventually, status_of
+from support.host import alive, cgroups_of, descendants, eventually, proc_text, status_of
 
 from stockade import AuditLog, backends, runtime
 from stockade.cli.bench.work import settle
@@ -25,12 +25,6 @@ def adopt_orphans():
     """So that a process that has lost its parent is still among our descendants."""
     if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("cannot become a subreaper")
-
-
-def command_line(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-    return ""
 
 
 def birth(pid):
@@ -80,7 +74,7 @@ def after_shutdown(folder):
     runtime.run_blocking(release())
     gc.collect()
     return {
-        "processes": {f"{pid} {command_line(pid)[-80:]}" for pid in alive(descendants(os.getpid()))},
+        "processes": {f"{pid} {proc_text(pid, 'cmdline')[-80:]}" for pid in alive(descendants(os.getpid()))},
         "cgroups": set(map(str, cgroups_of(os.getpid()))),
         "mounts": set(Path("/proc/self/mountinfo").read_text().splitlines()),
         "descriptors": collections.Counter(name.partition(":")[0] for name in _descriptors("self")),

@@ -1,5 +1,6 @@
 """Every flood here stops by itself at a size that the host can bear."""
 
+import contextlib
 import os
 import time
 
@@ -62,9 +63,12 @@ def test_affinity_holds_whole_cores_whatever_the_guest_asks(make_box, no_cgroups
     box = make_box(cpus=1)
     assert box.info().limits["cpus"] == "affinity"
     assert box.run_code("import os; os.sched_setaffinity(0, range(64))").outcome == "ok"
-    anchor = box._core._guest.instance.host_pid
-    confined_parts = [pid for pid in descendants(anchor) if _pid_namespace(pid) != _pid_namespace("self")]
-    assert len(set().union(*map(os.sched_getaffinity, confined_parts))) == 1
+    cores = set()
+    for pid in descendants(box._core._guest.instance.host_pid):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # gVisor's helpers come and go
+            if _pid_namespace(pid) != _pid_namespace("self"):
+                cores |= os.sched_getaffinity(pid)
+    assert len(cores) == 1
 
 
 def _pid_namespace(pid):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.guests import carriers_of
-from support.host import confined, eventually, pids_running, status_of, unconfined, unique_sleep
+from support.host import confined, eventually, pids_running, proc_text, status_of, unconfined, unique_sleep
 from support.mocks import SEND, Mock
 
 from stockade import BackendUnavailable, Mount, PolicyError
@@ -24,7 +24,7 @@ def host_processes(box):
     box.commands.start(sleep)
     carriers = eventually(lambda: carriers_of(box, sleep))
     assert not pids_running(sleep)
-    return {pid: Path(f"/proc/{pid}/cmdline").read_bytes().partition(b"\0")[0].decode() for pid in carriers}
+    return {pid: proc_text(pid, "cmdline").partition("\0")[0] for pid in carriers}
 
 
 def test_the_kernel_is_gvisors(box):

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.host import alive, descendants, eventually, running_client
+from support.host import alive, descendants, eventually, proc_text, running_client
 
 from microvm import firecracker_stand_in
 from stockade import BackendUnavailable, Sandbox
@@ -96,7 +96,7 @@ def test_a_refused_request_is_reported_and_ends_the_start(stand_in, target):
     with pytest.raises(BackendUnavailable, match=f"refused PUT {target} with 400.*made-up fault"):
         Sandbox(backend=stand_in.backend())
     assert list(stand_in.logged("target", "body"))[-1] == target
-    commands = [Path(f"/proc/{pid}/comm").read_text() for pid in alive(descendants(os.getpid()) - before)]
+    commands = [proc_text(pid, "comm") for pid in alive(descendants(os.getpid()) - before)]
     assert "firecracker\n" not in commands
 
 

@@ -2,7 +2,16 @@ import json
 import os
 
 import pytest
-from support.host import alive, descendants, eventually, made_up_secret, run_client, running_client, unconfined
+from support.host import (
+    alive,
+    descendants,
+    eventually,
+    made_up_secret,
+    proc_text,
+    run_client,
+    running_client,
+    unconfined,
+)
 from support.mocks import SEND, Mock
 
 from stockade import PolicyError
@@ -24,18 +33,10 @@ def test_a_killed_template_closes_its_sandboxes_and_is_replaced(victim):
         assert client.stdout.readline() == "1\n"
         family = descendants(client.pid)
         # Forks share their parent's command line, so the one to kill is that with the most descendants.
-        named = [pid for pid in family if f"jail.{victim}".encode() in command_line(pid)]
+        named = [pid for pid in family if f"jail.{victim}" in proc_text(pid, "cmdline")]
         os.kill(max(named, key=lambda pid: len(descendants(pid))), 9)
         assert eventually(lambda: not alive(family))
         assert client.communicate("\n", timeout=60)[0] == "crashed\n2\n"
-
-
-def command_line(pid):
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 def test_a_missing_preload_is_named_and_spoils_nothing(make_box):

@@ -26,8 +26,11 @@ CALL = """
 """
 # The courier is the one process whose parent is outside the container, besides the first.
 FIND_THE_COURIER = """
-    import os
-    stats = {int(pid): open(f"/proc/{pid}/stat").read().split() for pid in os.listdir("/proc") if pid.isdigit()}
+    import contextlib, os
+    stats = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            stats[int(pid)] = open(f"/proc/{pid}/stat").read().split()
     (courier,) = (pid for pid, fields in stats.items() if fields[3] == "0" and pid != 1)
 """
 
@@ -100,7 +103,6 @@ def test_the_operators_word_is_not_taken_where_the_policy_is_missing(cluster):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_courier_is_of_no_use_to_the_agent(boxes, kind):
     code = """
-    import contextlib
     for name in ("mem", "environ", "fd"):
         with contextlib.suppress(PermissionError):
             os.close(os.open(f"/proc/{courier}/{name}", os.O_RDONLY))

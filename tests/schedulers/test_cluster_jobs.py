@@ -1,14 +1,23 @@
 """On the two-node Slurm of .ci/rigs/slurm.sh. PBS's commands are Slurm's wrappers there."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support.host import descendants, eventually, made_up_secret, pids_running, running_client, status_of, unique_sleep
+from support.host import (
+    descendants,
+    eventually,
+    made_up_secret,
+    pids_running,
+    proc_text,
+    running_client,
+    status_of,
+    unique_sleep,
+)
 
 from stockade import (
     AsyncSandbox,
@@ -57,27 +66,20 @@ def test_a_sandbox_has_a_job_with_its_options_until_it_closes(cluster, label, ki
         box.commands.start(sleep)
         (pid,) = eventually(lambda: pids_running(sleep))
         assert status_of(pid)["Uid"][0] != "0"
-        stepd = [each for each in descendants(1) if f"slurmstepd: [{number}." in read(each, "cmdline")]
+        stepd = [each for each in descendants(1) if f"slurmstepd: [{number}." in proc_text(each, "cmdline")]
         of_the_job = set().union(*map(descendants, stepd))
         assert pid in of_the_job
         assert not box.files.exists(os.path.expanduser("~"))
         assert "SLURM" not in box.commands.run("env").stdout
 
         records = [cluster.ask("scontrol", "show", "job", number)]
-        records += [read(each, name) for each in of_the_job - {pid} for name in ("cmdline", "environ")]
+        records += [proc_text(each, name) for each in of_the_job - {pid} for name in ("cmdline", "environ")]
         records += [path.read_text() for path in stockade_home.glob("jobs/*/*")]
         assert "SLURM_JOB_ID" in "".join(records)
         assert secret not in "".join(records)
     assert cluster.is_clear(label)
     assert cluster.field(number, "State") == "COMPLETED"
     assert list(stockade_home.glob("jobs/*")) == []
-
-
-def read(pid, name):
-    try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 async def test_super_sandbox_is_a_slurm_job():
@@ -128,7 +130,8 @@ def test_the_job_ends_even_if_everything_on_the_owners_machine_dies(cluster, lab
         doomed = {owner.pid, *descendants(owner.pid)}
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in doomed:
-                os.kill(pid, number)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
     assert cluster.is_clear(label)
 
 

@@ -90,8 +90,11 @@ def test_the_templates_rules_hold_whatever_the_client_asks(create):
 
 def test_a_terminal(sandbox, records):
     terminal = sandbox.pty.create(PtySize(rows=24, cols=80), envs={"A": "b"})
+    # Bash writes back the size that it has just read before each prompt, which could undo a resize. So it waits.
+    sandbox.pty.send_stdin(terminal.pid, b'touch waiting; read; echo "$A$(stty size)"; exit\n')
+    assert eventually(lambda: sandbox.files.exists("waiting"))
     sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=101))
-    sandbox.pty.send_stdin(terminal.pid, b'echo "$A$(stty size)"; exit\n')
+    sandbox.pty.send_stdin(terminal.pid, b"\n")
     shown = []
     assert terminal.wait(on_pty=shown.append).exit_code == 0
     assert b"b30 101" in b"".join(shown)

@@ -92,8 +92,8 @@ def unique_sleep():
 
 
 def pids_running(command):
-    wanted = "\0".join([*command, ""]).encode()
-    return {pid for pid in _pids() if _read(pid, "cmdline") == wanted}
+    wanted = "\0".join([*command, ""])
+    return {pid for pid in _pids() if proc_text(pid, "cmdline") == wanted}
 
 
 def descendants(ancestor):
@@ -105,11 +105,11 @@ def descendants(ancestor):
 
 
 def alive(pids):
-    return {pid for pid in pids if (fields := _stat(pid)) and fields[0] != b"Z"}
+    return {pid for pid in pids if (fields := _stat(pid)) and fields[0] != "Z"}
 
 
 def status_of(pid):
-    lines = _read(pid, "status").decode().splitlines()
+    lines = proc_text(pid, "status").splitlines()
     return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
 
 
@@ -123,11 +123,16 @@ def cgroups_of(owner, container=""):
 
 def gvisor_of(container):
     """The process of gVisor's kernel, if an engine runs that container under one."""
-    commands = ((pid, _read(pid, "cmdline")) for pid in _pids() if container)
-    return min(
-        (pid for pid, line in commands if line.startswith(b"runsc-sandbox") and container.encode() in line),
-        default=None,
-    )
+    commands = ((pid, proc_text(pid, "cmdline")) for pid in _pids() if container)
+    return min((pid for pid, line in commands if line.startswith("runsc-sandbox") and container in line), default=None)
+
+
+def proc_text(pid, name):
+    """Empty for a process that has ended since it was listed."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def _pids():
@@ -135,11 +140,4 @@ def _pids():
 
 
 def _stat(pid):
-    return _read(pid, "stat").rpartition(b")")[2].split()
-
-
-def _read(pid, name):
-    try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    except OSError:
-        return b""
+    return proc_text(pid, "stat").rpartition(")")[2].split()
