@@ -99,8 +99,7 @@ class GvisorInstance(LimitedInstance):
             if words := launch.last_words():
                 raise BackendUnavailable(f"runsc did not start the sandbox: {words} Run `stockade doctor`.") from error
             raise
-        watchdog = self._watchdog if self.limits["memory"] == "watchdog" else None
-        if isinstance(watchdog, SentryWatchdog) and not watchdog.find_memory():
+        if isinstance(self._watchdog, SentryWatchdog) and not self._watchdog.watch_guest():
             raise BackendUnavailable(f"With no cgroup here, `memory` cannot be held under this runsc. {GET_CGROUPS}")
         await handover.release(self.stream)
 

@@ -1,4 +1,4 @@
-"""Holds the memory limit where there is no cgroup. The host cannot single out one of gVisor's processes."""
+"""Holds the memory and CPU limits where there is no cgroup. The host cannot single out one of gVisor's processes."""
 
 import contextlib
 import os
@@ -16,9 +16,13 @@ class SentryWatchdog(Watchdog):
     """All of the guest's memory, mapped or not, is in one file that gVisor's kernel holds open."""
 
     _memory_file = -1
+    _has_loaded = False
 
-    def find_memory(self) -> bool:
-        """Call once the guest has loaded. Until then no code of the agent's runs, and its memory is not counted."""
+    def watch_guest(self) -> bool:
+        """Call once the guest has loaded, and before any code of the agent's runs. False if its memory is hidden."""
+        self._has_loaded = True
+        if not self._memory:
+            return True
         with contextlib.suppress(OSError):
             for pid in filter(str.isdigit, os.listdir(self._proc)):
                 if self._read(f"{pid}/cmdline").startswith(_SENTRY):
@@ -37,6 +41,10 @@ class SentryWatchdog(Watchdog):
         if in_files + in_guest + self._taken_by_gvisor(resident) > limit:
             self.kills = 1
             self._signal("1", signal.SIGKILL)
+
+    def _hold_cpu(self, resident: dict[str, int], spent: float, cpus: float) -> float:
+        """The boot is free: a pause in it would catch runsc's helpers, and processes that are not yet traced."""
+        return super()._hold_cpu(resident, spent if self._has_loaded else 0, cpus)
 
     def _taken_by_gvisor(self, pids: Iterable[str]) -> int:
         sizes = (self._read(f"{pid}/statm").split() for pid in pids)
@@ -57,9 +65,8 @@ class PtraceWatchdog(SentryWatchdog):
     """gVisor's kernel resumes the processes that it traces, and panics if a SIGCONT wakes one that it is setting up."""
 
     def _resume(self) -> None:
-        with contextlib.suppress(OSError):  # out of descriptors for the moment, and nothing may stay stopped
-            for count, pid in enumerate(self._paused, 1):
-                if self._read(f"{pid}/cmdline").startswith(_SENTRY):
-                    del self._paused[count:]  # the traced ones are all younger
-                    break
+        for count, pid in enumerate(self._paused, 1):
+            if self._read(f"{pid}/cmdline").startswith(_SENTRY):
+                del self._paused[count:]  # once runsc's own helpers have ended, the younger ones are the traced ones
+                break
         super()._resume()

@@ -16,6 +16,7 @@ _BUSY_INTERVAL = 0.02
 _IDLE_INTERVAL = 1.0
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
+_OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 class Watchdog:
@@ -46,17 +47,18 @@ class Watchdog:
         os.close(self._scratch)
 
     def _sample(self) -> None:
-        self._resume()
         try:
+            self._resume()
             wait = self._check()
         except OSError:  # the sandbox is ending, or we are out of descriptors for the moment
             wait = _BUSY_INTERVAL
         self._timer = self._loop.call_later(wait, self._sample)
 
     def _resume(self) -> None:
-        # Children first, so that a shell never sees its job stopped.
+        # Children first, so that a shell never sees its job stopped. Those that are not reached stay listed.
         while self._paused:
-            self._signal(self._paused.pop(), signal.SIGCONT)
+            self._signal(self._paused[-1], signal.SIGCONT)
+            self._paused.pop()
 
     def _check(self) -> float:
         ticks, resident = 0, {}
@@ -123,13 +125,15 @@ class Watchdog:
     def _read(self, path: str) -> bytes:
         try:
             return read_file(path, self._proc)
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
+        except _OUT_OF_REACH:
             return b""
 
     def _signal(self, pid: str, number: int) -> None:
-        with contextlib.suppress(OSError):
+        """Raises only if we are short of descriptors, so that a later sample can try again."""
+        try:
             process = os.open(pid, os.O_RDONLY, dir_fd=self._proc)
-            try:
-                linux_unsafe.pidfd_send_signal(process, number)
-            finally:
-                os.close(process)
+        except _OUT_OF_REACH:
+            return
+        with contextlib.suppress(OSError):
+            linux_unsafe.pidfd_send_signal(process, number)
+        os.close(process)
