@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import signal
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from support.host import cgroups_of, confined, eventually, run_client
 from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
 from stockade.backends.native import cgroups
 from stockade.cli.bench.work import settle
+from stockade.guest import linux_unsafe
 
 
 @pytest.fixture
@@ -27,12 +29,22 @@ def test_a_cgroup_that_vanishes_as_it_is_read_does_not_stop_the_teardown(box, mo
     def vanished(path):
         raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
 
+    if box.info().limits["memory"] == "watchdog":
+        pytest.skip("this user has no cgroups")
     instance, released = box._core._guest.instance, []
     release = instance._lease.release
     monkeypatch.setattr(instance._lease, "release", lambda: released.append(release()))
     monkeypatch.setattr(cgroups, "read_file", vanished)
     box.close()
     assert released
+
+
+def test_the_count_of_memory_kills_never_goes_back(tmp_path):
+    cgroup, events = cgroups.Cgroup(2, {"memory": str(tmp_path)}), tmp_path / "memory.events"
+    events.write_text("oom 3\noom_kill 2\n")
+    assert cgroup.memory_kills() == 2
+    events.unlink()
+    assert cgroup.memory_kills() == 2
 
 
 def test_strict_limits_accepts_only_what_the_kernel_enforces(make_box):
@@ -104,6 +116,28 @@ def test_without_cgroups_a_fraction_of_a_cpu_is_held_by_the_watchdog(make_box, n
     run = box.run_code("import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass")
     assert run.outcome == "ok"
     assert time.monotonic() - start > 0.7
+
+
+def test_a_pause_does_not_outlast_a_shortage_of_descriptors(make_box, no_cgroups, monkeypatch):
+    box = make_box(backend=no_cgroups, cpus=0.25)
+    proc, pauses = box._core._guest.instance._watchdog._proc, []
+    real_open, real_send = os.open, linux_unsafe.pidfd_send_signal
+
+    def send(process, number):
+        real_send(process, number)
+        if number == signal.SIGSTOP:
+            pauses.append(time.monotonic())
+
+    def open_unless_short(*arguments, **keys):
+        if keys.get("dir_fd") == proc and pauses and time.monotonic() < pauses[0] + 0.5:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return real_open(*arguments, **keys)
+
+    monkeypatch.setattr(linux_unsafe, "pidfd_send_signal", send)
+    monkeypatch.setattr(os, "open", open_unless_short)
+    run = box.run_code("import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass")
+    assert run.outcome == "ok"
+    assert len(pauses) > 1
 
 
 @pytest.mark.parametrize(("cpus", "threads"), [(0.5, "1"), (1.5, "2")])

@@ -25,6 +25,7 @@ class Cgroup:
 
     version: int
     folders: dict[str, str]
+    _kills: int = 0
 
     def open_entrances(self) -> list[int]:
         """A process joins by writing "0" to each. On v1, `tasks` avoids the system-wide lock of `cgroup.procs`."""
@@ -33,11 +34,11 @@ class Cgroup:
 
     def memory_kills(self) -> int:
         name = "memory.oom_control" if self.version == 1 else "memory.events"
-        try:
+        # It goes with its template, even as we read, and that must not stop a teardown.
+        with contextlib.suppress(OSError):
             words = read_file(f"{self.folders['memory']}/{name}").split()
-        except OSError:  # it goes with its template, even as we read, and that must not stop a teardown
-            return 0
-        return int(words[words.index(b"oom_kill") + 1])
+            self._kills = int(words[words.index(b"oom_kill") + 1])
+        return self._kills
 
     def remove(self) -> bool:
         """False while a process is still in it."""
