@@ -1,5 +1,6 @@
 """Starts the X server, the window manager and the VNC server."""
 
+import itertools
 import os
 import shlex
 import socket
@@ -45,7 +46,10 @@ def start_manager(display: Display, browser: Sequence[str], has_terminal: bool) 
     for name, text in ("rc.xml", _settings()), ("menu.xml", _menu(entries)):
         with open(f"{FOLDER}/{name}", "w") as file:
             file.write(text)
-    _start_and_wait(["openbox", "--config-file", f"{FOLDER}/rc.xml"], lambda: display.wait_for_manager(0.2))
+    # It may drop a question that comes as it starts, so the first waits are short. A busy host needs longer ones.
+    waits = (min(0.2 * 2**tries, 3) for tries in itertools.count())
+    argv = ["openbox", "--config-file", f"{FOLDER}/rc.xml"]
+    _start_and_wait(argv, lambda: display.has_manager() and display.wait_for_manager(next(waits)))
 
 
 def start_vnc(port: int) -> None:
