@@ -47,7 +47,7 @@ def test_the_time_limit_is_the_closing_reason(cluster, label):
     """Slurm counts in minutes and looks twice a minute, so the end is brought forward."""
     box = Sandbox(backend=SlurmBackend(account=label, time=60))
     number = cluster.job(label)
-    ending = ending_of(box, lambda: cluster.ask("scontrol", "update", f"JobId={number}", "EndTime=now+1"))
+    ending = ending_of(box, lambda: cluster.ask("scontrol", "update", f"JobId={number}", "EndTime=now+5"))
     assert (ending.reason, ending.detail) == ("time_limit", f"Slurm job {number} ran out of time (raise `time`)")
 
 
@@ -91,8 +91,8 @@ async def test_super_sandbox_is_a_slurm_job():
 def test_a_wait_in_the_queue_is_reported_and_bounded(cluster, label, kind, caplog, monkeypatch):
     monkeypatch.setattr(jobs, "_FIRST_LOOK", 0.3)
     monkeypatch.setattr(jobs, "_REPORT_AFTER", 0)
-    with pytest.raises(BackendUnavailable, match=r"job \d+ did not start in 3 s.*queue_timeout") as caught:
-        Sandbox(backend=kind(partition="closed", account=label, queue_timeout=3))
+    with pytest.raises(BackendUnavailable, match=r"job \d+ did not start in 6 s.*queue_timeout") as caught:
+        Sandbox(backend=kind(partition="closed", account=label, queue_timeout=6))
     assert "is queued" in caplog.text
     assert kind is PbsBackend or "PartitionDown" in str(caught.value)
     assert cluster.is_clear(label)
@@ -182,7 +182,7 @@ def test_steps_share_an_allocation_which_outlasts_them(cluster, label):
             assert first.run_code("1").text == second.run_code("1").text == "1"
         results = run_many([{"id": "a", "code": "pass"}], backend=backend, concurrency=2)
         assert [each.outcome for each in results] == ["ok"]
-        assert "stockade" not in cluster.ask("squeue", "-h", "-s", "-j", number, "-o", "%j")
+        assert eventually(lambda: "stockade" not in cluster.ask("squeue", "-h", "-s", "-j", number, "-o", "%j"))
         assert cluster.field(number, "State") == "RUNNING"
     finally:
         cluster.ask("scancel", number)

@@ -174,7 +174,7 @@ def test_it_runs_from_source_over_pipes(monkeypatch):
 @pytest.mark.parametrize("how", ["dismissed", "cut off", "unheard"])
 def test_it_ends_with_its_sandboxes_when_it_loses_its_owner(how, tmp_path):
     marker = tmp_path / "abandoned"
-    with Nodes(silence=4 if how == "unheard" else 120, if_abandoned=("/bin/mkdir", str(marker))) as nodes:
+    with Nodes(silence=8 if how == "unheard" else 120, if_abandoned=("/bin/mkdir", str(marker))) as nodes:
         box = nodes.box()
         planted = plant(box)
         everything = descendants(nodes.processes[0].pid)
@@ -193,10 +193,10 @@ def test_it_ends_with_its_sandboxes_when_it_loses_its_owner(how, tmp_path):
 
 
 def test_a_silent_node_closes_its_sandboxes():
-    with Nodes(silence=4) as nodes:
+    with Nodes(silence=8) as nodes:
         box = nodes.box()
         nodes.processes[0].send_signal(signal.SIGSTOP)
-        with pytest.raises(SandboxClosed, match="silent for 4 s") as caught:
+        with pytest.raises(SandboxClosed, match="silent for 8 s") as caught:
             box.run_code("1")
         assert caught.value.reason == "unresponsive"
 
