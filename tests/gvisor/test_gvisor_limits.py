@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import time
 
 import pytest
+from support.cpu import BURN, cores_used
 from support.host import alive, cgroups_of, confined, descendants, eventually
 
 from stockade import BackendUnavailable, SandboxClosed
@@ -42,16 +42,9 @@ def test_too_little_memory_to_start_is_named(make_box):
 
 
 def test_the_watchdog_holds_a_part_of_a_core(make_box, no_cgroups):
-    """0.4 s of work on a fifth of a core takes 2 s. It is sized here: gVisor's CPU clock runs as it waits."""
-    rounds, until = 0, time.thread_time() + 0.4
-    while time.thread_time() < until:
-        rounds += bool(sum(range(10**5)))
     box = make_box(cpus=0.2)
     assert box.info().limits["cpus"] == "watchdog"
-    count = f"for _ in range({rounds}): sum(range(10**5))"
-    start = time.monotonic()
-    assert confined(box, count).outcome == "ok"
-    assert time.monotonic() - start > 0.9
+    assert cores_used(confined(box, BURN)) < 0.45
 
 
 def test_pausing_a_sandbox_as_it_starts_processes_does_not_crash_it(make_box, no_cgroups):

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+from support.cpu import BURN, cores_used
 from support.host import cgroups_of, confined, eventually, run_client
 
 from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
@@ -110,12 +111,9 @@ def test_without_cgroups_whole_cpus_are_held_by_an_affinity_that_cannot_be_lifte
 
 
 def test_without_cgroups_a_fraction_of_a_cpu_is_held_by_the_watchdog(make_box, no_cgroups):
-    box = make_box(backend=no_cgroups, cpus=0.25)
+    box = make_box(backend=no_cgroups, cpus=0.2)
     assert box.info().limits["cpus"] == "watchdog"
-    start = time.monotonic()
-    run = box.run_code("import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass")
-    assert run.outcome == "ok"
-    assert time.monotonic() - start > 0.7
+    assert cores_used(confined(box, BURN)) < 0.45
 
 
 def test_a_pause_does_not_outlast_a_shortage_of_descriptors(make_box, no_cgroups, monkeypatch):

@@ -2,9 +2,9 @@
 
 import errno
 import os
-import time
 
 import pytest
+from support.cpu import BURN, cores_used
 from support.guests import pids_in
 from support.host import bystander, confined, eventually, run_client, unconfined, unique_sleep
 
@@ -58,31 +58,10 @@ def test_scratch_files_count_against_memory(make_box):
     assert confined(box, code, 10).outcome == "memory"
 
 
-BURN = """
-    import os, time
-    os.fork()
-    start = time.process_time()
-    while time.process_time() < start + 0.15:
-        pass
-    try:
-        os.wait()
-    except ChildProcessError:
-        os._exit(0)
-"""
-
-
-def seconds_taken(call):
-    start = time.monotonic()
-    call()
-    return time.monotonic() - start
-
-
 @pytest.mark.needs("fractional_cpus")
 def test_cpu(make_box):
-    """0.3 s of work on a fifth of a core takes 1.5 s by the host's clock. A busy machine only makes it longer."""
-    box = make_box(cpus=0.2)
-    assert seconds_taken(lambda: confined(box, BURN)) > 0.9
-    assert eventually(lambda: seconds_taken(lambda: unconfined(BURN)) < 0.9)
+    assert cores_used(confined(make_box(cpus=0.2), BURN)) < 0.45
+    assert eventually(lambda: cores_used(unconfined(BURN)) > 0.45)
 
 
 def test_processes(make_box):
