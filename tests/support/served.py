@@ -47,9 +47,9 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, config=TEMPLATES, *arguments, env=None):
+def serving(folder, config=TEMPLATES, *arguments, env=None, key=None):
     """The server's home is `folder`/home. In `env`, None removes a variable."""
-    home, log, key = Path(folder, "home"), Path(folder, "server.log"), f"e2b_{secrets.token_hex(20)}"
+    home, log, key = Path(folder, "home"), Path(folder, "server.log"), key or f"e2b_{secrets.token_hex(20)}"
     if not home.exists():
         home.mkdir(parents=True)
         share_images(home)
@@ -63,7 +63,7 @@ def serving(folder, config=TEMPLATES, *arguments, env=None):
         eventually(lambda: "E2B_API_KEY=" in log.read_text() or process.poll() is not None, 3 * PATIENCE)
         found = re.search(r"E2B_API_URL=(\S+).*E2B_API_KEY=(e2b_\w+)?", log.read_text(), re.DOTALL)
         assert found, log.read_text()
-        yield Served(process, found[1], found[2] or variables["STOCKADE_API_KEY"], home, log)
+        yield Served(process, found[1], found[2] or variables["STOCKADE_API_KEY"] or key, home, log)
     finally:
         process.terminate()
         try:
