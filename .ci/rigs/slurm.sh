@@ -88,7 +88,7 @@ exports() { printf 'export STOCKADE_TEST_SLURM_RIG=%q\n' "$dir"; }
 # No index can be reached from the cluster, so what the tests of package sets install is put in a cache first.
 fill_cache() (
     cd "$checkout"
-    mapfile -t wanted < <("$python" -c 'from stockade.backends.packages import FOR_THE_GUEST as each; print(*each, sep="\n")')
+    mapfile -t wanted < <("$python" -c 'from stockade.backends.shared.packages import FOR_THE_GUEST as each; print(*each, sep="\n")')
     "$python" -m uv pip install --quiet --python "$python" --cache-dir "$dir/state/uv" --link-mode=copy \
         --target "$dir/state/unused" six "${wanted[@]}"
     inside sh -c 'cp -a "$0" "$1/uv" && chown -R tester: "$1/uv"' "$dir/state/uv" "$home"

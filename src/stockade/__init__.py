@@ -23,15 +23,16 @@ _EXPORTS = {
         "ApprovalDenied AuditError BackendUnavailable CloseReason DesktopError FileError InvalidArgument MissingExtra "
         "PolicyError PolicyViolation SandboxClosed StockadeError"
     ),
-    "findings": "Denial Finding Severity",
-    "gate.analysis": "analyze",
+    "analysis": "analyze",
     "gate.approval": "ApprovalRequest Decision",
     "gate.audit.log": "AuditLog AuditRecord Verification",
     "policy": "Mount Policy",
-    "results": "ChangedFile Execution ExecutionError FileInfo Outcome Result Transfer Usage",
-    "sandbox.contract": "BaseSandbox EnvironmentType SandboxInfo SandboxStatus",
-    "sandbox.facades": "AsyncProcess AsyncSandbox McpServers Process Sandbox",
-    "sandbox.family": "KubernetesSandbox LocalSandbox SuperSandbox",
+    "results": "ChangedFile Denial Execution ExecutionError FileInfo Finding Outcome Result Severity Transfer Usage",
+    "sandbox.base": "BaseSandbox",
+    "sandbox.record": "EnvironmentType SandboxInfo SandboxStatus",
+    "sandbox.facades": (
+        "AsyncProcess AsyncSandbox KubernetesSandbox LocalSandbox McpServers Process Sandbox SuperSandbox"
+    ),
     "sandbox.tools.model": "ActionResult Context ToolImage",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

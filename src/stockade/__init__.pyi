@@ -1,3 +1,4 @@
+from stockade.analysis import analyze
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
 from stockade.backends.e2b.backend import E2BBackend
 from stockade.backends.gvisor.backend import GvisorBackend
@@ -25,15 +26,34 @@ from stockade.errors import (
     SandboxClosed,
     StockadeError,
 )
-from stockade.findings import Denial, Finding, Severity
-from stockade.gate.analysis import analyze
 from stockade.gate.approval import ApprovalRequest, Decision
 from stockade.gate.audit.log import AuditLog, AuditRecord, Verification
 from stockade.policy import Mount, Policy
-from stockade.results import ChangedFile, Execution, ExecutionError, FileInfo, Outcome, Result, Transfer, Usage
-from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
-from stockade.sandbox.facades import AsyncProcess, AsyncSandbox, McpServers, Process, Sandbox
-from stockade.sandbox.family import KubernetesSandbox, LocalSandbox, SuperSandbox
+from stockade.results import (
+    ChangedFile,
+    Denial,
+    Execution,
+    ExecutionError,
+    FileInfo,
+    Finding,
+    Outcome,
+    Result,
+    Severity,
+    Transfer,
+    Usage,
+)
+from stockade.sandbox.base import BaseSandbox
+from stockade.sandbox.facades import (
+    AsyncProcess,
+    AsyncSandbox,
+    KubernetesSandbox,
+    LocalSandbox,
+    McpServers,
+    Process,
+    Sandbox,
+    SuperSandbox,
+)
+from stockade.sandbox.record import EnvironmentType, SandboxInfo, SandboxStatus
 from stockade.sandbox.tools.model import ActionResult, Context, ToolImage
 
 __version__: str

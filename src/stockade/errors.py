@@ -10,12 +10,14 @@ StockadeError
 │   ├── CannotIsolate
 │   └── MissingExtra
 ├── SandboxClosed
+│   └── InstanceReplaced
 ├── DesktopError
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
 """
 
 import enum
 import errno
+import importlib.util
 from datetime import UTC, datetime
 from typing import Any
 
@@ -101,7 +103,14 @@ class SandboxClosed(StockadeError):
 
     def again(self) -> "SandboxClosed":
         """A copy to raise, so that callers do not share one traceback."""
-        return SandboxClosed(self.reason, self.detail, self.closed_at)
+        return type(self)(self.reason, self.detail, self.closed_at)
+
+
+class InstanceReplaced(SandboxClosed):
+    """For a call that was under way on an instance when another took its place."""
+
+    def __str__(self) -> str:
+        return "The call was cut short, because the sandbox's instance was replaced. The sandbox itself goes on."
 
 
 class DesktopError(StockadeError):
@@ -138,3 +147,8 @@ def in_words(error: Exception) -> str:
 
 def file_error(number: int, message: str, path: str | None = None) -> FileError:
     return _FILE_ERRORS.get(number, FileError)(number, message, path)
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise MissingExtra(f"This needs the `{module}` package. Install it with: pip install 'stockade[{extra}]'")

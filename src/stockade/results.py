@@ -1,4 +1,4 @@
-"""What calls give back. Apart from the limits that the host saw enforced, all of it is the guest's own claim."""
+"""What calls give back. Apart from findings and the limits that the host saw enforced, it is the guest's own claim."""
 
 import base64
 import dataclasses
@@ -10,7 +10,37 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from stockade.findings import Denial, Finding
+
+class Severity(enum.StrEnum):
+    LOW = "low"  # a note, which never interrupts anyone
+    MEDIUM = "medium"
+    HIGH = "high"
+
+
+@dataclass(frozen=True)
+class Finding:
+    line: int
+    rule: str
+    severity: Severity
+    message: str
+
+    @property
+    def is_flagged(self) -> bool:
+        return self.severity != Severity.LOW
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.message} ({self.rule}, {self.severity})"
+
+
+@dataclass(frozen=True)
+class Denial:
+    rule: str  # the policy key that refused
+    target: str
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
 
 _SUMMARY_LENGTH = 8000
 _FILES_IN_SUMMARY = 20

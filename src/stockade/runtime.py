@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 T = TypeVar("T")
 
 _SIGNAL_LATENCY = 0.25
-_FORK_PATIENCE = 10
+_FORK_TIMEOUT = 10
 
 
 class _Caller(Protocol):
@@ -78,10 +78,10 @@ class Runtime:
 
         def pause() -> None:
             paused.set()
-            forked.wait(_FORK_PATIENCE)
+            forked.wait(_FORK_TIMEOUT)
 
         self.loop.call_soon_threadsafe(pause)
-        paused.wait(_FORK_PATIENCE)
+        paused.wait(_FORK_TIMEOUT)
 
     def _resume_after_fork(self) -> None:
         if forked := self._forks.pop(threading.get_ident(), None):
@@ -115,7 +115,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_creating._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class _Call:
+class _Errand:
     """A coroutine on its way to the runtime, which any thread may cancel."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
@@ -172,7 +172,7 @@ class _AnyThread:
 
 
 class OwnThread:
-    """For callbacks that are Stockade's own, and so never hold the runtime up."""
+    """Runs callbacks on the runtime's thread. Only for Stockade's own, which never block."""
 
     async def invoke(self, function: Callable[[], Any]) -> Any:
         result = function()
@@ -182,7 +182,7 @@ class OwnThread:
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Waits for the coroutine and runs its callbacks meanwhile. Ctrl-C cancels it; a second one stops the wait."""
     caller = _BlockedThread()
-    call = _Call(coroutine, caller, caller.inbox.put)
+    call = _Errand(coroutine, caller, caller.inbox.put)
     try:
         call.start()
         while not isinstance(item := caller.receive(), asyncio.Task):
@@ -203,8 +203,10 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
 async def run_awaiting(coroutine: Coroutine[Any, Any, T]) -> T:
     """The same from an event loop. Cancelling waits until the sandbox has stopped the work."""
     loop = asyncio.get_running_loop()
+    if _caller.get(None) and loop is current().loop:  # part of a call that is here already, such as a tool's
+        return await coroutine
     done: asyncio.Future[asyncio.Task[T]] = loop.create_future()
-    call = _Call(coroutine, _OtherLoop(loop), lambda task: _settle(done, task, None))
+    call = _Errand(coroutine, _OtherLoop(loop), lambda task: _settle(done, task, None))
     try:
         call.start()
         return (await asyncio.shield(done)).result()

@@ -4,7 +4,7 @@ import gzip
 import json
 from importlib import resources
 
-from stockade.gate.analysis import analyze
+from stockade.analysis import analyze
 
 
 def test_at_most_two_percent_of_human_eval_is_flagged():

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stockade.analysis import analyze, inspect
 from stockade.errors import InvalidArgument
-from stockade.gate.analysis import analyze, inspect
 
 
 def rules(report):
@@ -145,7 +145,7 @@ def test_threads_see_no_warnings():
 
 
 def test_plain_python_does_not_load_ipython():
-    code = "import sys, stockade.gate.analysis as a; a.analyze('x = 1 % 2'); sys.exit('IPython' in sys.modules)"
+    code = "import sys, stockade.analysis as a; a.analyze('x = 1 % 2'); sys.exit('IPython' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

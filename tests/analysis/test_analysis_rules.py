@@ -2,7 +2,7 @@
 
 import pytest
 
-from stockade.gate.analysis import inspect
+from stockade.analysis import inspect
 
 RISKY_CELLS = {
     "delete": [

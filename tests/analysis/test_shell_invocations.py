@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stockade.guest.shell import ShellSyntaxError, invocations
+from stockade.shell import ShellSyntaxError, invocations
 
 
 def programs(command):

@@ -14,9 +14,9 @@ import pytest
 from support.host import eventually
 
 from stockade import Policy
+from stockade.bench import grading
+from stockade.bench.work import WrongOutput
 from stockade.cli.app import app
-from stockade.cli.bench import grading
-from stockade.cli.bench.work import WrongOutput
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "stockade", "batch"]

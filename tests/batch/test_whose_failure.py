@@ -7,8 +7,7 @@ import socket
 import pytest
 from support.host import eventually
 
-from stockade import BackendUnavailable, CloseReason, Job, Mount, PolicyError, SandboxClosed, run_many
-from stockade.sandbox.session import Session
+from stockade import AsyncSandbox, BackendUnavailable, CloseReason, Job, Mount, PolicyError, SandboxClosed, run_many
 
 GOOD = Job("good", "print(1)")
 
@@ -68,12 +67,12 @@ def disturbed(watched, monkeypatch):
     """Runs a long job, and does `harm(instance)` once its code is running."""
 
     def run(harm, timeout=60):
-        counted, run_script = watched(), Session.run_script
+        counted, run_script = watched(), AsyncSandbox.run_script
 
-        def with_harm(session, code, **keys):
-            return run_script(session, code, **keys, on_stdout=lambda _: harm(counted.started[0]))
+        def with_harm(box, code, **keys):
+            return run_script(box, code, **keys, on_stdout=lambda _: harm(counted.started[0]))
 
-        monkeypatch.setattr(Session, "run_script", with_harm)
+        monkeypatch.setattr(AsyncSandbox, "run_script", with_harm)
         code = "import os, time; os.write(1, b'up'); time.sleep(60)"
         (result,) = run_many([Job(1, code, timeout=timeout)], backend=counted)
         assert eventually(lambda: not counted.open)

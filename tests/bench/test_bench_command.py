@@ -10,10 +10,11 @@ import typer
 from typer.testing import CliRunner
 
 from stockade import Sandbox
-from stockade.cli.bench import bench, density, peers, processes, rivals, rows, scale, speed, suite, table, worker
-from stockade.cli.bench.bars import TimesAsLong, TimesFaster, Under
-from stockade.cli.bench.report import Measurement, PeerFigure
-from stockade.cli.bench.work import PRINT_ONE, Program, WrongOutput
+from stockade.bench import density, peers, processes, rivals, rows, scale, speed, suite, table, worker
+from stockade.bench.bars import TimesAsLong, TimesFaster, Under
+from stockade.bench.report import Measurement, PeerFigure
+from stockade.bench.work import PRINT_ONE, Program, WrongOutput
+from stockade.cli.bench import bench
 
 TINY = scale.Scale(rounds=2, batch_seconds=0, open_sandboxes=3, file_mebibytes=1)
 
@@ -167,4 +168,4 @@ def test_a_rival_that_gives_wrong_output_is_named_and_not_timed():
 def test_importing_the_command_does_not_load_the_machinery():
     code = "import sys, stockade.cli.bench; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert [name for name in loaded if name.startswith("stockade.cli.bench")] == ["stockade.cli.bench"]
+    assert [name for name in loaded if "bench" in name] == ["stockade.cli.bench"]

@@ -5,9 +5,9 @@ import pytest
 from scripted_guest import ScriptedBackend
 
 from stockade import Sandbox
-from stockade.channel import stream
-from stockade.channel.connection import Channel
-from stockade.sandbox import background, run
+from stockade.protocol import channel
+from stockade.protocol.channel import Channel
+from stockade.sandbox import commands, run
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def scripted(neighbour, caplog):
 @pytest.fixture
 def impatient(neighbour, monkeypatch):
     """Shortens the waits after which the host gives a guest up."""
-    monkeypatch.setattr(Channel, "patience", 0.25)
+    monkeypatch.setattr(Channel, "timeout", 0.25)
     monkeypatch.setattr(run, "_BACKSTOP", 0.1)
-    monkeypatch.setattr(stream, "_CANCEL_PATIENCE", 0.1)
-    monkeypatch.setattr(background, "_PATIENCE", 0.1)
+    monkeypatch.setattr(channel, "_CANCEL_TIMEOUT", 0.1)
+    monkeypatch.setattr(commands, "_TIMEOUT", 0.1)

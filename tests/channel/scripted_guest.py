@@ -6,15 +6,18 @@ What a script leaves out is answered as an honest guest would. Add the protocol'
 
 import contextlib
 import socket
+import stat
 import threading
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from stockade import wire
 from stockade.backends.base import Backend, Instance
+from stockade.protocol import messages, wire
 
 ENDING = {"duration": 0.0, "stopped_by": None, "changes": [], "changes_cut": False}
+TO_THE_PROXY = wire.encode(messages.Connect("proxy"))
+TYPES = {"file": stat.S_IFREG, "dir": stat.S_IFDIR, "link": stat.S_IFLNK, "other": stat.S_IFCHR}
 # No flood is really endless: past this, a host that has not stopped it fails the test instead of hanging it.
 FLOOD_SECONDS = 4
 
@@ -65,7 +68,7 @@ class ScriptedGuest(Instance):
         """Opens a stream to the host's proxy."""
         self._last_connection += 2
         connection = Request(self._last_connection, {})
-        self.send(wire.OPEN, connection, b"{}")
+        self.send(wire.OPEN, connection, TO_THE_PROXY)
         self.send(wire.DATA, connection, data)
         return connection
 
@@ -138,8 +141,8 @@ class ScriptedBackend(Backend):
         return self.guests[-1]
 
 
-def entry(name, kind="file", **fields):
-    return {"name": name, "kind": kind, "size": 0, "mode": 0o644, "modified": 0.0, **fields}
+def entry(name, kind="file", mode=0o644, **fields):
+    return {"name": name, "mode": TYPES[kind] | mode, "size": 0, "modified": 0.0, **fields}
 
 
 def done(guest, request):
@@ -193,6 +196,7 @@ def _locate(guest, request):
 HONEST = {
     "start": done,
     "configure": done,
+    "expire": done,
     "restart": done,
     "cell": _echo,
     "script": replies(ENDING | {"status": 0}),

@@ -5,11 +5,12 @@ import random
 import pytest
 from gate.logs import records_of
 from gate.web import GREETING, Resolver, Site
-from scripted_guest import ENDING, raw, replies
+from scripted_guest import ENDING, TO_THE_PROXY, raw, replies
 from support.host import eventually
 
-from stockade import Mount, SandboxClosed, wire
+from stockade import Mount, SandboxClosed
 from stockade.gate.network import proxy
+from stockade.protocol import wire
 
 
 @pytest.fixture(autouse=True)
@@ -83,11 +84,13 @@ def test_damaged_requests_reach_the_allowed_name_or_nothing(scripted, site, reso
 
 
 def opening(*streams):
-    return b"".join(wire.frame(wire.OPEN, stream, b"{}") for stream in streams)
+    return b"".join(wire.frame(wire.OPEN, stream, TO_THE_PROXY) for stream in streams)
 
 
 BREACHES = {
     "too many": opening(*range(2, 2 * wire.MOST_CONNECTIONS + 4, 2)),
+    "names no service": wire.frame(wire.OPEN, 2, b"{}"),
+    "names an unknown service": wire.frame(wire.OPEN, 2, b'{"service":"shell"}'),
     "skips a number": opening(4),
     "the host's number": opening(5),
     "the greeting's number": opening(0),
@@ -95,7 +98,7 @@ BREACHES = {
     "an ended one again": opening(2) + wire.frame(wire.END, 2, b"{}") + opening(2),
     "data after its end": opening(2) + wire.frame(wire.END, 2, b"{}") + wire.frame(wire.DATA, 2, b"x"),
     "a result on a connection": opening(2) + wire.frame(wire.SHOWN, 2),
-    "an event on a connection": opening(2) + wire.frame(wire.EVENT, 2, b'{"event":"started","pid":1}'),
+    "an event on a connection": opening(2) + wire.frame(wire.EVENT, 2, b'{"op":"started","pid":1}'),
 }
 
 
@@ -116,7 +119,7 @@ def test_as_many_connections_as_allowed_may_stay_open(scripted):
 
 
 def test_a_connection_that_says_nothing_is_hung_up_on(scripted, monkeypatch):
-    monkeypatch.setattr(proxy, "_OPENING_PATIENCE", 0.05)
+    monkeypatch.setattr(proxy, "_OPENING_TIMEOUT", 0.05)
 
     def cell(guest, request):
         guest.read_to_end(guest.connect())
@@ -173,7 +176,7 @@ def test_a_flood_of_refusals_cannot_fill_the_log_or_the_result(scripted):
 
 def test_a_guest_cannot_report_a_refusal_in_the_networks_name(scripted):
     def cell(guest, request):
-        denial = {"event": "denied", "rule": "allowed_domains", "target": "a", "message": "b"}
+        denial = {"op": "denied", "rule": "allowed_domains", "target": "a", "message": "b"}
         guest.send(wire.EVENT, request, wire.dumps(denial))
 
     with pytest.raises(SandboxClosed, match="wrong shape"):

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scripted_guest import ENDING, entry, floods, replies
 
-from stockade import FileError, SandboxClosed, StockadeError, wire
+from stockade import FileError, SandboxClosed, StockadeError
+from stockade.protocol import wire
 from stockade.sandbox import remote_files
 
 pytestmark = pytest.mark.timeout(30)
@@ -110,7 +111,7 @@ def test_endless_forms_of_one_result_are_cut(scripted):
         pytest.param(wire.DATA, b"x", id="single bytes"),
         pytest.param(wire.SHOWN, b"", id="results"),
         pytest.param(wire.CREDIT, b"\xff" * 4, id="credit"),
-        pytest.param(wire.EVENT, b'{"event":"started","pid":1}', id="events"),
+        pytest.param(wire.EVENT, b'{"op":"started","pid":1}', id="events"),
     ],
 )
 def test_endless_tiny_frames_do_not_put_off_a_timeout(scripted, impatient, kind, payload):

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scripted_guest import entry, floods, lists
 
-from stockade import FileError, StockadeError, wire
+from stockade import FileError, StockadeError
+from stockade.protocol import wire
 
 
 @pytest.fixture

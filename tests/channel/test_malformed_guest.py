@@ -6,7 +6,8 @@ import random
 import pytest
 from scripted_guest import ENDING, entry, raw, replies, sends
 
-from stockade import BackendUnavailable, FileError, SandboxClosed, StockadeError, wire
+from stockade import BackendUnavailable, FileError, SandboxClosed, StockadeError
+from stockade.protocol import wire
 
 CALLS = {
     "cell": lambda box: box.run_code("1"),
@@ -30,7 +31,7 @@ ALWAYS_WRONG = {
     "control frame": sends((wire.CONTROL, b'{"op":"cancel"}')),
     "short credit": sends((wire.CREDIT, b"\1")),
     "untyped part": sends((wire.PART, b"no newline")),
-    "unknown event": sends((wire.EVENT, b'{"event":"os.system","pid":1}')),
+    "unknown event": sends((wire.EVENT, b'{"op":"os.system","pid":1}')),
     "empty reply": sends((wire.END, b"")),
     "reply not ASCII": sends((wire.END, b"\xff\xfe")),
     "reply not an object": sends((wire.END, b"[]")),
@@ -144,7 +145,7 @@ def test_a_lone_surrogate_does_not_stop_an_execution_being_printed(scripted, fie
 
 def test_random_frames_give_a_result_or_one_of_our_errors(scripted):
     payloads = [b"", b"{}", b"[]", b"\0\0\0\1", b"\xff" * 4, b"text/plain\nhi", b"\n", b"application/json\n[[["]
-    payloads += map(wire.dumps, [ENDING, entry("a"), [entry("a")], {"event": "started", "pid": 1}])
+    payloads += map(wire.dumps, [ENDING, entry("a"), [entry("a")], {"op": "started", "pid": 1}])
     endings = [(wire.END, wire.dumps(ENDING)), (wire.FAIL, wire.dumps({"errno": "ENOENT", "message": "gone"}))]
     chance, seen = random.Random(0), set()
     for _ in range(200):

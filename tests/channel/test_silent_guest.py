@@ -7,7 +7,8 @@ import threading
 import pytest
 from scripted_guest import ENDING, ScriptedBackend, deaf, sends, silent
 
-from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed, wire
+from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
+from stockade.protocol import wire
 
 pytestmark = [pytest.mark.usefixtures("impatient"), pytest.mark.timeout(20)]
 
@@ -46,10 +47,10 @@ def test_silence_in_a_cell_is_its_timeout_and_keeps_its_output(scripted):
         pytest.param({"stat": silent}, lambda box: box.files.exists("a"), id="exists"),
         pytest.param({"write": silent}, lambda box: box.files.write("a", "b"), id="write"),
         pytest.param({"restart": silent}, lambda box: box.restart(), id="restart"),
-        pytest.param({"configure": silent}, lambda box: box.set_lifetime(60), id="set_lifetime"),
+        pytest.param({"expire": silent}, lambda box: box.set_lifetime(60), id="set_lifetime"),
         pytest.param({"command": silent}, lambda box: box.commands.start("true"), id="start"),
         pytest.param(
-            {"command": sends((wire.EVENT, b'{"event":"started","pid":2}'))},
+            {"command": sends((wire.EVENT, b'{"op":"started","pid":2}'))},
             lambda box: box.commands.start("true").kill(),
             id="kill",
         ),

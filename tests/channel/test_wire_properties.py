@@ -7,9 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scripted_guest import ENDING, entry
 
-from stockade import wire
-from stockade.channel import messages
-from stockade.channel.stream import printable
+from stockade.protocol import channel, messages, wire
+from stockade.protocol.channel import printable
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -95,8 +94,7 @@ def test_messages_survive_the_trip(message):
 @seeded
 @given(json_of(st.none() | st.booleans() | st.integers() | st.floats() | any_text, any_text))
 def test_our_json_is_the_standard_librarys_to_the_letter(value):
-    """The audit log's hashes rest on this."""
-    assert wire.json_writer(", ", ": ")(value) == json.dumps(value)
+    assert wire.dumps(value).decode() == json.dumps(value, separators=(",", ":"))
 
 
 @pytest.mark.parametrize("payload", [b"", b" ", b"{}{}", b"1 x", b"\x0c1", b'"\xc3\xa9"', b"[" * 100_000], ids=range(7))
@@ -107,7 +105,7 @@ def test_what_is_not_one_value_in_ascii_is_refused(payload):
 
 def test_a_file_name_that_is_not_unicode_survives_the_trip():
     name = b"caf\xe9".decode(errors="surrogateescape")
-    assert messages.parse(wire.dumps(entry(name)), messages.Entry).name == name
+    assert channel.parse(wire.dumps(entry(name)), messages.Entry).name == name
 
 
 @pytest.mark.parametrize(
@@ -116,19 +114,19 @@ def test_a_file_name_that_is_not_unicode_survives_the_trip():
         (messages.Ending, ENDING | {"status": 0, "cpu_time": 0, "peak_memory": 0, "error": None, "problem": ""}),
         (messages.Entry, entry("a", target=None, leads_to=None)),
         (messages.Failure, {"errno": "EIO", "message": ""}),
-        (messages.Started, {"event": "started", "pid": 1}),
+        (messages.Started, {"op": "started", "pid": 1}),
         (messages.Location, {"path": "a", "exists": True, "is_folder": False, "holds_content": False}),
-        (messages.Denied, {"event": "denied", "rule": "modules", "target": "a", "message": "b"}),
+        (messages.Denied, {"op": "denied", "rule": "modules", "target": "a", "message": "b"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 @seeded
 @given(st.integers(0, 20), json_of(st.none() | st.booleans() | st.integers() | st.floats() | any_text, any_text))
 def test_any_value_in_any_field_is_parsed_or_refused(shape, valid, index, value):
-    assert isinstance(messages.parse(wire.dumps(valid), shape), shape)
+    assert isinstance(channel.parse(wire.dumps(valid), shape), shape)
     key = list(valid)[index % len(valid)]
     with contextlib.suppress(wire.WireError):
-        assert isinstance(messages.parse(wire.dumps(valid | {key: value}), shape), shape)
+        assert isinstance(channel.parse(wire.dumps(valid | {key: value}), shape), shape)
 
 
 @seeded

@@ -12,7 +12,7 @@ import pytest
 from stockade.cli.app import app
 from stockade.gate.audit.log import AuditLog
 
-PATIENCE = 60
+TIMEOUT = 60
 # Makes stderr the controlling terminal, so that a typed Ctrl-C becomes a signal and /dev/tty opens.
 ON_TERMINAL = "import fcntl, termios, stockade.cli; fcntl.ioctl(2, termios.TIOCSCTTY, 0); stockade.cli.main()"
 
@@ -28,7 +28,7 @@ class Terminal:
         os.write(self.descriptor, keys.encode())
 
     def expect(self, text):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while (found := self.screen.find(text.encode(), self._seen)) < 0:
             assert select.select([self.descriptor], [], [], max(0, deadline - time.monotonic()))[0], self.screen
             self.screen += os.read(self.descriptor, 65536)
@@ -48,7 +48,7 @@ class Cli:
             capture_output=True,
             cwd=self._folder,
             env={**os.environ, **(env or {})},
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             start_new_session=True,  # or it would ask for approval on the test run's own terminal
         )
 

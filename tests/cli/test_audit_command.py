@@ -111,7 +111,7 @@ def test_bad_usage_is_named(call, log, words, said):
 def test_an_operators_own_action_is_not_shown_as_an_approval(call, audit_log, kind, code, verb):
     body = json.dumps({"code": code, "decision": {"allow": True, "scope": "once"}})
     with (
-        contextlib.closing(store.connect(audit_log.path, create=True, patience=1)) as database,
+        contextlib.closing(store.connect(audit_log.path, create=True, timeout=1)) as database,
         store.writing(database),
     ):
         store.append(database, store.Entry(kind, "abcd1234", "unique", "label", "an-operator", body))

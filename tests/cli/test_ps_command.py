@@ -1,6 +1,6 @@
 import contextlib
 
-from stockade.backends.docker.leftovers import Listed
+from stockade.backends.shared.owners import Listed
 from stockade.cli import containers
 
 

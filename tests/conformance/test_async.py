@@ -2,7 +2,7 @@ import asyncio
 import threading
 
 import pytest
-from support.host import PATIENCE, run_client, unique_sleep
+from support.host import TIMEOUT, run_client, unique_sleep
 
 from stockade import AsyncSandbox, Sandbox, SandboxClosed
 
@@ -20,9 +20,9 @@ async def test_every_verb_can_be_awaited(async_box, tmp_path):
     assert (await async_box.commands.run("cat a")).stdout == "1"
     process = await async_box.commands.start("cat")
     await process.write("3")
-    assert await process.read(PATIENCE) == "3"
+    assert await process.read(TIMEOUT) == "3"
     await process.close_stdin()
-    assert (await process.wait(PATIENCE)).exit_code == 0
+    assert (await process.wait(TIMEOUT)).exit_code == 0
     await async_box.restart()
     await async_box.files.download("a", tmp_path)
     assert (tmp_path / "a").read_text() == "1"
@@ -79,7 +79,7 @@ async def test_waiting_in_the_queue_does_not_count_against_the_timeout(async_box
 async def started(verb, code):
     printed = asyncio.Event()
     task = asyncio.create_task(verb(code, timeout=100, on_stdout=lambda _: printed.set()))
-    await asyncio.wait_for(printed.wait(), PATIENCE)
+    await asyncio.wait_for(printed.wait(), TIMEOUT)
     return task
 
 
@@ -91,14 +91,14 @@ async def cancel(task):
 
 async def test_cancelling_a_cell_interrupts_it_and_keeps_the_variables(async_box):
     await cancel(await started(async_box.run_code, "import time; x = 1; print('go'); time.sleep(99); x = 2"))
-    run = await asyncio.wait_for(async_box.run_code("x"), PATIENCE)
+    run = await asyncio.wait_for(async_box.run_code("x"), TIMEOUT)
     assert (run.stdout, run.text) == ("", "1")
 
 
 async def test_the_next_cell_says_so_if_cancelling_cost_the_variables(async_box):
     code = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); x = 1; print('go')\nwhile True: pass"
     await cancel(await started(async_box.run_code, code))
-    run = await asyncio.wait_for(async_box.run_code("'x' in dir()"), PATIENCE)
+    run = await asyncio.wait_for(async_box.run_code("'x' in dir()"), TIMEOUT)
     assert (run.text, run.state_kept) == ("False", False)
 
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from support.guests import pids_in
-from support.host import PATIENCE, eventually, unique_sleep
+from support.host import TIMEOUT, eventually, unique_sleep
 
 from stockade import InvalidArgument, SandboxClosed, StockadeError
 
@@ -11,7 +11,7 @@ from stockade import InvalidArgument, SandboxClosed, StockadeError
 def read_until(process, wanted):
     seen = ""
     while wanted not in seen:
-        piece = process.read(PATIENCE)
+        piece = process.read(TIMEOUT)
         assert piece, f"{wanted!r} never came, only {seen!r}"
         seen += piece
     return seen
@@ -85,7 +85,7 @@ def test_a_background_process_holds_a_conversation(box):
     with pytest.raises(TimeoutError):
         process.wait(0.05)
     process.close_stdin()
-    run = process.wait(PATIENCE)
+    run = process.wait(TIMEOUT)
     assert (run.exit_code, run.stdout, process.running, process.read()) == (3, "got one\n", False, "")
     with pytest.raises(StockadeError, match="ended"):
         process.write("two\n")
@@ -99,18 +99,18 @@ def test_a_background_server_outlasts_the_timeout_and_a_restart(make_box):
     box.commands.run("sleep 9")
     box.restart()
     fetch = "import urllib.request as u; u.urlopen('http://localhost:8000/page').read()"
-    assert box.run_code(fetch, timeout=PATIENCE).text == "b'served'"
+    assert box.run_code(fetch, timeout=TIMEOUT).text == "b'served'"
 
 
 def test_a_background_process_can_have_a_timeout(box):
-    assert box.commands.start("sleep 99", timeout=0.2).wait(PATIENCE).outcome == "timeout"
+    assert box.commands.start("sleep 99", timeout=0.2).wait(TIMEOUT).outcome == "timeout"
 
 
 def test_a_signal_reaches_a_background_process(box):
     process = box.commands.start("trap 'echo bye; exit 9' USR1; echo ready; while :; do sleep 0.05; done")
     read_until(process, "ready")
     process.send_signal(signal.SIGUSR1)
-    run = process.wait(PATIENCE)
+    run = process.wait(TIMEOUT)
     assert (run.exit_code, run.stdout) == (9, "ready\nbye\n")
 
 
@@ -127,7 +127,7 @@ def test_closing_the_sandbox_ends_a_wait(box):
     process = box.commands.start("cat")
     box.close()
     with pytest.raises(SandboxClosed):
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT)
 
 
 @pytest.mark.needs("ctrl_c")
@@ -144,13 +144,13 @@ def test_a_terminal_has_a_size_and_job_control(box):
     shell.write("\x03")
     read_until(shell, "KeyboardInterrupt")
     shell.write("exit 4\n")
-    run = shell.wait(PATIENCE)
+    run = shell.wait(TIMEOUT)
     assert (run.exit_code, run.stderr) == (4, "")
 
 
 def test_only_a_terminal_is_a_terminal(box):
     check = "test -t 0 && test -t 1 && test -t 2"
-    assert box.commands.start(check, terminal=True).wait(PATIENCE).exit_code == 0
+    assert box.commands.start(check, terminal=True).wait(TIMEOUT).exit_code == 0
     assert box.commands.run(check).exit_code == 1
 
 

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.host import PATIENCE, made_up_secret, run_client
+from support.host import TIMEOUT, made_up_secret, run_client
 
 from stockade import FileError
 
@@ -137,16 +137,16 @@ def test_a_slow_reader_holds_the_writer_back_but_not_other_calls(box):
 
     def slowly(piece):
         reached.set()
-        release.wait(PATIENCE)
+        release.wait(TIMEOUT)
         sizes.append(len(piece))
 
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(box.commands.run, "head -c 32M /dev/zero; touch done", on_stdout=slowly, binary=True)
-        assert reached.wait(PATIENCE)
+        assert reached.wait(TIMEOUT)
         time.sleep(0.4)
         finished_early = box.files.exists("done")
         release.set()
-        assert run.result(PATIENCE).outcome == "ok"
+        assert run.result(TIMEOUT).outcome == "ok"
     assert (finished_early, box.files.exists("done"), sum(sizes)) == (False, True, 32 << 20)
 
 
@@ -157,7 +157,7 @@ def test_input_is_read_only_as_fast_as_the_command_takes_it(box):
         time.sleep(0.4)
         taken_early = source.tell()
         box.files.write("go", "")
-        assert run.result(PATIENCE).stdout == f"{32 << 20}\n"
+        assert run.result(TIMEOUT).stdout == f"{32 << 20}\n"
     assert taken_early < 8 << 20
 
 

@@ -160,7 +160,7 @@ def test_a_forked_caller_gets_its_own_sandboxes_and_cannot_harm_its_parents(back
 
 def test_sandboxes_in_a_row_leak_no_descriptors(backend):
     code = """
-        from stockade.cli.bench.work import settle  # spares under construction hold a few
+        from stockade.bench.work import settle  # spares under construction hold a few
 
         def use(times):
             for _ in range(times):

@@ -14,8 +14,9 @@ from gate.logs import records_of, unwritable
 from gate.web import GREETING, Resolver, Site, trust_the_mocks
 from support.host import confined, eventually, made_up_secret
 
-from stockade import AuditLog, backends, wire
+from stockade import AuditLog, backends
 from stockade.gate.audit import store
+from stockade.protocol import wire
 
 SCHEMES = ["http", "https"]
 

@@ -3,7 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -194,4 +194,4 @@ def test_commands_and_files_run_beside_a_cell(box):
         assert box.run_script("print(1)").stdout == "1\n"
         assert not cell.done()
         box.commands.run("touch go")
-        assert cell.result(PATIENCE).outcome == "ok"
+        assert cell.result(TIMEOUT).outcome == "ok"

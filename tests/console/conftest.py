@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import backends
 from support.console import PASSWORD, Operator
-from support.host import PATIENCE
+from support.host import TIMEOUT
 from support.served import TEMPLATES, serving
 
 CONFIG = f"""{TEMPLATES}
@@ -76,7 +76,7 @@ def chromium():
 
     if not (program := shutil.which("chromium")):
         backends.skip_unless_it_must_work("chromium is not installed")
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
 

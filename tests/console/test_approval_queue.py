@@ -6,7 +6,7 @@ import json
 import pytest
 from e2b import SandboxException
 from support.console import PASSWORD
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 
 from stockade.gate.approval import ApprovalRequest
 from stockade.server.console.approvals import MOST_FOR_ONE_SANDBOX, ApprovalQueue
@@ -17,7 +17,7 @@ FLAGGED = "open('/tmp/ran', 'w').close()\nprint(eval('6 * 7'))"
 def refusal_of(call):
     """The SDK raises some refusals, and gives others as the cell's error."""
     try:
-        return call.result(PATIENCE).error.value
+        return call.result(TIMEOUT).error.value
     except SandboxException as error:
         return str(error)
 
@@ -32,7 +32,7 @@ def test_code_waits_for_an_operator_whose_name_is_recorded(served, ada, create, 
     assert not box.files.exists("/tmp/ran")
     assert ada.post(f"approvals/{request['id']}", json={"allow": True}).status_code == 200
     assert ada.post(f"approvals/{request['id']}", json={"allow": False}).status_code == 404
-    assert running.result(PATIENCE).logs.stdout == ["42\n"]
+    assert running.result(TIMEOUT).logs.stdout == ["42\n"]
     (row,) = ada.trail_of(box, by_a_person=True)
     assert (row["id"], row["decided_by"], row["decision"]["scope"]) == (request["id"], "ada", "once")
 
@@ -41,7 +41,7 @@ def test_an_approval_for_a_sandbox_covers_no_other(ada, create, in_background):
     box, other = create("asks"), create("asks")
     running = in_background(box.run_code, FLAGGED)
     ada.post(f"approvals/{ada.next_request(box)['id']}", json={"allow": True, "scope": "sandbox"})
-    assert running.result(PATIENCE).logs.stdout == box.run_code(FLAGGED).logs.stdout == ["42\n"]
+    assert running.result(TIMEOUT).logs.stdout == box.run_code(FLAGGED).logs.stdout == ["42\n"]
     running = in_background(other.run_code, FLAGGED)
     ada.post(f"approvals/{ada.next_request(other)['id']}", json={"allow": False, "reason": "not here"})
     assert "Denied by ada: not here" in refusal_of(running)
@@ -88,7 +88,7 @@ def test_the_approvals_command(served, ada, create, in_background, monkeypatch):
     refused = served.stockade("approvals", "approve", name, input=served.key)
     assert (refused.returncode, refused.stderr) == (125, "stockade: The name or the password is wrong.\n")
     assert served.stockade("approvals", "approve", name, input=PASSWORD).returncode == 0
-    assert running.result(PATIENCE).logs.stdout == ["42\n"]
+    assert running.result(TIMEOUT).logs.stdout == ["42\n"]
 
     monkeypatch.setenv("STOCKADE_OPERATOR_PASSWORD", PASSWORD)
     running = in_background(box.run_code, FLAGGED)

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 from support import backends
 from support.console import Operator
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -50,7 +50,7 @@ def test_an_operator_watches_takes_control_and_hands_back(served, ada, page, des
     expect(page.locator(".timeline")).to_contain_text("take control")
     assert not held.done()
     view.locator("#hand-back").click()
-    assert held.result(PATIENCE).stdout == "123 jk\n"
+    assert held.result(TIMEOUT).stdout == "123 jk\n"
     by_ada = [row["first_line"] for row in ada.trail_of(desktop, kind="desktop") if row["decided_by"] == "ada"]
     assert by_ada[::-1] == ["watch the screen", "take control", "hand back control"]
 
@@ -60,7 +60,7 @@ def test_the_socket_needs_the_ticket_its_cookie_and_our_origin_and_ends_with_the
         cookie = "; ".join(f"{name}={value}" for name, value in operator.cookies.items())
         url = f"{served.url.replace('http', 'ws')}/console/{address}socket"
         headers = {"Cookie": cookie, "X-API-Key": served.key}
-        return connect(url, origin=origin, additional_headers=headers, proxy=None, open_timeout=PATIENCE)
+        return connect(url, origin=origin, additional_headers=headers, proxy=None, open_timeout=TIMEOUT)
 
     with Operator(served.url, "ada") as second:
         address = second.post(f"sandboxes/{desktop.sandbox_id}/view").json()["address"]
@@ -69,7 +69,7 @@ def test_the_socket_needs_the_ticket_its_cookie_and_our_origin_and_ends_with_the
                 pass
         assert httpx.get(f"{served.url}/console/{address}", trust_env=False).status_code == 401
         with dial(address, second) as socket:
-            assert socket.recv(PATIENCE)
+            assert socket.recv(TIMEOUT)
             second.delete("session")
             for _ in socket:
                 pass

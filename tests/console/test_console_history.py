@@ -16,7 +16,7 @@ ALLOWED = {"decision": {"allow": True}}
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.setenv("STOCKADE_HOME", str(tmp_path))
-    with contextlib.closing(store.connect(store.default_path(), create=True, patience=1)) as database:
+    with contextlib.closing(store.connect(store.default_path(), create=True, timeout=1)) as database:
 
         def write(kind, name, body, by=""):
             with store.writing(database):

@@ -5,7 +5,7 @@ import time
 
 from playwright.sync_api import expect
 from support.console import PASSWORD
-from support.host import PATIENCE
+from support.host import TIMEOUT
 from support.served import serving
 
 FLAGGED = "total = 6 * 7\nprint(eval('total'))"
@@ -81,7 +81,7 @@ def test_requests_arrive_live_and_are_answered_by_keyboard_or_mouse(page, create
     page.keyboard.press("a")
     assert not running.done()
     page.keyboard.press("Enter")
-    assert running.result(PATIENCE).logs.stdout == ["42\n"]
+    assert running.result(TIMEOUT).logs.stdout == ["42\n"]
 
     in_background(box.run_code, "eval('1')")
     expect(page.locator(".line > code")).to_have_text(["eval('1')"])  # a list waits for the last request to go

@@ -5,8 +5,8 @@ import asyncio
 import e2b_code_interpreter
 import pytest
 
-from stockade.cli.bench import service
-from stockade.cli.bench.work import WrongOutput
+from stockade.bench import service
+from stockade.bench.work import WrongOutput
 
 
 def test_clients_with_keys_of_their_own_see_nothing_of_each_other(served):

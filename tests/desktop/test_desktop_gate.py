@@ -25,8 +25,10 @@ from stockade import (
     Sandbox,
     SandboxClosed,
 )
-from stockade.backends import desktops
+from stockade.backends.shared import desktops
 from stockade.desktop import computer_use, link
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Channel
 
 SAMPLES = {
     "coordinate": [30, 40],
@@ -220,12 +222,13 @@ def test_the_desktop_comes_back_after_the_agent_kills_a_part(guarded, victim):
 
 def test_a_driver_that_lies_or_hangs_harms_only_its_own_action(make_desktop, monkeypatch):
     desktop = make_desktop(size=(400, 300))
-    genuine = link._start_request()
+    genuine = Channel.open
 
     def replace_driver(output):
         code = f"import os, struct, time; os.write(1, {output}); time.sleep(60)"
-        monkeypatch.setattr(link, "_start_request", lambda: {**genuine, "command": ["python", "-c", code]})
-        desktop._core.link._stream = None
+        liar = wire.encode(messages.Command(["python", "-c", code], None, {}, None, stdin=True))
+        monkeypatch.setattr(Channel, "open", lambda channel, _, **keys: genuine(channel, liar, **keys))
+        desktop._part.link._stream = None
 
     replace_driver("struct.pack('!BII', 2, 0, 1 << 30)")
     with pytest.raises(DesktopError, match="over the limit"):
@@ -242,7 +245,7 @@ def test_a_driver_that_lies_or_hangs_harms_only_its_own_action(make_desktop, mon
     replace_driver("struct.pack('!BII', 2, 0, 6) + b'<html>'")
     assert desktop.screenshot()[:24] == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + (400).to_bytes(4) + (300).to_bytes(4)
     replace_driver("b''")
-    monkeypatch.setattr(link.Link, "patience", 0.2)
+    monkeypatch.setattr(link.Link, "timeout", 0.2)
     with pytest.raises(DesktopError, match="did not answer"):
         desktop.click(1, 1)
     monkeypatch.undo()

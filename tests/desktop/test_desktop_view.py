@@ -12,19 +12,20 @@ import pytest
 from gate.logs import records_of
 from playwright.sync_api import expect
 from support import backends
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, MARGIN, PAD
-from stockade import BackendUnavailable, Desktop, DesktopError, SandboxClosed, wire
+from stockade import BackendUnavailable, Desktop, DesktopError, SandboxClosed
 from stockade.desktop import link
 from stockade.desktop.view import assets, bridge, server
+from stockade.protocol import wire
 
 PIXEL = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data.slice(0, 3)]"
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT * 1000)
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +72,7 @@ class Client:
 
     def hears(self, **wanted):
         while True:
-            if isinstance(message := self.socket.recv(PATIENCE), str):
+            if isinstance(message := self.socket.recv(TIMEOUT), str):
                 news = json.loads(message)
                 if all(key in news and value in (..., news[key]) for key, value in wanted.items()):
                     return news
@@ -82,7 +83,7 @@ class Client:
     def round_trip(self):
         """All that was sent before has been dealt with once the picture comes."""
         self.socket.send(struct.pack("!BBHHHH", 3, 0, 0, 0, 8, 8))
-        while not (isinstance(message := self.socket.recv(PATIENCE), bytes) and message[:2] == bytes(2) and message[3]):
+        while not (isinstance(message := self.socket.recv(TIMEOUT), bytes) and message[:2] == bytes(2) and message[3]):
             pass
 
 
@@ -117,7 +118,7 @@ def test_a_person_watches_takes_control_and_hands_it_back(desktop, site, chromiu
         page.get_by_role("button", name="Hand back").click()
         expect(page.locator("#status")).to_have_text("View only")
         for each in held:
-            each.result(PATIENCE)
+            each.result(TIMEOUT)
         assert page.complaints == []
     assert pages.submitted(site, desktop) == "agent語 Hunter2!é again"
     deeds = [each.body["code"] for each in records_of(desktop, "desktop") if each.decided_by == "Ada <b>"]
@@ -158,7 +159,7 @@ def test_the_agent_stays_held_when_the_persons_page_goes(desktop):
         bo.round_trip()
         assert desktop.controller == "Ada" and not held.done()
         bo.socket.send("hand back")
-        assert held.result(PATIENCE) and desktop.controller is None
+        assert held.result(TIMEOUT) and desktop.controller is None
 
 
 def test_taking_control_cuts_a_long_action_short_and_holds_those_behind_it(desktop):
@@ -173,16 +174,16 @@ def test_taking_control_cuts_a_long_action_short_and_holds_those_behind_it(deskt
         queued = agent.submit(desktop.move, 1, 1)
         ada.socket.send("take")
         with pytest.raises(DesktopError, match="A person took control"):
-            holding.result(PATIENCE)
+            holding.result(TIMEOUT)
         ada.hears(mine=True)
         assert is_recorded("take control") and not queued.done()
         desktop.hand_back()
-        queued.result(PATIENCE)
+        queued.result(TIMEOUT)
 
 
 def get(url, **headers):
     parts = urlsplit(url)
-    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=PATIENCE)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=TIMEOUT)) as connection:
         connection.request("GET", parts.path, headers=headers)
         return connection.getresponse()
 
@@ -212,7 +213,7 @@ print("listening")
 while True:
     kept.append(server.accept()[0])
     kept[-1].send({greeting + resize!r})"""
-    assert desktop.commands.start(["python", "-c", code]).read(PATIENCE)
+    assert desktop.commands.start(["python", "-c", code]).read(TIMEOUT)
     url = desktop.watch("Ada")
     with Client.of(url) as ada:
         ada.greet()

@@ -17,9 +17,9 @@ from support.mcp_hosts import COMMAND, HttpServer
 from desktop import pages
 from desktop.pages import BUTTON, FIELD, GREEN, MARGIN, picture
 from stockade import Policy
-from stockade.backends import desktops
-from stockade.cli.bench import desktop as bench
-from stockade.cli.bench.scale import Scale
+from stockade.backends.shared import desktops
+from stockade.bench import desktop as bench
+from stockade.bench.scale import Scale
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from support import backends
 
-from stockade.backends.docker import discovery, engine
+from stockade.backends.shared import engine
+from stockade.backends.shared.engine import discovery
 
 
 @pytest.fixture(params=["docker", "podman"])

@@ -8,7 +8,7 @@ import socket
 import socketserver
 import threading
 
-from stockade.backends.docker import owners
+from stockade.backends.shared import owners
 
 
 @contextlib.contextmanager

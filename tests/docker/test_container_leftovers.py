@@ -12,7 +12,8 @@ from support.host import bystander, eventually, running_client
 
 from stockade import AsyncSandbox, Mount
 from stockade.backends import images
-from stockade.backends.docker import leftovers, owners
+from stockade.backends.docker import leftovers
+from stockade.backends.shared import owners
 
 COMMANDS = """
 import typer

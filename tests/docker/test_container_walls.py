@@ -63,7 +63,7 @@ def test_the_clients_proxy_settings_stay_behind(cold, client, machine):
         json.dumps({"proxies": {"default": {"httpProxy": f"http://{secret}.invalid"}}})
     )
     code = """
-        from stockade.backends.docker import engine, owners
+        from stockade.backends.shared import engine, owners
         client = engine.connect("docker", sys.argv[1].host)
         with Sandbox(backend=sys.argv[1]):
             (own,) = client.containers(filters={"label": f"{owners.PID}={os.getpid()}"})

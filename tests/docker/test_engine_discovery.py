@@ -8,8 +8,9 @@ from engine_stand_ins import fake_engine
 from support.host import run_client
 
 from stockade import BackendUnavailable, InvalidArgument, Sandbox
-from stockade.backends.docker import discovery, engine, transports
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
+from stockade.backends.shared import engine
+from stockade.backends.shared.engine import discovery, transports
 
 
 def found(kind="docker", host=None):

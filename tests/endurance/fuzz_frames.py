@@ -3,17 +3,15 @@
 import asyncio
 import contextlib
 
-import msgspec
-
-from stockade import FileError, SandboxClosed, wire
-from stockade.backends.outpost.caller import Outpost
-from stockade.backends.outpost.instance import RemoteInstance
-from stockade.backends.outpost.link import Link
-from stockade.channel import messages
-from stockade.channel.connection import Channel
+from stockade import FileError, SandboxClosed
+from stockade.backends.shared.node_agent.caller import Outpost
+from stockade.backends.shared.node_agent.instance import RemoteInstance
+from stockade.backends.shared.node_agent.link import Link
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Channel, parse
 from stockade.sandbox.output import Displays
 
-SHAPES = [each for each in vars(messages).values() if isinstance(each, type) and each.__base__ is msgspec.Struct]
+SHAPES = [each for each in vars(messages).values() if hasattr(each, "_fields")]
 run = asyncio.new_event_loop().run_until_complete
 
 
@@ -44,7 +42,7 @@ def frames(data):
 
 async def channel(data):
     line, displays = Channel(), Displays(200)
-    line.on_connection = lambda stream: None
+    line.services = {"proxy": lambda stream: None}
 
     def listen(kind, payload):
         if kind == wire.PART:
@@ -52,9 +50,9 @@ async def channel(data):
         elif kind == wire.SHOWN:
             displays.finish_result(bool(payload))
         else:
-            messages.parse_event(payload)
+            parse(payload, messages.Event)
 
-    streams = [line.open({}) for _ in range(3)]
+    streams = [line.open(b"{}") for _ in range(3)]
     streams[0].listener = listen
     sent = framed(data)[: wire.CHUNK]
     line.get_buffer(0)[: len(sent)] = sent
@@ -100,8 +98,8 @@ TARGETS = {
     "channel": (
         lambda data: run(channel(data)),
         [
-            b':0{}\n21out\n31err\n51\0\0\1\0\n81text/plain\rhi\n911\n71{"event":"started","pid":5}\n12\n22x\n42\n:2{}',
-            b'71{"event":"denied","rule":"modules","target":"a","message":"b"}\n;3{"errno":"ENOENT","message":"no"}',
+            b':0{}\n21out\n31err\n51\0\0\1\0\n81text/plain\rhi\n911\n71{"op":"started","pid":5}\n12{"service":"proxy"}\n22x\n42\n:2{}',
+            b'71{"op":"denied","rule":"modules","target":"a","message":"b"}\n;3{"errno":"ENOENT","message":"no"}',
             b':1{"duration":1.5,"stopped_by":null,"changes":[["a","created",true]],"changes_cut":false,"status":-9,'
             b'"error":{"name":"E","value":"\\u00e9","traceback":"t"}}\n;0{"errno":"EIO","message":"died"}',
             b':3{"name":"a","kind":"file","size":1,"mode":1,"modified":1e3,"owner":"","group":"","attributes":{"a":""}}',

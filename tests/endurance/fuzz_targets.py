@@ -6,7 +6,7 @@ import fuzz_frames
 import fuzz_web
 
 from stockade import analyze
-from stockade.guest.shell import ShellSyntaxError, invocations
+from stockade.shell import ShellSyntaxError, invocations
 
 
 def shell(data):

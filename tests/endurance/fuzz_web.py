@@ -10,11 +10,12 @@ import h11
 from fuzz_frames import pieces, run
 from starlette.requests import Request
 
-from stockade import Policy, wire
-from stockade.channel.connection import Channel
-from stockade.gate.network import proxy, routes, tls
+from stockade import Policy
+from stockade.gate.network import Spent, proxy, routes, tls
 from stockade.gate.network.links import Refused
 from stockade.policy import domains
+from stockade.protocol import wire
+from stockade.protocol.channel import Channel
 from stockade.server.api import rpc, uploads
 from stockade.server.api.command_models import Start, StreamInput
 from stockade.server.bodies import BoundedBodies
@@ -80,12 +81,14 @@ class World:
 
 async def connection(data):
     request, _, answer = data.partition(b"<>")
-    world, stream = World(answer), Channel().open({}, patient=True)
+    world, stream = World(answer), Channel().open(b"{}", may_idle=True)
     for piece in pieces(request, 20 + len(data) % 200):
         stream.deliver(wire.DATA, piece)
     stream.deliver(wire.EOF, b"")
     with mock.patch.object(proxy, "routes", world):
-        await proxy._Connection(proxy.Proxy(POLICY, world, lambda denial: None, world.dial_inside), stream).run()
+        await proxy._Connection(
+            proxy.Proxy(POLICY, world, Spent(), lambda denial: None, world.dial_inside), stream
+        ).run()
     if world.heard[:1] == bytes([tls.HANDSHAKE]):
         assert domains.normal_host(tls.server_name(world.heard)) == "a.test"
     elif world.heard:

@@ -26,10 +26,10 @@ from support.host import alive, descendants, eventually, proc_text, status_of
 from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
 
 ROUNDS = 10
-# Later rounds leave the template alone, since killing it would also hide what it leaks.
+# Later rounds leave the jail alone, since killing it would also hide what it leaks.
 ROUNDS_WITH_KILLS = 4
 SANDBOXES_PER_KILL = 200
-PATIENCE = 120
+TIMEOUT = 120
 
 
 class Soak(logging.Handler):
@@ -48,7 +48,7 @@ class Soak(logging.Handler):
     async def round(self, number, size, at_once):
         chance = random.Random(f"{self.seed}/{number}")
         kills = -(-size // SANDBOXES_PER_KILL) if number < ROUNDS_WITH_KILLS else 0
-        jobs = [self.killed_template] * kills + list(SHARES)
+        jobs = [self.killed_jail] * kills + list(SHARES)
         jobs = [*jobs, *chance.choices(list(SHARES), SHARES.values(), k=max(0, size - len(jobs)))][:size]
         chance.shuffle(jobs)
         queue = enumerate(jobs)
@@ -63,24 +63,24 @@ class Soak(logging.Handler):
         kills_before = self._kills_ended
         self.counts[job.__name__] += 1
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 await job(token, random.Random(token))
         except Exception as error:
             met_a_kill = self._killing.locked() or self._kills_ended > kills_before
-            if met_a_kill and job != self.killed_template and _is_crash(error, job):
+            if met_a_kill and job != self.killed_jail and _is_crash(error, job):
                 self.counts["of those, ended by another's kill"] += 1
             else:
                 self.problems.append(f"{job.__name__} {token}: {error!r}")
 
-    async def killed_template(self, token, chance):
-        """Kills the template under a running cell, and under whatever else is starting, running or closing."""
+    async def killed_jail(self, token, chance):
+        """Kills the jail under a running cell, and under whatever else is starting, running or closing."""
         async with self._killing:
             try:
                 async with AsyncSandbox(backend="native") as box:
                     await echo(box, token)
                     call = asyncio.create_task(box.run_code("import time; time.sleep(60)"))
                     await asyncio.sleep(chance.uniform(0, 0.01))
-                    family, children = _kill(chance.choice(["anchor", "template"]))
+                    family, children = _kill(chance.choice(["anchor", "shared_fork_server"]))
                     with contextlib.suppress(SandboxClosed):
                         run = await call
                         if run.outcome != "crashed":  # the guest may live just long enough to say so

@@ -11,14 +11,14 @@ from pathlib import Path
 from support.host import alive, cgroups_of, descendants, eventually, proc_text, status_of
 
 from stockade import AuditLog, backends, runtime
-from stockade.cli.bench.work import settle
+from stockade.bench.work import settle
 from stockade.sandbox.pool import Pool
 
 PR_SET_CHILD_SUBREAPER = 36
 # How much each may grow between the first and the last of the quiet moments that are compared.
 SLACK = {"caller_kib": 4096, "jail_kib": 2048, "objects": 1000, "jail_descriptors": 4}
 ACTIONS = ("code", "command", "file")
-PATIENCE = 10
+TIMEOUT = 10
 
 
 def adopt_orphans():
@@ -90,7 +90,7 @@ def leftovers(before, folder):
         left.update(processes=after["processes"], cgroups=after["cgroups"])
         return [f"{name} left: {sorted(found)[:10]}" for name, found in left.items() if found]
 
-    return [] if eventually(lambda: not find(), PATIENCE) else find()
+    return [] if eventually(lambda: not find(), TIMEOUT) else find()
 
 
 def audit():

@@ -7,7 +7,7 @@ from support.host import run_client
 
 SMALL_DISK = """
 import contextlib, logging
-from stockade.guest import linux_unsafe as linux
+from stockade.linux import syscalls_unsafe as linux
 
 MS_REMOUNT = 32
 home, uid, gid = sys.argv[1], os.getuid(), os.getgid()

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 
 from gate.logs import records_of
 from stockade import (
@@ -43,7 +43,7 @@ class Absent:
 
     def __call__(self, request):
         self.asked.set()
-        return self.back.wait(PATIENCE)
+        return self.back.wait(TIMEOUT)
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ def test_other_work_goes_on_while_a_person_thinks(guarded, absent):
     box = guarded(approver=absent)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(box.run_code, DELETE)
-        assert absent.asked.wait(PATIENCE)
+        assert absent.asked.wait(TIMEOUT)
         assert box.commands.run("ls canary").stdout == "alive\n"
         absent.back.set()
         assert waiting.result().outcome == "ok"
@@ -260,9 +260,9 @@ def test_closing_ends_the_wait_and_the_log_says_so(guarded, absent):
     box = guarded(approver=absent)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(box.run_code, DELETE)
-        assert absent.asked.wait(PATIENCE)
+        assert absent.asked.wait(TIMEOUT)
         box.close()
-        assert isinstance(waiting.exception(PATIENCE / 2), SandboxClosed)
+        assert isinstance(waiting.exception(TIMEOUT / 2), SandboxClosed)
     (question,) = records_of(box, "question")
     assert question.body["code"] == DELETE
     assert [each.body["outcome"] for each in records_of(box, "outcome", id=question.id)] == ["closed"]
@@ -272,7 +272,7 @@ async def test_cancelling_ends_the_wait_and_a_later_yes_runs_nothing(backend, ab
     async with AsyncSandbox(backend=backend, approver=absent) as box:
         await box.files.write("canary/alive", "")
         waiting = asyncio.create_task(box.run_code(DELETE))
-        assert await asyncio.to_thread(absent.asked.wait, PATIENCE)
+        assert await asyncio.to_thread(absent.asked.wait, TIMEOUT)
         waiting.cancel()
         with pytest.raises(asyncio.CancelledError):
             await waiting

@@ -177,7 +177,7 @@ def test_a_locked_log_is_waited_for_but_not_for_ever(log, make_echo_box, monkeyp
     with contextlib.closing(sqlite3.connect(log.path, isolation_level=None, check_same_thread=False)) as other:
         other.execute("BEGIN IMMEDIATE")
         with monkeypatch.context() as patch, pytest.raises(AuditError, match="locked"):
-            patch.setattr(writer, "_PATIENCE", 0.05)
+            patch.setattr(writer, "_TIMEOUT", 0.05)
             box.run_code("never")
         threading.Timer(0.1, other.rollback).start()
         box.run_code("waited")

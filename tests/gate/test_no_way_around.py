@@ -8,9 +8,9 @@ import pytest
 
 from gate.logs import records_of, unwritable
 from stockade import AsyncSandbox, AuditError, AuditLog, Sandbox
-from stockade.channel.stream import Stream
 from stockade.gate.audit import store
-from stockade.wire import CREDIT, OPEN, loads
+from stockade.protocol.channel import Stream
+from stockade.protocol.wire import CREDIT, OPEN, loads
 
 TOUCH = "open('made', 'w').close()"
 

@@ -83,7 +83,8 @@ def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
     code = """
         import asyncio, glob, threading
         from stockade import backends, runtime
-        from stockade.sandbox.session import _spec_for
+        from stockade.sandbox.record import Record
+        from stockade.sandbox.session import spec_for
 
         def has_children():
             try:
@@ -100,7 +101,7 @@ def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
             return has_children(), cgroups, len(os.listdir("/proc/self/fd"))
 
         async def main():
-            backend, spec = backends.choose("gvisor"), _spec_for(Policy(), None, False)
+            backend, spec = backends.choose("gvisor"), spec_for(Record(sandbox_id="a", policy=Policy(), backend="any"))
             for step in range(12):
                 start = asyncio.ensure_future(backend.start(spec))
                 await asyncio.wait([start], timeout=0.004 * 1.5**step if step else None)

@@ -126,7 +126,7 @@ def test_a_start_that_has_no_descriptor_left_rents_nothing(monkeypatch):
     def used_up():
         raise BackendUnavailable("no descriptor")
 
-    monkeypatch.setattr("stockade.backends.streams.pair", used_up)
+    monkeypatch.setattr("stockade.backends.shared.streams.pair", used_up)
     assert refusal_of() == "no descriptor"
 
 

@@ -11,10 +11,10 @@ import pytest
 
 from stockade import BackendUnavailable, PolicyError
 from stockade.backends import images
-from stockade.backends.docker import engine
 from stockade.backends.images import building, removal, store
 from stockade.backends.images.definition import Recipe
 from stockade.backends.images.package_sets import Python
+from stockade.backends.shared import engine
 
 pytestmark = pytest.mark.usefixtures("fake_mmdebstrap", "fake_downloads")
 SITE = "opt/stockade/site-packages"

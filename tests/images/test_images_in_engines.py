@@ -9,9 +9,9 @@ from support.backends import skip_unless_it_must_work
 
 from stockade import BackendUnavailable
 from stockade.backends import images
-from stockade.backends.docker import engine
 from stockade.backends.images import building, definition, engines, removal, store, trees
 from stockade.backends.images.definition import Recipe
+from stockade.backends.shared import engine
 
 pytestmark = pytest.mark.timeout(600)
 

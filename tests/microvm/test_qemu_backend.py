@@ -124,7 +124,7 @@ def test_a_kvm_that_hangs_is_given_up_once_and_for_all(make_box, open_folder, mo
     (open_folder / "kvm").touch()
     monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
     monkeypatch.setattr(qemu_start, "KVM", str(open_folder / "kvm"))
-    monkeypatch.setattr(qemu_start, "_PROBE_PATIENCE", 2)
+    monkeypatch.setattr(qemu_start, "_PROBE_TIMEOUT", 2)
     chosen = []
 
     async def boot(qemu, spec):

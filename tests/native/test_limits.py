@@ -9,9 +9,8 @@ from support.cpu import BURN, cores_used
 from support.host import cgroups_of, confined, eventually, run_client
 
 from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
-from stockade.backends.native import cgroups
-from stockade.cli.bench.work import settle
-from stockade.guest import linux_unsafe
+from stockade.bench.work import settle
+from stockade.linux import cgroups, syscalls_unsafe
 
 
 @pytest.fixture
@@ -119,7 +118,7 @@ def test_without_cgroups_a_fraction_of_a_cpu_is_held_by_the_watchdog(make_box, n
 def test_a_pause_does_not_outlast_a_shortage_of_descriptors(make_box, no_cgroups, monkeypatch):
     box = make_box(backend=no_cgroups, cpus=0.25)
     proc, pauses = box._core._guest.instance._watchdog._proc, []
-    real_open, real_send = os.open, linux_unsafe.pidfd_send_signal
+    real_open, real_send = os.open, syscalls_unsafe.pidfd_send_signal
 
     def send(process, number):
         real_send(process, number)
@@ -131,7 +130,7 @@ def test_a_pause_does_not_outlast_a_shortage_of_descriptors(make_box, no_cgroups
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return real_open(*arguments, **keys)
 
-    monkeypatch.setattr(linux_unsafe, "pidfd_send_signal", send)
+    monkeypatch.setattr(syscalls_unsafe, "pidfd_send_signal", send)
     monkeypatch.setattr(os, "open", open_unless_short)
     run = box.run_code("import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass")
     assert run.outcome == "ok"

@@ -10,7 +10,7 @@ from pathlib import Path
 import e2b
 import pytest
 from support.cluster import NAMESPACE, create, kubectl, kubectl_command, manifests, pods, thing
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 
 import stockade
 
@@ -76,7 +76,7 @@ def test_the_server_makes_sandboxes_with_its_own_account_and_no_more_than_its_ro
         found = pods(NAMESPACE).values()
         return [pod for pod in found if pod["metadata"]["annotations"]["stockade.owner.host"] in pods("stockade")]
 
-    assert eventually(is_ready, 3 * PATIENCE), kubectl("logs", "--namespace=stockade", "deployment/stockade")
+    assert eventually(is_ready, 3 * TIMEOUT), kubectl("logs", "--namespace=stockade", "deployment/stockade")
     with forwarded_port() as address:
         url = f"http://{address}"
         box = e2b.Sandbox.create(api_key=key, api_url=url, sandbox_url=url, domain="sandbox.invalid")

@@ -7,9 +7,9 @@ from support.engines.kubernetes import PROFILE, on_the_rig
 from support.host import confined, made_up_secret
 
 from stockade import BackendUnavailable, KubernetesSandbox, Policy, Sandbox
-from stockade.backends import syscalls
 from stockade.backends.base import Spec
 from stockade.backends.kubernetes import manifest
+from stockade.linux import seccomp
 
 KINDS = ["prepared", "stock"]
 
@@ -155,6 +155,6 @@ def test_a_writable_place_that_disk_does_not_count_is_refused(cluster, monkeypat
 
 def test_the_nodes_profile_is_the_policy_and_what_builds_namespaces():
     plain, *sockets = json.loads((DEPLOY / "node" / PROFILE).read_text())["syscalls"]
-    wanted = " ".join([*syscalls.ALLOWED.values(), syscalls.CONSTRUCTION, "setns sethostname"]).split()
+    wanted = " ".join([*seccomp.ALLOWED.values(), seccomp.CONSTRUCTION, "setns sethostname"]).split()
     assert {*plain["names"], "socket"} == set(wanted)
-    assert tuple(rule["args"][0]["value"] for rule in sockets) == syscalls.FAMILIES
+    assert tuple(rule["args"][0]["value"] for rule in sockets) == seccomp.FAMILIES

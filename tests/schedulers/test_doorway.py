@@ -17,7 +17,7 @@ ECHO = "import os\nwhile data := os.read(0, 999): os.write(1, data)\nos._exit(0)
 
 @pytest.fixture
 async def door(monkeypatch):
-    monkeypatch.setattr(doorway, "_STRANGER_PATIENCE", 5)
+    monkeypatch.setattr(doorway, "_STRANGER_TIMEOUT", 5)
     printed = []
     door = doorway.Doorway(doorway.identity().context, "127.0.0.1", None, lambda: "".join(printed))
     door.printed = printed
@@ -50,7 +50,7 @@ async def is_turned_away(reader, writer):
 
 
 async def test_a_job_is_let_in_and_a_tap_on_the_line_learns_nothing(door, monkeypatch):
-    monkeypatch.setattr(doorway, "_STRANGER_PATIENCE", 60)
+    monkeypatch.setattr(doorway, "_STRANGER_TIMEOUT", 60)
     seen = bytearray()
 
     async def tap(reader, writer):
@@ -98,7 +98,7 @@ async def test_only_a_vouched_token_opens_the_door_and_only_once(door):
 
 
 async def test_a_job_does_not_talk_to_another_server(door, monkeypatch):
-    monkeypatch.setattr(doorway, "_STRANGER_PATIENCE", 60)
+    monkeypatch.setattr(doorway, "_STRANGER_TIMEOUT", 60)
     process = await job(door.port, "0" * 64)
     door.printed.append((await process.stdout.readline()).decode())
     assert b"another server answered" in await process.stderr.read()

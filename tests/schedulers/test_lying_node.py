@@ -5,10 +5,12 @@ import socket
 
 import pytest
 
-from stockade import BackendUnavailable, Policy, runtime, wire
-from stockade.backends.outpost.caller import Outpost
+from stockade import BackendUnavailable, Policy, runtime
+from stockade.backends.shared.node_agent.caller import Outpost
 from stockade.errors import CannotIsolate
-from stockade.sandbox.session import _spec_for
+from stockade.protocol import wire
+from stockade.sandbox.record import Record
+from stockade.sandbox.session import spec_for
 
 STARTED = wire.frame(wire.EVENT, 1, wire.dumps({"event": "started", "limits": {"memory": "watchdog"}}))
 
@@ -33,7 +35,7 @@ async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
     acting = asyncio.create_task(node())
     try:
         outpost = await Outpost.over(*await asyncio.open_connection(sock=ours), backend="far")
-        instance = await outpost.start(_spec_for(Policy(), None, False))
+        instance = await outpost.start(spec_for(Record(sandbox_id="a", policy=Policy(), backend="any")))
         with instance.stream:
             await outpost.ended
             return instance.ending

@@ -14,11 +14,11 @@ from support import backends
 from support.host import alive, descendants, eventually, pids_running, unique_sleep
 
 from stockade import BackendUnavailable, CloseReason, Mount, PolicyError, Sandbox, SandboxClosed, run_many, runtime
-from stockade.backends import handover
 from stockade.backends.base import Backend
-from stockade.backends.outpost import caller
-from stockade.backends.outpost.caller import COMMAND, Outpost
-from stockade.backends.outpost.fleet import Fleet, Holding
+from stockade.backends.shared import handshake
+from stockade.backends.shared.node_agent import caller
+from stockade.backends.shared.node_agent.caller import COMMAND, Outpost
+from stockade.backends.shared.node_agent.fleet import Fleet, Holding
 
 # As on a node that has neither installed.
 BARE = """
@@ -156,7 +156,7 @@ def test_a_mount_must_be_the_same_folder_on_the_node(tmp_path, monkeypatch):
 def test_it_runs_from_source_over_pipes(monkeypatch):
     """As under another version of Python, which cannot use our compiled code."""
     monkeypatch.setattr(caller, "_parcel", caller._parcel.__wrapped__)
-    handover._code(("stockade.wire", "stockade.guest", *caller._MODULES))
+    handshake._code(("stockade.protocol.wire", "stockade.guest", *caller._MODULES))
     with Nodes(pipes=True) as nodes:
         parcel = caller._parcel
 

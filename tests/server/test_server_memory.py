@@ -7,7 +7,7 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 
 from stockade.server.bodies import check_json
 from stockade.server.problems import Problem
@@ -49,7 +49,7 @@ def test_replies_that_a_client_does_not_read_count_against_its_key(sandbox, dire
 
 def test_a_flood_of_connections_loses_its_oldest_and_cuts_no_keys_work(served, sandbox):
     def stranger():
-        line = flood.enter_context(socket.create_connection((address.hostname, address.port), PATIENCE))
+        line = flood.enter_context(socket.create_connection((address.hostname, address.port), TIMEOUT))
         line.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
         reply = b""
         while not reply.endswith(b"}"):
@@ -65,7 +65,7 @@ def test_a_flood_of_connections_loses_its_oldest_and_cuts_no_keys_work(served, s
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 5000), hard))
         oldest = stranger()
         for _ in range(4400):
-            flood.enter_context(socket.create_connection((address.hostname, address.port), PATIENCE))
+            flood.enter_context(socket.create_connection((address.hostname, address.port), TIMEOUT))
         stranger()
         with contextlib.suppress(ConnectionResetError):
             assert oldest.recv(1) == b""

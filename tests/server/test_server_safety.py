@@ -11,7 +11,7 @@ from e2b import AuthenticationException, RateLimitException, SandboxException
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 from support.host import eventually, made_up_secret
 
-from stockade.gate.audit.client_trail import ClientTrail
+from stockade.gate.audit.trail import ClientTrail
 from stockade.server.bodies import Account, Body
 from stockade.server.keys import KeyStore
 from stockade.server.problems import Problem

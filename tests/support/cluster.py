@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from support.engines.kubernetes import rig
-from support.host import PATIENCE
+from support.host import TIMEOUT
 
 DEPLOY = Path(__file__).parents[2] / "deploy" / "kubernetes"
 NAMESPACE = "stockade-sandboxes"
@@ -20,7 +20,7 @@ def kubectl_command(*arguments):
 
 def kubectl(*arguments, given=None, check=True):
     text = None if given is None else json.dumps(given)
-    done = subprocess.run(kubectl_command(*arguments), input=text, capture_output=True, text=True, timeout=3 * PATIENCE)
+    done = subprocess.run(kubectl_command(*arguments), input=text, capture_output=True, text=True, timeout=3 * TIMEOUT)
     assert not (check and done.returncode), done.stderr
     return done.stdout if check else done.stderr
 

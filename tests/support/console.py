@@ -4,14 +4,14 @@ import json
 
 import httpx
 
-from support.host import PATIENCE, eventually
+from support.host import TIMEOUT, eventually
 
 PASSWORD = "made-up pass phrase"
 
 
 class Operator(httpx.Client):
     def __init__(self, url, name=None, password=PASSWORD, **options):
-        super().__init__(base_url=f"{url}/console/api/", timeout=PATIENCE, trust_env=False, **options)
+        super().__init__(base_url=f"{url}/console/api/", timeout=TIMEOUT, trust_env=False, **options)
         self._to_sign_in = name and {"name": name, "password": password}
 
     def __enter__(self):

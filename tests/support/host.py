@@ -13,12 +13,12 @@ from pathlib import Path
 from stockade.backends.base import Backend
 from stockade.home import cache_folder
 
-PATIENCE = 30
+TIMEOUT = 30
 
 
-def eventually(check, patience=PATIENCE):
+def eventually(check, timeout=TIMEOUT):
     """The first true value of `check()`, or its last one."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := check()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return value
@@ -39,7 +39,7 @@ def made_up_secret():
 def unconfined(code, *args, **options):
     """Runs code with no sandbox. It must be bounded, and aim only at what the test made."""
     command = [sys.executable, "-I", "-c", textwrap.dedent(code), *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, check=False, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT, check=False, **options)
 
 
 def confined(box, code, *args, **options):
@@ -60,7 +60,7 @@ def _client_command(code, args, python):
 def run_client(code, *args, python=sys.executable, **options):
     """Runs a program that uses Stockade, and gives its output. It must succeed without a word on stderr."""
     command = _client_command(code, args, python)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE, check=False, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=3 * TIMEOUT, check=False, **options)
     complaints = [line for line in done.stderr.splitlines() if not line.startswith("KVM does not work here")]
     assert (done.returncode, complaints) == (0, []), done.stdout + done.stderr
     return done.stdout

@@ -51,9 +51,9 @@ class Mock(contextlib.AbstractContextManager):
             self._socket.listen()
         self.arguments = kind, self.address
 
-    def heard(self, patience=0.05):
+    def heard(self, timeout=0.05):
         """What the first caller sent, or None if nobody called."""
-        if not select.select([self._socket], [], [], patience)[0]:
+        if not select.select([self._socket], [], [], timeout)[0]:
             return None
         if self._socket.type == socket.SOCK_DGRAM:
             return self._socket.recv(4096).decode()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from support.host import PATIENCE, eventually, share_images
+from support.host import TIMEOUT, eventually, share_images
 
 # Held by the kernel wherever the host can. The tests must also run where only the watchdog does.
 TEMPLATES = """
@@ -37,7 +37,7 @@ class Served:
 
     def client(self, key=None, **options):
         headers = {"X-API-Key": key or self.key}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=2 * PATIENCE, trust_env=False, **options)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=2 * TIMEOUT, trust_env=False, **options)
 
     def stockade(self, *arguments, **options):
         """Runs another command in the same STOCKADE_HOME."""
@@ -60,13 +60,13 @@ def serving(folder, config=TEMPLATES, *arguments, env=None, key=None):
         given = {name: value for name, value in variables.items() if value is not None}
         process = subprocess.Popen(command, env=given, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
-        eventually(lambda: "E2B_API_KEY=" in log.read_text() or process.poll() is not None, 3 * PATIENCE)
+        eventually(lambda: "E2B_API_KEY=" in log.read_text() or process.poll() is not None, 3 * TIMEOUT)
         found = re.search(r"E2B_API_URL=(\S+).*E2B_API_KEY=(e2b_\w+)?", log.read_text(), re.DOTALL)
         assert found, log.read_text()
         yield Served(process, found[1], found[2] or variables["STOCKADE_API_KEY"] or key, home, log)
     finally:
         process.terminate()
         try:
-            process.wait(PATIENCE)
+            process.wait(TIMEOUT)
         finally:
             process.kill()

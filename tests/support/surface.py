@@ -151,7 +151,7 @@ def _of_class(path, kind, has_constructor=True):
 def of_function(function):
     # A wrapper may give its first parameter another name, and nobody passes that one by name.
     parameters = list(inspect.signature(function).parameters.values())
-    if parameters and parameters[0].name in ("self", "session"):
+    if parameters and parameters[0].name in ("self", "session", "part"):
         del parameters[0]
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     optional = [each for each in named if each.default is not each.empty]

@@ -84,8 +84,7 @@ def test_the_public_api_loads_nothing_heavy_and_starts_no_thread():
     loaded = loaded_by("from stockade import *; import threading; assert threading.active_count() == 1")
     assert "stockade.sandbox.facades" in loaded
     assert not loaded & {"IPython", "numpy", "pandas", "matplotlib", "rich", "typer", "pyseccomp", "h11"}
-    # The host shares the guest's rules, its reader of shell commands and its bundler, and nothing else.
-    assert {name.split(".")[2] for name in loaded if name.startswith("stockade.guest.")} <= {"bundle", "rules", "shell"}
+    assert [name for name in loaded if name.startswith("stockade.guest")] == []
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

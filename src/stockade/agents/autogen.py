@@ -5,18 +5,18 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from stockade import extras
+from stockade.errors import require_extra
+from stockade.sandbox.facades import as_async
 
-extras.require("autogen_core", "autogen")
+require_extra("autogen_core", "autogen")
 
 from autogen_core import CancellationToken
 from autogen_core.code_executor import CodeBlock, CodeExecutor, CodeResult
 
-from stockade import runtime
 from stockade.agents import replies
 from stockade.agents.figures import Figure
 from stockade.agents.replies import Reply
-from stockade.agents.toolbox import AnySandbox, Toolbox, session_of
+from stockade.agents.toolbox import AnySandbox, Toolbox
 from stockade.policy import values
 from stockade.sandbox.facades import AsyncSandbox
 
@@ -48,16 +48,16 @@ class SandboxCodeExecutor(CodeExecutor):
         return self._toolbox.definitions[0].description
 
     async def start(self) -> None:
-        await runtime.run_awaiting(session_of(self.sandbox).start())
+        await as_async(self.sandbox).start()
 
     async def stop(self) -> None:
         if self._owns_sandbox:
             used = self.sandbox
             self._use(AsyncSandbox())
-            await runtime.run_awaiting(session_of(used).close())
+            await as_async(used).close()
 
     async def restart(self) -> None:
-        await runtime.run_awaiting(session_of(self.sandbox).restart())
+        await as_async(self.sandbox).restart()
 
     async def execute_code_blocks(
         self, code_blocks: list[CodeBlock], cancellation_token: CancellationToken

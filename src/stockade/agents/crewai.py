@@ -5,9 +5,9 @@ from collections.abc import Callable
 from types import GenericAlias
 from typing import Any, Literal
 
-from stockade import extras
+from stockade.errors import require_extra
 
-extras.require("crewai", "crewai")
+require_extra("crewai", "crewai")
 
 from crewai.tools import BaseTool
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model

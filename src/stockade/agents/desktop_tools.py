@@ -10,12 +10,12 @@ from stockade.agents import descriptions as say
 from stockade.agents import figures
 from stockade.agents.replies import Reply
 from stockade.agents.tools import Arguments, Tool
-from stockade.desktop import computer_use, geometry, gestures, verbs
+from stockade.desktop import computer_use, geometry, gestures
+from stockade.desktop.facades import AsyncDesktop
 from stockade.desktop.observation import Observation
-from stockade.desktop.session import DesktopSession
 from stockade.errors import ApprovalDenied, DesktopError
 from stockade.sandbox import arguments
-from stockade.sandbox.session import Session
+from stockade.sandbox.facades import AsyncSandbox
 
 _SCREENSHOT = {"action": "screenshot"}
 
@@ -78,33 +78,33 @@ def desktop_tools(size: geometry.Size) -> tuple[Tool, ...]:
     )
 
 
-async def _computer(session: Session, given: _Computer) -> Reply:
-    desktop = _as_desktop(session)
-    return await _shown(desktop, verbs.act(desktop, msgspec.to_builtins(given)))
+async def _computer(box: AsyncSandbox, given: _Computer) -> Reply:
+    desktop = _as_desktop(box)
+    return await _shown(desktop, desktop.act(msgspec.to_builtins(given)))
 
 
-async def _open_url(session: Session, given: _OpenUrl) -> Reply:
-    desktop = _as_desktop(session)
-    return await _shown(desktop, verbs.open_url(desktop, given.url))
+async def _open_url(box: AsyncSandbox, given: _OpenUrl) -> Reply:
+    desktop = _as_desktop(box)
+    return await _shown(desktop, desktop.open(given.url))
 
 
-async def _launch(session: Session, given: _Launch) -> Reply:
-    desktop = _as_desktop(session)
+async def _launch(box: AsyncSandbox, given: _Launch) -> Reply:
+    desktop = _as_desktop(box)
 
     async def launch() -> Observation:
-        process = await verbs.launch(desktop, given.command)
+        process = await desktop.launch(given.command)
         return Observation("It is running." if process.running else f"It has ended.\n{await process.wait()}")
 
     return await _shown(desktop, launch())
 
 
-async def _shown(desktop: DesktopSession, action: Awaitable[Observation]) -> Reply:
+async def _shown(desktop: AsyncDesktop, action: Awaitable[Observation]) -> Reply:
     try:
         seen = await action
     except DesktopError as error:
         return Reply(f"[error] {error}", is_error=True)
     try:
-        png = seen.png or (await verbs.act(desktop, _SCREENSHOT)).png
+        png = seen.png or (await desktop.act(_SCREENSHOT)).png
     except (ApprovalDenied, DesktopError) as error:  # the model must not take this to mean that nothing was done
         return Reply(f"{seen}\n[no screenshot] {error}")
     if png and (figure := figures.as_figure(png)):
@@ -112,7 +112,7 @@ async def _shown(desktop: DesktopSession, action: Awaitable[Observation]) -> Rep
     return Reply(f"{seen}\n[no screenshot] An image has to be {figures.LIMITS}.")
 
 
-def _as_desktop(session: Session) -> DesktopSession:
-    if not isinstance(session, DesktopSession):
+def _as_desktop(box: AsyncSandbox) -> AsyncDesktop:
+    if not isinstance(box, AsyncDesktop):
         arguments.refuse("sandbox", "a Desktop or an AsyncDesktop, for this tool", "a plain sandbox")
-    return session
+    return box

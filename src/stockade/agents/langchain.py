@@ -3,9 +3,9 @@
 # ruff: noqa: E402
 from typing import Any
 
-from stockade import extras
+from stockade.errors import require_extra
 
-extras.require("langchain_core", "langchain")
+require_extra("langchain_core", "langchain")
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 

@@ -13,8 +13,7 @@ from stockade.agents.tools import TOOLS, Tool
 from stockade.errors import InvalidArgument
 from stockade.policy import Policy, values
 from stockade.sandbox import arguments as checks
-from stockade.sandbox.facades import AsyncSandbox, Sandbox
-from stockade.sandbox.session import Session
+from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
 
 AnySandbox = Sandbox | AsyncSandbox
 Choice = Sequence[str | Tool] | None
@@ -44,19 +43,12 @@ def choose(chosen: Choice, offered: Sequence[Tool] = TOOLS) -> list[Tool]:
     return list({tool.name: tool for tool in tools}.values())
 
 
-def session_of(sandbox: AnySandbox) -> Session:
-    """The async core that both classes wrap, so that an adapter can block on either, or await either."""
-    if not isinstance(getattr(sandbox, "_core", None), Session):
-        checks.refuse("sandbox", "a Sandbox or an AsyncSandbox", sandbox)
-    return sandbox._core
-
-
 class Toolbox:
     """A mistake that the model can put right comes back as a Reply. A sandbox that is gone raises SandboxClosed."""
 
     def __init__(self, sandbox: AnySandbox, tools: Choice = None, *, figures: bool = True) -> None:
         """`tools` names those to offer, by default all. `figures` says whether the model can be shown images."""
-        self._session = session_of(sandbox)
+        self._box = as_async(sandbox)
         self._tools = choose(tools)
         self._shows_figures = figures
         self.sandbox = sandbox
@@ -76,7 +68,7 @@ class Toolbox:
         """Await it on the runtime's thread."""
         try:
             tool = _find(name, self._tools)
-            return await tool.run(self._session, _parse(tool, arguments))
+            return await tool.run(self._box, _parse(tool, arguments))
         except replies.MISTAKES as error:
             return replies.of_error(error)
 

@@ -15,9 +15,7 @@ from stockade.errors import FileError, file_error
 from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.results import FileInfo
-from stockade.sandbox.commands import Commands
-from stockade.sandbox.files import Files
-from stockade.sandbox.session import Session
+from stockade.sandbox.facades import AsyncSandbox
 
 LARGEST_READ = 16 << 20
 _PAGE = 20_000  # characters
@@ -32,7 +30,7 @@ class Tool:
     name: str
     purpose: str
     arguments: type[Arguments]
-    run: Callable[[Session, Any], Awaitable[Reply]]  # called on the runtime's thread
+    run: Callable[[AsyncSandbox, Any], Awaitable[Reply]]  # called on the runtime's thread
     rules: Sequence[Callable[[Policy], str]] = ()  # each adds a sentence about the policy to the description
     about_figures: str = ""  # said only where figures reach the model
     is_read_only: bool = False
@@ -64,25 +62,25 @@ class _ListFiles(Arguments):
     recursive: Annotated[bool, Meta(description="Whether to list the folders inside it too.")] = False
 
 
-async def _run_code(session: Session, given: _RunCode) -> Reply:
-    return replies.of_execution(await session.run_code(given.code))
+async def _run_code(box: AsyncSandbox, given: _RunCode) -> Reply:
+    return replies.of_execution(await box.run_code(given.code))
 
 
-async def _run_command(session: Session, given: _RunCommand) -> Reply:
-    return replies.of_execution(await Commands(session).run(given.command))
+async def _run_command(box: AsyncSandbox, given: _RunCommand) -> Reply:
+    return replies.of_execution(await box.commands.run(given.command))
 
 
-async def read_whole(session: Session, path: str) -> bytes:
+async def read_whole(box: AsyncSandbox, path: str) -> bytes:
     try:
-        return await Files(session).read(path, max_size=LARGEST_READ)
+        return await box.files.read(path, max_size=LARGEST_READ)
     except FileError as error:
         if error.errno != errno.EFBIG:
             raise
         raise file_error(errno.EFBIG, f"Over {format_size(LARGEST_READ)}; use code to read a part", path) from None
 
 
-async def _read_file(session: Session, given: _ReadFile) -> Reply:
-    data = await read_whole(session, given.path)
+async def _read_file(box: AsyncSandbox, given: _ReadFile) -> Reply:
+    data = await read_whole(box, given.path)
     size = format_size(len(data))
     if figure := figures.as_figure(data):
         return Reply(f"[image: {figure.mime_type}, {size}]", (figure,))
@@ -97,13 +95,13 @@ async def _read_file(session: Session, given: _ReadFile) -> Reply:
     return Reply(text[given.offset : end] + more or "[empty file]")
 
 
-async def _write_file(session: Session, given: _WriteFile) -> Reply:
-    await Files(session).write(given.path, given.content)
+async def _write_file(box: AsyncSandbox, given: _WriteFile) -> Reply:
+    await box.files.write(given.path, given.content)
     return Reply(f"Wrote {format_size(len(given.content.encode(errors='surrogateescape')))} to {given.path}.")
 
 
-async def _list_files(session: Session, given: _ListFiles) -> Reply:
-    entries = await Files(session).list(given.path, recursive=given.recursive)
+async def _list_files(box: AsyncSandbox, given: _ListFiles) -> Reply:
+    entries = await box.files.list(given.path, recursive=given.recursive)
     lines, room = [], _PAGE
     for index, entry in enumerate(entries):
         lines.append(_line_for(entry))
@@ -123,8 +121,8 @@ def _line_for(entry: FileInfo) -> str:
     return f"{quoted(entry.path)}/" if entry.is_dir else f"{quoted(entry.path)} ({format_size(entry.size)})"
 
 
-async def _restart(session: Session, _: Arguments) -> Reply:
-    await session.restart()
+async def _restart(box: AsyncSandbox, _: Arguments) -> Reply:
+    await box.restart()
     return Reply("Python has restarted. Variables and imports are gone; files are kept.")
 
 

@@ -1,5 +1,6 @@
 """Where a guest can run. A backend's module is imported only once it is chosen."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -33,6 +34,11 @@ def choose(backend: str | Backend) -> Backend:
         origin = " (from STOCKADE_BACKEND)" if backend == "auto" else ""
         raise BackendUnavailable(f"There is no backend {name[:100]!r}{origin}. Choose from: {', '.join(NAMES)}.")
     return by_name(name)
+
+
+def without_spares(name: str) -> Backend:
+    """For a program that knows how many sandboxes it needs, where spares would only slow its exit."""
+    return dataclasses.replace(choose(name), spares=0)
 
 
 def default_name() -> str:

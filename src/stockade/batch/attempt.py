@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import signal
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +21,8 @@ from stockade.errors import (
 from stockade.gate.approval import Approver
 from stockade.policy import Policy
 from stockade.results import Outcome
-from stockade.sandbox import endings
-from stockade.sandbox.files import Files
-from stockade.sandbox.session import Session
+from stockade.sandbox.facades import AsyncFiles, AsyncSandbox
+from stockade.sandbox.run import KILLED
 
 # What a job's own files can run into: the policy's limits, or each other.
 _OWN_FILE_ERRORS = {
@@ -43,7 +41,7 @@ class Terms:
     metadata: dict[str, Any]
     approver: Approver | None
     image: str | None
-    prepare: Callable[[Files], Awaitable[None]] | None = None  # puts in what every job gets
+    prepare: Callable[[AsyncFiles], Awaitable[None]] | None = None  # puts in what every job gets
 
 
 async def run_job(job: Job, terms: Terms) -> JobResult:
@@ -55,27 +53,34 @@ async def run_job(job: Job, terms: Terms) -> JobResult:
 
 
 async def _attempt(job: Job, terms: Terms) -> JobResult:
-    metadata = {**terms.metadata, "job": job.id}
-    session = Session(terms.policy, terms.backend, terms.env, metadata, str(uuid.uuid4()), terms.approver, terms.image)
+    box = AsyncSandbox(
+        terms.policy,
+        backend=terms.backend,
+        env=terms.env,
+        metadata=terms.metadata,
+        approver=terms.approver,
+        image=terms.image,
+    )
+    box.metadata["job"] = job.id  # if this takes it over its limit, the start fails, and that is the job's result
     try:
-        return await _run_in(session, job, terms)
+        return await _run_in(box, job, terms)
     finally:
         try:
-            await session.close()
+            await box.close()
         except asyncio.CancelledError:  # the batch was stopped just now, and promises to leave nothing
-            await session.close()
+            await box.close()
             raise
 
 
-async def _run_in(session: Session, job: Job, terms: Terms) -> JobResult:
+async def _run_in(box: AsyncSandbox, job: Job, terms: Terms) -> JobResult:
     has_begun = False
     try:
         if terms.prepare:
-            await terms.prepare(Files(session))
+            await terms.prepare(box.files)
         for path, content in job.files.items():
-            await Files(session).write(path, content)
+            await box.files.write(path, content)
         has_begun = True
-        execution = await session.run_script(job.code, args=job.args, stdin=job.stdin, timeout=job.timeout)
+        execution = await box.run_script(job.code, args=job.args, stdin=job.stdin, timeout=job.timeout)
     except PolicyError:
         raise
     except Exception as error:
@@ -85,7 +90,7 @@ async def _run_in(session: Session, job: Job, terms: Terms) -> JobResult:
     if failure := execution.error:
         never_started = execution.outcome == Outcome.CRASHED and failure.name == "StartError"
         # A timeout that the guest did not report itself may be a stalled host or a lost connection.
-        fell_silent = execution.outcome == Outcome.TIMEOUT and session.info().close_reason == CloseReason.UNRESPONSIVE
+        fell_silent = execution.outcome == Outcome.TIMEOUT and box.info().close_reason == CloseReason.UNRESPONSIVE
         if never_started or fell_silent:
             name = failure.name if never_started else SandboxClosed.__name__
             return JobResult.of_error(job.id, NoAnswer.UNAVAILABLE, name, failure.value)
@@ -112,7 +117,7 @@ def _may_have_been_killed_from_outside(result: JobResult, policy: Policy) -> boo
     """
     if result.exit_code == 128 + signal.SIGTERM and result.outcome == Outcome.CRASHED:
         return True
-    if result.exit_code not in endings.KILLED:
+    if result.exit_code not in KILLED:
         return False
     is_far_from_its_limit = result.peak_memory < policy.memory // 2
     return result.outcome == Outcome.CRASHED or (result.outcome == Outcome.MEMORY and is_far_from_its_limit)

@@ -5,7 +5,7 @@ import contextvars
 import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from stockade import backends, runtime
 from stockade.backends.base import Backend
@@ -14,7 +14,6 @@ from stockade.batch.crew import Crew
 from stockade.batch.jobs import Job, JobResult, job_or_refusal
 from stockade.gate.approval import Approver
 from stockade.policy import Policy
-from stockade.policy.model import PolicyKeys
 from stockade.sandbox import arguments
 from stockade.sandbox.facades import AsyncSandbox
 
@@ -33,7 +32,7 @@ def run_many(
     image: str | None = None,
     approver: Approver | None = None,
     metadata: Mapping[str, Any] | None = None,
-    **overrides: Unpack[PolicyKeys],
+    **overrides: Any,
 ) -> Generator[JobResult, None, None]:
     """Runs each job as `run_script` does, in a sandbox of its own, and yields the results as they finish.
 
@@ -54,7 +53,7 @@ def run_many_async(
     image: str | None = None,
     approver: Approver | None = None,
     metadata: Mapping[str, Any] | None = None,
-    **overrides: Unpack[PolicyKeys],
+    **overrides: Any,
 ) -> AsyncGenerator[JobResult, None]:
     """`run_many` for `async for`. `jobs` may also be an async iterable, which is read in the caller's event loop."""
     _check_jobs(jobs, Iterable, AsyncIterable)
@@ -148,7 +147,7 @@ def checked_terms(
     image: str | None,
     approver: Approver | None,
     metadata: Mapping[str, Any] | None,
-    overrides: PolicyKeys,
+    overrides: dict[str, Any],
 ) -> Terms:
     chosen = backends.choose(backend)
     # It is never started. It checks the arguments, so that a bad one is raised here and not once for each job.

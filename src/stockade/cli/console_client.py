@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from stockade.cli.exits import UsageError
 from stockade.errors import StockadeError
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -45,7 +45,7 @@ class ConsoleClient:
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         try:
-            with contextlib.closing(self._connect(self._host, self._port, timeout=_PATIENCE)) as connection:
+            with contextlib.closing(self._connect(self._host, self._port, timeout=_TIMEOUT)) as connection:
                 content = None if body is None else json.dumps(body)
                 connection.request(method, f"/console/api/{path}", content, self._headers)
                 reply = connection.getresponse()

@@ -14,9 +14,9 @@ from stockade.cli.terminal import one_line
 from stockade.errors import BackendUnavailable
 
 if TYPE_CHECKING:
-    from stockade.backends.docker.discovery import Kind
     from stockade.backends.docker.facts import Engine
-    from stockade.backends.docker.leftovers import Listed
+    from stockade.backends.shared.engine.discovery import Kind
+    from stockade.backends.shared.owners import Listed
 
 _KINDS: "tuple[Kind, ...]" = ("docker", "podman")
 
@@ -104,7 +104,8 @@ async def _pods() -> list[_Found]:
 
 @contextlib.contextmanager
 def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]]":
-    from stockade.backends.docker import engine, facts
+    from stockade.backends.docker import facts
+    from stockade.backends.shared import engine
 
     if backend not in (None, *_KINDS):
         raise UsageError(f"--backend must be docker, podman or kubernetes, not {backend!r}.")

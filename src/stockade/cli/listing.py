@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stockade.cli.terminal import code_line
-from stockade.findings import Finding
+from stockade.results import Finding
 
 _CONTEXT = 2  # lines on each side of a flagged one, not counting blank ones
 _CONTEXT_ROWS = 3

@@ -38,10 +38,10 @@ def mcp(
     host's user; where the host cannot ask, what needs approval is refused.
     """
     with exits.reporting_failures() as printer:
-        from stockade import extras
+        from stockade.errors import require_extra
 
-        extras.require("mcp", "mcp")
-        extras.require("mcp_types", "mcp")  # it came with version 2 of the SDK
+        require_extra("mcp", "mcp")
+        require_extra("mcp_types", "mcp")  # it came with version 2 of the SDK
 
         import asyncio
         import logging

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from stockade import extras
 from stockade.cli.exits import UsageError
 from stockade.desktop import geometry
 from stockade.desktop.view import assets
+from stockade.errors import require_extra
 
 
 class Screen(NamedTuple):
@@ -20,7 +20,7 @@ def read_flags(desktop: bool, size: str | None, watch: bool) -> Screen | None:
             raise UsageError("--size and --watch go only with --desktop.")
         return None
     if watch:  # or it would fail only at a client's first call
-        extras.require("websockets", "desktop")
+        require_extra("websockets", "desktop")
         assets.novnc_folder()
     if size is None:
         return Screen(geometry.USUAL_SIZE, watch)

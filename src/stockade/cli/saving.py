@@ -14,8 +14,8 @@ from stockade.cli.uploads import WORKSPACE, is_mounted
 from stockade.errors import SandboxClosed, StockadeError
 from stockade.policy.values import format_size
 from stockade.results import Execution, FileInfo, Result
-from stockade.sandbox.download import inside
 from stockade.sandbox.facades import Sandbox
+from stockade.sandbox.transfers import inside
 
 _MOST_NAMED = 10
 

@@ -32,10 +32,10 @@ def serve(
     with reporting_failures() as printer:
         import asyncio
 
-        from stockade.extras import require
+        from stockade.errors import require_extra
 
         for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "websockets"):
-            require(module, "server")
+            require_extra(module, "server")
         from stockade.server import config as configuration
         from stockade.server import running
         from stockade.server.keys import KeyStore

@@ -12,9 +12,9 @@ from stockade.cli.options import LaunchOptions
 from stockade.cli.printing import Printer
 from stockade.errors import FileError, StockadeError
 from stockade.policy import Policy
+from stockade.policy.mounts import split_paths
 from stockade.results import Transfer
 from stockade.sandbox.facades import AsyncFiles, Sandbox
-from stockade.sandbox.files import Files
 
 WORKSPACE = "/workspace"
 
@@ -35,11 +35,11 @@ def upload_all(uploads: list[Upload], box: Sandbox, printer: Printer) -> None:
             _report(upload, box.files.upload(upload.host, upload.guest), printer)
 
 
-def uploader(uploads: list[Upload], printer: Printer) -> Callable[[Files | AsyncFiles], Awaitable[None]]:
+def uploader(uploads: list[Upload], printer: Printer) -> Callable[[AsyncFiles], Awaitable[None]]:
     """The same for many sandboxes. What there is to say of an upload is said once."""
     unreported = set(uploads)
 
-    async def upload_to(files: Files | AsyncFiles) -> None:
+    async def upload_to(files: AsyncFiles) -> None:
         for upload in uploads:
             with _naming_failure(upload):  # not a FileError then, so a batch's job counts as unavailable
                 transfer = await files.upload(upload.host, upload.guest)
@@ -57,12 +57,6 @@ def is_within_paths(policy: Policy, guest_path: str) -> bool:
 
 def is_mounted(policy: Policy, guest_path: str) -> bool:
     return any(PurePosixPath(WORKSPACE, guest_path).is_relative_to(mount.guest) for mount in policy.mounts)
-
-
-def split_paths(text: str) -> tuple[str, str]:
-    drive, rest = os.path.splitdrive(text)
-    host, _, guest = rest.partition(":")
-    return drive + host, guest
 
 
 def _parse(text: str, policy: Policy) -> Upload:

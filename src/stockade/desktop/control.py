@@ -2,7 +2,7 @@
 
 import asyncio
 
-from stockade.desktop.link import Link
+from stockade.desktop.link import START_DRIVER, Link
 from stockade.errors import DesktopError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Gate, Permit
@@ -87,4 +87,4 @@ class Control:
 
 
 def _by(name: str, operation: str, description: str) -> Action:
-    return Action(kind="desktop", code=description, by=name, details={"operation": operation})
+    return Action(kind="desktop", code=description, by=name, requests=[START_DRIVER], details={"operation": operation})

@@ -1,25 +1,28 @@
 """The public classes: a sandbox's, with the desktop's verbs added."""
 
+import functools
 import os
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from stockade import backends
 from stockade.backends.base import Backend
 from stockade.desktop import geometry, verbs
 from stockade.desktop.geometry import Size
-from stockade.desktop.session import DesktopSession
+from stockade.desktop.session import DISPLAY, DesktopPart, with_desktop_limits
 from stockade.gate.approval import Approver
 from stockade.policy import Policy
-from stockade.policy.model import PolicyKeys
+from stockade.sandbox import arguments
 from stockade.sandbox.facades import (
+    AnySandbox,
     AsyncSandbox,
+    Facade,
     Sandbox,
-    _awaitable,
-    _blocking,
-    _Facade,
-    _giving_async_process,
-    _giving_process,
-    _Sandbox,
+    awaitable,
+    blocking,
+    effective_policy,
+    giving_async_process,
+    giving_process,
 )
 from stockade.sandbox.session import Session
 from stockade.sandbox.tools.config import Config
@@ -27,22 +30,29 @@ from stockade.sandbox.tools.config import Config
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_Verb = Callable[Concatenate[DesktopSession, P], Coroutine[Any, Any, R]]
+_Verb = Callable[Concatenate[DesktopPart, P], Coroutine[Any, Any, R]]
+_RUN_OUR_IMAGES = ("docker", "podman", "gvisor", "qemu", "firecracker")
 
 
-# The casts hold because a desktop's session is always a DesktopSession.
-def _called(verb: _Verb[P, R]) -> Callable[Concatenate[_Facade[Session], P], R]:
-    return _blocking(cast(Any, verb))
+def _on_session(verb: _Verb[P, R]) -> Callable[Concatenate[Session, P], Coroutine[Any, Any, R]]:
+    @functools.wraps(verb)
+    def call(session: Session, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        assert isinstance(session.extension, DesktopPart)
+        return verb(session.extension, *args, **kwargs)
+
+    return call
 
 
-def _awaited(verb: _Verb[P, R]) -> Callable[Concatenate[_Facade[Session], P], Coroutine[Any, Any, R]]:
-    return _awaitable(cast(Any, verb))
+def _called(verb: _Verb[P, R]) -> Callable[Concatenate[Facade[Session], P], R]:
+    return blocking(_on_session(verb))
 
 
-class _Desktop(_Sandbox):
+def awaited(verb: _Verb[P, R]) -> Callable[Concatenate[Facade[Session], P], Coroutine[Any, Any, R]]:
+    return awaitable(_on_session(verb))
+
+
+class _Desktop(AnySandbox):
     _is_desktop = True
-    _session_class = DesktopSession
-    _core: DesktopSession
 
     def __init__(
         self,
@@ -56,25 +66,28 @@ class _Desktop(_Sandbox):
         mcp_config: Config | None = None,
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
-        **overrides: Unpack[PolicyKeys],
+        **overrides: Any,
     ) -> None:
         """Takes a sandbox's arguments, and the screen's `size`. Limits that the policy leaves unset suit a browser."""
         self._size = geometry.screen_size(size)
         super().__init__(
-            policy,
+            with_desktop_limits(effective_policy(policy, overrides)),
             backend=backend,
-            env=env,
-            image=image,
+            env={**arguments.env(env), "DISPLAY": DISPLAY},  # the sandbox's own, whatever the caller passed
+            image="desktop" if image is None and backends.choose(backend).name in _RUN_OUR_IMAGES else image,
             approver=approver,
             mcp_config=mcp_config,
             metadata=metadata,
             sandbox_id=sandbox_id,
-            **overrides,
         )
 
-    def _after_init(self) -> None:
-        self._core.furnish(self._size)
-        super()._after_init()
+    @staticmethod
+    def _awaitable_class() -> type[AsyncSandbox]:
+        return AsyncDesktop
+
+    def _extend(self, session: Session) -> DesktopPart:
+        self._part = DesktopPart(session, self._size)
+        return self._part
 
     @property
     def size(self) -> Size:
@@ -88,7 +101,7 @@ class _Desktop(_Sandbox):
     @property
     def controller(self) -> str | None:
         """The person who has taken control, if anyone has."""
-        holder = self._core.control.holder
+        holder = self._part.control.holder
         return holder.name if holder else None
 
 
@@ -102,7 +115,7 @@ class Desktop(_Desktop, Sandbox):
     scroll = _called(verbs.scroll)
     type = _called(verbs.type_text)
     press = _called(verbs.press)
-    launch = _giving_process(_called(verbs.launch))
+    launch = giving_process(_called(verbs.launch))
     open = _called(verbs.open_url)
     act = _called(verbs.act)
     watch = _called(verbs.watch)
@@ -112,15 +125,15 @@ class Desktop(_Desktop, Sandbox):
 class AsyncDesktop(_Desktop, AsyncSandbox):
     """`Desktop` for asyncio. It starts at `async with`, or at its first call."""
 
-    screenshot = _awaited(verbs.screenshot)
-    click = _awaited(verbs.click)
-    move = _awaited(verbs.move)
-    drag = _awaited(verbs.drag)
-    scroll = _awaited(verbs.scroll)
-    type = _awaited(verbs.type_text)
-    press = _awaited(verbs.press)
-    launch = _giving_async_process(_awaited(verbs.launch))
-    open = _awaited(verbs.open_url)
-    act = _awaited(verbs.act)
-    watch = _awaited(verbs.watch)
-    hand_back = _awaited(verbs.hand_back)
+    screenshot = awaited(verbs.screenshot)
+    click = awaited(verbs.click)
+    move = awaited(verbs.move)
+    drag = awaited(verbs.drag)
+    scroll = awaited(verbs.scroll)
+    type = awaited(verbs.type_text)
+    press = awaited(verbs.press)
+    launch = giving_async_process(awaited(verbs.launch))
+    open = awaited(verbs.open_url)
+    act = awaited(verbs.act)
+    watch = awaited(verbs.watch)
+    hand_back = awaited(verbs.hand_back)

@@ -5,17 +5,19 @@ import contextlib
 import struct
 import zlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from stockade import runtime, wire
-from stockade.backends import desktops, handover
-from stockade.channel import messages
-from stockade.channel.stream import Stream, printable
+from stockade import runtime
+from stockade.backends.shared import desktops, handshake
 from stockade.desktop.geometry import Region, Size
 from stockade.errors import DesktopError, FileError
 from stockade.gate.gate import Permit
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Stream, parse, printable
 
 T = TypeVar("T")
+
+START_DRIVER = messages.Helper()
 
 _DRIVER = "stockade.desktop.driver"
 _LONGEST_COMPLAINT = 1000
@@ -24,7 +26,7 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 class Link:
-    patience: float = 100  # seconds for an answer; it covers the start of the X server and the window manager
+    timeout: float = 100  # seconds for an answer; it covers the start of the X server and the window manager
 
     def __init__(self, size: Size, has_terminal: bool) -> None:
         browser = ["chromium", *desktops.BROWSER_FLAGS]
@@ -35,7 +37,7 @@ class Link:
 
     async def ask(self, permit: Permit, shape: type[T], op: str, **details: object) -> T:
         try:
-            return messages.parse(await self._ask(permit, {"op": op, **details}), shape)
+            return parse(await self._ask(permit, {"op": op, **details}), shape)
         except wire.WireError as error:
             raise DesktopError(f"The desktop gave a wrong answer: {error}.") from None
 
@@ -58,13 +60,13 @@ class Link:
     async def _exchange(self, permit: Permit, request: Mapping[str, object]) -> bytes:
         message = wire.frame(wire.DATA, 0, wire.dumps(request))
         if self._stream is None or self._stream.ended:
-            self._stream = permit.open(_start_request(), patient=True)
+            self._stream = permit.open(START_DRIVER, may_idle=True)
             self._stream.listener = lambda kind, payload: None  # its process id is of no use to us
-            message = handover.parcel(self._settings, _DRIVER, also=(_DRIVER,)) + message
+            message = handshake.parcel(self._settings, _DRIVER, also=(_DRIVER,)) + message
         stream = self._stream
         longest = self._longest_picture if request["op"] == "capture" else _LONGEST_JSON
         try:
-            async with asyncio.timeout(self.patience):
+            async with asyncio.timeout(self.timeout):
                 await stream.write(message)
                 kind, payload = await self._read_answer(stream, longest)
         except (TimeoutError, wire.WireError) as error:
@@ -89,12 +91,6 @@ class Link:
             await stream.reply(messages.Done)  # raises if it is the sandbox that has ended
         cause = _as_text(complaint) or "it was killed, perhaps for want of `memory`"
         raise DesktopError(f"The desktop stopped: {cause}.")
-
-
-def _start_request() -> dict[str, Any]:
-    # Isolated, so that no file in the workspace stands in for a module.
-    command = [handover.COMMAND[0], "-I", *handover.COMMAND[1:]]
-    return {"op": "command", "command": command, "cwd": None, "stdin": True, "timeout": None, "env": {}}
 
 
 def _as_text(data: bytes) -> str:

@@ -4,7 +4,7 @@ import base64
 from dataclasses import dataclass, field
 from typing import Any
 
-from stockade.findings import Denial
+from stockade.results import Denial
 
 
 @dataclass(frozen=True)

@@ -6,28 +6,27 @@ import hashlib
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, cast
 
-from msgspec import Meta
-
-from stockade.channel.stream import printable
 from stockade.desktop import keys
 from stockade.desktop.geometry import Point, Region, Size
 from stockade.desktop.gestures import Gesture
 from stockade.desktop.observation import Observation
-from stockade.desktop.session import DesktopSession
+from stockade.desktop.session import DesktopPart
 from stockade.errors import DesktopError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
+from stockade.protocol.channel import printable
+from stockade.protocol.messages import Bounds
 
 # A person who takes control waits for no more than this to be typed.
 _TYPED_AT_ONCE = 100
 _BROWSER_START = 130
-_Remark: Any = Annotated[str, Meta(max_length=1000)] | None
+_Remark: Any = Annotated[str, Bounds(max_length=1000)] | None
 
 
 class Screen:
-    def __init__(self, session: DesktopSession) -> None:
-        self._session = session
-        self._link = session.link
+    def __init__(self, part: DesktopPart) -> None:
+        self._part = part
+        self._link = part.link
 
     async def perform(self, gesture: Gesture) -> Observation:
         async with self._admitted(gesture.operation, gesture.description) as permit:
@@ -37,7 +36,7 @@ class Screen:
     async def type(self, text: object) -> Observation:
         keysyms = keys.of_text("text", text)
         async with self._admitted("type", f"type {text!r}") as permit:
-            taken = self._session.control.next_taken
+            taken = self._part.control.next_taken
             for start in range(0, len(keysyms), _TYPED_AT_ONCE):
                 if taken.is_set():  # by the time it is handed back, the focus may be anywhere
                     raise DesktopError(f"A person took control after {start} characters, so the rest was not typed.")
@@ -47,7 +46,7 @@ class Screen:
     async def hold(self, text: object, seconds: float) -> Observation:
         chord = keys.of_chord("text", text)
         async with self._admitted("hold", f"hold {text} for {seconds:g} s") as permit:
-            taken = self._session.control.next_taken  # taking control lifts every key
+            taken = self._part.control.next_taken  # taking control lifts every key
             try:
                 await self._link.tell(permit, "input", steps=[("keys", chord, True)])
                 with contextlib.suppress(TimeoutError):
@@ -56,7 +55,7 @@ class Screen:
             finally:
                 if not taken.is_set():
                     await self._link.tell(permit, "input", steps=[("keys", chord, False)])
-            await self._session.gate()
+            await self._part.session.gate()
             if taken.is_set():
                 raise DesktopError("A person took control, so the key was released early.")
             return Observation(denials=permit.denials)
@@ -65,14 +64,14 @@ class Screen:
         async with self._admitted("wait", f"wait {seconds:g} s") as permit:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._session.ended.wait()
-            await self._session.gate()
+                    await self._part.ended.wait()
+            await self._part.session.gate()
             return Observation(denials=permit.denials)
 
     async def capture(self, region: Region | None, size: Size) -> bytes:
         description = "take a screenshot" + (f" of {region[2]}x{region[3]} at {region[:2]}" if region else "")
         async with self._admitted("screenshot", description) as permit:
-            png = await self._link.capture(permit, region or (0, 0, *self._session.size), size)
+            png = await self._link.capture(permit, region or (0, 0, *self._part.size), size)
             # Not the picture itself: it may show a secret, or what a person typed.
             permit.result = {"size": len(png), "sha256": hashlib.sha256(png).hexdigest()}
             return png
@@ -80,13 +79,13 @@ class Screen:
     async def pointer(self) -> Point:
         async with self._admitted("pointer", "find the pointer") as permit:
             x, y = await self._link.ask(permit, tuple[int, int], "pointer")
-            width, height = self._session.size
+            width, height = self._part.size
             return min(max(x, 0), width - 1), min(max(y, 0), height - 1)
 
-    async def open(self, url: str, patience: float) -> Observation:
+    async def open(self, url: str, timeout: float) -> Observation:
         async with self._admitted("open", f"open {url}") as permit:
-            await self._link.tell(permit, "open", url=url, patience=patience)
-            deadline = asyncio.get_running_loop().time() + patience + _BROWSER_START
+            await self._link.tell(permit, "open", url=url, timeout=timeout)
+            deadline = asyncio.get_running_loop().time() + timeout + _BROWSER_START
             while (remark := await self._link.ask(permit, cast(type[str | None], _Remark), "opened")) is None:
                 if asyncio.get_running_loop().time() > deadline:
                     raise DesktopError("The browser does not answer.")
@@ -95,9 +94,9 @@ class Screen:
     @contextlib.asynccontextmanager
     async def _admitted(self, operation: str, description: str) -> AsyncIterator[Permit]:
         """The turn comes first: an action that queued after the gate could run while a person had control."""
-        self._session.require_own_process()
+        self._part.session.require_own_process()
         action = Action(kind="desktop", code=description, details={"operation": operation})
-        async with self._session.turn, await self._session.admit(action) as permit:
+        async with self._part.turn, await self._part.admit(action) as permit:
             yield permit
             if permit.denials and isinstance(permit.result, dict):
                 permit.result["denials"] = [vars(denial) for denial in permit.denials]

@@ -1,16 +1,15 @@
-"""A sandbox's session, with a display that is up before anything runs in it."""
+"""What a desktop adds to its sandbox: a display that is up before anything runs in it."""
 
 import asyncio
 from typing import TYPE_CHECKING
 
-from stockade import runtime
-from stockade.backends import desktops
+from stockade.backends.shared import desktops
 from stockade.desktop.control import Control
 from stockade.desktop.geometry import Size
-from stockade.desktop.link import Link
-from stockade.errors import BackendUnavailable, DesktopError, SandboxClosed
+from stockade.desktop.link import START_DRIVER, Link
+from stockade.errors import BackendUnavailable, DesktopError
 from stockade.gate.actions import Action
-from stockade.gate.gate import Gate
+from stockade.gate.gate import Gate, Permit
 from stockade.policy import Policy
 from stockade.sandbox.session import Session
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from stockade.desktop.view.server import Server
 
 DISPLAY = ":0"
-_RUN_OUR_IMAGES = ("docker", "podman", "gvisor", "qemu", "firecracker")
 
 
 def with_desktop_limits(policy: Policy) -> Policy:
@@ -26,34 +24,28 @@ def with_desktop_limits(policy: Policy) -> Policy:
     return policy.with_defaults(memory="2g", cpus=2, processes=1024, disk="1g")
 
 
-class DesktopSession(Session):
-    def furnish(self, size: Size) -> None:
-        """Call before it starts."""
+class DesktopPart:
+    def __init__(self, session: Session, size: Size) -> None:
+        self.session = session
         self.size = size
-        self.policy = with_desktop_limits(self.policy)
-        self._env["DISPLAY"] = DISPLAY  # the sandbox's own, whatever the caller passed
-        if self._image is None and self._backend.name in _RUN_OUR_IMAGES:
-            self._image = "desktop"
-        self.link = Link(size, has_terminal=self.policy.commands is None or "xterm" in self.policy.commands)
+        self.link = Link(size, has_terminal=session.policy.commands is None or "xterm" in session.policy.commands)
         self.control = Control(self.link)
         self.turn = asyncio.Lock()  # of the agent's actions
         self.ended = asyncio.Event()
         self.server: Server | None = None
-        self._lighting: asyncio.Task[None] | None = None
 
-    async def gate(self) -> Gate:
-        gate = await super().gate()
-        self._lighting = self._lighting or runtime.current().spawn(self._light(gate))
-        await asyncio.shield(self._lighting)
-        return gate
+    async def admit(self, action: Action) -> Permit:
+        """Any action on the desktop may find the driver gone, and have to start it again."""
+        action.requests = [*action.requests, START_DRIVER]
+        return await self.session.admit(action)
 
-    async def _light(self, gate: Gate) -> None:
-        action = Action(kind="control", code=f"start a desktop of {self.size[0]}x{self.size[1]}")
+    async def prepare(self, gate: Gate) -> None:
+        action = Action(code=f"start a desktop of {self.size[0]}x{self.size[1]}", requests=[START_DRIVER])
         try:
             async with await gate.admit(action) as permit:
                 await self.link.tell(permit, "prepare")
         except BaseException as error:
-            await self.close()
+            await self.session.close()
             if isinstance(error, DesktopError):
                 raise BackendUnavailable(f"{error} {self.cure(str(error))}") from None
             raise
@@ -61,13 +53,12 @@ class DesktopSession(Session):
     def cure(self, problem: str) -> str:
         if "is not installed" not in problem:
             return "Check that `memory`, `processes` and `disk` leave room for an X server."
-        if self.info().backend == "native":
+        if self.session.record.backend == "native":
             return f"On Debian, run: {desktops.INSTALL}"
         return f"Use an image from: {desktops.BUILD}"
 
-    async def _ended(self, closed: SandboxClosed) -> None:
+    def end(self) -> None:
         self.ended.set()
         self.control.interrupt()
         if self.server:
             self.server.close()
-        await super()._ended(closed)

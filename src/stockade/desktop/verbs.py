@@ -5,19 +5,18 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from stockade import extras, runtime
+from stockade import runtime
 from stockade.desktop import computer_use, geometry, gestures
 from stockade.desktop.geometry import Point, Space
 from stockade.desktop.observation import Observation
 from stockade.desktop.screen import Screen
-from stockade.desktop.session import DesktopSession
-from stockade.errors import DesktopError
+from stockade.desktop.session import DesktopPart
+from stockade.errors import DesktopError, require_extra
 from stockade.gate.actions import Action
 from stockade.gate.audit.store import user_name
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import PathLike
-from stockade.sandbox.background import Background
-from stockade.sandbox.commands import Command, Commands
+from stockade.sandbox.commands import Background, Command, Commands
 
 Button = Literal["left", "middle", "right"]
 Direction = Literal["up", "down", "left", "right"]
@@ -26,32 +25,32 @@ _URL = re.compile(r"(https?://[^\s/]|file:///|about:blank$)[^\x00-\x1f\x7f\ud800
 _LONGEST_URL = 8000
 
 
-async def screenshot(session: DesktopSession) -> bytes:
+async def screenshot(part: DesktopPart) -> bytes:
     """A PNG of the screen at its full size. Just after input, it waits up to a second for the screen to be still."""
-    return await Screen(session).capture(None, session.size)
+    return await Screen(part).capture(None, part.size)
 
 
 async def click(
-    session: DesktopSession, x: int, y: int, *, button: Button = "left", count: int = 1, holding: str | None = None
+    part: DesktopPart, x: int, y: int, *, button: Button = "left", count: int = 1, holding: str | None = None
 ) -> None:
     """`count` is 2 for a double click. `holding` names keys to hold meanwhile, such as "ctrl+shift"."""
-    gesture = gestures.click(_point(session, "(x, y)", (x, y)), button, count)
-    await Screen(session).perform(gestures.holding("holding", holding, gesture))
+    gesture = gestures.click(_point(part, "(x, y)", (x, y)), button, count)
+    await Screen(part).perform(gestures.holding("holding", holding, gesture))
 
 
-async def move(session: DesktopSession, x: int, y: int) -> None:
-    await Screen(session).perform(gestures.move(_point(session, "(x, y)", (x, y))))
+async def move(part: DesktopPart, x: int, y: int) -> None:
+    await Screen(part).perform(gestures.move(_point(part, "(x, y)", (x, y))))
 
 
 async def drag(
-    session: DesktopSession, start: Point, end: Point, *, button: Button = "left", holding: str | None = None
+    part: DesktopPart, start: Point, end: Point, *, button: Button = "left", holding: str | None = None
 ) -> None:
-    gesture = gestures.drag(_point(session, "start", start), _point(session, "end", end), button)
-    await Screen(session).perform(gestures.holding("holding", holding, gesture))
+    gesture = gestures.drag(_point(part, "start", start), _point(part, "end", end), button)
+    await Screen(part).perform(gestures.holding("holding", holding, gesture))
 
 
 async def scroll(
-    session: DesktopSession,
+    part: DesktopPart,
     direction: Direction = "down",
     amount: int = 3,
     *,
@@ -59,30 +58,30 @@ async def scroll(
     holding: str | None = None,
 ) -> None:
     """Turns the wheel by `amount` notches, where the pointer is or else `at`."""
-    gesture = gestures.scroll(None if at is None else _point(session, "at", at), direction, amount)
-    await Screen(session).perform(gestures.holding("holding", holding, gesture))
+    gesture = gestures.scroll(None if at is None else _point(part, "at", at), direction, amount)
+    await Screen(part).perform(gestures.holding("holding", holding, gesture))
 
 
-async def type_text(session: DesktopSession, text: str) -> None:
+async def type_text(part: DesktopPart, text: str) -> None:
     """Types any Unicode text into whatever has the focus. A newline presses Return."""
-    await Screen(session).type(text)
+    await Screen(part).type(text)
 
 
-async def press(session: DesktopSession, keys: str, *, repeat: int = 1) -> None:
+async def press(part: DesktopPart, keys: str, *, repeat: int = 1) -> None:
     """Presses a key or a combination, such as "Return" or "ctrl+s"."""
-    await Screen(session).perform(gestures.press("keys", keys, repeat))
+    await Screen(part).perform(gestures.press("keys", keys, repeat))
 
 
-async def open_url(session: DesktopSession, url: str, *, timeout: float | None = None) -> Observation:
+async def open_url(part: DesktopPart, url: str, *, timeout: float | None = None) -> Observation:
     """Opens a page in a new tab, and waits for it to load. One that fails or is refused is a result, not an error."""
     if not isinstance(url, str) or len(url) > _LONGEST_URL or not _URL.fullmatch(url):
         arguments.refuse("url", f"an http://, https:// or file:/// URL of at most {_LONGEST_URL} characters", url)
-    patience = session.policy.timeout if timeout is None else arguments.seconds("timeout", timeout)
-    return await Screen(session).open(url, patience)
+    timeout = part.session.policy.timeout if timeout is None else arguments.seconds("timeout", timeout)
+    return await Screen(part).open(url, timeout)
 
 
 async def launch(
-    session: DesktopSession,
+    part: DesktopPart,
     cmd: Command,
     *,
     cwd: PathLike | None = None,
@@ -91,16 +90,16 @@ async def launch(
 ) -> Background:
     """Starts a program as commands.start() does, and waits up to `wait` seconds for a new window or for it to end."""
     arguments.command(cmd)
-    patience = computer_use.duration("wait", wait)
-    session.require_own_process()
-    async with session.turn, await session.admit(Action(kind="control", code="look for a new window")) as permit:
-        before = set(await session.link.ask(permit, list[int], "windows"))
-        process = await Commands(session).start(cmd, cwd=cwd, env=env)
+    timeout = computer_use.duration("wait", wait)
+    part.session.require_own_process()
+    async with part.turn, await part.admit(Action(kind="control", code="look for a new window")) as permit:
+        before = set(await part.link.ask(permit, list[int], "windows"))
+        process = await Commands(part.session).start(cmd, cwd=cwd, env=env)
         try:
-            async with asyncio.timeout(patience):
-                while process.running and before.issuperset(await session.link.ask(permit, list[int], "windows")):
+            async with asyncio.timeout(timeout):
+                while process.running and before.issuperset(await part.link.ask(permit, list[int], "windows")):
                     await asyncio.sleep(0.02)
-                await session.link.tell(permit, "input", steps=[])  # until it has the focus
+                await part.link.tell(permit, "input", steps=[])  # until it has the focus
         except (TimeoutError, DesktopError):
             pass  # the program is running, so the caller must get its handle
         except asyncio.CancelledError:
@@ -109,37 +108,37 @@ async def launch(
         return process
 
 
-async def act(session: DesktopSession, action: Mapping[str, Any], *, screenshot: bool = False) -> Observation:
+async def act(part: DesktopPart, action: Mapping[str, Any], *, screenshot: bool = False) -> Observation:
     """Takes the input of Anthropic's computer-use tool. Its pictures and coordinates are in `scaled_size`.
 
     With `screenshot`, an action that gives no picture of its own is followed by one.
     """
     arguments.flag("screenshot", screenshot)
-    screen, space = Screen(session), Space(geometry.size_for_models(session.size), session.size)
+    screen, space = Screen(part), Space(geometry.size_for_models(part.size), part.size)
     seen = await computer_use.act(screen, space, action)
     if seen.png or not screenshot:
         return seen
     return Observation(seen.text, await screen.capture(None, space.size), seen.denials)
 
 
-async def watch(session: DesktopSession, name: str | None = None) -> str:
+async def watch(part: DesktopPart, name: str | None = None) -> str:
     """A URL on this machine's loopback that shows the desktop live. Whoever has it can watch and take control.
 
     What they do is recorded under `name`, by default the account that runs this program.
     """
     person = user_name() if name is None else arguments.label("name", name)
-    extras.require("websockets", "desktop")
+    require_extra("websockets", "desktop")
     from stockade.desktop.view.server import Server
 
-    await session.gate()
-    session.server = session.server or Server(session)
-    return await session.server.url_for(person)
+    await part.session.gate()
+    part.server = part.server or Server(part)
+    return await part.server.url_for(person)
 
 
-async def hand_back(session: DesktopSession) -> None:
+async def hand_back(part: DesktopPart) -> None:
     """Gives control back to the agent, whoever has it."""
-    await session.control.hand_back(await session.gate(), user_name(), insist=True)
+    await part.control.hand_back(await part.session.gate(), user_name(), insist=True)
 
 
-def _point(session: DesktopSession, name: str, value: object) -> Point:
-    return Space(session.size, session.size).point(name, value)
+def _point(part: DesktopPart, name: str, value: object) -> Point:
+    return Space(part.size, part.size).point(name, value)

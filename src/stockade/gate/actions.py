@@ -1,17 +1,19 @@
 """What a caller can ask of a sandbox, in the form in which the gate judges and records it."""
 
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stockade.findings import Denial
+from stockade.protocol import messages
+from stockade.results import Denial
 
 Language = Literal["cell", "script", "shell"]
 
 
 @dataclass(frozen=True)
 class Effect:
-    """What a file call would do to whatever is at `path`."""
+    """What a request would do to whatever is at `path`."""
 
     kind: Literal["overwrite", "delete", "replace"]  # overwrite follows a link; replace takes the link's place
     path: str
@@ -21,13 +23,83 @@ class Effect:
 
 @dataclass(kw_only=True)
 class Action:
-    kind: Literal["code", "command", "input", "file", "control", "tool", "desktop"]
-    code: str | bytes | Sequence[str]  # what runs, or a line that describes the call
+    """Its permit opens `requests` and nothing else. What they run and what they destroy is read from them."""
+
+    kind: Literal["code", "command", "input", "file", "control", "tool", "desktop"] = "control"
+    code: str | bytes | Sequence[str] = ""  # what runs, or a line that describes the call
     language: Language | None = None  # None where `code` is only a description
+    requests: Sequence[messages.Request] = ()
+    reads_under: str | None = None  # a path at and below which it may also read
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: memoryview | Literal["unseen"] | None = None
-    effects: Sequence[Effect] = ()
     violation: Denial | None = None  # where the caller has found already that the policy forbids it
     kernel: int = 0  # of a cell
     by: str | None = None  # the person who does it, where that is not the agent
     details: dict[str, Any] = field(default_factory=dict)  # recorded as they are
+
+    def __post_init__(self) -> None:
+        for request in self.requests:
+            if isinstance(request, messages.Runnable):
+                if len(self.requests) > 1:
+                    raise ValueError("code must be an action of its own")
+                self._describe(request)
+
+    @classmethod
+    def on_file(cls, request: messages.FileRequest, reads_under: str | None = None) -> "Action":
+        paths = (request.path, request.to) if isinstance(request, messages.Move) else (request.path,)
+        return cls.on_files(type(request).__name__.lower(), paths, [request], reads_under)
+
+    @classmethod
+    def on_files(
+        cls,
+        operation: str,
+        paths: Sequence[str],
+        requests: Sequence[messages.FileRequest],
+        reads_under: str | None = None,
+    ) -> "Action":
+        line, details = f"{operation} {' to '.join(paths)}", {"operation": operation, "paths": paths}
+        return cls(kind="file", code=line, requests=requests, reads_under=reads_under, details=details)
+
+    def effects(self) -> Iterator[Effect]:
+        for request in self.requests:
+            match request:
+                case messages.Write():
+                    yield Effect("overwrite", request.path)
+                case messages.Script() if request.path:
+                    yield Effect("overwrite", request.path, unless_holding=request.source)
+                case messages.Link():
+                    yield Effect("replace", request.path)
+                case messages.Move():
+                    yield Effect("delete", request.path, moved_to=request.to)
+                    yield Effect("replace", request.to)
+                case messages.Remove():
+                    yield Effect("delete", request.path)
+
+    def _describe(self, request: messages.Runnable) -> None:
+        details: dict[str, Any]
+        match request:
+            case messages.Cell():
+                self.kind, self.code, self.language, self.kernel = "code", request.code, "cell", request.kernel
+                details = {"kernel": request.kernel, "cwd": request.served_from}
+            case messages.Script():
+                self.kind, self.code, self.language = "code", request.source.encode("latin-1"), "script"
+                details = {"args": request.args, "path": request.path}
+            case messages.BashCell():
+                self.kind, self.code, self.language = "command", request.code, "shell"
+                details = {"cwd": request.cwd}
+            case messages.Command():
+                self.kind, self.code, self.language = "command", request.command, "shell"
+                details = {"cwd": request.cwd, "terminal": request.terminal}
+        self.env = request.env
+        self.details = {name: value for name, value in details.items() if value} | {"timeout": request.timeout}
+        if isinstance(request, messages.Script | messages.Command) and request.stdin and self.stdin is None:
+            self.stdin = "unseen"
+
+
+def only_reads_under(request: messages.Request, top: str) -> bool:
+    if not isinstance(request, messages.Read | messages.Stat | messages.List):
+        return False
+    prefix = posixpath.join(top, "")
+    return request.path == top or (
+        request.path.startswith(prefix) and ".." not in request.path[len(prefix) :].split("/")
+    )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from stockade import runtime
 from stockade.errors import InvalidArgument
-from stockade.findings import Finding
+from stockade.results import Finding
 
 POLICY = "policy"  # who decided, where no person did
 _UNNAMED = "approver"
@@ -49,11 +49,11 @@ class Decision:
 Approver = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
 
 
-async def ask(approver: Approver | None, request: ApprovalRequest, patience: float) -> Decision:
+async def ask(approver: Approver | None, request: ApprovalRequest, timeout: float) -> Decision:
     if approver is None:
         return Decision(False, POLICY, 'there is no approver to ask; pass `approver`, or set review="log"')
     try:
-        async with asyncio.timeout(patience) as deadline:
+        async with asyncio.timeout(timeout) as deadline:
             answer = await runtime.call_apart(lambda: approver(request))
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
@@ -61,7 +61,7 @@ async def ask(approver: Approver | None, request: ApprovalRequest, patience: flo
         return Decision(False, POLICY, "the approver was cancelled")
     except Exception as error:
         if deadline.expired():
-            return Decision(False, POLICY, f"nobody answered within `approval_timeout` ({patience:g} s)")
+            return Decision(False, POLICY, f"nobody answered within `approval_timeout` ({timeout:g} s)")
         return Decision(False, POLICY, f"the approver raised {type(error).__name__}: {str(error)[:500]}")
     if isinstance(answer, bool):
         return Decision(answer, _UNNAMED)

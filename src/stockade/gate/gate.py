@@ -1,4 +1,4 @@
-"""One sandbox's gate. It alone opens streams on the channel, and only for an action that it has admitted."""
+"""One sandbox's gate. It alone sends requests to the guest, and only those that it has admitted."""
 
 import asyncio
 import copy
@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from stockade.channel import messages
-from stockade.channel.connection import Channel
-from stockade.channel.stream import Stream
-from stockade.errors import ApprovalDenied, FileError, PolicyViolation, SandboxClosed
-from stockade.findings import Denial, Finding
+from stockade.errors import ApprovalDenied, FileError, PolicyViolation, SandboxClosed, StockadeError
 from stockade.gate import approval
-from stockade.gate.actions import Action
+from stockade.gate.actions import Action, only_reads_under
 from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
 from stockade.gate.audit.trail import MASK, Trail, new_id
+from stockade.gate.network import Spent
 from stockade.gate.screening import Screened, screen
 from stockade.policy import Policy
-from stockade.results import Execution
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Channel, Stream
+from stockade.results import Denial, Execution, Finding
 
 if TYPE_CHECKING:
     from stockade.gate.network.proxy import Proxy
@@ -34,21 +33,38 @@ _APPROVAL_KINDS: dict[str, approval.Kind] = {
 }
 _BY_POLICY = Decision(True, POLICY)
 
+# What the gate sends for its own purposes, with no action.
+_Unrecorded = messages.Configure | messages.Measure | messages.Locate | messages.Dial
+# Each request and its encoding, by its id().
+_Judged = dict[int, tuple[messages.Request, bytes]]
+
 
 class Permit:
-    """The right to carry out one action. Leaving its `async with` records how the action ended."""
+    """The right to carry out one action. Leaving its `async with` ends that right, and records how the action ended."""
 
-    def __init__(self, gate: "Gate", action_id: str, screened: Screened, kernel: int) -> None:
+    def __init__(self, gate: "Gate", action_id: str, action: Action, judged: _Judged, screened: Screened) -> None:
         self._gate = gate
-        self._kernel = kernel
+        self._channel = gate._channel
+        self._judged = judged
+        self._reads_under = action.reads_under
+        self._kernel = action.kernel
         self.id = action_id
         self.findings = screened.findings
         self.input_language = screened.input_language
         self.denials: list[Denial] = []
         self.result: Execution | dict[str, Any] = {}
 
-    def open(self, request: Mapping[str, object], *, patient: bool = False) -> Stream:
-        return self._gate._channel.open(request, patient=patient)
+    def open(self, request: messages.Request, *, may_idle: bool = False) -> Stream:
+        """Sends one of the action's own requests, as it was when the gate judged it, and only once."""
+        if judged := self._judged.get(id(request)):
+            payload = judged[1]
+            if not isinstance(request, messages.Helper):  # the agent can kill that, and it then has to start again
+                del self._judged[id(request)]
+        elif self._reads_under is not None and only_reads_under(request, self._reads_under):
+            payload = wire.encode(request)
+        else:
+            raise StockadeError(f"The gate has not admitted this {type(request).__name__} request, so it was not sent.")
+        return self._channel.open(payload, may_idle=may_idle)
 
     async def record_input(self, piece: memoryview) -> None:
         """A program that streams in on stdin could not be screened, but it is recorded before it is sent."""
@@ -70,30 +86,43 @@ class Permit:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._gate._under_way.discard(self)
+        self._judged, self._reads_under = {}, None
         if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
             self._gate.forget_aliases(self._kernel)
         await self._gate.trail.record_outcome(self.id, error or self.result)
 
 
 class Gate:
-    def __init__(self, policy: Policy, approver: Approver | None, trail: Trail, channel: Channel) -> None:
+    _channel: Channel  # the present instance's
+
+    def __init__(
+        self, policy: Policy, approver: Approver | None, trail: Trail, grants: dict[str, Decision], spent: Spent
+    ) -> None:
+        """`grants` and `spent` are parts of the sandbox's record, which the gate keeps up to date."""
         self._policy = policy
         self._approver = approver
         self.trail = trail
-        self._channel = channel
+        self._granted = grants
+        self._spent = spent
         self._review = policy.review
         if policy.review == "auto":
             self._review = "ask" if approver or any(mount.writable for mount in policy.mounts) else "log"
-        self._granted: dict[str, Decision] = {}  # by rule
         self._aliases: dict[int, Mapping[str, str]] = {}  # by kernel
         self._released: asyncio.Event | None = None  # there is one while the agent is held back
         self._under_way: set[Permit] = set()
         self._questions: set[asyncio.Task[Decision]] = set()
-        channel.on_connection = self._serve_connection
         self._proxy: Proxy | None = None
+
+    def attach(self, channel: Channel, env: Mapping[str, str], lifetime: float) -> None:
+        """Guards this instance from now on. It takes requests in order, so nothing need wait for the first."""
+        self._channel, policy = channel, self._policy
+        self._aliases.clear()
+        channel.services = {"proxy": self._serve_connection}
+        self._send(messages.Configure(env, policy.max_output, policy.modules, policy.commands, lifetime))
 
     async def admit(self, action: Action) -> Permit:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
+        judged = {id(request): (request, wire.encode(request)) for request in action.requests}
         await self._wait_for_turn(action)
         action_id = new_id()
         screened = await screen(action, self._policy, self._aliases.get(action.kernel, {}), self._locate)
@@ -124,7 +153,7 @@ class Gate:
             except BaseException as error:
                 await self.trail.record_outcome(action_id, error)
                 raise
-        return Permit(self, action_id, screened, action.kernel)
+        return Permit(self, action_id, action, judged, screened)
 
     def hold(self) -> None:
         """Until release(), every action waits, unless a person does it."""
@@ -135,17 +164,9 @@ class Gate:
             self._released.set()
         self._released = None
 
-    async def usage(self) -> messages.Usage:
+    async def usage(self) -> messages.Measurement:
         """It changes nothing and shows nothing of the agent's, so it is not recorded."""
-        return await self._channel.open({"op": "usage"}).reply(messages.Usage)
-
-    def configure(self, env: Mapping[str, str]) -> None:
-        """Hands the guest its side of the policy. It takes requests in order, so nothing need wait for this."""
-        policy = self._policy
-        is_guarded = policy.modules is not None or policy.commands is not None
-        guard = {"modules": policy.modules, "commands": policy.commands} if is_guarded else None
-        setup = {"env": env, "max_output": policy.max_output, "guard": guard}
-        self._channel.open({"op": "configure", "lifetime": policy.lifetime, **setup})
+        return await self._send(messages.Measure()).reply(messages.Measurement)
 
     async def close(self, closed: SandboxClosed) -> None:
         self.release()
@@ -211,14 +232,16 @@ class Gate:
             self._questions.discard(question)
 
     async def _locate(self, path: str, follow: bool, content: str | None = None) -> messages.Location:
-        stream = self._channel.open({"op": "locate", "path": path, "follow": follow, "content": content})
-        return await stream.reply(messages.Location, path)
+        return await self._send(messages.Locate(path, follow, content)).reply(messages.Location, path)
+
+    def _send(self, request: _Unrecorded, *, may_idle: bool = False) -> Stream:
+        return self._channel.open(wire.encode(request), may_idle=may_idle)
 
     def _serve_connection(self, stream: Stream) -> None:
         if self._proxy is None:
             from stockade.gate.network import proxy  # most sandboxes never need it
 
-            self._proxy = proxy.Proxy(self._policy, self.trail, self._note_denial, self._dial_inside)
+            self._proxy = proxy.Proxy(self._policy, self.trail, self._spent, self._note_denial, self._dial_inside)
         self._proxy.serve(stream)
 
     def _note_denial(self, denial: Denial) -> None:
@@ -227,7 +250,7 @@ class Gate:
             permit.note(denial)
 
     async def _dial_inside(self, host: str, port: int) -> Stream | None:
-        stream = self._channel.open({"op": "dial", "host": host, "port": port}, patient=True)
+        stream = self._send(messages.Dial(host, port), may_idle=True)
         try:
             if await stream.receive():
                 return stream

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 from importlib.util import decode_source
 from typing import Protocol
 
-from stockade import runtime
-from stockade.channel.messages import Location
-from stockade.findings import Denial, Finding, Severity
-from stockade.gate import analysis
+from stockade import analysis, rules, runtime
 from stockade.gate.actions import Action, Effect, Language
-from stockade.guest import rules
 from stockade.policy import Mount, Policy
+from stockade.protocol.messages import Location
+from stockade.results import Denial, Finding, Severity
 
 # Longer code is read on a worker thread, so that other sandboxes are not kept waiting.
 _READ_IN_PLACE = 8000
@@ -50,7 +48,7 @@ async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], loc
             screened.env_as_code[name] = value
             screened.findings.append(Finding(1, "dynamic-code", Severity.HIGH, f"sets {name[:60]!a}, which runs code"))
     writable = [mount for mount in policy.mounts if mount.writable]
-    for effect in action.effects if writable else ():
+    for effect in action.effects() if writable else ():
         if len(screened.findings) < _MOST_FILE_FINDINGS and (finding := await _harm_to_host(effect, writable, locate)):
             screened.findings.append(finding)
     return screened

@@ -1,3 +1,1 @@
-"""What runs inside a sandbox. The host treats all of it as hostile."""
-
-GUEST_ID = 1000  # its user and its group, as it sees them
+"""What runs beside the agent's code, with its rights. The host treats all of it as hostile, and never imports it."""

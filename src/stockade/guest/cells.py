@@ -4,45 +4,44 @@ import errno
 import os
 import signal
 
-from stockade import wire
-from stockade.guest import descriptors, tags
-from stockade.guest.children import Exit
-from stockade.guest.context import Context
-from stockade.guest.execution import Execution, report_from
-from stockade.guest.interpreters import Interpreter
-from stockade.guest.link import Message, Stream
-from stockade.guest.pipes import Outlet
+from stockade.guest import children
+from stockade.guest.channel import Outlet, Stream
+from stockade.guest.executions import Running, State
+from stockade.guest.interpreters import SUMMARIES, CellOrder, Interpreter, Summary
+from stockade.linux import descriptors
+from stockade.linux.processes import Exit
+from stockade.protocol import messages, wire
 
 # Cells are tagged from here up, by kernel, so that a restart can find what any of them left running.
 _TAGS_PER_KERNEL = 1 << 40
 
 
-class Kernel:
+class KernelSlot:
     """A place for one kernel process. When the process dies, the next cell starts another."""
 
-    def __init__(self, context: Context, kernel_id: int) -> None:
-        self._context = context
+    def __init__(self, state: State, kernel_id: int) -> None:
+        self._state = state
         self.tags = range((kernel_id + 1) * _TAGS_PER_KERNEL, (kernel_id + 2) * _TAGS_PER_KERNEL)
         self.process: Interpreter | None = None
         self._outlets: list[Outlet] = []
-        self._cell: Cell | None = None
+        self._cell: _RunningCell | None = None
         self._waiting_for_start: list[Stream] = []
         self._is_being_replaced = False
         self._stays_stopped = False
-        self._held_cell: tuple[Stream, Message] | None = None
+        self._held_cell: tuple[Stream, messages.Cell] | None = None
         self._used = False
         self._died_unnoticed = False
         self._cpu_time = 0.0
 
     def start(self, stream: Stream | None = None) -> Interpreter:
         """`stream` is ended once the new process is up."""
-        reactor = self._context.reactor
+        reactor = self._state.reactor
         stdout, stdout_writer = os.pipe()
         stderr, stderr_writer = os.pipe()
         given = [os.open(os.devnull, os.O_RDONLY), stdout_writer, stderr_writer]
         self._outlets = [Outlet(reactor, stdout, wire.DATA), Outlet(reactor, stderr, wire.STDERR)]
         try:
-            process = self.process = Interpreter(reactor, self._context.forks, given)
+            process = self.process = Interpreter(reactor, self._state.forks, given)
         finally:
             descriptors.close_all(given)
         process.on_started = self._started
@@ -53,24 +52,20 @@ class Kernel:
         self._cpu_time = 0.0
         return process
 
-    def run(self, stream: Stream, request: Message) -> None:
+    def run(self, stream: Stream, request: messages.Cell) -> None:
         if self._cell or self._held_cell:
             raise OSError(errno.EBUSY, "the kernel is running a cell")
         if self._is_being_replaced:
             self._held_cell = stream, request
             stream.on_control = lambda _: stream.end()
             return
-        context = self._context
         process = self.process or self.start()
-        cell = self._cell = Cell(context, stream, request, self)
+        cell = self._cell = _RunningCell(self._state, stream, request.timeout, self)
         cell.watch_files()
         cell.begin(self._outlets)
-        order = {"code": request["code"], "env": request["env"], "tag": cell.tag}
-        if not self._used:
-            order["setup"] = interpreter_setup(context, {**context.base_env, **context.env})
-            order["setup"]["served_from"] = request.get("served_from")
-            self._used = True
-        process.send(order)
+        setup = None if self._used else self._state.setup({}, request.served_from)
+        self._used = True
+        process.send(CellOrder(request.code, request.env, cell.tag, setup))
 
     def hand_over(self, stdio: list[int]) -> Interpreter | None:
         """Gives away a process that has run no cell, which saves a script its own fork. A cell then starts another."""
@@ -94,7 +89,7 @@ class Kernel:
 
     def _replace(self, stream: Stream) -> None:
         self._waiting_for_start.append(stream)
-        tags.kill_tagged(self.tags)
+        children.kill_tagged(self.tags)
         if self.process:
             self._is_being_replaced = True
             self.process.signal(signal.SIGKILL)
@@ -134,18 +129,17 @@ class Kernel:
         if kind != wire.END:
             self._cell.forward(kind, payload)
             return
-        report = report_from(payload)
-        if isinstance(report.get("cpu_time"), float):
-            self._cpu_time += report["cpu_time"]
-        self._finish_cell(self._cell, {**report, "state_kept": not self._died_unnoticed})
+        summary = SUMMARIES.decode(payload)
+        if isinstance(summary.cpu_time, float):
+            self._cpu_time += summary.cpu_time
+        self._finish_cell(self._cell, summary, None, "", state_kept=not self._died_unnoticed)
 
     def _exited(self, ending: Exit, problem: str) -> None:
         self.process = None
         if self._cell:
             self._cell.kill_processes()
-            cpu_time = max(0.0, ending.cpu_time - self._cpu_time)
-            reply = {"status": ending.status, "cpu_time": cpu_time, "peak_memory": ending.peak_memory}
-            self._finish_cell(self._cell, {**reply, "state_kept": False, "problem": problem})
+            own_share = ending._replace(cpu_time=max(0.0, ending.cpu_time - self._cpu_time))
+            self._finish_cell(self._cell, Summary(), own_share, problem, state_kept=False)
         else:
             self._died_unnoticed |= self._used
         if self._is_being_replaced:
@@ -154,16 +148,18 @@ class Kernel:
             last_words = self._outlets[1].backlog.decode(errors="replace").strip().rpartition("\n")[2]
             self._answer_waiting(OSError(errno.EIO, problem or f"exit {ending.status}: {last_words}"))
 
-    def _finish_cell(self, cell: "Cell", reply: Message) -> None:
+    def _finish_cell(
+        self, cell: "_RunningCell", summary: Summary, ending: Exit | None, problem: str, state_kept: bool
+    ) -> None:
         self._cell = None
-        # Nobody reads the reply to a cancelled cell, so the next one has to bring the news.
-        self._died_unnoticed = cell.stopped_by == "cancel" and not reply["state_kept"]
-        cell.finish(reply)
+        # Nobody reads the reply to a cancelled cell, so the next one reports the lost state.
+        self._died_unnoticed = cell.stopped_by == "cancel" and not state_kept
+        cell.finish(summary, ending, problem, state_kept)
 
 
-class Cell(Execution):
-    def __init__(self, context: Context, stream: Stream, request: Message, kernel: Kernel) -> None:
-        super().__init__(context, stream, request)
+class _RunningCell(Running):
+    def __init__(self, state: State, stream: Stream, timeout: float, kernel: KernelSlot) -> None:
+        super().__init__(state, stream, timeout)
         self._kernel = kernel
         self.tag += kernel.tags.start
 
@@ -173,15 +169,15 @@ class Cell(Execution):
         self.stream.on_credit()
         # The second interrupt is for code that swallowed the first, as os.system() does.
         self._interrupt()
-        self.context.reactor.after(wire.GRACE / 2, self._interrupt)
-        self.context.reactor.after(wire.GRACE, self._kill)
+        self.state.reactor.after(wire.GRACE / 2, self._interrupt)
+        self.state.reactor.after(wire.GRACE, self._kill)
 
-    def finish(self, reply: Message) -> None:
+    def finish(self, summary: Summary, ending: Exit | None = None, problem: str = "", state_kept: bool = True) -> None:
         if self.stopped_by:
-            self.context.reactor.cancel(self._interrupt)
-            self.context.reactor.cancel(self._kill)
+            self.state.reactor.cancel(self._interrupt)
+            self.state.reactor.cancel(self._kill)
             self._kill_children()
-        super().finish(reply)
+        super().finish(summary, ending, problem, state_kept)
 
     def _interrupt(self) -> None:
         if self._kernel.process:
@@ -194,8 +190,3 @@ class Cell(Execution):
     def _kill(self) -> None:
         if self._kernel.process:
             self._kernel.process.signal(signal.SIGKILL)
-
-
-def interpreter_setup(context: Context, env: dict[str, str]) -> Message:
-    """What a freshly forked interpreter needs to know before it runs anything."""
-    return {"env": env, "cpus": context.cpus, "max_output": context.max_output, "guard": context.guard}

@@ -9,7 +9,8 @@ import os
 import stat
 import time
 
-from stockade.guest import linux_unsafe
+from stockade.linux import syscalls_unsafe
+from stockade.protocol.messages import ChangeKind
 
 _SMALL = 64
 _MOST_INDEXED = 100_000
@@ -60,20 +61,20 @@ class Workspace:
     def forget(self, journal: Journal) -> None:
         del self._journals[id(journal)]
 
-    def changes(self, journal: Journal) -> tuple[list[tuple[str, str, bool]], bool]:
+    def changes(self, journal: Journal) -> tuple[list[tuple[str, ChangeKind, bool]], bool]:
         """Each change as path, kind and whether it is a folder; and whether there may be more."""
         self._refresh()
         may_be_more = self._incomplete or bool(self._unread)
         if not journal:
             return [], may_be_more
-        found = []
+        found: list[tuple[str, ChangeKind, bool]] = []
         for path, before in journal.items():
             folder, _, name = path.rpartition("/")
             after = self._folders.get(folder, {}).get(name)
             if before != after:
-                kind = "created" if before is None else "deleted" if after is None else "modified"
+                kind: ChangeKind = "created" if before is None else "deleted" if after is None else "modified"
                 found.append((path, kind, (before if after is None else after) == _FOLDER))
-        # A folder goes without saying when something in it is listed.
+        # A folder is not listed when something in it is.
         implied = {path.rpartition("/")[0] for path, _, _ in found}
         listed = sorted(change for change in found if not (change[2] and change[0] in implied))
         reported, room = [], _MOST_REPORTED_BYTES
@@ -161,7 +162,7 @@ class Workspace:
 
     def _start_watching(self) -> None:
         try:
-            self._inotify = linux_unsafe.inotify_open()
+            self._inotify = syscalls_unsafe.inotify_open()
         except OSError:
             self._can_watch = False
 
@@ -169,7 +170,7 @@ class Workspace:
         if self._inotify < 0:
             return
         try:
-            self._watches[linux_unsafe.inotify_watch(self._inotify, folder, _WATCHED)] = folder
+            self._watches[syscalls_unsafe.inotify_watch(self._inotify, folder, _WATCHED)] = folder
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             pass
         except OSError:  # out of watches
@@ -183,7 +184,7 @@ class Workspace:
             while len(events) < 4 << 20:
                 events += os.read(self._inotify, 65536)
         touched = {}
-        for watch, mask, _, name in linux_unsafe.inotify_events(bytes(events)):
+        for watch, mask, _, name in syscalls_unsafe.inotify_events(bytes(events)):
             if mask & _OVERFLOW:
                 return False
             if name and watch in self._watches:

@@ -1,4 +1,8 @@
-"""Starts and reaps the supervisor's own child processes."""
+"""Starts the supervisor's child processes, and finds all those that one execution started.
+
+They are found by a tag, which is the soft RLIMIT_LOCKS. Linux has not enforced that limit since 2.4, yet every
+descendant inherits it, through setsid, a double fork or a cleared environment.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost each fork 50 page faults
 import contextlib
@@ -7,56 +11,52 @@ import os
 import resource
 import signal
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from stockade.guest import tags
-from stockade.guest.forking import read_whole
-from stockade.guest.reactor import Reactor
+from stockade.linux.descriptors import read_whole
+from stockade.linux.processes import Exit, limit_open_files, on_child_exit
+from stockade.linux.reactor import Reactor
 
-_MOST_OPEN_FILES = 4096
-
-
-class Exit(NamedTuple):
-    status: int  # the exit code, or the negated signal
-    cpu_time: float
-    peak_memory: int
+_RLIMIT_LOCKS = 10
+UNTAGGED = 0
 
 
-def reap() -> list[tuple[int, Exit]]:
-    ended: list[tuple[int, Exit]] = []
+def _choose_limit() -> int:
+    """gVisor lets nobody set RLIMIT_LOCKS. RLIMIT_RSS is not enforced either, but a few programs read it."""
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, resource.getrlimit(_RLIMIT_LOCKS))
+    except ValueError:
+        return resource.RLIMIT_RSS
+    return _RLIMIT_LOCKS
+
+
+_TAG = _choose_limit()
+
+
+def set_tag(tag: int) -> None:
+    resource.setrlimit(_TAG, (tag, resource.getrlimit(_TAG)[1]))
+
+
+def kill_tagged(tags: range, spare: int = 0) -> None:
+    """Kills until a pass finds nobody new, so that a process that forks meanwhile does not get away."""
+    seen = {1, spare}
     while True:
-        try:
-            pid, status, usage = os.wait4(-1, os.WNOHANG)
-        except ChildProcessError:
-            pid = 0
-        if not pid:
-            return ended
-        cpu_time = usage.ru_utime + usage.ru_stime
-        ended.append((pid, Exit(os.waitstatus_to_exitcode(status), cpu_time, usage.ru_maxrss * 1024)))
+        found = [pid for pid in _all_pids() if pid not in seen and _kill_if_tagged(pid, tags)]
+        if not found:
+            return
+        seen.update(found)
 
 
-def on_child_exit(reactor: Reactor, callback: Callable[[int, Exit], object]) -> None:
-    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-
-    def wake() -> None:
-        os.read(readable, 4096)
-        for pid, ending in reap():
-            callback(pid, ending)
-
-    _signal.signal(_signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-    reactor.on_readable(readable, wake)
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def stop_watching_exits() -> None:
-    _signal.set_wakeup_fd(-1)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-
-
-def limit_open_files(pid: int) -> None:
-    """Linux counts descriptors in flight per user, against the sender's limit. Ours must stay the higher one."""
-    with contextlib.suppress(OSError, ValueError):
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (_MOST_OPEN_FILES, _MOST_OPEN_FILES))
+def _kill_if_tagged(pid: int, tags: range) -> bool:
+    with contextlib.suppress(OSError):
+        if resource.prlimit(pid, _TAG)[0] in tags:
+            os.kill(pid, signal.SIGKILL)
+            return True
+    return False
 
 
 class Children:
@@ -76,15 +76,15 @@ class Children:
         tag: int,
         on_exit: Callable[[Exit], None],
     ) -> int:
-        """The child takes its folder, tag and place in line for a memory kill from us, so we briefly wear them."""
+        """The child inherits its folder, tag and oom_score_adj, so we set ours for the moment of the spawn."""
         try:
             os.chdir(cwd)
             os.write(self._oom_score, b"1000")
-            tags.set_tag(tag)
+            set_tag(tag)
             program = _find_program(argv[0], env.get("PATH", os.defpath))
             pid = _spawn_in_new_session(program, argv, env, stdio)
         finally:
-            tags.set_tag(tags.UNTAGGED)
+            set_tag(UNTAGGED)
             os.write(self._oom_score, self._own_score)
             os.chdir("/")
         limit_open_files(pid)

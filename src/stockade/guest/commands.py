@@ -11,34 +11,62 @@ import sys
 import termios
 from typing import Any
 
-from stockade import wire
-from stockade.guest import descriptors, files
-from stockade.guest.cells import Kernel, interpreter_setup
-from stockade.guest.children import Exit
-from stockade.guest.context import WORKSPACE, Context, resolve
-from stockade.guest.execution import Execution, report_from
-from stockade.guest.interpreters import Interpreter
-from stockade.guest.link import Message, Stream
-from stockade.guest.pipes import Inlet, Outlet
+from stockade.guest import files
+from stockade.guest.cells import KernelSlot
+from stockade.guest.channel import Inlet, Outlet, Stream
+from stockade.guest.executions import Running, State
+from stockade.guest.files import WORKSPACE, resolve
+from stockade.guest.interpreters import SUMMARIES, Interpreter, ScriptOrder, Summary
+from stockade.linux import descriptors
+from stockade.linux.processes import Exit
+from stockade.protocol import bundle, messages, wire
 
 _SCRIPT_FOLDER = "/tmp/.stockade"
+# Isolated, so that no file in the workspace stands in for a module.
+HELPER = messages.Command(["python", "-I", "-S", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP], None, {}, None, stdin=True)
+
+# Each bash cell is a shell of its own, so it can be stopped like any command. It reads the variables, functions and
+# folder that the last one saved. The arguments: that file, the cell, and the names in this call's `env`, whose
+# values hold for this cell only. It is one line, so that the cell's lines keep their numbers.
+_BASH = r"""
+__file=$1 __cell=$2; shift 2; __once=("$@"); set --;
+__declared() { local __name; for __name; do declare -p -- "$__name"; done 2>/dev/null; };
+__given=$(__declared "${__once[@]}"); unset -v -- "${__once[@]}" 2>/dev/null;
+[ -r "$__file" ] && . "$__file" 2>/dev/null;
+__kept=$(__declared "${__once[@]}"); eval "$__given";
+trap '{ set +eux; unset -v IFS "${__once[@]}"; eval "$__kept";
+    for __name in $(compgen -v); do case $__name in
+        __file|__cell|__once|__given|__kept|__name|_|BASH*|COMP_WORDBREAKS|DIRSTACK|EPOCH*|EUID|FUNCNAME) ;;
+        GROUPS|HISTCMD|LINENO|PIPESTATUS|PPID|PWD|RANDOM|SECONDS|SHELLOPTS|SHLVL|SRANDOM|UID) ;;
+        *) declare -p -- "$__name" ;;
+    esac; done; declare -f; printf "cd -- %q\n" "$PWD"; } 2>/dev/null >|"$__file"' EXIT;
+eval "$__cell"
+""".replace("\n", " ")
 
 
-class Command(Execution):
-    def __init__(self, context: Context, stream: Stream, request: Message) -> None:
-        super().__init__(context, stream, request)
+def bash_command(cell: messages.BashCell) -> messages.Command:
+    # Only these can be variables of the shell, which would run what it finds in a name such as `a[$(...)]`.
+    names = [name for name in cell.env if name.isascii() and name.isidentifier()]
+    argv = ["/bin/bash", "-c", _BASH, "bash", cell.state_file, cell.code, *names]
+    return messages.Command(argv, cell.cwd, cell.env, cell.timeout, stdin=False)
+
+
+class RunningCommand(Running):
+    def __init__(self, state: State, stream: Stream, request: messages.Command) -> None:
+        super().__init__(state, stream, request.timeout)
+        self.request = request
         self._pid = 0
         self._inlet: Inlet | None = None
         self._terminal = -1
 
     def run(self) -> None:
-        cwd = resolve(self.request.get("cwd") or "")
+        cwd = resolve(self.request.cwd or "")
         if not stat.S_ISDIR(os.stat(cwd).st_mode):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-        if not self.request.get("cwd") and not os.access(cwd, os.X_OK):
+        if not self.request.cwd and not os.access(cwd, os.X_OK):
             cwd = "/"  # or not even the chmod that would mend it could run
         self.watch_files()
-        given = self._open_terminal() if self.request.get("terminal") else self._open_pipes()
+        given = self._open_terminal(*self.request.terminal) if self.request.terminal else self._open_pipes()
         try:
             self.launch(given, cwd)
         except OSError as error:
@@ -47,28 +75,28 @@ class Command(Execution):
             descriptors.close_all(set(given))
 
     def launch(self, stdio: list[int], cwd: str) -> None:
-        command = self.request["command"]
+        command = self.request.command
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-        self.spawn([shell, "-c", command] if isinstance(command, str) else command, stdio, cwd)
+        self.spawn([shell, "-c", command] if isinstance(command, str) else list(command), stdio, cwd)
 
     def spawn(self, argv: list[str], stdio: list[int], cwd: str) -> None:
-        env = {**self.context.env_for(self.request), "PWD": cwd.rstrip("/") or "/"}
+        env = {**self.state.env_with(self.request.env), "PWD": cwd.rstrip("/") or "/"}
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, each, to) for to, each in enumerate(stdio)]
         if self._terminal >= 0:
             # Opening it by name, as a new session's leader, is what makes it the controlling terminal.
             actions[0] = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[0]), os.O_RDWR, 0)
-            env["TERM"] = self.request["env"].get("TERM", "xterm-256color")
-        self._pid = self.context.children.spawn(argv, env, cwd, actions, self.tag, self.exited)
-        self.stream.send(wire.EVENT, wire.dumps({"event": "started", "pid": self._pid}))
+            env["TERM"] = self.request.env.get("TERM", "xterm-256color")
+        self._pid = self.state.children.spawn(argv, env, cwd, actions, self.tag, self.exited)
+        self.stream.send(wire.EVENT, wire.encode(messages.Started(self._pid)))
 
-    def control(self, message: Message) -> None:
-        if message["op"] == "signal" and message["number"] == signal.SIGKILL:
+    def control(self, message: messages.Control) -> None:
+        if isinstance(message, messages.Signal) and message.number == signal.SIGKILL:
             self.stop()
-        elif message["op"] == "signal" and self._pid:
+        elif isinstance(message, messages.Signal) and self._pid:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._pid, message["number"])
-        elif message["op"] == "resize" and self._terminal >= 0:
-            self._resize(*message["size"])
+                os.killpg(self._pid, message.number)
+        elif isinstance(message, messages.Resize) and self._terminal >= 0:
+            self._resize(message.columns, message.rows)
         else:
             super().control(message)
 
@@ -78,16 +106,16 @@ class Command(Execution):
                 os.killpg(self._pid, signal.SIGKILL)
         self.kill_processes()
 
-    def exited(self, ending: Exit, report: Message | None = None) -> None:
+    def exited(self, ending: Exit, summary: Summary | None = None, problem: str = "") -> None:
         if self._inlet:
             self._inlet.close()
         if self._terminal >= 0:
             os.close(self._terminal)
-        self.finish({**(report or {}), **ending._asdict()})
+        self.finish(summary or Summary(), ending, problem)
 
     def _open_pipes(self) -> list[int]:
-        reactor = self.context.reactor
-        if self.request["stdin"]:
+        reactor = self.state.reactor
+        if self.request.stdin:
             stdin, writer = os.pipe()
             self._inlet = Inlet(reactor, writer, self.stream)
         else:
@@ -96,12 +124,12 @@ class Command(Execution):
         self.begin([Outlet(reactor, stdout[0], wire.DATA), Outlet(reactor, stderr[0], wire.STDERR)])
         return [stdin, stdout[1], stderr[1]]
 
-    def _open_terminal(self) -> list[int]:
+    def _open_terminal(self, columns: int, rows: int) -> list[int]:
         self._terminal, follower = os.openpty()
-        self._resize(*self.request["terminal"])
-        self._inlet = Inlet(self.context.reactor, os.dup(self._terminal), self.stream)
+        self._resize(columns, rows)
+        self._inlet = Inlet(self.state.reactor, os.dup(self._terminal), self.stream)
         self._inlet.on_drained = self._type_end_of_file
-        self.begin([Outlet(self.context.reactor, os.dup(self._terminal), wire.DATA, is_terminal=True)])
+        self.begin([Outlet(self.state.reactor, os.dup(self._terminal), wire.DATA, is_terminal=True)])
         return [follower] * 3
 
     def _type_end_of_file(self) -> None:
@@ -113,66 +141,66 @@ class Command(Execution):
 
     def _report_failed_start(self, error: OSError) -> None:
         """Answers as a shell would."""
-        command = self.request.get("command", "python")
+        command = self.request.command
         name = "sh" if isinstance(command, str) else command[0]
         cause = "the sandbox is at its `processes` limit" if error.errno == errno.EAGAIN else error.strerror
         self.stream.send(wire.STDERR, os.fsencode(f"{name}: {cause}\n"))
         self.exited(Exit(127 if error.errno == errno.ENOENT else 126, 0.0, 0))
 
 
-class Script(Command):
-    """A Python file, run by a fork of the template instead of a new interpreter."""
+class RunningScript(RunningCommand):
+    """A Python file, run by a fork of the fork server instead of a new interpreter."""
 
-    def __init__(self, context: Context, stream: Stream, request: Message, kernel: Kernel) -> None:
-        super().__init__(context, stream, request)
+    def __init__(self, state: State, stream: Stream, script: messages.Script, kernel: KernelSlot) -> None:
+        super().__init__(state, stream, messages.Command(["python"], None, script.env, script.timeout, script.stdin))
+        self._script = script
         self._kernel = kernel
         self._process: Interpreter | None = None
-        self._report: Message = {}
-        self._temporary = not request["path"]
-        self._path = f"{_SCRIPT_FOLDER}/script_{self.tag}.py" if self._temporary else resolve(request["path"])
+        self._summary = Summary()
+        self._temporary = not script.path
+        self._path = resolve(script.path or f"{_SCRIPT_FOLDER}/script_{self.tag}.py")
 
     def run(self) -> None:
         try:
-            files.ensure_content(self._path, self.request["source"].encode("latin-1"))
+            files.ensure_content(self._path, self._script.source.encode("latin-1"))
         except OSError as error:
             cure = "; the sandbox's `disk` is full, so remove some files" if error.errno == errno.ENOSPC else ""
             raise OSError(error.errno, f"Cannot save the script: {error.strerror}{cure}") from error
         super().run()
 
     def launch(self, stdio: list[int], cwd: str) -> None:
-        env = self.context.env_for(self.request)
-        argv = [self._path, *self.request["args"]]
-        chosen = {**self.context.env, **self.request["env"]}
+        argv, configuration = [self._path, *self._script.args], self.state.configuration
+        is_guarded = configuration.modules is not None or configuration.commands is not None
+        chosen = {**configuration.env, **self.request.env}
         # These are read only as an interpreter starts, so a fork cannot honour them.
-        if not self.context.guard and any(n.startswith(("PYTHON", "LD_")) and n != "PYTHONPATH" for n in chosen):
+        if not is_guarded and any(name.startswith(("PYTHON", "LD_")) and name != "PYTHONPATH" for name in chosen):
             self.spawn([sys.executable, *argv], stdio, cwd)
             return
-        process = self._kernel.hand_over(stdio) or Interpreter(self.context.reactor, self.context.forks, stdio)
+        process = self._kernel.hand_over(stdio) or Interpreter(self.state.reactor, self.state.forks, stdio)
         self._process = process
         process.on_frame = self._received
         process.on_exit = self._interpreter_exited
         folder = WORKSPACE if self._temporary else os.path.dirname(self._path)
-        setup = interpreter_setup(self.context, env)
-        process.send({"argv": argv, "folder": folder, "tag": self.tag, "setup": setup})
+        process.send(ScriptOrder(argv, folder, self.tag, self.state.setup(self.request.env)))
 
     def stop(self) -> None:
         if self._process:
             self._process.signal(signal.SIGKILL)
         super().stop()
 
-    def exited(self, ending: Exit, report: Message | None = None) -> None:
+    def exited(self, ending: Exit, summary: Summary | None = None, problem: str = "") -> None:
         if self._temporary:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
-        super().exited(ending, report)
+        super().exited(ending, summary, problem)
 
     def _interpreter_exited(self, ending: Exit, problem: str) -> None:
         if ending.status > 0 and not problem and not (self._process and self._process.pid):
             problem = "Python ended before it could run the script"  # so its exit code is not the script's
-        self.exited(ending, {**self._report, "problem": problem})
+        self.exited(ending, self._summary, problem)
 
     def _received(self, kind: int, payload: bytes) -> None:
         if kind == wire.END:
-            self._report = report_from(payload)
+            self._summary = SUMMARIES.decode(payload)
         else:
             self.forward(kind, payload)

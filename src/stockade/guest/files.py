@@ -2,66 +2,69 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Iterator
 
-from stockade import wire
-from stockade.guest.context import resolve
-from stockade.guest.link import Message, Stream
+from stockade.guest.channel import Stream
+from stockade.protocol import messages, wire
+from stockade.protocol.messages import Entry
 
+WORKSPACE = "/workspace"
 # A write's temporary file is named with these, by which a watch knows it.
 TEMPORARY, OF_A_NEW_FILE = ".stockade-", "-new"
+_ROOM_FOR_ATTRIBUTES = 8192
 
 
-def read(stream: Stream, request: Message) -> None:
-    descriptor = _open_regular(resolve(request["path"]), os.O_RDONLY)
+def resolve(path: str) -> str:
+    if path == "~" or path.startswith("~/"):
+        return "/home/user" + path[1:]
+    return os.path.join(WORKSPACE, path)
+
+
+def read(stream: Stream, request: messages.Read) -> None:
+    descriptor = _open_regular(resolve(request.path), os.O_RDONLY)
     stream.on_end = lambda: os.close(descriptor)
     info = os.fstat(descriptor)
-    if info.st_size > request["limit"]:
+    if info.st_size > request.limit:
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-    send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
+    _send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
 
 
-def list_entries(stream: Stream, request: Message) -> None:
-    top = os.path.realpath(resolve(request["path"]))
-    send_all(stream, batches(_walk(top, request["recursive"])))
+def list_entries(stream: Stream, request: messages.List) -> None:
+    _send_all(stream, _batches(_walk(os.path.realpath(resolve(request.path)), request.depth, request.detailed)))
 
 
-def describe(stream: Stream, request: Message) -> None:
-    path = resolve(request["path"])
-    if request["follow"]:
-        path = os.path.realpath(path)
-    stream.end(_entry(path, path))
+def describe(stream: Stream, request: messages.Stat) -> None:
+    path = resolve(request.path) if request.detailed else os.path.realpath(resolve(request.path))
+    stream.end(entry_at(path, path, request.detailed))
 
 
-def locate(stream: Stream, request: Message) -> None:
-    """Where a write, move or removal would really land, and whether something is there."""
-    path = resolve(request["path"]).rstrip("/") or "/"
+def locate(stream: Stream, request: messages.Locate) -> None:
+    path = resolve(request.path).rstrip("/") or "/"
     folder, name = os.path.split(path)
-    follow = request["follow"] or name in (".", "..")
+    follow = request.follow or name in (".", "..")
     real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(folder), name)
-    holds = request["content"] is not None and _holds(real, request["content"].encode("latin-1"))
-    stream.end(
-        {"path": real, "exists": os.path.lexists(real), "is_folder": os.path.isdir(real), "holds_content": holds}
-    )
+    holds = request.content is not None and _holds(real, request.content.encode("latin-1"))
+    stream.end(messages.Location(real, os.path.lexists(real), os.path.isdir(real), holds))
 
 
-def make_folder(stream: Stream, request: Message) -> None:
-    _make_folders(resolve(request["path"]))
+def make_folder(stream: Stream, request: messages.Mkdir) -> None:
+    _make_folders(resolve(request.path))
     stream.end()
 
 
-def link(stream: Stream, request: Message) -> None:
-    path = resolve(request["path"])
+def link(stream: Stream, request: messages.Link) -> None:
+    path = resolve(request.path)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-    os.symlink(request["target"], path)
+    os.symlink(request.target, path)
     stream.end()
 
 
-def move(stream: Stream, request: Message) -> None:
-    source, destination = resolve(request["path"]), resolve(request["to"])
+def move(stream: Stream, request: messages.Move) -> None:
+    source, destination = resolve(request.path), resolve(request.to)
     os.lstat(source)
     _make_folders(os.path.dirname(destination.rstrip("/")))
     try:
@@ -73,8 +76,8 @@ def move(stream: Stream, request: Message) -> None:
     stream.end()
 
 
-def remove(stream: Stream, request: Message) -> None:
-    _remove(resolve(request["path"]).rstrip("/") or "/")
+def remove(stream: Stream, request: messages.Remove) -> None:
+    _remove(resolve(request.path).rstrip("/") or "/")
     stream.end()
 
 
@@ -87,16 +90,16 @@ def ensure_content(path: str, content: bytes) -> None:
         file.write(content)
 
 
-class Write:
+class Writing:
     """Fills a temporary file and renames it, so that a write that fails leaves the old content whole."""
 
-    def __init__(self, stream: Stream, request: Message) -> None:
+    def __init__(self, stream: Stream, request: messages.Write) -> None:
         self._stream = stream
-        self._path = os.path.realpath(resolve(request["path"]))
-        self._executable = request["executable"]
+        self._path = os.path.realpath(resolve(request.path))
+        self._executable = request.executable
         folder = os.path.dirname(self._path)
         _make_folders(folder)
-        self._attributes: dict[str, str] = request.get("attributes", {})
+        self._attributes = request.attributes or {}
         self._mode, suffix = 0o644, OF_A_NEW_FILE
         with contextlib.suppress(FileNotFoundError):
             existing = _open_regular(self._path, os.O_WRONLY)
@@ -161,7 +164,7 @@ def _is_mounted_file(path: str) -> bool:
     return os.path.exists(path) and mount_id(path) != mount_id(os.path.dirname(path))
 
 
-def send_all(stream: Stream, chunks: Iterator[bytes]) -> None:
+def _send_all(stream: Stream, chunks: Iterator[bytes]) -> None:
     def send_more() -> None:
         while stream.credit > 0:
             chunk = next(chunks, None)
@@ -195,40 +198,41 @@ def _make_folders(path: str) -> None:
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG)) from None
 
 
-def _entry(path: str, name: str, top: str = "") -> Message:
-    info = os.lstat(path)
-    kind = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}.get(stat.S_IFMT(info.st_mode))
-    entry = {"name": name, "kind": kind or "other", "size": info.st_size, "mode": info.st_mode & 0o7777}
-    entry["modified"] = info.st_mtime
-    if kind == "link":
-        entry["target"] = os.readlink(path)
-        if top and (real := os.path.realpath(path)).startswith(top + "/"):
-            entry["leads_to"] = real[len(top) + 1 :]
-    return entry
+def entry_at(path: str, name: str, detailed: bool) -> Entry:
+    info, target = os.lstat(path), None
+    if stat.S_ISLNK(info.st_mode):
+        target = os.path.realpath(path) if detailed else os.readlink(path)
+    if not detailed:
+        return Entry(name, info.st_mode, info.st_size, info.st_mtime, target)
+    with contextlib.suppress(OSError):
+        info = os.stat(path) if target else info
+    (owner, group), attributes = _names(info.st_uid, info.st_gid), _attributes(path)
+    return Entry(name, info.st_mode, info.st_size, info.st_mtime, target, None, False, owner, group, attributes)
 
 
-def _walk(top: str, recursive: bool) -> Iterator[Message]:
-    """Parents come before their children."""
-    pending = [""]
+def _walk(top: str, depth: int | None, detailed: bool) -> Iterator[Entry]:
+    """A download needs a plain listing to be whole. A detailed one leaves out whatever cannot be read."""
+    pending = sorted(os.listdir(top), reverse=True)
     while pending:
-        prefix = pending.pop()
-        for name in sorted(os.listdir(f"{top}/{prefix}")):
-            try:
-                entry = _entry(f"{top}/{prefix}{name}", prefix + name, top)
-            except FileNotFoundError:
-                continue
-            if recursive and entry["kind"] == "dir":
-                entry["unreadable"] = not os.access(f"{top}/{prefix}{name}", os.R_OK | os.X_OK)
+        name = pending.pop()
+        path = f"{top}/{name}"
+        with contextlib.suppress(OSError if detailed else FileNotFoundError):
+            entry = entry_at(path, name, detailed)
+            goes_deeper = entry.kind == "dir" and not entry.target and (depth is None or name.count("/") + 1 < depth)
+            if entry.target and (real := os.path.realpath(path)).startswith(top + "/"):
+                entry = entry._replace(leads_to=real[len(top) + 1 :])
+            elif goes_deeper and not os.access(path, os.R_OK | os.X_OK):
+                entry = entry._replace(unreadable=True)
             yield entry
-            if entry.get("unreadable") is False:
-                pending.append(f"{prefix}{name}/")
+            if goes_deeper and not entry.unreadable:
+                pending += [f"{name}/{each}" for each in sorted(os.listdir(path), reverse=True)]
 
 
-def batches(entries: Iterator[Message]) -> Iterator[bytes]:
+def _batches(entries: Iterator[Entry]) -> Iterator[bytes]:
     batch: list[bytes] = []
     size = 0
     for entry in entries:
-        batch.append(wire.dumps(entry))
+        batch.append(wire.dumps(wire.to_plain(entry)))
         size += len(batch[-1])
         if size > 65536:
             yield b"[" + b",".join(batch) + b"]"
@@ -259,3 +263,28 @@ def _move_across_mounts(source: str, destination: str) -> None:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         os.rmdir(destination)
     shutil.move(source, destination)
+
+
+def _attributes(path: str) -> dict[str, str]:
+    found, room = {}, _ROOM_FOR_ATTRIBUTES
+    with contextlib.suppress(OSError):
+        for name in os.listxattr(path):
+            if name.startswith("user."):
+                value = os.getxattr(path, name)
+                if (size := len(name) + len(value)) <= room:
+                    room -= size
+                    found[name] = value.decode(errors="replace")
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _names(uid: int, gid: int) -> tuple[str, str]:
+    import grp  # only the server asks for names, so these two are not part of every start
+    import pwd
+
+    owner, group = str(uid), str(gid)
+    with contextlib.suppress(KeyError):
+        owner = pwd.getpwuid(uid).pw_name
+    with contextlib.suppress(KeyError):
+        group = grp.getgrgid(gid).gr_name
+    return owner, group

@@ -1,47 +1,93 @@
-"""The supervisor's side of a Python process that the template forks into this sandbox."""
+"""The supervisor's side of a Python process that the fork server puts into this sandbox, and what the two say."""
 
 import contextlib
 import errno
 import os
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from stockade import wire
-from stockade.guest import descriptors
-from stockade.guest.children import Exit
-from stockade.guest.link import Message
-from stockade.guest.reactor import Reactor
+from stockade.linux import descriptors
+from stockade.linux.processes import Exit
+from stockade.linux.reactor import Reactor
+from stockade.protocol import wire
+from stockade.protocol.messages import Raised
 
-# In place of an exit status: the template is gone, so nobody could tell us how this interpreter ends.
+# In place of an exit status: the fork server is gone, so nobody could tell us how this interpreter ends.
 ORPHANED = -128
 
 
-class Forks:
-    """Asks the template for interpreters and hears how they ended, since they are its children, not ours."""
+class Setup(NamedTuple):
+    """What a freshly forked interpreter needs to know before it runs anything."""
 
-    def __init__(self, reactor: Reactor, template: socket.socket, namespaces: Sequence[int]) -> None:
+    env: Mapping[str, str]
+    cpus: float
+    max_output: int
+    modules: Sequence[str] | None
+    commands: Sequence[str] | None
+    served_from: str | None = None
+
+
+class CellOrder(NamedTuple):
+    code: str
+    env: Mapping[str, str]
+    tag: int
+    setup: Setup | None = None  # with the first one
+
+
+class ScriptOrder(NamedTuple):
+    argv: list[str]
+    folder: str
+    tag: int
+    setup: Setup
+
+
+class Summary(NamedTuple):
+    """An interpreter's account of how its code ended."""
+
+    error: Raised | None = None
+    out_of_memory: bool = False
+    truncated: bool = False
+    cpu_time: float = 0.0
+    peak_memory: int = 0
+
+
+class Ended(NamedTuple):
+    """From the fork server."""
+
+    ticket: int
+    exit: Exit
+    problem: str
+
+
+SUMMARIES = wire.Reader[Summary](Summary)
+_ENDINGS = wire.Reader[Ended](Ended)
+
+
+class Forks:
+    """Asks the fork server for interpreters and hears how they ended, since they are its children, not ours."""
+
+    def __init__(self, reactor: Reactor, server: socket.socket, namespaces: Sequence[int]) -> None:
         self.reactor = reactor
-        self._template = template
+        self._server = server
         self._namespaces = namespaces
         self._waiting: dict[int, Callable[[Exit, str], None]] = {}
         self._last_ticket = 0
-        reactor.on_readable(template.fileno(), self._read)
+        reactor.on_readable(server.fileno(), self._read)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
         self._last_ticket += 1
-        descriptors.send(self._template, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
+        descriptors.send(self._server, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
         self._waiting[self._last_ticket] = on_exit
 
     def _read(self) -> None:
-        payload, _ = descriptors.receive(self._template)
-        if not payload:
-            self._template_died()
-            return
-        ticket, ending, problem = wire.loads(payload)
-        self._waiting.pop(ticket)(Exit(*ending), problem)
+        if ended := descriptors.receive_message(self._server, _ENDINGS):
+            self._waiting.pop(ended.ticket)(ended.exit, ended.problem)
+        else:
+            self._server_died()
 
-    def _template_died(self) -> None:
+    def _server_died(self) -> None:
         os._exit(1)
 
 
@@ -64,8 +110,8 @@ class Interpreter:
         os.set_blocking(self._control, False)
         reactor.on_readable(self._control, self._read)
 
-    def send(self, request: Message) -> None:
-        self._unsent += wire.frame(wire.OPEN, 0, wire.dumps(request))
+    def send(self, order: CellOrder | ScriptOrder) -> None:
+        self._unsent += wire.frame(wire.OPEN, 0, wire.encode(order))
         self._write()
 
     def redirect(self, stdio: Sequence[int]) -> None:

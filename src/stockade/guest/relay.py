@@ -5,18 +5,17 @@ import errno
 import os
 import socket
 
-from stockade import wire
-from stockade.guest.link import Link, Message, Stream
-from stockade.guest.pipes import Inlet, Outlet
-from stockade.guest.reactor import Callback, Reactor
+from stockade.guest.channel import Channel, Inlet, Outlet, Stream
+from stockade.linux.reactor import Callback, Reactor
+from stockade.protocol import messages, wire
 
-_DIAL_PATIENCE = 0.2
+_DIAL_TIMEOUT = 0.2
 
 
 class Relay:
-    def __init__(self, reactor: Reactor, link: Link, address: str) -> None:
+    def __init__(self, reactor: Reactor, channel: Channel, address: str) -> None:
         self._reactor = reactor
-        self._link = link
+        self._channel = channel
         self._open = 0
         try:
             self._listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
@@ -29,11 +28,10 @@ class Relay:
         self._listener.setblocking(False)
         self._count(0)
 
-    def dial(self, stream: Stream, request: Message) -> None:
-        """Joins a stream to a server inside the sandbox."""
-        with socket.socket(socket.AF_INET6 if ":" in request["host"] else socket.AF_INET) as connection:
-            connection.settimeout(_DIAL_PATIENCE)
-            connection.connect((request["host"], request["port"]))
+    def dial(self, stream: Stream, request: messages.Dial) -> None:
+        with socket.socket(socket.AF_INET6 if ":" in request.host else socket.AF_INET) as connection:
+            connection.settimeout(_DIAL_TIMEOUT)
+            connection.connect((request.host, request.port))
             stream.send(wire.DATA)  # says that it is connected
             _Joint(self._reactor, connection.dup(), stream, on_closed=lambda: None)
 
@@ -43,7 +41,9 @@ class Relay:
         except OSError:
             return
         self._count(1)
-        _Joint(self._reactor, connection, self._link.open({}), on_closed=lambda: self._count(-1))
+        _Joint(
+            self._reactor, connection, self._channel.open(messages.Connect("proxy")), on_closed=lambda: self._count(-1)
+        )
 
     def _count(self, change: int) -> None:
         """At the limit, new connections wait in the listener's queue."""
@@ -79,8 +79,8 @@ class _Joint:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)
 
-    def _hang_up(self, message: Message) -> None:
-        if message["op"] == "cancel":
+    def _hang_up(self, message: messages.Control) -> None:
+        if isinstance(message, messages.Cancel):
             self._stream.end()
             return
         # What the host sent before it finished must still reach the client, however slowly that reads.

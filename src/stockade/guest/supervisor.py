@@ -1,116 +1,119 @@
 """The sandbox's first process. It serves the channel, runs none of the agent's code itself, and outlives it."""
 
+import contextlib
 import errno
 import os
 import signal
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from stockade import wire
-from stockade.guest import files, usage
-from stockade.guest.cells import Kernel
-from stockade.guest.children import Children
-from stockade.guest.commands import Command, Script
-from stockade.guest.context import Context
+from stockade.guest import commands, files
+from stockade.guest.cells import KernelSlot
+from stockade.guest.channel import Channel, Stream
+from stockade.guest.executions import State
 from stockade.guest.interpreters import Forks
-from stockade.guest.link import Link, Message, Stream
 from stockade.guest.relay import Relay
+from stockade.linux.descriptors import read_file
+from stockade.protocol import messages, wire
 
-Serve = Callable[[Stream, Message], object]
-
-
-def _in_details(name: str) -> Serve:
-    """Only the server asks for these, so their module is not part of every start."""
-
-    def serve(stream: Stream, request: Message) -> None:
-        from stockade.guest import details
-
-        getattr(details, name)(stream, request)
-
-    return serve
-
-
-_FILE_REQUESTS: dict[str, Serve] = {
-    "read": files.read,
-    "write": files.Write,
-    "list": files.list_entries,
-    "stat": files.describe,
-    "locate": files.locate,
-    "mkdir": files.make_folder,
-    "link": files.link,
-    "move": files.move,
-    "remove": files.remove,
-    "inspect": _in_details("inspect"),
-    "survey": _in_details("survey"),
+_FILE_REQUESTS: dict[type, Callable[[Stream, Any], object]] = {
+    messages.Read: files.read,
+    messages.Write: files.Writing,
+    messages.List: files.list_entries,
+    messages.Stat: files.describe,
+    messages.Locate: files.locate,
+    messages.Mkdir: files.make_folder,
+    messages.Link: files.link,
+    messages.Move: files.move,
+    messages.Remove: files.remove,
 }
 # The host ends the lifetime. Our own timer is for a host that is suspended or cut off.
 _LIFETIME_MARGIN = 2.0
 
 
 class Supervisor:
-    def __init__(self, channel: tuple[int, int], forks: Forks, oom_score: int, settings: Message) -> None:
+    def __init__(self, ends: tuple[int, int], forks: Forks, oom_score: int, settings: messages.Settings) -> None:
         # A first process gets only the signals that it handles, so the agent cannot interrupt it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        reactor = forks.reactor
-        self._context = Context(reactor, Children(reactor, oom_score), forks, settings)
-        self._link = Link(reactor, channel, self._serve)
-        self._relay = Relay(reactor, self._link, settings.get("proxy_address", "127.0.0.1"))
-        self._kernels: dict[int, Kernel] = {}
-        self._watch: Serve | None = None
+        self._state = State(forks, oom_score, settings)
+        self._channel = Channel(forks.reactor, ends, self._serve)
+        self._relay = Relay(forks.reactor, self._channel, settings.proxy_address)
+        self._kernels: dict[int, KernelSlot] = {}
+        self._watch: Callable[[Stream, messages.Watch], None] | None = None
 
     def run(self) -> NoReturn:
-        self._kernel(0).start(self._link.greeting)
+        self._kernel(0).start(self._channel.greeting)
         try:
             while True:
-                self._context.reactor.turn()
-                self._link.flush()
+                self._state.reactor.turn()
+                self._channel.flush()
         except Exception as error:
-            self._link.write(wire.frame(wire.FAIL, 0, wire.dumps({"errno": "EIO", "message": repr(error)[:500]})))
-            self._link.flush()
+            self._channel.write(wire.frame(wire.FAIL, 0, wire.encode(messages.Failure("EIO", repr(error)[:500]))))
+            self._channel.flush()
             os._exit(1)
 
-    def _serve(self, stream: Stream, request: Message) -> None:
-        operation = request["op"]
-        if operation == "cell":
-            self._kernel(request["kernel"]).run(stream, request)
-        elif operation == "command":
-            Command(self._context, stream, request).run()
-        elif operation == "script":
-            Script(self._context, stream, request, self._kernel(0)).run()
-        elif operation == "restart":
-            self._kernel(request["kernel"]).restart(stream)
-        elif operation == "stop":
-            self._kernel(request["kernel"]).stop(stream)
-        elif operation == "usage":
-            stream.end(usage.measure())
-        elif operation == "watch":
-            from stockade.guest.watching import Watches
+    def _serve(self, stream: Stream, request: messages.Request) -> None:
+        state = self._state
+        match request:
+            case messages.Cell():
+                self._kernel(request.kernel).run(stream, request)
+            case messages.Configure() | messages.Expire():
+                if isinstance(request, messages.Configure):
+                    state.configuration = request
+                state.reactor.after(request.lifetime + _LIFETIME_MARGIN, _expire)
+                stream.end()
+            case messages.Script():
+                commands.RunningScript(state, stream, request, self._kernel(0)).run()
+            case messages.Command():
+                commands.RunningCommand(state, stream, request).run()
+            case messages.BashCell():
+                commands.RunningCommand(state, stream, commands.bash_command(request)).run()
+            case messages.Helper():
+                commands.RunningCommand(state, stream, commands.HELPER).run()
+            case messages.Restart():
+                self._kernel(request.kernel).restart(stream)
+            case messages.Stop():
+                self._kernel(request.kernel).stop(stream)
+            case messages.Measure():
+                stream.end(_measure())
+            case messages.Dial():
+                self._relay.dial(stream, request)
+            case messages.Watch():
+                from stockade.guest.watching import Watches  # only the server asks for it
 
-            self._watch = self._watch or Watches(self._context.reactor).serve
-            self._watch(stream, request)
-        elif operation == "dial":
-            self._relay.dial(stream, request)
-        elif operation == "configure":
-            self._configure(request)
-            stream.end()
-        else:
-            try:
-                _FILE_REQUESTS[operation](stream, request)
-            except RecursionError:
-                raise OSError(errno.ELOOP, "The folders are nested too deeply") from None
+                self._watch = self._watch or Watches(state.reactor).serve
+                self._watch(stream, request)
+            case _:
+                try:
+                    _FILE_REQUESTS[type(request)](stream, request)
+                except RecursionError:
+                    raise OSError(errno.ELOOP, "The folders are nested too deeply") from None
 
-    def _configure(self, request: Message) -> None:
-        context = self._context
-        context.env = request.get("env", context.env)
-        context.max_output = request.get("max_output", context.max_output)
-        context.guard = request.get("guard", context.guard)
-        context.reactor.after(request["lifetime"] + _LIFETIME_MARGIN, _expire)
-
-    def _kernel(self, kernel_id: int) -> Kernel:
-        if kernel_id not in self._kernels:
-            self._kernels[kernel_id] = Kernel(self._context, kernel_id)
-        return self._kernels[kernel_id]
+    def _kernel(self, number: int) -> KernelSlot:
+        if number not in self._kernels:
+            self._kernels[number] = KernelSlot(self._state, number)
+        return self._kernels[number]
 
 
 def _expire() -> None:
     os._exit(0)
+
+
+def _measure() -> messages.Measurement:
+    memory = ticks = 0
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+            ticks += sum(map(int, fields[11:15]))
+            memory += _share_of(pid) or int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+    disk = os.statvfs(files.WORKSPACE)
+    used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+    return messages.Measurement(memory, ticks / os.sysconf("SC_CLK_TCK"), used)
+
+
+def _share_of(pid: str) -> int:
+    """The resident size would count the fork server's pages in full, though every sandbox shares them."""
+    with contextlib.suppress(OSError, ValueError):
+        words = read_file(f"/proc/{pid}/smaps_rollup").split()
+        return int(words[words.index(b"Pss:") + 1]) << 10
+    return 0

@@ -6,14 +6,22 @@ import os
 import stat
 from collections import deque
 
-from stockade import wire
-from stockade.guest import details, files, linux_unsafe
-from stockade.guest.context import resolve
-from stockade.guest.link import Message, Stream
-from stockade.guest.reactor import Reactor
+from stockade.guest import files
+from stockade.guest.channel import Stream
+from stockade.guest.files import resolve
+from stockade.linux import syscalls_unsafe
+from stockade.linux.reactor import Reactor
+from stockade.protocol import messages, wire
 
 _MOVED_FROM, _MOVED_TO, _CREATED = 0x40, 0x80, 0x100
-_KINDS = {0x2: "write", 0x4: "chmod", _MOVED_FROM: "rename", _MOVED_TO: "create", _CREATED: "create", 0x200: "remove"}
+_KINDS: dict[int, messages.WatchedKind] = {
+    0x2: "write",
+    0x4: "chmod",
+    _MOVED_FROM: "rename",
+    _MOVED_TO: "create",
+    _CREATED: "create",
+    0x200: "remove",
+}
 _OVERFLOW, _GONE, _ONLY_FOLDERS, _IS_FOLDER = 0x4000, 0x8000, 0x0100_0000, 0x4000_0000
 _MOST_UNSENT = 4 << 20
 _READS_PER_TURN = 16
@@ -25,21 +33,21 @@ class Watches:
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
         self._inotify = -1
-        self._open: list[Watch] = []
+        self._open: list[_OpenWatch] = []
 
-    def serve(self, stream: Stream, request: Message) -> None:
+    def serve(self, stream: Stream, request: messages.Watch) -> None:
         if self._inotify < 0:
-            self._inotify = linux_unsafe.inotify_open()
+            self._inotify = syscalls_unsafe.inotify_open()
             self._reactor.on_readable(self._inotify, self.read)
         self.read()  # what happened before is not the new watch's
-        watch = Watch(self, stream, request)
+        watch = _OpenWatch(self, stream, request)
         self._open.append(watch)
         stream.on_end = lambda: self._forget(watch)
         watch.follow("", announce=False)
 
     def add(self, folder: str) -> int:
         try:
-            return linux_unsafe.inotify_watch(self._inotify, folder, sum(_KINDS) | _ONLY_FOLDERS)
+            return syscalls_unsafe.inotify_watch(self._inotify, folder, sum(_KINDS) | _ONLY_FOLDERS)
         except OSError as error:
             if error.errno == errno.ENOSPC:
                 raise OSError(errno.E2BIG, "Too many folders to watch; name a smaller one") from None
@@ -51,11 +59,11 @@ class Watches:
                 data = os.read(self._inotify, 65536)
             except OSError:  # nothing more, or the last watch has just ended
                 return
-            events = list(linux_unsafe.inotify_events(data))
+            events = list(syscalls_unsafe.inotify_events(data))
             for watch in list(self._open):
                 watch.take(events)
 
-    def _forget(self, watch: "Watch") -> None:
+    def _forget(self, watch: "_OpenWatch") -> None:
         self._open.remove(watch)
         if not self._open:
             self._reactor.on_readable(self._inotify, None)
@@ -63,12 +71,12 @@ class Watches:
             self._inotify = -1
 
 
-class Watch:
-    def __init__(self, watches: Watches, stream: Stream, request: Message) -> None:
+class _OpenWatch:
+    def __init__(self, watches: Watches, stream: Stream, request: messages.Watch) -> None:
         self._watches = watches
         self._stream = stream
-        self._top = resolve(request["path"]).rstrip("/")
-        self._is_recursive, self._wants_entries = request["recursive"], request["entries"]
+        self._top = resolve(request.path).rstrip("/")
+        self._is_recursive, self._wants_entries = request.recursive, request.entries
         self._folders: dict[int, str] = {}  # each one's prefix, by its watch descriptor
         self._own_write = (0, False)  # the cookie of our last rename into place, and whether the file is new
         self._unsent: deque[bytes] = deque()
@@ -94,7 +102,9 @@ class Watch:
                     if stat.S_ISDIR(info.st_mode):
                         pending.append(f"{name}/")
                     if announce:
-                        self._report(name, "create", *["write"] * (stat.S_ISREG(info.st_mode) and info.st_size > 0))
+                        self._report(name, "create")
+                    if announce and stat.S_ISREG(info.st_mode) and info.st_size:
+                        self._report(name, "write")
 
     def take(self, events: list[tuple[int, int, int, str]]) -> None:
         try:
@@ -116,7 +126,9 @@ class Watch:
             if mask & _MOVED_FROM:
                 self._own_write = cookie, name.endswith(files.OF_A_NEW_FILE)
         elif mask & _MOVED_TO and cookie == self._own_write[0]:
-            self._report(path, *["create"] * self._own_write[1], "write", "chmod")
+            if self._own_write[1]:
+                self._report(path, "create")
+            self._report(path, "write", "chmod")
         else:
             self._report(path, *(kind for bit, kind in _KINDS.items() if mask & bit))
             if mask & _IS_FOLDER and mask & _MOVED_FROM:
@@ -124,26 +136,26 @@ class Watch:
             elif mask & _IS_FOLDER and mask & (_CREATED | _MOVED_TO) and self._is_recursive:
                 self.follow(f"{path}/", announce=True)
 
-    def _report(self, name: str, *kinds: str) -> None:
+    def _report(self, name: str, *kinds: messages.WatchedKind) -> None:
         for kind in kinds:
-            change: Message = {"kind": kind, "name": name}
+            entry = None
             if self._wants_entries and kind not in ("remove", "rename"):
                 with contextlib.suppress(OSError):
-                    change["entry"] = details.described(f"{self._top}/{name}", name)
-            self._queue(change)
+                    entry = files.entry_at(f"{self._top}/{name}", name, detailed=True)
+            self._queue(messages.Change(kind, name, entry))
 
-    def _queue(self, change: Message) -> None:
-        self._unsent.append(wire.dumps(change))
+    def _queue(self, change: messages.Change) -> None:
+        self._unsent.append(wire.dumps(wire.to_plain(change)))
         self._unsent_size += len(self._unsent[-1])
         if self._unsent_size > _MOST_UNSENT:
             raise _fell_behind()
 
-    def _control(self, message: Message) -> None:
-        if message["op"] != "mark":
+    def _control(self, message: messages.Control) -> None:
+        if not isinstance(message, messages.Mark):
             self._stream.end()
             return
         self._watches.read()
-        self._queue({"kind": "mark", "name": message["name"]})
+        self._queue(messages.Change("mark", message.name))
         self._send()
 
     def _send(self) -> None:

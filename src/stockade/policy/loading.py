@@ -1,18 +1,25 @@
 """Reads a policy's keys from a TOML file or a profile, and from whatever that extends."""
 
 import codecs
+import importlib.util
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from stockade.errors import PolicyError
-from stockade.policy import profiles, values
+from stockade.policy import values
 from stockade.policy.mounts import Mount
 
 _LARGEST_FILE = 1 << 20
 _LONGEST_CHAIN = 16
 _MOUNT_KEYS = ("host", "guest", "writable")
+# Each built-in profile's tools, and the extra that brings them.
+_PROFILES = {
+    "data_analyst": ("data", ("pandas", "numpy", "matplotlib", "seaborn", "scipy", "sklearn")),
+    "web_researcher": ("web", ("requests", "bs4")),
+    "code_assistant": ("code", ("pytest", "ruff", "mypy")),
+}
 
 
 def read_keys(
@@ -20,10 +27,14 @@ def read_keys(
 ) -> tuple[dict[str, Any], str | None]:
     """The keys, each checked by `read_value`, and the profile that they start from, if any."""
     profile = source if isinstance(source, str) and not source.lower().endswith(".toml") else None
-    if profile is not None and profile not in profiles.NAMES:
-        hint = values.suggestion(profile, profiles.NAMES)
+    if profile is not None and profile not in _PROFILES:
+        hint = values.suggestion(profile, _PROFILES)
         raise PolicyError(f"There is no profile {profile[:100]!r}. {hint} A policy file's name must end in .toml.")
-    path = profiles.path_of(profile) if profile else os.path.expanduser(source)
+    path = (
+        os.path.join(os.path.dirname(__file__), "profiles", f"{profile}.toml")
+        if profile
+        else os.path.expanduser(source)
+    )
     try:
         table = parse(path)
         if os.path.realpath(path) in chain or len(chain) >= _LONGEST_CHAIN:
@@ -79,3 +90,11 @@ def read_mount(table: object, folder: str) -> Mount:
     ):
         raise PolicyError('mounts: expected tables such as { host = "./in", guest = "/workspace/in" }.')
     return Mount(os.path.join(folder, os.path.expanduser(table["host"])), table["guest"], table.get("writable", False))
+
+
+def require_tools(profile: str, still_wanted: Collection[str]) -> None:
+    extra, tools = _PROFILES[profile]
+    if missing := [tool for tool in tools if tool in still_wanted and importlib.util.find_spec(tool) is None]:
+        raise PolicyError(
+            f"The {profile} profile needs {', '.join(missing)}. Install with: pip install 'stockade[{extra}]'"
+        )

@@ -1,43 +1,37 @@
-"""The policy: frozen, and validated as it is made."""
+"""The policy: frozen, and validated as it is made. Each key is declared here once, for the API, TOML and flags."""
 
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from stockade.errors import PolicyError
-from stockade.policy import domains, loading, profiles, values
-from stockade.policy.mounts import Mount
+from stockade.policy import domains, loading, values
+from stockade.policy.mounts import Mount, parse_mount
 
-Size = int | str
 Review = Literal["auto", "log", "ask", "block", "always"]
 _MOST_MOUNTS = 64
 
 
-class PolicyKeys(TypedDict, total=False):
-    memory: Size
-    cpus: float
-    processes: int
-    disk: Size
-    max_file_size: Size | None
-    max_output: Size
-    timeout: float
-    lifetime: float | None
-    max_lifetime: float
-    strict_limits: bool
-    mounts: Sequence[Mount] | None
-    paths: Sequence[str] | None
-    preload: Sequence[str] | None
-    packages: Sequence[str] | None
-    modules: Sequence[str] | None
-    commands: Sequence[str] | None
-    allowed_domains: Sequence[str] | None
-    max_connections: int
-    max_transfer: Size
-    review: Review
-    approval_timeout: float
+class Flag(NamedTuple):
+    """How the command line sets a key."""
+
+    metavar: str | None
+    help: str
+    type: Any = str  # list[str] for one that may be repeated
+    name: str | None = None  # where it is not the key's
+    split: Callable[[str], Sequence[object]] = lambda text: [text]  # the items in one use of a repeated flag
+
+
+def _key(default: object, read: Callable[[Any], object], flag: Flag | None = None) -> Any:
+    """Giving None for a key always means its default."""
+    return dataclasses.field(metadata={"default": default, "read": read, "flag": flag})
+
+
+def _each(read: Callable[[object], object]) -> Callable[[object], object]:
+    return lambda value: values.items(value, read)
 
 
 def _mounts(value: object) -> tuple[Mount, ...]:
@@ -54,63 +48,77 @@ def _mounts(value: object) -> tuple[Mount, ...]:
     return mounts
 
 
-# Each key's default and reader. None for a key always means its default.
-_KEYS: dict[str, tuple[object, Callable[[Any], object]]] = {
-    "memory": (1 << 30, lambda value: values.size(value, least=32 << 20)),
-    "cpus": (1, lambda value: values.number(value, 0.01, 1024)),
-    "processes": (256, lambda value: values.whole_number(value, 4, 100_000)),
-    "disk": (512 << 20, lambda value: values.size(value, least=64 << 10)),
-    "max_file_size": (None, values.size),
-    "max_output": (10 << 20, lambda value: values.size(value, least=100)),
-    "timeout": (30, values.seconds),
-    "lifetime": (None, values.seconds),
-    "max_lifetime": (86400, values.seconds),
-    "strict_limits": (False, values.flag),
-    "mounts": ((), _mounts),
-    "paths": (None, lambda value: values.items(value, values.workspace_folder)),
-    "preload": ((), lambda value: values.items(value, values.module_name)),
-    "packages": (None, lambda value: values.items(value, values.requirement)),
-    "modules": (None, lambda value: values.items(value, values.module_name)),
-    "commands": (None, lambda value: values.items(value, values.program_name)),
-    "allowed_domains": ((), lambda value: values.items(value, domains.read_entry)),
-    "max_connections": (10_000, lambda value: values.whole_number(value, 1, 10**9)),
-    "max_transfer": (1 << 30, values.size),
-    "review": ("auto", lambda value: values.choice(value, get_args(Review))),
-    "approval_timeout": (300, values.seconds),
-}
-
-
 @dataclass(frozen=True, init=False)
 class Policy:
     """What a sandbox may have and do. Sizes are given as "512m" or in bytes, and read back in bytes."""
 
-    memory: int
-    cpus: float
-    processes: int
-    disk: int
-    max_file_size: int
-    max_output: int
-    timeout: float
-    lifetime: float
-    max_lifetime: float
-    strict_limits: bool
-    mounts: tuple[Mount, ...]
-    paths: tuple[str, ...] | None
-    preload: tuple[str, ...]
-    packages: tuple[str, ...] | None
-    modules: tuple[str, ...] | None
-    commands: tuple[str, ...] | None
-    allowed_domains: tuple[str, ...]
-    max_connections: int
-    max_transfer: int
-    review: Review
-    approval_timeout: float
-    profile: str | None = dataclasses.field(compare=False)  # the built-in profile that it started from
-    _given: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
+    memory: int = _key(
+        1 << 30,
+        lambda value: values.size(value, least=32 << 20),
+        Flag("SIZE", "Memory for all processes together (1g)."),
+    )
+    cpus: float = _key(
+        1,
+        lambda value: values.number(value, 0.01, 1024),
+        Flag("NUMBER", "Processor cores; may be a fraction (1).", float),
+    )
+    processes: int = _key(
+        256, lambda value: values.whole_number(value, 4, 100_000), Flag("NUMBER", "Processes and threads (256).", int)
+    )
+    disk: int = _key(
+        512 << 20, lambda value: values.size(value, least=64 << 10), Flag("SIZE", "Space for files (512m).")
+    )
+    max_file_size: int = _key(None, values.size, Flag("SIZE", "Size of one file (as --disk)."))
+    max_output: int = _key(
+        10 << 20, lambda value: values.size(value, least=100), Flag("SIZE", "Output printed on each stream (10m).")
+    )
+    timeout: float = _key(30, values.seconds, Flag("SECONDS", "Time for a script or a cell (30).", float))
+    lifetime: float = _key(None, values.seconds)
+    max_lifetime: float = _key(86400, values.seconds)
+    strict_limits: bool = _key(
+        False, values.flag, Flag(None, "Refuse a host where a limit could only be watched.", bool)
+    )
+    mounts: tuple[Mount, ...] = _key(
+        (),
+        _mounts,
+        Flag(
+            "HOST:GUEST[:rw]",
+            "Show a host path, read-only unless :rw.",
+            list[str],
+            "mount",
+            lambda text: [parse_mount(text)],
+        ),
+    )
+    paths: tuple[str, ...] | None = _key(None, _each(values.workspace_folder))
+    preload: tuple[str, ...] = _key(
+        (),
+        _each(values.module_name),
+        Flag("MODULE", "Import a module before the sandbox starts.", list[str], split=lambda text: text.split(",")),
+    )
+    packages: tuple[str, ...] | None = _key(
+        None,
+        _each(values.requirement),
+        Flag("REQUIREMENT", "Use this package instead of the host's set.", list[str], "package"),
+    )
+    modules: tuple[str, ...] | None = _key(None, _each(values.module_name))
+    commands: tuple[str, ...] | None = _key(None, _each(values.program_name))
+    allowed_domains: tuple[str, ...] = _key(
+        (), _each(domains.read_entry), Flag("DOMAIN", "Allow NAME, *.NAME or NAME:PORT.", list[str], "allow_domain")
+    )
+    max_connections: int = _key(10_000, lambda value: values.whole_number(value, 1, 10**9))
+    max_transfer: int = _key(1 << 30, values.size)
+    review: Review = _key(  # noqa: RUF009
+        "auto",
+        lambda value: values.choice(value, get_args(Review)),
+        Flag("MODE", "For flagged code: auto, log, ask or block. always asks about all code."),
+    )
+    approval_timeout: float = _key(300, values.seconds)
+    profile: str | None = dataclasses.field(default=None, compare=False)  # the built-in profile that it started from
+    _given: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
-    def __init__(self, **keys: Unpack[PolicyKeys]) -> None:
-        given = {key: _read(key, value) for key, value in keys.items() if value is not None or key not in _KEYS}
-        settled: dict[str, Any] = {key: default for key, (default, _) in _KEYS.items()} | given
+    def __init__(self, **keys: Any) -> None:
+        given = {key: _read(key, value) for key, value in keys.items() if value is not None or key not in KEYS}
+        settled: dict[str, Any] = {key: declared["default"] for key, declared in KEYS.items()} | given
         settled["max_file_size"] = settled["max_file_size"] or settled["disk"]
         settled["lifetime"] = settled["lifetime"] or min(3600, settled["max_lifetime"])
         self.__dict__.update(settled, _given=given, profile=None)
@@ -127,24 +135,24 @@ class Policy:
         except PolicyError as error:
             raise PolicyError(f"{os.fspath(name_or_path)}: {error}") from None
 
-    def replace(self, **keys: Unpack[PolicyKeys]) -> "Policy":
+    def replace(self, **keys: Any) -> "Policy":
         """A copy with these keys changed. A `max_file_size` that was never set still follows `disk`."""
         return Policy(**{**self._given, **keys})._from_profile(self.profile)
 
-    def with_defaults(self, **keys: Unpack[PolicyKeys]) -> "Policy":
+    def with_defaults(self, **keys: Any) -> "Policy":
         """A copy in which these values stand for the keys that were never set."""
         return Policy(**{**keys, **self._given})._from_profile(self.profile)
 
     def to_dict(self) -> dict[str, Any]:
         """Every key's value, fit for JSON."""
-        keys = {key: getattr(self, key) for key in _KEYS}
+        keys = {key: getattr(self, key) for key in KEYS}
         keys["mounts"] = [dataclasses.asdict(mount) for mount in self.mounts]
         return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
 
     def require_tools(self) -> None:
         """Raises PolicyError, with the install command, if the host lacks a tool of the policy's profile."""
         if self.profile and self.packages is None:
-            profiles.require_tools(self.profile, {*(self.modules or ()), *(self.commands or ()), *self.preload})
+            loading.require_tools(self.profile, {*(self.modules or ()), *(self.commands or ()), *self.preload})
 
     def _from_profile(self, profile: str | None) -> "Policy":
         self.__dict__["profile"] = profile
@@ -159,11 +167,24 @@ class Policy:
             raise PolicyError("paths: a mount over all of /workspace would undo it. Mount each folder instead.")
 
 
+KEYS = {field.name: field.metadata for field in dataclasses.fields(Policy) if field.metadata}
+FLAGS: dict[str, Flag] = {key: declared["flag"] for key, declared in KEYS.items() if declared["flag"]}
+
+
+def restored(profile: str | None, mounts: list[dict[str, Any]], **keys: Any) -> Policy:
+    """The policy whose to_dict() gave these keys."""
+    rebuilt = [Mount(**each) for each in mounts]
+    for mount, stored in zip(rebuilt, mounts, strict=True):
+        if mount.host != stored["host"]:
+            raise PolicyError(f"mounts: {stored['host']} has become a link since the policy was made.")
+    return Policy(mounts=rebuilt, **keys)._from_profile(profile)
+
+
 def _read(key: str, value: object, also_valid: Sequence[str] = ()) -> object:
-    if key not in _KEYS:
-        raise PolicyError(f"{key[:100]!r} is not a policy key. {values.suggestion(key, [*_KEYS, *also_valid])}")
+    if key not in KEYS:
+        raise PolicyError(f"{key[:100]!r} is not a policy key. {values.suggestion(key, [*KEYS, *also_valid])}")
     try:
-        return _KEYS[key][1](value)
+        return KEYS[key]["read"](value)
     except ValueError as error:
         reason = str(error)[:500]
         raise PolicyError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath, PurePosixPath
 
 from stockade import home
-from stockade.errors import PolicyError
+from stockade.errors import InvalidArgument, PolicyError
 
 _SYSTEM = (
     "/bin",
@@ -44,6 +44,21 @@ class Mount:
         object.__setattr__(self, "host", os.path.realpath(os.path.expanduser(host_path)))
         object.__setattr__(self, "guest", guest_path)
         object.__setattr__(self, "writable", writable)
+
+
+def parse_mount(text: str) -> Mount:
+    """As the command line gives one."""
+    paths, _, mode = text.rpartition(":")
+    host, guest = split_paths(paths if mode in ("ro", "rw") else text)
+    if not host or not guest or ":" in guest:
+        raise InvalidArgument(f"--mount {text}: expected HOST:GUEST or HOST:GUEST:rw, such as ./data:/workspace/data.")
+    return Mount(host, guest, writable=mode == "rw")
+
+
+def split_paths(text: str) -> tuple[str, str]:
+    drive, rest = os.path.splitdrive(text)
+    host, _, guest = rest.partition(":")
+    return drive + host, guest
 
 
 def check_safe_to_mount(mount: Mount) -> None:

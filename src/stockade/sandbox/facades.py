@@ -5,17 +5,17 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from stockade import backends, runtime
 from stockade.backends.base import Backend
 from stockade.gate.approval import Approver
 from stockade.policy import Policy
-from stockade.policy.model import PolicyKeys
-from stockade.sandbox import arguments, commands, contract, files
-from stockade.sandbox.background import Background
-from stockade.sandbox.contract import BaseSandbox, EnvironmentType, SandboxInfo, SandboxStatus
-from stockade.sandbox.session import Session
+from stockade.sandbox import arguments, base, commands, files
+from stockade.sandbox.base import BaseSandbox
+from stockade.sandbox.commands import Background
+from stockade.sandbox.record import EnvironmentType, Record, SandboxInfo, SandboxStatus, environment_of
+from stockade.sandbox.session import Extension, Session
 from stockade.sandbox.tools import config as tool_config
 from stockade.sandbox.tools.servers import ToolServers
 
@@ -27,33 +27,35 @@ _DEFAULT_POLICY = Policy()
 _USUAL_BACKENDS = {EnvironmentType.KUBERNETES: "kubernetes", EnvironmentType.SUPERCOMPUTER: "slurm"}
 
 
-class _Facade(Generic[Core]):
+class Facade(Generic[Core]):
+    """Only this package reads `_core`."""
+
     def __init__(self, core: Core, owner: object) -> None:
         self._core = core
         self._owner = owner  # keeps the sandbox from being collected while a part of it is in use
 
 
-def _blocking(
+def blocking(
     method: Callable[Concatenate[Core, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate[_Facade[Core], P], R]:
+) -> Callable[Concatenate[Facade[Core], P], R]:
     @functools.wraps(method)
-    def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self: Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return runtime.run_blocking(method(self._core, *args, **kwargs))
 
     return call
 
 
-def _awaitable(
+def awaitable(
     method: Callable[Concatenate[Core, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, R]]:
+) -> Callable[Concatenate[Facade[Core], P], Coroutine[Any, Any, R]]:
     @functools.wraps(method)
-    async def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    async def call(self: Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await runtime.run_awaiting(method(self._core, *args, **kwargs))
 
     return call
 
 
-class _Process(_Facade[Background]):
+class _Process(Facade[Background]):
     @property
     def pid(self) -> int | None:
         """Inside the sandbox; None if the program could not be started."""
@@ -67,106 +69,108 @@ class _Process(_Facade[Background]):
 class Process(_Process):
     """A background command or a terminal."""
 
-    read = _blocking(Background.read)
-    write = _blocking(Background.write)
-    close_stdin = _blocking(Background.close_stdin)
-    send_signal = _blocking(Background.send_signal)
-    resize = _blocking(Background.resize)
-    kill = _blocking(Background.kill)
-    wait = _blocking(Background.wait)
+    read = blocking(Background.read)
+    write = blocking(Background.write)
+    close_stdin = blocking(Background.close_stdin)
+    send_signal = blocking(Background.send_signal)
+    resize = blocking(Background.resize)
+    kill = blocking(Background.kill)
+    wait = blocking(Background.wait)
 
 
 class AsyncProcess(_Process):
     """A background command or a terminal."""
 
-    read = _awaitable(Background.read)
-    write = _awaitable(Background.write)
-    close_stdin = _awaitable(Background.close_stdin)
-    send_signal = _awaitable(Background.send_signal)
-    resize = _awaitable(Background.resize)
-    kill = _awaitable(Background.kill)
-    wait = _awaitable(Background.wait)
+    read = awaitable(Background.read)
+    write = awaitable(Background.write)
+    close_stdin = awaitable(Background.close_stdin)
+    send_signal = awaitable(Background.send_signal)
+    resize = awaitable(Background.resize)
+    kill = awaitable(Background.kill)
+    wait = awaitable(Background.wait)
 
 
-def _giving_process(
-    start: Callable[Concatenate[_Facade[Core], P], Background],
-) -> Callable[Concatenate[_Facade[Core], P], Process]:
+def giving_process(
+    start: Callable[Concatenate[Facade[Core], P], Background],
+) -> Callable[Concatenate[Facade[Core], P], Process]:
     @functools.wraps(start)
-    def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> Process:
+    def call(self: Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> Process:
         return Process(start(self, *args, **kwargs), self._owner)
 
     return call
 
 
-def _giving_async_process(
-    start: Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, Background]],
-) -> Callable[Concatenate[_Facade[Core], P], Coroutine[Any, Any, AsyncProcess]]:
+def giving_async_process(
+    start: Callable[Concatenate[Facade[Core], P], Coroutine[Any, Any, Background]],
+) -> Callable[Concatenate[Facade[Core], P], Coroutine[Any, Any, AsyncProcess]]:
     @functools.wraps(start)
-    async def call(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> AsyncProcess:
+    async def call(self: Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> AsyncProcess:
         return AsyncProcess(await start(self, *args, **kwargs), self._owner)
 
     return call
 
 
-class Commands(_Facade[commands.Commands]):
-    run = _blocking(commands.Commands.run)
-    start = _giving_process(_blocking(commands.Commands.start))
+class Commands(Facade[commands.Commands]):
+    run = blocking(commands.Commands.run)
+    start = giving_process(blocking(commands.Commands.start))
 
 
-class AsyncCommands(_Facade[commands.Commands]):
-    run = _awaitable(commands.Commands.run)
-    start = _giving_async_process(_awaitable(commands.Commands.start))
+class AsyncCommands(Facade[commands.Commands]):
+    run = awaitable(commands.Commands.run)
+    start = giving_async_process(awaitable(commands.Commands.start))
 
 
-class Files(_Facade[files.Files]):
-    write = _blocking(files.Files.write)
-    read = _blocking(files.Files.read)
-    read_text = _blocking(files.Files.read_text)
-    list = _blocking(files.Files.list)
-    stat = _blocking(files.Files.stat)
-    exists = _blocking(files.Files.exists)
-    move = _blocking(files.Files.move)
-    remove = _blocking(files.Files.remove)
-    upload = _blocking(files.Files.upload)
-    download = _blocking(files.Files.download)
+class Files(Facade[files.Files]):
+    write = blocking(files.Files.write)
+    read = blocking(files.Files.read)
+    read_text = blocking(files.Files.read_text)
+    list = blocking(files.Files.list)
+    stat = blocking(files.Files.stat)
+    exists = blocking(files.Files.exists)
+    move = blocking(files.Files.move)
+    remove = blocking(files.Files.remove)
+    upload = blocking(files.Files.upload)
+    download = blocking(files.Files.download)
 
 
-class AsyncFiles(_Facade[files.Files]):
-    write = _awaitable(files.Files.write)
-    read = _awaitable(files.Files.read)
-    read_text = _awaitable(files.Files.read_text)
-    list = _awaitable(files.Files.list)
-    stat = _awaitable(files.Files.stat)
-    exists = _awaitable(files.Files.exists)
-    move = _awaitable(files.Files.move)
-    remove = _awaitable(files.Files.remove)
-    upload = _awaitable(files.Files.upload)
-    download = _awaitable(files.Files.download)
+class AsyncFiles(Facade[files.Files]):
+    write = awaitable(files.Files.write)
+    read = awaitable(files.Files.read)
+    read_text = awaitable(files.Files.read_text)
+    list = awaitable(files.Files.list)
+    stat = awaitable(files.Files.stat)
+    exists = awaitable(files.Files.exists)
+    move = awaitable(files.Files.move)
+    remove = awaitable(files.Files.remove)
+    upload = awaitable(files.Files.upload)
+    download = awaitable(files.Files.download)
 
 
-class McpServers(_Facade[ToolServers]):
+class McpServers(Facade[ToolServers]):
     """A sandbox's tool servers: `sandbox.mcpservers`, or a further set that ends with the same sandbox."""
 
     def __init__(self, mcp_config: tool_config.Config, sandbox: "Sandbox | AsyncSandbox") -> None:
-        if not isinstance(sandbox, _Sandbox):
+        if not isinstance(sandbox, AnySandbox):
             arguments.refuse("sandbox", "a sandbox", sandbox)
         super().__init__(sandbox._make_tool_servers(mcp_config), sandbox)
 
-    list_tools = _awaitable(ToolServers.list_tools)
-    call_tool = _awaitable(ToolServers.call_tool)
-    close = _awaitable(ToolServers.close)
+    list_tools = awaitable(ToolServers.list_tools)
+    call_tool = awaitable(ToolServers.call_tool)
+    close = awaitable(ToolServers.close)
 
 
-class BlockingMcpServers(_Facade[ToolServers]):
-    list_tools = _blocking(ToolServers.list_tools)
-    call_tool = _blocking(ToolServers.call_tool)
-    close = _blocking(ToolServers.close)
+class BlockingMcpServers(Facade[ToolServers]):
+    list_tools = blocking(ToolServers.list_tools)
+    call_tool = blocking(ToolServers.call_tool)
+    close = blocking(ToolServers.close)
 
 
-class _Sandbox(_Facade[Session]):
+class AnySandbox(Facade[Session]):
+    """What `Sandbox` and `AsyncSandbox` share. A subclass may replace the class variables and the three hooks."""
+
     _environment: ClassVar[EnvironmentType | None] = None  # where its backend has to be
     _is_desktop: ClassVar[bool] = False
-    _session_class: ClassVar[type[Session]] = Session
+    _is_served: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -179,7 +183,7 @@ class _Sandbox(_Facade[Session]):
         mcp_config: tool_config.Config | None = None,
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
-        **overrides: Unpack[PolicyKeys],
+        **overrides: Any,
     ) -> None:
         """`policy` may be a profile's name or a TOML file's path.
 
@@ -188,46 +192,53 @@ class _Sandbox(_Facade[Session]):
         if image is not None and not chosen.takes_image:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
         arguments.callback("approver", approver)
-        session = self._session_class(
-            _effective_policy(policy, overrides),
-            chosen,
-            arguments.env(env),
-            arguments.metadata(metadata),
-            contract.identifier(sandbox_id),
-            approver,
-            None if image is None else arguments.label("image", image),
-            self._is_desktop,
+        record = Record(
+            policy=effective_policy(policy, overrides),
+            backend=chosen.name,
+            metadata=arguments.metadata(metadata),
+            sandbox_id=base.identifier(sandbox_id),
+            image=None if image is None else arguments.label("image", image),
+            is_desktop=self._is_desktop,
+            is_served=self._is_served,
         )
-        _Facade.__init__(self, session, owner=None)
+        session = Session(record, chosen, arguments.env(env), approver, self._extend)
+        Facade.__init__(self, session, owner=None)
         self._tool_servers = self._make_tool_servers(mcp_config)
         weakref.finalize(self, session.abandon).atexit = False
         self._after_init()
+
+    @staticmethod
+    def _awaitable_class() -> type["AsyncSandbox"]:
+        return AsyncSandbox
+
+    def _extend(self, session: Session) -> Extension | None:
+        return None
 
     def _after_init(self) -> None:
         pass
 
     def _make_tool_servers(self, config: tool_config.Config | None) -> ToolServers:
-        logger = functools.partial(contract.logger_for, type(self), self.sandbox_id)
+        logger = functools.partial(base.logger_for, type(self), self.sandbox_id)
         return ToolServers(self._core, tool_config.read(config), logger)
 
     def _choose(self, backend: str | Backend) -> Backend:
         wanted = self._environment
         if wanted is None:
             return backends.choose(backend)
-        if backend == "auto" and contract.environment_of(backends.default_name()) != wanted:
+        if backend == "auto" and environment_of(backends.default_name()) != wanted:
             return backends.by_name(_USUAL_BACKENDS.get(wanted, "auto"))
         chosen = backends.choose(backend)
-        if contract.environment_of(chosen.name) != wanted:
+        if environment_of(chosen.name) != wanted:
             arguments.refuse("backend", f"a {wanted} one for {type(self).__name__} (AsyncSandbox takes any)", backend)
         return chosen
 
     @property
     def sandbox_id(self) -> str:
-        return self._core.sandbox_id
+        return self._core.record.sandbox_id
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return self._core.metadata
+        return self._core.record.metadata
 
     @property
     def policy(self) -> Policy:
@@ -243,7 +254,7 @@ class _Sandbox(_Facade[Session]):
 
     @property
     def logger(self) -> logging.Logger:
-        return contract.logger_for(type(self), self.sandbox_id)
+        return base.logger_for(type(self), self.sandbox_id)
 
     def info(self) -> SandboxInfo:
         """The sandbox's state, its policy, and what holds each of its limits."""
@@ -253,16 +264,16 @@ class _Sandbox(_Facade[Session]):
         return f"<{type(self).__name__} {self.sandbox_id!r} {self.status}>"
 
 
-class Sandbox(_Sandbox):
+class Sandbox(AnySandbox):
     """A disposable place to run code. It is running when the constructor returns."""
 
-    run_code = run_python = _blocking(Session.run_code)
-    run_script = _blocking(Session.run_script)
-    set_lifetime = _blocking(Session.set_lifetime)
-    restart = _blocking(Session.restart)
-    stop_kernel = _blocking(Session.stop_kernel)
-    usage = _blocking(Session.usage)
-    close = remove = _blocking(Session.close)
+    run_code = run_python = blocking(Session.run_code)
+    run_script = blocking(Session.run_script)
+    set_lifetime = blocking(Session.set_lifetime)
+    restart = blocking(Session.restart)
+    stop_kernel = blocking(Session.stop_kernel)
+    usage = blocking(Session.usage)
+    close = remove = blocking(Session.close)
 
     def cleanup(self) -> None:
         """Closes the MCP servers, giving each a moment to finish, and then the sandbox."""
@@ -297,19 +308,19 @@ class Sandbox(_Sandbox):
         self.close()
 
 
-class AsyncSandbox(_Sandbox, BaseSandbox):
+class AsyncSandbox(AnySandbox, BaseSandbox):
     """`Sandbox` for asyncio. It starts at `async with`, or at its first call."""
 
     _mcpservers: Callable[[], McpServers | None] = staticmethod(lambda: None)
 
-    start = _awaitable(Session.start)
-    run_code = run_python = _awaitable(Session.run_code)
-    run_script = _awaitable(Session.run_script)
-    set_lifetime = _awaitable(Session.set_lifetime)
-    restart = _awaitable(Session.restart)
-    stop_kernel = _awaitable(Session.stop_kernel)
-    usage = _awaitable(Session.usage)
-    close = remove = _awaitable(Session.close)
+    start = awaitable(Session.start)
+    run_code = run_python = awaitable(Session.run_code)
+    run_script = awaitable(Session.run_script)
+    set_lifetime = awaitable(Session.set_lifetime)
+    restart = awaitable(Session.restart)
+    stop_kernel = awaitable(Session.stop_kernel)
+    usage = awaitable(Session.usage)
+    close = remove = awaitable(Session.close)
 
     async def cleanup(self) -> None:
         """Closes the MCP servers, giving each a moment to finish, and then the sandbox."""
@@ -331,7 +342,7 @@ class AsyncSandbox(_Sandbox, BaseSandbox):
         # A cycle would leave a forgotten sandbox running until the collector came by, hence the weak reference.
         if (servers := self._mcpservers()) is None:
             servers = McpServers.__new__(McpServers)
-            _Facade.__init__(servers, self._tool_servers, self)
+            Facade.__init__(servers, self._tool_servers, self)
             self._mcpservers = weakref.ref(servers)
         return servers
 
@@ -347,14 +358,41 @@ class AsyncSandbox(_Sandbox, BaseSandbox):
         await self.close()
 
 
-def _effective_policy(policy: Policy | str | os.PathLike[str] | None, overrides: PolicyKeys) -> Policy:
+class LocalSandbox(AsyncSandbox):
+    """On this machine. `backend` may name any of the local ones."""
+
+    _environment = EnvironmentType.LOCAL
+
+
+class KubernetesSandbox(AsyncSandbox):
+    """In a pod. `backend` may be a configured `KubernetesBackend`."""
+
+    _environment = EnvironmentType.KUBERNETES
+
+
+class SuperSandbox(AsyncSandbox):
+    """In a Slurm job. `backend` may be "pbs", or a configured `SlurmBackend` or `PbsBackend`."""
+
+    _environment = EnvironmentType.SUPERCOMPUTER
+
+
+def as_async(sandbox: object) -> AsyncSandbox:
+    """The same sandbox with verbs to await, so that code which takes either class is written once."""
+    if not isinstance(sandbox, AnySandbox):
+        arguments.refuse("sandbox", "a Sandbox or an AsyncSandbox", sandbox)
+    view = object.__new__(sandbox._awaitable_class())
+    vars(view).update(vars(sandbox), _owner=sandbox)
+    return view
+
+
+def effective_policy(policy: Policy | str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Policy:
     if policy is None:
         policy = _DEFAULT_POLICY
     elif isinstance(policy, str | os.PathLike):
         policy = Policy.load(policy)
     elif not isinstance(policy, Policy):
         arguments.refuse("policy", "a Policy, a profile's name or a TOML file's path", policy)
-    given: Any = {key: value for key, value in overrides.items() if value is not None}
+    given = {key: value for key, value in overrides.items() if value is not None}
     policy = policy.replace(**given) if given else policy
     policy.require_tools()
     return policy

@@ -2,7 +2,7 @@
 
 import re
 
-from stockade import wire
+from stockade.protocol import wire
 from stockade.results import Result
 
 _ROOM_FOR_MARKER = 40

@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary
 
 from stockade import runtime
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.channel import messages
-from stockade.channel.connection import Channel
-from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
+from stockade.errors import BackendUnavailable, CloseReason, InstanceReplaced, SandboxClosed, StockadeError
+from stockade.protocol import messages
+from stockade.protocol.channel import Channel
 
 _MOST_SPECS = 4
 _STARTS_AT_ONCE = 8
 _IDLE_SECONDS = 300
-# With a spare still in hand, the next one can wait until the caller's first cell has had the processor, or it closes.
+# While a spare is left, making the next one is put off, so that it does not compete with the caller's first cell.
 _REFILL_DELAY = 0.02
 
 Key = tuple[Backend, Spec]
@@ -32,6 +32,7 @@ class Guest:
         self.destroyed: asyncio.Future[SandboxClosed] = asyncio.get_running_loop().create_future()
         self.on_closing: Callable[[], None] = lambda: None
         self.on_end: Callable[[SandboxClosed], Awaitable[None]] | None = None
+        self.is_replaced = False
         self.kills_survived = 0  # memory kills that it has reported itself, and so did not die of
         channel.on_close = self._on_close
 
@@ -40,7 +41,9 @@ class Guest:
         await asyncio.shield(self.destroyed)
 
     def _on_close(self, closed: SandboxClosed) -> SandboxClosed:
-        if closed.reason == CloseReason.CRASHED and not closed.detail:
+        if self.is_replaced:
+            closed = InstanceReplaced(CloseReason.CLOSED)
+        elif closed.reason == CloseReason.CRASHED and not closed.detail:
             if self.instance.ending:
                 closed = self.instance.ending
             elif self.instance.memory_kills() > self.kills_survived:
@@ -52,7 +55,7 @@ class Guest:
     async def _tear_down(self, closed: SandboxClosed) -> None:
         try:
             await self.instance.destroy()
-            if self.on_end:
+            if self.on_end and not self.is_replaced:
                 await self.on_end(closed)
         finally:
             self.destroyed.set_result(closed)

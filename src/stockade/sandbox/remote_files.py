@@ -1,20 +1,17 @@
-"""The guest's file requests, one method each. Arguments are checked already; the guest's answers are not."""
+"""Carries out file requests that the gate has admitted. The guest's answers are not trusted."""
 
 import contextlib
 import errno
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from typing import IO, TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from typing import IO
 
-from stockade import wire
-from stockade.channel import messages
-from stockade.channel.stream import Stream
 from stockade.errors import FileError, file_error
 from stockade.gate.gate import Permit
 from stockade.policy import Policy
 from stockade.policy.values import format_size, writable_workspace
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Stream
 from stockade.sandbox.run import send_content
-
-T = TypeVar("T")
 
 MOST_ENTRIES = 200_000
 _MOST_DETAILED = 50_000
@@ -26,37 +23,36 @@ class RemoteFiles:
         self.permit = permit
         self._policy = policy
 
-    async def write(self, path: str, content: memoryview | IO[bytes], executable: bool | None = None) -> int:
-        with self._explained():
-            if isinstance(content, memoryview):
-                self.check_fits(path, len(content))
-            async with self._request("write", path, executable=executable) as stream:
-                size = await send_content(stream, "data", content)
-                stream.send(wire.EOF)
-                await stream.reply(messages.Done, path)
+    async def write(self, request: messages.Write, content: memoryview | IO[bytes]) -> int:
+        if isinstance(content, memoryview):
+            self.check_fits(request.path, len(content))
+        with self._explained(), self._open(request) as stream:
+            size = await send_content(stream, "data", content)
+            stream.send(wire.EOF)
+            await stream.reply(messages.Done, request.path)
         return size
 
-    async def write_pieces(self, path: str, pull: Callable[[], Awaitable[bytes]], attributes: Mapping[str, str]) -> int:
+    async def write_pieces(self, request: messages.Write, pull: Callable[[], Awaitable[bytes]]) -> int:
         """`pull` gives b"" at the end. If it raises, the old file stays."""
         size = 0
-        with self._explained():
-            async with self._request("write", path, executable=None, attributes=attributes) as stream:
-                while not stream.ended and (piece := await pull()):
-                    size += len(piece)
-                    self.check_fits(path, size)
-                    await stream.write(piece)
-                stream.send(wire.EOF)
-                await stream.reply(messages.Done, path)
+        with self._explained(), self._open(request) as stream:
+            while not stream.ended and (piece := await pull()):
+                size += len(piece)
+                self.check_fits(request.path, size)
+                await stream.write(piece)
+            stream.send(wire.EOF)
+            await stream.reply(messages.Done, request.path)
         return size
 
     def check_fits(self, path: str, size: int) -> None:
         if size > self._policy.max_file_size:
             raise self._with_cure(file_error(errno.EFBIG, "File too large", path))
 
-    async def read(self, path: str, limit: int, consume: Callable[[bytes], Awaitable[object] | None]) -> int:
+    async def read(self, request: messages.Read, consume: Callable[[bytes], Awaitable[object] | None]) -> int:
+        path, limit = request
         too_large = f"More than {format_size(limit)} to fetch; pass a larger max_size"
         size = 0
-        async with self._request("read", path, limit=limit) as stream:
+        with self._open(request) as stream:
             while received := await stream.receive():
                 size += len(received[1])
                 if size > limit:
@@ -69,41 +65,29 @@ class RemoteFiles:
                 raise (file_error(errno.EFBIG, too_large, path) if error.errno == errno.EFBIG else error) from None
         return size
 
-    async def entries(self, path: str, recursive: bool) -> list[messages.Entry]:
-        return await self._listing(list[messages.Entry], MOST_ENTRIES, "list", path, recursive=recursive)
-
-    async def survey(self, path: str, depth: int) -> list[messages.Details]:
-        return await self._listing(list[messages.Details], _MOST_DETAILED, "survey", path, depth=depth)
-
-    async def inspect(self, path: str) -> messages.Details:
-        return await self._ask(messages.Details, "inspect", path)
-
-    async def stat(self, path: str) -> messages.Entry:
-        return await self._ask(messages.Entry, "stat", path, follow=True)
-
-    async def change(self, operation: str, path: str, **details: object) -> None:
-        with self._explained():
-            await self._ask(messages.Done, operation, path, **details)
-
-    async def _listing(self, shape: type[list[T]], most: int, operation: str, path: str, **details: object) -> list[T]:
-        found: list[T] = []
-        size = 0
-        async with self._request(operation, path, **details) as stream:
+    async def entries(self, request: messages.List) -> list[messages.Entry]:
+        found: list[messages.Entry] = []
+        size, most = 0, _MOST_DETAILED if request.detailed else MOST_ENTRIES
+        with self._open(request) as stream:
             while received := await stream.receive():
-                found += stream.parse(received[1], shape)
+                found += stream.parse(received[1], list[messages.Entry])
                 size += wire.cost(received[1])
                 if len(found) > most or size > _MOST_LISTING_BYTES:
-                    raise file_error(errno.E2BIG, f"Over {most:,} entries; name a smaller folder", path)
-            await stream.reply(messages.Done, path)
+                    raise file_error(errno.E2BIG, f"Over {most:,} entries; name a smaller folder", request.path)
+            await stream.reply(messages.Done, request.path)
         return found
 
-    async def _ask(self, shape: type[T], operation: str, path: str, **details: object) -> T:
-        async with self._request(operation, path, **details) as stream:
-            return await stream.reply(shape, path)
+    async def stat(self, request: messages.Stat) -> messages.Entry:
+        with self._open(request) as stream:
+            return await stream.reply(messages.Entry, request.path)
 
-    @contextlib.asynccontextmanager
-    async def _request(self, operation: str, path: str, **details: object) -> AsyncIterator[Stream]:
-        stream = self.permit.open({"op": operation, "path": path, **details})
+    async def change(self, request: messages.Mkdir | messages.Link | messages.Move | messages.Remove) -> None:
+        with self._explained(), self._open(request) as stream:
+            await stream.reply(messages.Done, request.path)
+
+    @contextlib.contextmanager
+    def _open(self, request: messages.FileRequest) -> Iterator[Stream]:
+        stream = self.permit.open(request)
         try:
             yield stream
         finally:

@@ -4,86 +4,84 @@ import asyncio
 import codecs
 import contextlib
 import functools
+import signal
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import IO, Any
+from dataclasses import dataclass
+from typing import IO
 
-from stockade import runtime, wire
-from stockade.channel import messages
-from stockade.channel.stream import Stream
+from stockade import runtime
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
-from stockade.findings import Denial
-from stockade.gate.actions import Action, Effect
 from stockade.gate.gate import Permit
 from stockade.policy import Policy
-from stockade.results import ChangedFile, Execution, Result
-from stockade.sandbox import arguments, endings, output
+from stockade.policy.values import format_size, writable_workspace
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Stream, parse
+from stockade.protocol.messages import Ending
+from stockade.results import ChangedFile, Denial, Execution, ExecutionError, Outcome, Result
+from stockade.sandbox import arguments, output
+from stockade.sandbox.arguments import Callback
 from stockade.sandbox.pool import Guest
 
 # How long after its own deadline a guest has to report, before the host destroys it.
 _BACKSTOP = wire.GRACE + 4
 _READ_ONLY = "Read-only file system"
+KILLED = (-9, 137)  # by SIGKILL, directly or as a shell reports it
 
 Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass
-class Order:
-    """What to run. `request` goes to the guest; the rest stays here."""
+class Io:
+    """The caller's side of an execution."""
 
-    request: dict[str, Any]
-    timeout: float | None
-    on_stdout: arguments.Callback | None = None
-    on_stderr: arguments.Callback | None = None
+    on_stdout: Callback | None = None
+    on_stderr: Callback | None = None
     binary: bool = False
     stdin: memoryview | IO[bytes] | None = None
-    env: dict[str, str] = field(default_factory=dict)
-    on_result: arguments.Callback | None = None
+    on_result: Callback | None = None
+    most_kept: int | None = None  # of each stream's output, where that is not `max_output`
 
-    def as_action(self) -> Action:
-        """Derived from the request itself, so that what is judged is what runs."""
-        request = self.request
-        details = {name: request[name] for name in ("args", "path", "cwd", "terminal", "kernel") if request.get(name)}
-        action = Action(kind="code", code="", env=self.env, details={**details, "timeout": self.timeout})
-        if request["op"] == "cell":
-            action.code, action.language, action.kernel = request["code"], "cell", request["kernel"]
-        elif request["op"] == "script":
-            action.code, action.language = request["source"].encode("latin-1"), "script"
-        else:
-            action.kind, action.code, action.language = "command", request["command"], "shell"
-        if request.get("path"):
-            action.effects = [Effect("overwrite", request["path"], unless_holding=request["source"])]
-        if request["stdin"]:
-            action.stdin = self.stdin if isinstance(self.stdin, memoryview) else "unseen"
-        return action
+    @classmethod
+    def checked(
+        cls, on_stdout: object, on_stderr: object, binary: bool = False, stdin: object = None, on_result: object = None
+    ) -> "Io":
+        if isinstance(stdin, bytearray | memoryview):
+            stdin = bytes(stdin)  # what was screened must not change before it is sent
+        return cls(
+            arguments.callback("on_stdout", on_stdout),
+            arguments.callback("on_stderr", on_stderr),
+            binary,
+            None if stdin is None else arguments.content("stdin", stdin),
+            arguments.callback("on_result", on_result),
+        )
 
 
 class Run:
-    def __init__(self, guest: Guest, policy: Policy, order: Order, permit: Permit) -> None:
+    def __init__(self, guest: Guest, policy: Policy, request: messages.Runnable, io: Io, permit: Permit) -> None:
         self._guest = guest
         self.instance = instance = guest.instance
         self._policy = policy
-        self._order = order
+        self._request = request
+        self._io = io
         self.permit = permit
-        self._is_cell = order.request["op"] == "cell"
-        self.stdout, self.stderr = output.Text(policy.max_output), output.Text(policy.max_output)
+        self._is_cell = isinstance(request, messages.Cell)
+        self.stdout, self.stderr = (output.Text(io.most_kept or policy.max_output) for _ in range(2))
         self._displays = output.Displays(policy.max_output)
         self.pid: int | None = None
         self.progress = asyncio.Event()
         self._began = asyncio.get_running_loop().time()
         instance.expect_work()
         self._kills_before = instance.memory_kills()
-        request = {**order.request, "timeout": order.timeout, "env": order.env}
-        self.stream = permit.open(request, patient=True)
+        self.stream = permit.open(request, may_idle=True)
         self.stream.listener = self._on_frame
-        self._has_callbacks = bool(order.on_stdout or order.on_stderr or order.on_result)
-        self._relays_results = bool(order.on_result)
+        self._has_callbacks = bool(io.on_stdout or io.on_stderr or io.on_result)
+        self._relays_results = bool(io.on_result)
         self._unrelayed: deque[Result] = deque()
         if not self._has_callbacks:
             self.stream.sink = self._keep
-        if order.timeout is not None:
-            self.stream.must_end_within(order.timeout + _BACKSTOP)
+        if request.timeout is not None:
+            self.stream.must_end_within(request.timeout + _BACKSTOP)
 
     async def complete(self) -> Execution:
         async with self.permit:
@@ -92,7 +90,7 @@ class Run:
 
     async def _complete(self) -> Execution:
         """If this is cancelled, or a callback or the input fails, the execution is stopped first."""
-        stdin = self._order.stdin
+        stdin = self._io.stdin
         feeding = None if stdin is None else asyncio.create_task(self._feed(stdin))
         try:
             if self._has_callbacks:
@@ -113,11 +111,10 @@ class Run:
 
     async def _ending(self) -> messages.Ending:
         try:
-            return await self.stream.reply(
-                messages.Ending, self._order.request.get("cwd") or self._order.request.get("path")
-            )
+            path = getattr(self._request, "cwd", None) or getattr(self._request, "path", None)
+            return await self.stream.reply(messages.Ending, path)
         except SandboxClosed as closed:
-            elapsed, timeout = asyncio.get_running_loop().time() - self._began, self._order.timeout
+            elapsed, timeout = asyncio.get_running_loop().time() - self._began, self._request.timeout
             if closed.reason != CloseReason.UNRESPONSIVE or timeout is None or elapsed < timeout:
                 raise
             # The backstop fired. That is still this execution's timeout, and its output is still worth having.
@@ -135,19 +132,19 @@ class Run:
 
     async def _relay_output(self) -> None:
         """The guest gets credit only as callbacks return, so a slow one slows the writer."""
-        callbacks = {wire.DATA: self._order.on_stdout, wire.STDERR: self._order.on_stderr}
+        callbacks = {wire.DATA: self._io.on_stdout, wire.STDERR: self._io.on_stderr}
         decoders = {kind: Decoder(errors="replace") for kind in callbacks}
 
         async def relay(kind: int, data: bytes, final: bool = False) -> None:
             if callback := callbacks[kind]:
-                piece = data if self._order.binary else decoders[kind].decode(data, final)
+                piece = data if self._io.binary else decoders[kind].decode(data, final)
                 if piece:
                     await runtime.call_back(functools.partial(callback, piece))
 
         while received := await self.stream.receive():
             if received[0] == wire.SHOWN:
-                assert self._order.on_result
-                await runtime.call_back(functools.partial(self._order.on_result, self._unrelayed.popleft()))
+                assert self._io.on_result
+                await runtime.call_back(functools.partial(self._io.on_result, self._unrelayed.popleft()))
             else:
                 self._keep(*received)
                 await relay(*received)
@@ -169,25 +166,29 @@ class Run:
                 # Through the stream's queue, so that it keeps its place among the output.
                 self._unrelayed.append(result)
                 self.stream.mark(wire.SHOWN)
-        elif isinstance(event := messages.parse_event(payload), messages.Denied):
-            self.permit.note(Denial(event.rule, event.target, event.message))
+        else:
+            self._on_event(parse(payload, messages.Event))
+
+    def _on_event(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Denied):
+            self.permit.note(Denial(*event))
         else:
             self.pid = event.pid
             self.progress.set()
 
     def _execution(self, ending: messages.Ending) -> Execution:
         policy, status = self._policy, ending.status
-        killed_for_memory = status in endings.KILLED and (
+        killed_for_memory = status in KILLED and (
             ending.saw_memory_kill or self.instance.memory_kills() > self._kills_before
         )
         if killed_for_memory:
             self._guest.kills_survived = self.instance.memory_kills()
-        outcome, error = endings.judge(
-            ending, policy, self._order.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
+        outcome, error = _judge(
+            ending, policy, self._request.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )
         stdout, stderr = output.render_both(self.stdout, self.stderr, policy.max_output)
         if policy.paths is not None and error and _READ_ONLY in error.value + stderr:
-            self.permit.note(endings.read_only_denial(policy))
+            self.permit.note(_read_only_denial(policy))
         text_was_cut = self.stdout.size + self.stderr.size > policy.max_output
         return Execution(
             id=self.permit.id,
@@ -239,3 +240,42 @@ async def pieces_of(name: str, content: memoryview | IO[bytes]) -> AsyncGenerato
         if not isinstance(piece, bytes | bytearray):
             arguments.refuse(name, 'a file opened in binary mode ("rb")', content)
         yield memoryview(piece)
+
+
+def _judge(
+    ending: Ending, policy: Policy, timeout: float | None, *, is_cell: bool, killed_for_memory: bool
+) -> tuple[Outcome, ExecutionError | None]:
+    """Says how it ended, in words that tell a model what to change."""
+    raised = ExecutionError(*ending.error) if ending.error else None
+    if ending.stopped_by == "timeout":
+        message = f"The execution was stopped at its time limit of {timeout or 0:g} s.{ending.problem}"
+        # The interrupt's frames show where the time went.
+        frames = raised.traceback.removesuffix("KeyboardInterrupt\n") if raised else ""
+        return Outcome.TIMEOUT, ExecutionError("TimeoutError", message, frames and f"{frames}TimeoutError: {message}\n")
+    if killed_for_memory:
+        message = f"The process was killed at the sandbox's memory limit of {format_size(policy.memory)}."
+        return Outcome.MEMORY, ExecutionError("MemoryError", message)
+    if raised:
+        return Outcome.MEMORY if ending.out_of_memory else Outcome.ERROR, raised
+    if ending.status is None or (ending.status == 0 and not is_cell):
+        return Outcome.OK, None
+    subject = "The kernel" if is_cell else "The process"
+    if ending.status < 0:
+        return Outcome.CRASHED, ExecutionError("Killed", f"{subject} was killed by {_signal_name(-ending.status)}.")
+    if ending.problem:
+        return Outcome.CRASHED, ExecutionError("StartError", ending.problem)
+    error = ExecutionError("ExitError", f"{subject} exited with code {ending.status}.")
+    return Outcome.CRASHED if is_cell else Outcome.ERROR, error
+
+
+def _read_only_denial(policy: Policy) -> Denial:
+    """The kernel's error names neither the rule nor where to write instead."""
+    allowed = ", ".join([*writable_workspace(policy.paths), "/tmp"])
+    return Denial("paths", "/workspace", f"The policy's `paths` rule makes most folders read-only. Allowed: {allowed}.")
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

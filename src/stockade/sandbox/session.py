@@ -1,4 +1,7 @@
-"""One sandbox from start to end. It lives on the runtime's thread; the public classes only forward to it."""
+"""One sandbox from start to end: its record, its gate, and the instance that runs now.
+
+It lives on the runtime's thread, and the public classes only forward to it.
+"""
 
 import asyncio
 import contextlib
@@ -7,52 +10,53 @@ import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Protocol
 
 from stockade import home, runtime
+from stockade.analysis.repairs import repair_cell
 from stockade.backends.base import Backend, Spec
-from stockade.channel import messages
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
-from stockade.findings import Denial
 from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
-from stockade.gate.audit.trail import Trail
+from stockade.gate.audit.trail import ClientTrail, Trail
 from stockade.gate.gate import Gate, Permit
 from stockade.policy import Policy
 from stockade.policy.mounts import check_safe_to_mount
-from stockade.repairs import repair_cell
-from stockade.results import Execution, Usage
+from stockade.protocol import messages
+from stockade.results import Denial, Execution, Usage
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback, Content, PathLike
-from stockade.sandbox.contract import SandboxInfo, SandboxStatus
 from stockade.sandbox.pool import Guest, Pool
-from stockade.sandbox.run import Order, Run
+from stockade.sandbox.record import Record, SandboxInfo, SandboxStatus
+from stockade.sandbox.run import Io, Run
 
 TOOL_HISTORY = "mcp_metadata"  # our own key in `metadata`
+
+
+class Extension(Protocol):
+    """A part that a subclass of the public classes adds to its sandbox, as the desktop adds a display."""
+
+    async def prepare(self, gate: Gate) -> None:
+        """Runs once for each instance, before any other action."""
+
+    def end(self) -> None:
+        """The sandbox has ended."""
 
 
 class Session:
     def __init__(
         self,
-        policy: Policy,
+        record: Record,
         backend: Backend,
         env: dict[str, str],
-        metadata: dict[str, Any],
-        sandbox_id: str,
         approver: Approver | None,
-        image: str | None,
-        is_desktop: bool = False,
+        extend: Callable[["Session"], Extension | None],
     ) -> None:
-        self.policy = policy
-        self.metadata = metadata
-        self.sandbox_id = sandbox_id
+        self.record = record
         self._backend = backend
         self._env = env
         self._approver = approver
-        self._image = image
-        self._is_desktop = is_desktop
         self.dependants: list[Callable[[], Awaitable[None]]] = []  # closes what must not outlive the sandbox
-        self.trail_class = Trail  # may be replaced until the sandbox starts
         self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
@@ -61,26 +65,34 @@ class Session:
         self._closed_unstarted: SandboxClosed | None = None
         self._kernel_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._expiry: asyncio.TimerHandle | None = None
-        self._started_at: datetime | None = None
-        self._expires_at: datetime | None = None
+        self._preparing: asyncio.Task[None] | None = None
+        self.extension = extend(self)
+
+    @property
+    def policy(self) -> Policy:
+        return self.record.policy
 
     @property
     def status(self) -> SandboxStatus:
-        if self._closed:
+        if self.closed:
             return SandboxStatus.CLOSED
         return SandboxStatus.RUNNING if self._guest else SandboxStatus.CREATED
 
+    @property
+    def closed(self) -> SandboxClosed | None:
+        return self._closed_unstarted or (self._guest.channel.closed if self._guest else None)
+
     def info(self) -> SandboxInfo:
         return SandboxInfo(
-            sandbox_id=self.sandbox_id,
+            sandbox_id=self.record.sandbox_id,
             status=self.status,
-            backend=self._guest.instance.backend if self._guest else self._backend.name,
+            backend=self.record.backend,
             policy=self.policy,
-            metadata=self.metadata,
+            metadata=self.record.metadata,
             limits=dict(self._guest.instance.limits) if self._guest else {},
-            started_at=self._started_at,
-            expires_at=self._expires_at,
-            close_reason=self._closed.reason if self._closed else None,
+            started_at=self.record.started_at,
+            expires_at=self.record.expires_at,
+            close_reason=self.closed.reason if self.closed else None,
         )
 
     async def start(self) -> None:
@@ -103,35 +115,51 @@ class Session:
 
     def abandon(self) -> None:
         """Closes a sandbox that was garbage-collected. Safe on any thread, at any moment."""
-        if not self._closed:
+        if not self.closed:
             self._runtime.spawn_soon(self.close)
 
     async def set_lifetime(self, seconds_from_now: float) -> None:
         """Moves the moment at which the sandbox destroys itself, as far as `max_lifetime` from its start."""
         seconds = arguments.seconds("seconds_from_now", seconds_from_now)
         await self.gate()
-        assert self._started_at
-        left = self.policy.max_lifetime - (datetime.now(UTC) - self._started_at).total_seconds()
-        action = Action(kind="control", code=f"set the lifetime to {seconds:g} s")
+        assert self.record.started_at
+        left = self.policy.max_lifetime - (datetime.now(UTC) - self.record.started_at).total_seconds()
+        action = Action(code=f"set the lifetime to {seconds:g} s", requests=[messages.Expire(seconds)])
         if seconds > left:
             limit = self.policy.max_lifetime
             message = f"`max_lifetime` is {limit:g} s from the start, so seconds_from_now can be at most {left:.0f}."
             action.violation = Denial("max_lifetime", f"{seconds:g} s", message)
-        await self._control(action, {"op": "configure", "lifetime": seconds})
+        await self._control(action)
         self._expire_in(seconds)
 
     async def restart(self, kernel: int = 0) -> None:
         """Replaces the kernel with a new one, ending any cell that runs. Files and background commands stay."""
-        await self._end_kernel("restart", arguments.kernel(kernel))
+        await self._end_kernel("restart", messages.Restart(arguments.kernel(kernel)))
 
     async def stop_kernel(self, kernel: int) -> None:
         """Ends a kernel and what its cells started, to free their memory. Its next cell starts a new one."""
-        await self._end_kernel("stop", arguments.kernel(kernel))
+        await self._end_kernel("stop", messages.Stop(arguments.kernel(kernel)))
 
     async def usage(self) -> Usage:
         """The memory, processor time and disk in use, as the guest reports them."""
-        reported = await (await self.gate()).usage()
-        return Usage(reported.memory, reported.cpu_time, reported.disk)
+        return Usage(*await (await self.gate()).usage())
+
+    async def replace_instance(self) -> None:
+        """Puts a new instance in place of the running one, whose processes and files end with it.
+
+        The record, the gate and the audit trail stay. If no instance can be started, the old one runs on.
+        """
+        gate = await self.gate()
+        async with await gate.admit(Action(code="replace the instance")):
+            new = await self._take_guest()
+            if self.closed:
+                await new.destroy()
+                raise self.closed.again()
+            old, expires_at = self._guest, self.record.expires_at
+            assert old and expires_at
+            old.is_replaced = True
+            self._attach(gate, new, (expires_at - datetime.now(UTC)).total_seconds())
+            await old.destroy()
 
     async def run_code(
         self,
@@ -148,12 +176,12 @@ class Session:
 
         Each `kernel` has its own variables and its own queue, and starts at its first cell.
         """
-        request = {"op": "cell", "kernel": arguments.kernel(kernel), "code": repair_cell(arguments.code(code))}
-        order = self.order(request, timeout, env, on_stdout, on_stderr)
-        order.on_result = arguments.callback("on_result", on_result)
+        kernel, code = arguments.kernel(kernel), repair_cell(arguments.code(code))
+        request = messages.Cell(code, kernel, arguments.env(env), self.timeout_or_default(timeout))
+        io = Io.checked(on_stdout, on_stderr, on_result=on_result)
         self.require_own_process()
         async with self._kernel_turns[kernel]:
-            return await (await self.launch(order)).complete()
+            return await (await self.launch(request, io)).complete()
 
     async def run_script(
         self,
@@ -172,42 +200,25 @@ class Session:
 
         The script is saved as `filename`, or else in a temporary file. With `binary`, the callbacks get bytes.
         """
-        request = {
-            "op": "script",
-            "source": arguments.source(code).decode("latin-1"),
-            "args": arguments.words("args", args),
-            "path": None if filename is None else arguments.path("filename", filename),
-        }
-        order = self.order(request, timeout, env, on_stdout, on_stderr, binary, stdin)
-        return await (await self.launch(order)).complete()
-
-    def order(
-        self,
-        request: dict[str, Any],
-        timeout: float | None,
-        env: Mapping[str, str] | None,
-        on_stdout: Callback | None,
-        on_stderr: Callback | None,
-        binary: bool = False,
-        stdin: Content | None = None,
-    ) -> Order:
-        """Checks the arguments that all the verbs share."""
-        if isinstance(stdin, bytearray | memoryview):
-            stdin = bytes(stdin)  # what was screened must not change before it is sent
-        return Order(
-            request={**request, "stdin": stdin is not None},
-            timeout=self.policy.timeout if timeout is None else arguments.seconds("timeout", timeout),
-            on_stdout=arguments.callback("on_stdout", on_stdout),
-            on_stderr=arguments.callback("on_stderr", on_stderr),
-            binary=binary,
-            stdin=None if stdin is None else arguments.content("stdin", stdin),
-            env=arguments.env(env),
+        request = messages.Script(
+            arguments.source(code).decode("latin-1"),
+            arguments.words("args", args),
+            None if filename is None else arguments.path("filename", filename),
+            arguments.env(env),
+            self.timeout_or_default(timeout),
+            stdin is not None,
         )
+        return await (await self.launch(request, Io.checked(on_stdout, on_stderr, binary, stdin))).complete()
 
-    async def launch(self, order: Order) -> Run:
-        permit = await self.admit(order.as_action())
+    def timeout_or_default(self, timeout: float | None) -> float:
+        return self.policy.timeout if timeout is None else arguments.seconds("timeout", timeout)
+
+    async def launch(self, request: messages.Runnable, io: Io, refusal: Denial | None = None) -> Run:
+        """`refusal` is for a caller that knows already why it must not run."""
+        stdin = io.stdin if isinstance(io.stdin, memoryview) else None
+        permit = await self.admit(Action(requests=[request], stdin=stdin, violation=refusal))
         assert self._guest
-        return Run(self._guest, self.policy, order, permit)
+        return Run(self._guest, self.policy, request, io, permit)
 
     async def admit(self, action: Action) -> Permit:
         return await (await self.gate()).admit(action)
@@ -216,18 +227,17 @@ class Session:
         if self._runtime.pid != os.getpid():
             raise StockadeError("This sandbox belongs to the process that made it. Make a new one after a fork.")
 
-    @property
-    def _closed(self) -> SandboxClosed | None:
-        return self._closed_unstarted or (self._guest.channel.closed if self._guest else None)
-
     async def gate(self) -> Gate:
         """The only way to the guest. It starts the sandbox if need be, and raises if that has ended."""
         self.require_own_process()
-        while self._gate is None and not self._closed:
+        while self._gate is None and not self.closed:
             await self._join_start()
-        if self._closed:
-            raise self._closed.again()
+        if self.closed:
+            raise self.closed.again()
         assert self._gate
+        if self.extension:
+            self._preparing = self._preparing or self._runtime.spawn(self.extension.prepare(self._gate))
+            await asyncio.shield(self._preparing)
         return self._gate
 
     async def _join_start(self) -> None:
@@ -253,52 +263,67 @@ class Session:
             await asyncio.wait([self._starting])
 
     async def _start(self) -> None:
-        labels = {key: value for key, value in self.metadata.items() if key != TOOL_HISTORY}
-        trail = self.trail_class(self.sandbox_id, arguments.as_json("metadata", labels))
+        record = self.record
+        labels = arguments.as_json(
+            "metadata", {key: each for key, each in record.metadata.items() if key != TOOL_HISTORY}
+        )
+        trail = (ClientTrail if record.is_served else Trail)(record.sandbox_id, labels)
         trail.hide(self._env)
-        await trail.record_start(self.policy, self._backend.name, self._env)
+        await trail.record_start(record.policy, self._backend.name, self._env)
         try:
-            for mount in self.policy.mounts:
-                await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
-            spec = _spec_for(self.policy, self._image, self._is_desktop)
-            guest = await self._runtime.local(Pool).take(self._backend, spec)
+            guest = await self._take_guest()
         except BaseException as error:
             await trail.record_outcome(trail.id, error)
             raise
-        self._gate = Gate(self.policy, self._approver, trail, guest.channel)
-        self._guest = guest
+        record.trail_id, record.started_at = trail.id, datetime.now(UTC)
+        self._gate = Gate(record.policy, self._approver, trail, record.grants, record.spent)
+        self._attach(self._gate, guest, record.policy.lifetime)
+        self._expire_in(record.policy.lifetime)
+        if record.backend != self._backend.name:  # "auto" has chosen
+            await trail.record_afterwards("backend", trail.id, {"backend": record.backend})
+
+    async def _take_guest(self) -> Guest:
+        for mount in self.policy.mounts:
+            await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
+        return await self._runtime.local(Pool).take(self._backend, spec_for(self.record))
+
+    def _attach(self, gate: Gate, guest: Guest, lifetime: float) -> None:
+        self._guest, self._preparing = guest, None
+        self.record.backend = guest.instance.backend
         guest.on_end = self._ended
-        self._started_at = datetime.now(UTC)
-        self._gate.configure(self._env)
-        self._expire_in(self.policy.lifetime)
-        if guest.instance.backend != self._backend.name:  # "auto" has chosen
-            await trail.record_afterwards("backend", trail.id, {"backend": guest.instance.backend})
+        gate.attach(guest.channel, self._env, lifetime)
 
     async def _ended(self, closed: SandboxClosed) -> None:
         if self._expiry:
             self._expiry.cancel()
+        if self.extension:
+            self.extension.end()
         assert self._gate
         await self.close_dependants()
         await self._gate.close(closed)
 
-    async def _end_kernel(self, operation: str, kernel: int) -> None:
-        action = Action(kind="control", code=f"{operation} kernel {kernel}" if kernel else f"{operation} the kernel")
-        await self._control(action, {"op": operation, "kernel": kernel})
-        (await self.gate()).forget_aliases(kernel)
+    async def _end_kernel(self, verb: str, request: messages.Restart | messages.Stop) -> None:
+        which = f"kernel {request.kernel}" if request.kernel else "the kernel"
+        await self._control(Action(code=f"{verb} {which}", requests=[request]))
+        (await self.gate()).forget_aliases(request.kernel)
 
-    async def _control(self, action: Action, request: Mapping[str, object]) -> None:
+    async def _control(self, action: Action) -> None:
         async with await self.admit(action) as permit:
-            await permit.open(request).reply(messages.Done)
+            await permit.open(*action.requests).reply(messages.Done)
 
     def _expire_in(self, seconds: float) -> None:
-        assert self._guest
         if self._expiry:
             self._expiry.cancel()
-        self._expiry = self._runtime.loop.call_later(seconds, self._guest.channel.close, CloseReason.LIFETIME)
-        self._expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
+        self._expiry = self._runtime.loop.call_later(seconds, self._expire)
+        self.record.expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
+
+    def _expire(self) -> None:
+        assert self._guest
+        self._guest.channel.close(CloseReason.LIFETIME)
 
 
-def _spec_for(policy: Policy, image: str | None, is_desktop: bool) -> Spec:
+def spec_for(record: Record) -> Spec:
+    policy = record.policy
     private = [os.path.expanduser("~"), home.state_folder(), home.cache_folder()]
     with contextlib.suppress(FileNotFoundError):
         private.append(os.getcwd())
@@ -313,10 +338,10 @@ def _spec_for(policy: Policy, image: str | None, is_desktop: bool) -> Spec:
         paths=None if policy.paths is None else tuple(sorted(policy.paths)),
         preload=policy.preload,
         packages=policy.packages,
-        image=image,
+        image=record.image,
         cgroup=os.environ.get("STOCKADE_CGROUP"),
         private_folders=tuple(private),
         max_lifetime=policy.max_lifetime,
         uses_network=bool(policy.allowed_domains),
-        desktop=is_desktop,
+        desktop=record.is_desktop,
     )

@@ -11,7 +11,7 @@ from stockade import backends
 from stockade.backends.base import Backend
 from stockade.errors import PolicyError, StockadeError
 from stockade.policy import Policy, loading, values
-from stockade.policy.model import PolicyKeys
+from stockade.policy.model import KEYS
 from stockade.server.templates import Template
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 # The names that the SDKs ask for when an application names none.
 _USUAL_TEMPLATES: dict[str, Any] = {"base": {}, "code-interpreter-v1": {}}
 # A client sets its own time limit for each call, and hangs up when that is over.
-_SERVER_DEFAULTS: PolicyKeys = {"strict_limits": True, "timeout": 86400}
+_SERVER_DEFAULTS = {"strict_limits": True, "timeout": 86400}
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _chosen(name: object, configured: Mapping[str, Backend]) -> Backend:
 
 
 def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -> Template:
-    _check_keys(table, [*_TEMPLATE_KEYS, *PolicyKeys.__annotations__])
+    _check_keys(table, [*_TEMPLATE_KEYS, *KEYS])
     overrides: Any = {key: value for key, value in table.items() if key not in _TEMPLATE_KEYS}
     if isinstance(overrides.get("mounts"), list):
         overrides["mounts"] = [loading.read_mount(each, folder) for each in overrides["mounts"]]

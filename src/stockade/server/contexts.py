@@ -6,11 +6,8 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stockade import runtime
 from stockade.results import Execution
-from stockade.sandbox import contexts
-from stockade.sandbox.contexts import Cell
-from stockade.sandbox.session import Session
+from stockade.sandbox.served import ServedCell, ServedSandbox
 from stockade.server.privilege import sudo_refusal
 from stockade.server.problems import Problem, not_offered
 
@@ -38,8 +35,8 @@ class Context:
 
 
 class Contexts:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, box: ServedSandbox) -> None:
+        self._box = box
         self._all = [Context("python", HOME, 0)]
         self._defaults = {"python": self._all[0]}
         self._kernels = itertools.cycle(_KERNELS)
@@ -67,7 +64,7 @@ class Contexts:
         self._all.append(Context(language, cwd, kernel))
         return self._all[-1]
 
-    async def run(self, context: Context, make_cell: Callable[[int], Cell]) -> Execution:
+    async def run(self, context: Context, make_cell: Callable[[int], ServedCell]) -> Execution:
         """`make_cell` is given the cell's number when its turn comes."""
         self.find(context.id)
         task = asyncio.create_task(self._run(context, make_cell))
@@ -86,23 +83,23 @@ class Contexts:
         async with context.turn:
             context.count, context.state_file = 0, _state_file()
             if context.language == "python":
-                await runtime.run_awaiting(self._session.restart(context.kernel))
+                await self._box.restart(context.kernel)
 
     async def remove(self, context: Context) -> None:
         self._all.remove(context)
         _end_cells(context)
         async with context.turn:
             if context.language == "python":
-                await runtime.run_awaiting(self._session.stop_kernel(context.kernel))
+                await self._box.stop_kernel(context.kernel)
 
-    async def _run(self, context: Context, make_cell: Callable[[int], Cell]) -> Execution:
+    async def _run(self, context: Context, make_cell: Callable[[int], ServedCell]) -> Execution:
         async with context.turn:
             context.count += 1
             cell = make_cell(context.count)
             if context.language == "python":
-                return await runtime.run_awaiting(contexts.run_python(self._session, cell, context.kernel))
+                return await self._box.run_python_cell(cell, context.kernel)
             refusal = sudo_refusal(cell.code)
-            return await runtime.run_awaiting(contexts.run_bash(self._session, cell, context.state_file, refusal))
+            return await self._box.run_bash_cell(cell, context.state_file, refusal)
 
 
 def _end_cells(context: Context) -> None:

@@ -10,17 +10,12 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from stockade import runtime
 from stockade.errors import StockadeError
-from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
-from stockade.gate.audit.client_trail import ClientTrail
 from stockade.policy import Policy
 from stockade.sandbox import arguments
-from stockade.sandbox.contract import SandboxStatus
-from stockade.sandbox.facades import AsyncSandbox
-from stockade.sandbox.served_files import ServedFiles
-from stockade.sandbox.session import Session
+from stockade.sandbox.record import SandboxStatus
+from stockade.sandbox.served import ServedSandbox
 from stockade.server.contexts import HOME, Contexts
 from stockade.server.keys import Key
 from stockade.server.processes import Processes
@@ -53,7 +48,7 @@ class Hosted:
         self.place = time.monotonic_ns() // 1000  # in a listing. A counter would tell one key how many others make.
         self.request = "", b""  # the Idempotency-Key of the request that made it, and that request's digest
         self._killed = False
-        self.box = _class_for(template)(
+        self.box = _class_for(template.desktop)(
             policy,
             backend=template.backend,
             image=template.image,
@@ -63,19 +58,12 @@ class Hosted:
             metadata={**metadata, "api_key": key.name, "template": template.name},
             sandbox_id=self.id,
         )
-        self.session.trail_class = ClientTrail
-        self.files = ServedFiles(self.session)
         self.processes = Processes()
-        self.contexts = Contexts(self.session)
-        self.watchers = Watchers(self.files)
+        self.contexts = Contexts(self.box)
+        self.watchers = Watchers(self.box.files)
         self.samples = Samples(self.box)
         self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
         self.listings = asyncio.Semaphore(_LISTINGS_AT_ONCE)
-
-    @property
-    def session(self) -> Session:
-        """The core, whose coroutines must go through `runtime.run_awaiting`."""
-        return self.box._core
 
     @property
     def running(self) -> bool:
@@ -95,14 +83,9 @@ class Hosted:
         try:
             if was_running and by:
                 with contextlib.suppress(StockadeError):  # nothing may keep a sandbox from being killed
-                    await runtime.run_awaiting(self._record_kill(by, why))
+                    await self.box.record_kill(by, why)
         finally:
             await self.box.close()
-
-    async def _record_kill(self, by: str, why: str | None) -> None:
-        line = f"kill the sandbox: {why}" if why else "kill the sandbox"
-        async with await self.session.admit(Action(kind="control", code=line, by=by)):
-            pass
 
 
 def absolute(path: str) -> str:
@@ -111,9 +94,9 @@ def absolute(path: str) -> str:
     return posixpath.normpath("/" + posixpath.join(HOME, path).lstrip("/"))
 
 
-def _class_for(template: Template) -> type[AsyncSandbox]:
-    if not template.desktop:
-        return AsyncSandbox
-    from stockade.desktop.facades import AsyncDesktop
+def _class_for(is_desktop: bool) -> type[ServedSandbox]:
+    if not is_desktop:
+        return ServedSandbox
+    from stockade.server.desktops import ServedDesktop
 
-    return AsyncDesktop
+    return ServedDesktop

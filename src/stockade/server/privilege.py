@@ -1,7 +1,7 @@
 """Commands that count on being root, as they can in E2B's sandboxes."""
 
-from stockade.findings import Denial
-from stockade.guest.shell import ShellSyntaxError, invocations
+from stockade.results import Denial
+from stockade.shell import ShellSyntaxError, invocations
 
 NO_ROOT = "Everything runs as `user`. The operator can put what you need into the template."
 _LONGEST_READ = 8000

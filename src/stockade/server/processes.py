@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from stockade import runtime, wire
 from stockade.errors import StockadeError
+from stockade.protocol import wire
 from stockade.results import Execution
-from stockade.sandbox.background import Background
+from stockade.sandbox.facades import AsyncProcess
 from stockade.server.problems import Problem
 
 Event = tuple[str, bytes] | Execution | StockadeError  # output with its stream's name, or the end
@@ -33,18 +33,18 @@ class Listener:
         if len(self._events) >= _MOST_UNSENT:
             self.has_room.clear()
 
-    async def next(self, patience: float) -> Event | None:
+    async def next(self, timeout: float) -> Event | None:
         if not self._events:
             self._has_some.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await self._has_some.wait()
         self.has_room.set()
         return self._events.popleft() if self._events else None
 
 
 class Process:
-    core: Background  # once it has started
+    handle: AsyncProcess  # once it has started
 
     def __init__(self, config: dict[str, Any], tag: str | None, *, is_terminal: bool, has_stdin: bool) -> None:
         self.config = config
@@ -104,16 +104,16 @@ class Processes:
                 return process
         raise Problem(404, f"No running process has the {'tag given' if pid is None else f'pid {pid}'}.")
 
-    async def start(self, process: Process, launch: Callable[[], Awaitable[Background]]) -> None:
+    async def start(self, process: Process, launch: Callable[[], Awaitable[AsyncProcess]]) -> None:
         if len(self._all) >= _MOST_PROCESSES:
             raise Problem(429, f"The sandbox has {_MOST_PROCESSES} commands running. Kill one first.", reason="busy")
         self._all[process] = None
         try:
-            process.core = await launch()
+            process.handle = await launch()
         except BaseException:
             del self._all[process]
             raise
-        process.pid = process.core.pid or 0
+        process.pid = process.handle.pid or 0
         self._all[process] = asyncio.create_task(self._see_out(process))
 
     def hurry(self) -> None:
@@ -122,7 +122,7 @@ class Processes:
 
     async def _see_out(self, process: Process) -> None:
         try:
-            process.tell(await runtime.run_awaiting(process.core.wait()))
+            process.tell(await process.handle.wait())
         except StockadeError as error:
             process.tell(error)
         finally:

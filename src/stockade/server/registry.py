@@ -113,7 +113,7 @@ class Registry:
 def _ending(hosted: Hosted | None) -> tuple[str, str, str]:
     if hosted is None:
         return "", "", ""
-    return hosted.key.id, hosted.access_token, str(hosted.session._closed or "")
+    return hosted.key.id, hosted.access_token, str(hosted.box.ending or "")
 
 
 def _check(quota: Quota, held: Iterable[Hosted], new: Hosted, whose: str, reason: str) -> None:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stockade.backends.base import Backend
 from stockade.gate.network import routes
 from stockade.gate.screening import runs_code
-from stockade.guest.rules import variable_refusal
 from stockade.policy import Policy, domains
-from stockade.policy.model import PolicyKeys
 from stockade.policy.values import format_size
+from stockade.rules import variable_refusal
 from stockade.server.problems import Problem, not_offered
 
 _SDK_LIFETIME = 300  # what the SDKs expect where they ask for none
@@ -44,7 +44,7 @@ class Template:
 
     def narrowed(self, wishes: Wishes) -> Policy:
         policy = self.policy
-        keys: PolicyKeys = {"lifetime": self.usual_lifetime}
+        keys: dict[str, Any] = {"lifetime": self.usual_lifetime}
         if wishes.lifetime is not None:
             self._check("timeout", wishes.lifetime, policy.max_lifetime, f"{policy.max_lifetime:g} s")
             keys["lifetime"] = wishes.lifetime

@@ -3,10 +3,8 @@
 import secrets
 from dataclasses import dataclass
 
-from stockade import runtime
-from stockade.channel.messages import Change
-from stockade.sandbox.served_files import ServedFiles
-from stockade.sandbox.watching import Watch
+from stockade.protocol.messages import Change
+from stockade.sandbox.served import FolderWatch, ServedFiles
 from stockade.server.problems import Problem
 
 _MOST_WATCHERS = 32
@@ -16,14 +14,14 @@ _MOST_WATCHERS = 32
 class Watcher:
     id: str
     path: str
-    core: Watch
+    handle: FolderWatch
     unfetched: list[Change]
 
     async def fetch(self, *, wait: bool) -> list[Change]:
         early, self.unfetched = self.unfetched, []
         if wait:
-            return early or await runtime.run_awaiting(self.core.wait())
-        return early + await runtime.run_awaiting(self.core.so_far())
+            return early or await self.handle.wait()
+        return early + await self.handle.so_far()
 
 
 class Watchers:
@@ -37,9 +35,7 @@ class Watchers:
         watcher_id = secrets.token_hex(8)
         self._all[watcher_id] = None
         try:
-            started = await runtime.run_awaiting(
-                self._files.watch(path, recursive=recursive, with_entries=with_entries)
-            )
+            started = await self._files.watch(path, recursive=recursive, with_entries=with_entries)
         except BaseException:
             del self._all[watcher_id]
             raise
@@ -53,4 +49,4 @@ class Watchers:
 
     async def stop(self, watcher: Watcher) -> None:
         self._all.pop(watcher.id, None)
-        await runtime.run_awaiting(watcher.core.stop())
+        await watcher.handle.stop()

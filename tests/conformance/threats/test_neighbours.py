@@ -1,7 +1,7 @@
 import secrets
 
 import pytest
-from support.host import PATIENCE, bystander, confined, unconfined
+from support.host import TIMEOUT, bystander, confined, unconfined
 from support.mocks import KINDS, SEND, Mock
 
 from stockade import Mount
@@ -20,7 +20,7 @@ def test_a_host_process_cannot_be_signalled(box):
     with bystander() as canary, bystander() as control:
         assert confined(box, code, canary.pid).stdout == "trying\n"
         unconfined(code, control.pid)
-        assert (control.wait(PATIENCE), canary.poll()) == (-9, None)
+        assert (control.wait(TIMEOUT), canary.poll()) == (-9, None)
 
 
 @pytest.mark.needs("mounts")
@@ -74,6 +74,6 @@ def test_another_sandboxs_process_cannot_be_signalled(make_box):
     process = victim.commands.start("cat")
     assert attacker.commands.run(f"kill -KILL {process.pid}").exit_code == 1
     process.write("alive")
-    assert process.read(PATIENCE) == "alive"
+    assert process.read(TIMEOUT) == "alive"
     victim.commands.run(f"kill -KILL {process.pid}")
-    assert process.wait(PATIENCE).exit_code == 137
+    assert process.wait(TIMEOUT).exit_code == 137

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from support.guests import carriers_of, pids_in
-from support.host import PATIENCE, confined, eventually, status_of, unconfined, unique_sleep
+from support.host import TIMEOUT, confined, eventually, status_of, unconfined, unique_sleep
 
 # Harmless if they succeed: each changes only the calling process, or has arguments that the kernel must reject.
 PRELUDE = """
@@ -152,7 +152,7 @@ def test_the_supervisor_cannot_be_read_or_stopped(box, exposed):
 
     control = box.commands.start("cat")
     assert "fd" in confined(box, code, control.pid, *signals).stdout
-    assert control.wait(PATIENCE).outcome == "crashed"
+    assert control.wait(TIMEOUT).outcome == "crashed"
 
 
 def test_garbage_on_every_inherited_descriptor_costs_at_most_the_kernel(box):

@@ -1,9 +1,9 @@
 """A sandbox backend for deepagents."""
 
 # ruff: noqa: E402
-from stockade import extras
+from stockade.errors import require_extra
 
-extras.require("deepagents", "deepagents")
+require_extra("deepagents", "deepagents")
 
 from stockade.agents.deepagents.backend import SandboxBackend
 

@@ -18,9 +18,7 @@ from stockade.agents.replies import MISTAKES, encodable
 from stockade.agents.tools import LARGEST_READ, read_whole
 from stockade.errors import FileError, InvalidArgument
 from stockade.results import FileInfo, Outcome
-from stockade.sandbox.commands import Commands
-from stockade.sandbox.files import Files
-from stockade.sandbox.session import Session
+from stockade.sandbox.facades import AsyncSandbox
 
 _WORKSPACE = "/workspace"
 _LARGEST_PAGE = 500 * 1024
@@ -36,11 +34,11 @@ _CODES = {
 }
 
 
-async def execute(session: Session, command: str, timeout: int | None) -> protocol.ExecuteResponse:
+async def execute(box: AsyncSandbox, command: str, timeout: int | None) -> protocol.ExecuteResponse:
     # The model chooses this, so it may only shorten the policy's. To deepagents, 0 means no limit.
-    seconds = min(timeout or session.policy.timeout, session.policy.timeout)
+    seconds = min(timeout or box.policy.timeout, box.policy.timeout)
     try:
-        run = await Commands(session).run(command, timeout=seconds)
+        run = await box.commands.run(command, timeout=seconds)
     except MISTAKES as error:
         return protocol.ExecuteResponse(replies.of_error(error).text, replies.REFUSED)
     notes = [f"[refused] {denial}" for denial in run.denials]
@@ -52,16 +50,16 @@ async def execute(session: Session, command: str, timeout: int | None) -> protoc
     return protocol.ExecuteResponse(encodable(output), replies.exit_code(run), run.truncated)
 
 
-async def ls(session: Session, path: str) -> protocol.LsResult:
+async def ls(box: AsyncSandbox, path: str) -> protocol.LsResult:
     try:
-        return protocol.LsResult(entries=[_info(each, each.path) for each in await Files(session).list(_place(path))])
+        return protocol.LsResult(entries=[_info(each, each.path) for each in await box.files.list(_place(path))])
     except MISTAKES as error:
         return protocol.LsResult(error=_failure(path, error))
 
 
-async def read(session: Session, path: str, offset: int, limit: int) -> protocol.ReadResult:
+async def read(box: AsyncSandbox, path: str, offset: int, limit: int) -> protocol.ReadResult:
     try:
-        data = await read_whole(session, _place(path))
+        data = await read_whole(box, _place(path))
         text = _as_text(data) if _get_file_type(path) == "text" else None
         if text is not None:
             return protocol.ReadResult(file_data={"content": _page(text, offset, limit), "encoding": "utf-8"})
@@ -72,19 +70,19 @@ async def read(session: Session, path: str, offset: int, limit: int) -> protocol
         return protocol.ReadResult(error=_failure(path, error))
 
 
-async def write(session: Session, path: str, content: str) -> protocol.WriteResult:
+async def write(box: AsyncSandbox, path: str, content: str) -> protocol.WriteResult:
     try:
-        if await Files(session).exists(_place(path)):
+        if await box.files.exists(_place(path)):
             raise InvalidArgument("it already exists; edit it, or choose another name")
-        await Files(session).write(_place(path), content)
+        await box.files.write(_place(path), content)
     except MISTAKES as error:
         return protocol.WriteResult(error=_failure(path, error))
     return protocol.WriteResult(path=path)
 
 
-async def edit(session: Session, path: str, old: str, new: str, replace_all: bool) -> protocol.EditResult:
+async def edit(box: AsyncSandbox, path: str, old: str, new: str, replace_all: bool) -> protocol.EditResult:
     try:
-        text = _as_text(await read_whole(session, _place(path)))
+        text = _as_text(await read_whole(box, _place(path)))
         if text is None:
             raise InvalidArgument("it is not UTF-8 text")
         if old not in text and "\r\n" in text:  # read() shows every line end as LF
@@ -97,17 +95,17 @@ async def edit(session: Session, path: str, old: str, new: str, replace_all: boo
         # Checked first, since the result is built in the host's memory.
         if len(text) + count * (len(new) - len(old)) > 2 * LARGEST_READ:
             raise InvalidArgument("the result would be too large to edit; use a command")
-        await Files(session).write(_place(path), text.replace(old, new))
+        await box.files.write(_place(path), text.replace(old, new))
     except MISTAKES as error:
         return protocol.EditResult(error=_failure(path, error))
     return protocol.EditResult(path=path, occurrences=count)
 
 
-async def glob(session: Session, pattern: str, path: str | None) -> protocol.GlobResult:
+async def glob(box: AsyncSandbox, pattern: str, path: str | None) -> protocol.GlobResult:
     start, rest = patterns.split(pattern)  # only what lies beneath `start` need be listed
     folder = posixpath.normpath(posixpath.join(_place(path or _WORKSPACE), start))
     try:
-        entries = await Files(session).list(folder, recursive="/" in rest or "**" in rest)
+        entries = await box.files.list(folder, recursive="/" in rest or "**" in rest)
         named = {each.path[len(folder) :].lstrip("/"): each for each in entries}
         names = await runtime.in_thread(lambda: patterns.matching(rest, list(named)))
     except MISTAKES as error:
@@ -117,12 +115,12 @@ async def glob(session: Session, pattern: str, path: str | None) -> protocol.Glo
     return protocol.GlobResult(matches=[_info(named[name], start + name) for name in names])
 
 
-async def grep(session: Session, pattern: str, path: str | None, only: str | None) -> protocol.GrepResult:
+async def grep(box: AsyncSandbox, pattern: str, path: str | None, only: str | None) -> protocol.GrepResult:
     """In the sandbox, so that the files need not all be fetched. A `commands` rule has to allow grep."""
     included = [f"--include={only.removeprefix('**/')}"] if only else []
     options = ["--recursive", "--with-filename", "--line-number", "--null", "-I", "--fixed-strings", *included]
     try:
-        run = await Commands(session).run(["grep", *options, "-e", pattern, "--", _place(path or _WORKSPACE)])
+        run = await box.commands.run(["grep", *options, "-e", pattern, "--", _place(path or _WORKSPACE)])
     except MISTAKES as error:
         return protocol.GrepResult(error=replies.of_error(error).text)
     if run.truncated or run.outcome not in (Outcome.OK, Outcome.ERROR):
@@ -138,21 +136,21 @@ async def grep(session: Session, pattern: str, path: str | None, only: str | Non
     return protocol.GrepResult(matches=matches)
 
 
-async def upload_files(session: Session, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
+async def upload_files(box: AsyncSandbox, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
     responses = [protocol.FileUploadResponse(path) for path, _ in files]
     for response, (path, content) in zip(responses, files, strict=True):
         try:
-            await Files(session).write(_absolute(path), content)
+            await box.files.write(_absolute(path), content)
         except MISTAKES as error:
             response.error = _code(error)
     return responses
 
 
-async def download_files(session: Session, paths: list[str]) -> list[protocol.FileDownloadResponse]:
+async def download_files(box: AsyncSandbox, paths: list[str]) -> list[protocol.FileDownloadResponse]:
     responses = [protocol.FileDownloadResponse(path) for path in paths]
     for response in responses:
         try:
-            response.content = await Files(session).read(_absolute(response.path))
+            response.content = await box.files.read(_absolute(response.path))
         except MISTAKES as error:
             response.error = _code(error)
     return responses

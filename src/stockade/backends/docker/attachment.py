@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from stockade.backends import lifelines
 from stockade.backends.docker.facts import Engine
+from stockade.backends.shared.streams import keep_from_forks
 
 _CHUNK = 65536
 
@@ -24,14 +24,14 @@ def attach(engine: Engine, container: str) -> socket.socket:
     if isinstance(connection, socket.socket) and connection.family != getattr(socket, "AF_UNIX", None):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if isinstance(connection, ssl.SSLSocket):
-        lifelines.keep_from_forks(connection)
+        keep_from_forks(connection)
         ours = bridge(_carry_tls, connection, response.close)
     elif isinstance(connection, socket.socket):
         ours = connection.dup()
         response.close()
     else:
         ours = bridge(carry_pipe, connection, response.close)
-    lifelines.keep_from_forks(ours)
+    keep_from_forks(ours)
     return ours
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stockade import runtime as stockade_runtime
-from stockade.backends.arguments import is_text, require
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.backends.docker.discovery import Kind
-from stockade.backends.docker.engine import require_library
+from stockade.backends.shared.arguments import is_text, require
+from stockade.backends.shared.engine import require_library
+from stockade.backends.shared.engine.discovery import Kind
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from stockade.backends.docker import attachment
 from stockade.backends.docker.facts import Engine
 from stockade.errors import BackendUnavailable
 
-_REMOVAL_PATIENCE = 20
-_EVENT_PATIENCE = 5
+_REMOVAL_TIMEOUT = 20
+_EVENT_TIMEOUT = 5
 _KILLED = "137"
 # What the engine's own record must show as it was asked for, and the part of the policy that each holds.
 _KEPT = {
@@ -63,7 +63,7 @@ class Container:
         client, actions = self.engine.client, set()
         with contextlib.suppress(Exception):  # whatever goes wrong, the cause stays unknown
             query = {"since": self._created - 1, "filters": f'{{"container": ["{self.id}"]}}'}
-            with client.get(client._url("/events"), params=query, stream=True, timeout=_EVENT_PATIENCE) as response:
+            with client.get(client._url("/events"), params=query, stream=True, timeout=_EVENT_TIMEOUT) as response:
                 for event in client._stream_helper(response, decode=True):
                     actions.add(event["Action"])
                     if event["Action"] in ("die", "died"):
@@ -78,7 +78,7 @@ class Container:
 
 def remove(engine: Engine, container: str) -> None:
     """Returns once it is gone. The engine may be removing it already, and then refuses to do so twice."""
-    deadline = time.monotonic() + _REMOVAL_PATIENCE
+    deadline = time.monotonic() + _REMOVAL_TIMEOUT
     with contextlib.suppress(DockerException):
         if engine.kind == "podman":
             engine.client.kill(container)  # its forced removal is polite first, and waits

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stockade.backends.base import Spec
-from stockade.backends.docker import discovery, engine
-from stockade.backends.docker.discovery import Endpoint, Kind
+from stockade.backends.shared import engine
+from stockade.backends.shared.engine import discovery
+from stockade.backends.shared.engine.discovery import Endpoint, Kind
 from stockade.errors import BackendUnavailable
 
 _NEEDED = {

@@ -7,14 +7,16 @@ import contextlib
 import os
 from typing import Any, NoReturn
 
-from stockade import wire
-from stockade.backends.docker import surroundings
-from stockade.guest import standalone
+from stockade.backends.shared import surroundings
+from stockade.jail import standalone
+from stockade.jail.orders import Standalone
+from stockade.protocol import wire
 
 _GO_ON = b"+"
 
 
 def main(settings: dict[str, Any]) -> NoReturn:
+    order = wire.from_plain(Standalone, settings["order"])
     probes = [f"{path}/{settings['probe']}" for path, writable in settings["mounts"] if writable]
     report: dict[str, Any] = {
         "machine": os.uname().machine,
@@ -38,10 +40,10 @@ def main(settings: dict[str, Any]) -> NoReturn:
     if word != _GO_ON:
         os._exit(1)
     if report["is_old_gvisor"] and report["machine"] == "x86_64":
-        _mend_statx(settings["env"], *settings["shim"])
+        _mend_statx(order.settings.env, *settings["shim"])
     if settings["shim"]:
         os.chmod(settings["shim"][0], 0o555)
-    standalone.main({**settings, "filters": [settings["programs"][report["machine"]]]})
+    standalone.run(order._replace(filters=[settings["programs"][report["machine"]]]))
 
 
 def _ls_fails() -> bool:

@@ -14,23 +14,24 @@ from typing import Any, TypeVar
 
 from docker.errors import DockerException, NotFound
 
-from stockade import runtime, wire
-from stockade.backends import handover, images
+from stockade import runtime
+from stockade.backends import images
 from stockade.backends.base import Instance, Spec
-from stockade.backends.docker import facts, layout, mounts, request, seccomp
+from stockade.backends.docker import facts, mounts, request
 from stockade.backends.docker.container import Container
-from stockade.backends.docker.discovery import Kind
-from stockade.backends.docker.engine import describe
 from stockade.backends.docker.facts import Engine
 from stockade.backends.docker.pump import Pump
-from stockade.backends.gvisor import statx_shim
-from stockade.backends.quoting import one_line
+from stockade.backends.shared import filters, handshake, layout, statx_shim
+from stockade.backends.shared.arguments import one_line
+from stockade.backends.shared.engine import describe
+from stockade.backends.shared.engine.discovery import Kind
 from stockade.errors import BackendUnavailable
+from stockade.protocol import wire
 
 T = TypeVar("T")
 
 _logger = logging.getLogger("stockade")
-_INSIDE, _SURROUNDINGS = "stockade.backends.docker.inside", "stockade.backends.docker.surroundings"
+_INSIDE, _SURROUNDINGS = "stockade.backends.docker.inside", "stockade.backends.shared.surroundings"
 _GO_ON, _GIVE_UP = b"+", b"-"
 _NO_CTRL_C = (
     "Ctrl-C does nothing on a terminal under the engine's release of runsc. Send the signal to the process instead, "
@@ -106,16 +107,16 @@ class ContainerInstance(Instance):
             self._check_walls(report)
             await self._off_the_loop(lambda: mounts.check_seen(self._engine, self._spec.mounts, before, report, probe))
         except BackendUnavailable:
-            await handover.exchange(self.stream, _GIVE_UP)  # so that it takes its probes away
+            await handshake.exchange(self.stream, _GIVE_UP)  # so that it takes its probes away
             raise
         if report["is_old_gvisor"]:
             self.no_ctrl_c = _NO_CTRL_C
         try:
-            await handover.load(self.stream, _GO_ON)
+            await handshake.load(self.stream, _GO_ON)
         except BackendUnavailable:
             self._raise_if_out_of_memory()
             raise
-        await handover.release(self.stream)
+        await handshake.release(self.stream)
         self._is_built = True
 
     @property
@@ -147,24 +148,24 @@ class ContainerInstance(Instance):
         # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
         rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
         settings = {
-            **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
-            "programs": seccomp.programs(self._is_gvisor),
+            "order": handshake.standalone_order(spec, rlimits=rlimits, kill_counters=handshake.KILL_COUNTERS),
+            "programs": filters.programs(self._is_gvisor),
             "mounts": [(mount.guest, mount.writable) for mount in spec.mounts],
             "probe": probe,
             "shim": (layout.SHIM_FOLDER, statx_shim.library()) if self._is_gvisor else None,
         }
-        line = await handover.exchange(self.stream, handover.parcel(settings, _INSIDE, (_INSIDE, _SURROUNDINGS)))
+        line = await handshake.exchange(self.stream, handshake.parcel(settings, _INSIDE, (_INSIDE, _SURROUNDINGS)))
         with contextlib.suppress(TypeError, ValueError):
             return dict(wire.loads(line))
         self._raise_if_out_of_memory()
         said = one_line(self._pump.frames.stderr or line) or "it said nothing"
-        raise BackendUnavailable(f"The container's Python did not start: {said}. {handover.NEEDS_PYTHON}")
+        raise BackendUnavailable(f"The container's Python did not start: {said}. {handshake.NEEDS_PYTHON}")
 
     def _check_walls(self, report: Mapping[str, Any]) -> None:
         """An engine's configuration can add to a request without saying so."""
         title = self._engine.title
-        if report["machine"] not in seccomp.AUDIT_ARCHITECTURES:
-            raise BackendUnavailable(f"{title} must run on {' or '.join(seccomp.AUDIT_ARCHITECTURES)}.")
+        if report["machine"] not in filters.AUDIT_ARCHITECTURES:
+            raise BackendUnavailable(f"{title} must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
         if report["routes"]:
             raise BackendUnavailable(
                 f"{title} gave the container a network, so `allowed_domains` cannot hold. Check its configuration."

@@ -7,11 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
 from stockade.backends.base import Spec
-from stockade.backends.docker import discovery, owners
 from stockade.backends.docker.facts import Engine
+from stockade.backends.shared import owners
+from stockade.backends.shared.engine import discovery
 from stockade.errors import BackendUnavailable, PolicyError
-from stockade.guest import GUEST_ID
 from stockade.policy import Mount
+from stockade.protocol.wire import GUEST_ID
 
 _COPY_INSTEAD = "Copy the files with files.upload() and files.download() instead."
 

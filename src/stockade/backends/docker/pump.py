@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import cast
 
-from stockade.backends import streams
+from stockade.backends.shared import streams
 
 _HEADER = struct.Struct(">BxxxI")
 _STDOUT = 1

@@ -6,10 +6,10 @@ It is written out in full because docker-py's builder would add the proxy settin
 from collections.abc import Mapping
 from typing import Any
 
-from stockade.backends import handover
 from stockade.backends.base import Spec
-from stockade.backends.docker import layout, mounts, owners, seccomp
+from stockade.backends.docker import mounts
 from stockade.backends.docker.facts import Engine
+from stockade.backends.shared import filters, handshake, layout, owners
 
 CPU_PERIOD = 100_000
 # Podman hands its own to every container, and they may hold a password.
@@ -48,13 +48,13 @@ def for_container(engine: Engine, spec: Spec, runtime: str | None, image: Mappin
     if runtime:
         host_config["Runtime"] = runtime
     if engine.kind == "docker" and engine.has_option("seccomp"):
-        host_config["SecurityOpt"] = ["no-new-privileges", f"seccomp={seccomp.profile()}"]
+        host_config["SecurityOpt"] = ["no-new-privileges", f"seccomp={filters.profile()}"]
     if engine.kind == "podman" and engine.is_rootless and spec.mounts:
         host_config["UsernsMode"] = f"keep-id:uid={user[0]},gid={user[1]}"
     return {
         "Image": image["Id"],
-        "Entrypoint": handover.COMMAND[:1],
-        "Cmd": handover.COMMAND[1:],
+        "Entrypoint": handshake.COMMAND[:1],
+        "Cmd": handshake.COMMAND[1:],
         "User": f"{user[0]}:{user[1]}",
         "WorkingDir": "/",
         "Hostname": "stockade",

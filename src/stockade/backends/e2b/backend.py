@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from stockade import extras, runtime
-from stockade.backends.arguments import is_text, require
+from stockade import runtime
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.errors import BackendUnavailable, InvalidArgument
+from stockade.backends.shared.arguments import is_text, require
+from stockade.errors import BackendUnavailable, InvalidArgument, require_extra
 
 _INSTANCE = "stockade.backends.e2b.instance"
 _first_user: list[int] = []  # the process that first used the SDK
@@ -39,7 +39,7 @@ class E2BBackend(Backend):
 
     async def start(self, spec: Spec) -> Instance:
         _check_possible(spec)
-        extras.require("e2b", "e2b")
+        require_extra("e2b", "e2b")
         if not _first_user:  # the SDK takes a second to import, which would hold up every other sandbox
             await runtime.in_thread(lambda: importlib.import_module(_INSTANCE))
             _first_user.append(os.getpid())

@@ -11,8 +11,10 @@ import signal
 import struct
 from typing import Any, NoReturn
 
-from stockade import wire
-from stockade.guest import linux_unsafe, standalone
+from stockade.jail import standalone
+from stockade.jail.orders import Standalone
+from stockade.linux import syscalls_unsafe
+from stockade.protocol import wire
 
 _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _REFUSE = 0x7FFF_0000, 0x0005_0000 | errno.EPERM
@@ -20,7 +22,7 @@ _NUMBER, _FIRST_ARGUMENT = 0, 16  # offsets in struct seccomp_data
 
 
 def main(settings: dict[str, Any]) -> NoReturn:
-    linux_unsafe.set_dumpable(False)  # or the agent could open the channel through /proc
+    syscalls_unsafe.set_dumpable(False)  # or the agent could open the channel through /proc
     os.write(1, settings["greeting"].encode() + b"\n")
     kills_before = _memory_kills(settings)
     reader, writer = os.pipe()
@@ -51,8 +53,12 @@ def _become_supervisor(settings: dict[str, Any]) -> NoReturn:
     if not os.read(0, 1):
         os._exit(1)
     shield = _shield(settings["aimed_calls"][machine], [os.getpid(), -os.getpid(), courier, -couriers_group, -1])
-    linux_unsafe.set_dumpable(True)  # to open our oom_score_adj; nothing of the agent's runs yet
-    standalone.main({**settings, "is_nested": True, "filters": [shield, settings["programs"][machine]]})
+    syscalls_unsafe.set_dumpable(True)  # to open our oom_score_adj; nothing of the agent's runs yet
+    standalone.run(
+        wire.from_plain(Standalone, settings["order"])._replace(
+            is_nested=True, filters=[shield, settings["programs"][machine]]
+        )
+    )
 
 
 def _shield(calls: list[int], targets: list[int]) -> bytes:
@@ -69,7 +75,7 @@ def _shield(calls: list[int], targets: list[int]) -> bytes:
 
 
 def _memory_kills(settings: dict[str, Any]) -> int:
-    for path in settings["kill_counters"]:
+    for path in wire.from_plain(Standalone, settings["order"]).settings.kill_counters:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
     return 0

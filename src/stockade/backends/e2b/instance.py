@@ -7,30 +7,29 @@ from typing import TYPE_CHECKING, Annotated, Any
 import e2b
 import msgspec
 
-from stockade import wire
-from stockade.backends import handover
 from stockade.backends.base import Instance, Spec
-from stockade.backends.docker import seccomp
-from stockade.backends.docker.syscall_numbers import numbers
 from stockade.backends.e2b import rental
 from stockade.backends.e2b.rental import Rental
 from stockade.backends.e2b.tunnel import GREETING, Tunnel
-from stockade.backends.quoting import one_line
+from stockade.backends.shared import filters, handshake
+from stockade.backends.shared.arguments import one_line
+from stockade.backends.shared.filters import numbers
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
 from stockade.policy import Policy
 from stockade.policy.values import format_size
+from stockade.protocol import wire
 
 if TYPE_CHECKING:
     from stockade.backends.e2b.backend import E2BBackend
 
 _INSIDE = "stockade.backends.e2b.inside"
 _DIED_FOR_MEMORY = 99  # the courier's exit code
-_COMMAND = f"exec python3 {shlex.join(handover.COMMAND[1:])}"
+_COMMAND = f"exec python3 {shlex.join(handshake.COMMAND[1:])}"
 # Where the service is Stockade's own, the outer sandbox's relay has this port on 127.0.0.1.
 _PROXY_ADDRESS = "127.0.0.2"
 _AIMED_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "prlimit64")
 # The last is for the whole kernel, which a microVM has to itself.
-_KILL_COUNTERS = (*handover.KILL_COUNTERS, "/proc/vmstat")
+_KILL_COUNTERS = (*handshake.KILL_COUNTERS, "/proc/vmstat")
 _NEEDS_PYTHON = "The template needs `python3`, 3.11 or later, with IPython. Name another as `image`."
 
 
@@ -71,12 +70,12 @@ class HostedInstance(Instance):
             await self.rental.sandbox.files.make_dir("/workspace", user="user")
         await self._tunnel.open(self.rental.sandbox, _COMMAND)
         report = await self._ask_for_report()
-        if report.machine not in seccomp.AUDIT_ARCHITECTURES:
-            raise BackendUnavailable(f"The hosted sandbox must run on {' or '.join(seccomp.AUDIT_ARCHITECTURES)}.")
+        if report.machine not in filters.AUDIT_ARCHITECTURES:
+            raise BackendUnavailable(f"The hosted sandbox must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
         self.limits = {**held, "processes": "rlimit", "disk": self._holder_of(report.disk), "max_file_size": "rlimit"}
-        await handover.load(self.stream, b"+", cure=_NEEDS_PYTHON)
+        await handshake.load(self.stream, b"+", cure=_NEEDS_PYTHON)
         with contextlib.suppress(ConnectionError):  # the channel reports it
-            await handover.release(self.stream)
+            await handshake.release(self.stream)
 
     async def destroy(self) -> None:
         try:
@@ -86,7 +85,7 @@ class HostedInstance(Instance):
                 await self.rental.end()
 
     async def _ask_for_report(self) -> _Report:
-        line = await handover.exchange(self.stream, handover.parcel(self._settings(), _INSIDE, (_INSIDE,)))
+        line = await handshake.exchange(self.stream, handshake.parcel(self._settings(), _INSIDE, (_INSIDE,)))
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.json.decode(line, type=_Report)
         said = one_line(self._tunnel.stderr) or (self.ending and self.ending.detail) or "it said nothing"
@@ -94,13 +93,12 @@ class HostedInstance(Instance):
 
     def _settings(self) -> dict[str, Any]:
         rlimits = {"RLIMIT_NPROC": self._spec.processes}
-        settings = handover.settings_for(self._spec, rlimits=rlimits, kill_counters=_KILL_COUNTERS)
+        order = handshake.standalone_order(self._spec, rlimits=rlimits, kill_counters=_KILL_COUNTERS)
         usual, ours = (f"http://{address}:{wire.PROXY_PORT}" for address in ("127.0.0.1", _PROXY_ADDRESS))
-        programs = seccomp.programs()
+        programs = filters.programs()
+        env = {name: ours if value == usual else value for name, value in order.settings.env.items()}
         return {
-            **settings,
-            "env": {name: ours if value == usual else value for name, value in settings["env"].items()},
-            "proxy_address": _PROXY_ADDRESS,
+            "order": order._replace(settings=order.settings._replace(env=env, proxy_address=_PROXY_ADDRESS)),
             "greeting": GREETING,
             "died_for_memory": _DIED_FOR_MEMORY,
             "programs": programs,

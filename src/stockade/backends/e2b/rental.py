@@ -9,7 +9,7 @@ import e2b
 
 from stockade import runtime
 from stockade.backends.base import Spec
-from stockade.backends.quoting import one_line
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
 from stockade.policy.values import format_size
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stockade.backends.e2b.backend import E2BBackend
 
 _EVERYWHERE = "0.0.0.0/0"
-_KILL_PATIENCE = 10
+_KILL_TIMEOUT = 10
 _CURES = {
     e2b.AuthenticationException: "Check E2B_API_KEY, or the backend's `api_key`.",
     e2b.RateLimitException: "Close some sandboxes, or have the quota raised.",
@@ -80,7 +80,7 @@ class Rental:
     async def end(self) -> None:
         self._renewing.cancel()
         try:
-            async with asyncio.timeout(_KILL_PATIENCE):
+            async with asyncio.timeout(_KILL_TIMEOUT):
                 await self.sandbox.kill()
         except Exception as error:
             name, problem = one_line(self.sandbox.sandbox_id), describe(error)

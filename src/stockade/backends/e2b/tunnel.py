@@ -13,7 +13,7 @@ from typing import Any
 import e2b
 
 from stockade import runtime
-from stockade.backends import streams
+from stockade.backends.shared import streams
 
 # Whatever a login shell prints comes before this line.
 GREETING = "stockade courier"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stockade import runtime
-from stockade.backends.arguments import is_path, require
 from stockade.backends.base import Backend, Instance, Spec
+from stockade.backends.shared.arguments import is_path, require
 from stockade.errors import BackendUnavailable
 
 _PLATFORMS = ("systrap", "ptrace", "kvm")

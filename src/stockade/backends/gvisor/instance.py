@@ -4,17 +4,16 @@ import socket
 from typing import Any
 
 from stockade import runtime
-from stockade.backends import handover
 from stockade.backends.base import Spec
 from stockade.backends.gvisor import oci
 from stockade.backends.gvisor.launch import JAIL, Launch
 from stockade.backends.gvisor.runsc import Runsc
 from stockade.backends.gvisor.watchdog import PtraceWatchdog, SentryWatchdog
-from stockade.backends.native import cgroups, host, seccomp
-from stockade.backends.native.jail.porter import remove_cgroup_tree
-from stockade.backends.native.limits import GET_CGROUPS, LimitedInstance
+from stockade.backends.shared import handshake
+from stockade.backends.shared.limits import GET_CGROUPS, LimitedInstance
 from stockade.errors import BackendUnavailable
-from stockade.guest import GUEST_ID, descriptors
+from stockade.linux import cgroups, descriptors, host, seccomp
+from stockade.linux.descriptors import remove_cgroup_tree
 
 _FILTERS = ("allowlist", "refusals", "sandbox", "first_process")
 
@@ -90,7 +89,7 @@ class GvisorInstance(LimitedInstance):
 
     async def _load_guest(self, launch: Launch, parcel: bytes) -> None:
         try:
-            await handover.load(self.stream, parcel)
+            await handshake.load(self.stream, parcel)
         except BackendUnavailable as error:
             if self.memory_kills():
                 raise BackendUnavailable(
@@ -101,12 +100,12 @@ class GvisorInstance(LimitedInstance):
             raise
         if isinstance(self._watchdog, SentryWatchdog) and not self._watchdog.watch_guest():
             raise BackendUnavailable(f"With no cgroup here, `memory` cannot be held under this runsc. {GET_CGROUPS}")
-        await handover.release(self.stream)
+        await handshake.release(self.stream)
 
 
 def _parcel(spec: Spec) -> bytes:
     # A pids cgroup would count gVisor's own threads, and reaching it kills the whole sandbox.
     rlimits = {"RLIMIT_NPROC": spec.processes}
-    settings = handover.settings_for(spec, rlimits=rlimits, filters=[seccomp.filters()[name] for name in _FILTERS])
+    order = handshake.standalone_order(spec, rlimits=rlimits, filters=[seccomp.filters()[name] for name in _FILTERS])
     inside = f"{JAIL}.inside"
-    return handover.parcel({**settings, "guest_id": GUEST_ID}, inside, also=(inside,))
+    return handshake.parcel({"order": order}, inside, also=(inside,))

@@ -9,15 +9,16 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from stockade import wire
-from stockade.backends.native import anchoring, host, waiting
-from stockade.backends.quoting import one_line
+from stockade.backends.shared import anchor
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
-from stockade.guest import bundle, descriptors, linux_unsafe
-from stockade.guest.forking import in_memory
+from stockade.jail.orders import RemoveAtExit
+from stockade.linux import descriptors, host, syscalls_unsafe
+from stockade.linux.descriptors import in_memory
+from stockade.protocol import bundle, wire
 
 JAIL = "stockade.backends.gvisor.jail"
-_TEARDOWN_PATIENCE = 10
+_TEARDOWN_TIMEOUT = 10
 
 
 class Launch:
@@ -27,11 +28,11 @@ class Launch:
         self._porter_handle = self._runsc_handle = -1
         self._may_be_running = False
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            self._log = ours.enter_context(open(linux_unsafe.memfd_create("stockade-log"), "rb", buffering=0))
+            self._log = ours.enter_context(open(syscalls_unsafe.memfd_create("stockade-log"), "rb", buffering=0))
             self._control, their_control = _line(ours, theirs)
             self._porter, their_porter = _line(ours, theirs)
             given = their_control, their_porter
-            self._anchor = anchoring.start(launcher, _bundle(), f"{JAIL}.anchor", given, self._log.fileno())
+            self._anchor = anchor.start(launcher, _bundle(), f"{JAIL}.anchor", given, self._log.fileno())
             self._held = ours.pop_all()
         self.anchor = self._anchor.pid
 
@@ -41,17 +42,17 @@ class Launch:
         return int(message["porter"])
 
     async def leave_to_porter(self, cgroups: Sequence[str]) -> None:
-        await waiting.send(self._porter, wire.dumps({"cgroups": cgroups}))
+        await anchor.send_message(self._porter, RemoveAtExit(cgroups))
 
     async def fetch(self, path: str, writable: bool = False, guest_id: int | None = None) -> int:
-        return await anchoring.fetch(self._porter, path, writable, guest_id)
+        return await anchor.fetch(self._porter, path, writable, guest_id)
 
     async def run(self, order: dict[str, Any], given: Sequence[int]) -> tuple[int, int]:
         """Starts runsc. Gives the /proc of its PID namespace, and the scratch space."""
         written = in_memory(wire.dumps(order))
         self._may_be_running = True
         try:
-            await waiting.send(self._control, b"!", [written, *given])
+            await anchor.send(self._control, b"!", [written, *given])
         finally:
             os.close(written)
         _, (self._runsc_handle, proc, scratch) = await self._hear()
@@ -67,7 +68,7 @@ class Launch:
             self._control.shutdown(socket.SHUT_WR)
         if self._may_be_running and self._runsc_handle < 0:  # cancelled with the answer on its way
             with contextlib.suppress(BackendUnavailable, TimeoutError):
-                async with asyncio.timeout(_TEARDOWN_PATIENCE):
+                async with asyncio.timeout(_TEARDOWN_TIMEOUT):
                     _, handles = await self._hear()
                     self._runsc_handle = handles[0]
                     self._held.callback(descriptors.close_all, handles)
@@ -82,7 +83,7 @@ class Launch:
             self._porter.shutdown(socket.SHUT_RDWR)
         with self._held:
             if self._anchor.poll() is None:
-                handle = linux_unsafe.pidfd_open(self.anchor)
+                handle = syscalls_unsafe.pidfd_open(self.anchor)
                 self._held.callback(os.close, handle)
                 # It ends by itself once it has reaped the other two.
                 if not await _ended(handle):
@@ -90,7 +91,7 @@ class Launch:
                 self._anchor.poll()
 
     async def _hear(self) -> tuple[dict[str, Any], list[int]]:
-        payload, given = await waiting.receive(self._control)
+        payload, given = await anchor.receive(self._control)
         if given:
             return wire.loads(payload), given
         self._may_be_running = False
@@ -113,18 +114,18 @@ def _line(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[soc
 async def _kill(handle: int) -> None:
     if handle >= 0:
         with contextlib.suppress(ProcessLookupError):
-            linux_unsafe.pidfd_send_signal(handle, signal.SIGKILL)
+            syscalls_unsafe.pidfd_send_signal(handle, signal.SIGKILL)
         await _ended(handle)
 
 
 async def _ended(handle: int) -> bool:
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_TEARDOWN_PATIENCE):
-            await waiting.readable(handle)
+        async with asyncio.timeout(_TEARDOWN_TIMEOUT):
+            await anchor.readable(handle)
             return True
     return False
 
 
 @functools.cache
 def _bundle() -> bytes:
-    return bundle.pack(["stockade.wire", "stockade.guest", "stockade.backends.native.jail", JAIL])
+    return bundle.pack([*bundle.JAIL, JAIL])

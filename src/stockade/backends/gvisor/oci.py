@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from stockade.backends import handover
 from stockade.backends.base import Spec
 from stockade.backends.gvisor.jail import stage
 from stockade.backends.images import definition
-from stockade.backends.native.jail.rootfs import SCRATCH, is_within
+from stockade.backends.shared import handshake
+from stockade.jail.rootfs import SCRATCH, is_within
 
 # Inside gVisor only, and only until `inside.main` has used them.
 _SETUP_CAPABILITIES = ["CAP_CHOWN", "CAP_SYS_ADMIN"]
@@ -18,7 +18,7 @@ def configuration(spec: Spec) -> dict[str, Any]:
         "hostname": "stockade",
         "root": {"path": stage.ROOT, "readonly": True},
         "process": {
-            "args": handover.COMMAND,
+            "args": handshake.COMMAND,
             "env": [f"PATH={definition.PATH}", "HOME=/home/user"],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},

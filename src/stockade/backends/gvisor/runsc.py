@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from stockade.backends.gvisor import statx_shim
+from stockade.backends.shared import statx_shim
 from stockade.errors import BackendUnavailable
 
 # The oldest release on which the limits were seen to hold. Early ones accept RLIMIT_NPROC and ignore it.

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Iterable
 
-from stockade.backends.native.watchdog import Watchdog
+from stockade.linux.watchdog import Watchdog
 
 _SENTRY = b"runsc-sandbox\0"
 _MEMORY_FILE = "/memfd:runsc-memory"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from stockade.backends.images import definition, store, trees
-from stockade.guest import GUEST_ID
+from stockade.protocol.wire import GUEST_ID
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _LAYER, _CONFIG = "layer.tar", "config.json"

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from stockade.backends.docker import engine
 from stockade.backends.images import debootstrap, definition, engines, store
 from stockade.backends.images.definition import Recipe
 from stockade.backends.images.engines import Report
+from stockade.backends.shared import engine
 from stockade.errors import BackendUnavailable, InvalidArgument
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def _engines_with_base(
         client = None
         try:
             client = engine.connect(kind)
-            client.timeout = engines.PATIENCE  # an engine is silent while it prepares an export
+            client.timeout = engines.TIMEOUT  # an engine is silent while it prepares an export
             # A user's image may exist nowhere else, so only ours is pulled again.
             refresh = force and not recipe.base
             base_id = engines.obtain(client, recipe.base or definition.BASE_IMAGE, report, refresh=refresh)

@@ -5,8 +5,8 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from stockade.backends import desktops, packages
-from stockade.guest import GUEST_ID
+from stockade.backends.shared import desktops, packages
+from stockade.protocol.wire import GUEST_ID
 
 DEBIAN_RELEASE = "bookworm"
 BASE_IMAGE = f"debian:{DEBIAN_RELEASE}-slim"

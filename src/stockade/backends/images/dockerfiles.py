@@ -5,8 +5,8 @@ import shlex
 
 from stockade.backends.images import definition
 from stockade.backends.images.definition import SCRIPT_LINKS, SITE_PACKAGES
-from stockade.backends.packages import GUEST_PYTHON
-from stockade.guest import GUEST_ID
+from stockade.backends.shared.packages import GUEST_PYTHON
+from stockade.protocol.wire import GUEST_ID
 
 LABEL = "dev.stockade.image"
 CONTEXT_FOLDER = "site-packages"

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stockade.backends.docker.discovery import Kind
-from stockade.backends.docker.engine import describe
 from stockade.backends.images import definition, dockerfiles, package_sets, trees
+from stockade.backends.shared.engine import describe
+from stockade.backends.shared.engine.discovery import Kind
 from stockade.errors import BackendUnavailable, PolicyError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ Report = Callable[[str], None]
 KINDS: tuple[Kind, ...] = ("docker", "podman")
 # "localhost" keeps an engine from ever looking for one of these in a public registry.
 REPOSITORY = "localhost/stockade"
-PATIENCE = 1800
+TIMEOUT = 1800
 _STEP = re.compile(r"step (\d+/\d+) ?: (\w+)", re.IGNORECASE)
 
 
@@ -83,7 +83,7 @@ def import_root(client: "docker.APIClient", root: Path, target: str, scratch: Pa
                 params={"fromSrc": "-", "repo": target, "changes": dockerfiles.for_import(tag)},
                 data=archive,
                 headers={"Content-Type": "application/x-tar"},
-                timeout=PATIENCE,
+                timeout=TIMEOUT,
             )
     if not find(client, target):
         raise BackendUnavailable(f"The engine could not import the image: {answer.text.strip()[-1000:]}")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stockade.backends import packages as host_packages
 from stockade.backends.images import definition, engines, package_sets, store, trees
+from stockade.backends.shared import packages as host_packages
 from stockade.errors import BackendUnavailable, PolicyError
 
 if TYPE_CHECKING:

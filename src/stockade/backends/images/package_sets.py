@@ -12,14 +12,14 @@ from typing import Annotated
 
 import msgspec
 
-from stockade.backends import packages
 from stockade.backends.images import definition, trees
 from stockade.backends.images.definition import SCRIPT_LINKS, SITE_PACKAGES
+from stockade.backends.shared import packages
 from stockade.errors import BackendUnavailable
-from stockade.guest import GUEST_ID
+from stockade.protocol.wire import GUEST_ID
 
 _MANYLINUX_MINORS = (17, 28, *range(31, 41))  # those that uv has a name for
-_COMPILE_PATIENCE = 1800
+_COMPILE_TIMEOUT = 1800
 
 
 class Python(msgspec.Struct, frozen=True):
@@ -95,6 +95,6 @@ def _compile(root: Path, target: Path, python: Python, may_run: bool) -> None:
         stdin=quiet,
         stdout=quiet,
         stderr=quiet,
-        timeout=_COMPILE_PATIENCE,
+        timeout=_COMPILE_TIMEOUT,
         umask=0o022,
     )

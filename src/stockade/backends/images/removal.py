@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable
 
-from stockade.backends.docker import engine
 from stockade.backends.images import engines, store
 from stockade.backends.images.engines import Report
+from stockade.backends.shared import engine
 from stockade.errors import BackendUnavailable, InvalidArgument
 
 # A microVM's copies of an image. Their names do not say of which, so all go; each is made again when next needed.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from stockade.backends.images import definition
-from stockade.guest import GUEST_ID
+from stockade.protocol.wire import GUEST_ID
 
 _MOST_LINKS = 40
 

@@ -14,15 +14,15 @@ from typing import Any
 import aiohttp
 from aiohttp.abc import ResolveResult
 
-from stockade.backends import lifelines
 from stockade.backends.kubernetes import reasons
 from stockade.backends.kubernetes.credentials import Credentials
 from stockade.backends.kubernetes.reasons import Record, Refused
+from stockade.backends.shared import streams
 from stockade.errors import BackendUnavailable
 
 PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _TRIES = 5
 _WATCH_SECONDS = 600
 _GROUPS = {"pods": "api/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
@@ -36,7 +36,7 @@ class Api:
         self._refreshing = asyncio.Lock()
         self._session = aiohttp.ClientSession(
             connector=_Connector(limit=0, resolver=_Resolver(), socket_factory=_new_socket),
-            timeout=aiohttp.ClientTimeout(total=_PATIENCE),
+            timeout=aiohttp.ClientTimeout(total=_TIMEOUT),
             headers={"User-Agent": "stockade", "Accept-Encoding": "identity"},
             read_bufsize=1 << 20,
         )
@@ -62,7 +62,7 @@ class Api:
     @contextlib.asynccontextmanager
     async def watch_pods(self, **query: str) -> AsyncIterator[AsyncIterator[Record]]:
         query |= {"watch": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-        timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + _PATIENCE, connect=_PATIENCE)
+        timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + _TIMEOUT, connect=_TIMEOUT)
         with self._reaching():
             async with await self._open("watch", "pods", params=query, timeout=timeout) as response:
                 yield (json.loads(line) async for line in response.content)
@@ -74,7 +74,7 @@ class Api:
         with self._reaching():
             try:
                 websocket: aiohttp.ClientWebSocketResponse = await self._session.ws_connect(
-                    self._url("pods", f"{pod}/exec"), params=query, protocols=PROTOCOLS, heartbeat=_PATIENCE, **options
+                    self._url("pods", f"{pod}/exec"), params=query, protocols=PROTOCOLS, heartbeat=_TIMEOUT, **options
                 )
             except aiohttp.WSServerHandshakeError as error:
                 raise reasons.exec_refusal(error.status, self.namespace) from error
@@ -133,7 +133,7 @@ def _message_in(body: bytes) -> str:
 
 def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     connection = socket.socket(*address[:3])
-    lifelines.keep_from_forks(connection)
+    streams.keep_from_forks(connection)
     return connection
 
 

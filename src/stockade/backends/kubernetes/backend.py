@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
-from stockade import extras, runtime
+from stockade import runtime
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.backends.kubernetes import options
 from stockade.backends.kubernetes.options import from_environment
+from stockade.errors import require_extra
 
 if TYPE_CHECKING:
     from stockade.backends.kubernetes.batch import Batch
@@ -79,7 +80,7 @@ class _ForMany(Backend):
 
 
 async def load_library() -> None:
-    extras.require("kubernetes_asyncio", "kubernetes")
+    require_extra("kubernetes_asyncio", "kubernetes")
     if not _import_library.cache_info().currsize:
         await runtime.in_thread(_import_library)
 

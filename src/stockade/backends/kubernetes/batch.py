@@ -12,9 +12,9 @@ from stockade.backends.base import Instance, Spec
 from stockade.backends.images.definition import SITE_PACKAGES
 from stockade.backends.kubernetes import cluster, instance, manifest
 from stockade.backends.kubernetes.pod import Pod
-from stockade.backends.outpost import caller
-from stockade.backends.outpost.caller import Outpost
-from stockade.backends.outpost.fleet import Fleet, Holding
+from stockade.backends.shared.node_agent import caller
+from stockade.backends.shared.node_agent.caller import Outpost
+from stockade.backends.shared.node_agent.fleet import Fleet, Holding
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 if TYPE_CHECKING:

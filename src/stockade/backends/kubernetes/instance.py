@@ -8,14 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from stockade import wire
-from stockade.backends import handover
 from stockade.backends.base import Instance, Spec
-from stockade.backends.docker import layout, seccomp
 from stockade.backends.kubernetes import cluster, manifest, network_policies, reasons
 from stockade.backends.kubernetes.cluster import Cluster
 from stockade.backends.kubernetes.pod import Pod
+from stockade.backends.shared import filters, handshake, layout
 from stockade.errors import BackendUnavailable, SandboxClosed
+from stockade.protocol import wire
 
 if TYPE_CHECKING:
     from stockade.backends.kubernetes.backend import KubernetesBackend
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 _FIRST = "stockade.backends.kubernetes.inside.first"
 _MODULES = (
     *(_FIRST, "stockade.backends.kubernetes.inside.namespaces"),
-    *("stockade.backends.docker.surroundings", "stockade.backends.native.jail.rootfs"),
+    *("stockade.backends.shared.surroundings", "stockade.jail.rootfs"),
 )
 _WITH_IP, _WITHOUT_IP = b"+", b"-"
 _SMALLEST_CPUS = 0.01
@@ -68,7 +67,7 @@ class PodInstance(Instance):
         self._options = backend
         self._spec = spec
         self._has_volume = has_volume
-        wanted = manifest.for_pod(backend, spec, shared.watcher.owner, handover.COMMAND)
+        wanted = manifest.for_pod(backend, spec, shared.watcher.owner, handshake.COMMAND)
         if has_volume:
             manifest.add_volume(wanted, spec)
         self.pod = Pod(shared, wanted)
@@ -102,11 +101,11 @@ class PodInstance(Instance):
         self._check_walls(report)
         word, network = await self._cut_off(report["has_namespaces"])
         try:
-            await handover.load(self.stream, word)
+            await handshake.load(self.stream, word)
         except BackendUnavailable as problem:
             raise self.pod.explain(problem) from None
         with contextlib.suppress(ConnectionError):  # the channel reports it
-            await handover.release(self.stream)
+            await handshake.release(self.stream)
         runtime_class = self._options.runtime_class
         holder = f"the runtime of {runtime_class}" if runtime_class else f"cgroup v{report['cgroup_version']}"
         self.limits = {
@@ -124,14 +123,14 @@ class PodInstance(Instance):
         rlimits = {"RLIMIT_NPROC": spec.processes, "RLIMIT_MSGQUEUE": 0}
         folders = {"room": (spec.room_for_files, spec.most_files), "paths": spec.listed_folders}
         settings = {
-            **handover.settings_for(spec, rlimits=rlimits, kill_counters=handover.KILL_COUNTERS),
-            "programs": {word: seccomp.programs(may_be_gvisor, word == _WITH_IP) for word in (_WITH_IP, _WITHOUT_IP)},
+            "order": handshake.standalone_order(spec, rlimits=rlimits, kill_counters=handshake.KILL_COUNTERS),
+            "programs": {word: filters.programs(may_be_gvisor, word == _WITH_IP) for word in (_WITH_IP, _WITHOUT_IP)},
             "folders": None if self._has_volume else folders,
         }
-        line = await handover.exchange(self.stream, handover.parcel(settings, _FIRST, _MODULES))
+        line = await handshake.exchange(self.stream, handshake.parcel(settings, _FIRST, _MODULES))
         with contextlib.suppress(TypeError, ValueError):
             return dict(wire.loads(line))
-        raise self.pod.explain(BackendUnavailable(f"The pod's Python did not start. {handover.NEEDS_PYTHON}"))
+        raise self.pod.explain(BackendUnavailable(f"The pod's Python did not start. {handshake.NEEDS_PYTHON}"))
 
     def _check_walls(self, report: Mapping[str, Any]) -> None:
         """A node's configuration, or an image's volumes, can undo a pod's record without saying so."""

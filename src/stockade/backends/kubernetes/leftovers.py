@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 
-from stockade.backends.docker import owners
-from stockade.backends.docker.leftovers import Listed
 from stockade.backends.kubernetes import manifest, reasons
 from stockade.backends.kubernetes.api import Api
 from stockade.backends.kubernetes.reasons import Record
+from stockade.backends.shared import owners
+from stockade.backends.shared.owners import Listed
 
 # Allows for clocks that differ, and lets a living owner learn why its pod ended.
 _MARGIN = 60

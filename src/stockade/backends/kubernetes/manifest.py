@@ -7,13 +7,12 @@ import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from stockade.backends import handover
 from stockade.backends.base import Spec
-from stockade.backends.docker import layout, owners
 from stockade.backends.kubernetes.inside import commands
 from stockade.backends.kubernetes.reasons import Record
+from stockade.backends.shared import handshake, layout, owners
 from stockade.errors import BackendUnavailable
-from stockade.guest import GUEST_ID
+from stockade.protocol.wire import GUEST_ID
 
 if TYPE_CHECKING:
     from stockade.backends.kubernetes.backend import KubernetesBackend
@@ -89,7 +88,7 @@ def add_volume(pod: Record, spec: Spec) -> None:
     furnisher = {
         **container,
         "name": "furnish",
-        "command": [*handover.COMMAND[:-1], commands.FURNISH, *(os.fsencode(folder[1:]).hex() for folder in folders)],
+        "command": [*handshake.COMMAND[:-1], commands.FURNISH, *(os.fsencode(folder[1:]).hex() for folder in folders)],
         "workingDir": "/mnt",
         "volumeMounts": [{"name": "scratch", "mountPath": "/mnt"}],
     }

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stockade.backends.arguments import is_text, require, unwrapped
+from stockade.backends.shared.arguments import is_text, require, unwrapped
 from stockade.errors import InvalidArgument
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stockade import runtime
-from stockade.backends import handover
-from stockade.backends.docker import seccomp
 from stockade.backends.kubernetes import manifest, reasons
 from stockade.backends.kubernetes.cluster import Cluster
 from stockade.backends.kubernetes.inside import commands
 from stockade.backends.kubernetes.reasons import Record
 from stockade.backends.kubernetes.tunnel import Tunnel
+from stockade.backends.shared import filters, handshake
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 if TYPE_CHECKING:
@@ -23,9 +22,9 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("stockade")
 _COURIER = "stockade.backends.kubernetes.inside.courier"
-_EXIT_PATIENCE = 5
-_CAUSE_PATIENCE = 20
-_KILL_PATIENCE = 20
+_EXIT_TIMEOUT = 5
+_CAUSE_TIMEOUT = 20
+_KILL_TIMEOUT = 20
 
 
 class Pod:
@@ -50,7 +49,7 @@ class Pod:
         await self._wait_for_a_node(backend.schedule_timeout)
         await self._wait_for_the_start(backend.start_timeout)
         try:
-            websocket = await api.exec(self.name, manifest.CONTAINER, handover.COMMAND)
+            websocket = await api.exec(self.name, manifest.CONTAINER, handshake.COMMAND)
         except BackendUnavailable:
             self._raise_if_it_cannot_start()
             raise
@@ -76,11 +75,11 @@ class Pod:
         """Returns once its processes are gone. The cluster takes a moment longer to drop the record."""
         self._is_deleted = True
         try:
-            has_exited = self._tunnel is None or await self._tunnel.hang_up(_EXIT_PATIENCE)
+            has_exited = self._tunnel is None or await self._tunnel.hang_up(_EXIT_TIMEOUT)
             if await self._may_exist():
                 await self._cluster.api.delete_pod(self.name)
             if not has_exited:
-                await self._until(lambda: reasons.is_finished(self.record), _KILL_PATIENCE)
+                await self._until(lambda: reasons.is_finished(self.record), _KILL_TIMEOUT)
         except BackendUnavailable as error:
             _logger.warning("The pod %s may be left. Run `stockade prune --backend kubernetes`. %s", self.name, error)
         finally:
@@ -95,7 +94,7 @@ class Pod:
         error = self._creating.exception()
         return not (isinstance(error, reasons.Refused) and error.status < 500)
 
-    async def _wait_for_a_node(self, patience: float) -> None:
+    async def _wait_for_a_node(self, timeout: float) -> None:
         def is_settled() -> bool:
             return "nodeName" in self.record["spec"] or bool(reasons.why_it_cannot_start(self.record))
 
@@ -103,22 +102,22 @@ class Pod:
             return reasons.why_unscheduled(self.record) or "the scheduler has not looked at it"
 
         # An autoscaler adds a node only for a pod that waits.
-        if not await self._until(is_settled, patience / 10):
+        if not await self._until(is_settled, timeout / 10):
             _logger.warning("The pod %s is waiting for a node: %s.", self.name, give_reason())
-        if not await self._until(is_settled, patience * 9 / 10):
+        if not await self._until(is_settled, timeout * 9 / 10):
             raise BackendUnavailable(
-                f"The pod could not be scheduled in {patience:g} s: {give_reason()}. Ask for less `memory` or `cpus`, "
+                f"The pod could not be scheduled in {timeout:g} s: {give_reason()}. Ask for less `memory` or `cpus`, "
                 "check `node_selector` and `tolerations`, or raise `schedule_timeout`."
             )
 
-    async def _wait_for_the_start(self, patience: float) -> None:
+    async def _wait_for_the_start(self, timeout: float) -> None:
         def is_running() -> bool:
             self._raise_if_it_cannot_start()
             return "running" in reasons.container_of(self.record).get("state", ())
 
-        if not await self._until(is_running, patience):
+        if not await self._until(is_running, timeout):
             raise BackendUnavailable(
-                f"The pod did not start in {patience:g} s. `kubectl events --namespace {self._cluster.api.namespace} "
+                f"The pod did not start in {timeout:g} s. `kubectl events --namespace {self._cluster.api.namespace} "
                 f"--for pod/{self.name}` says why; if its image is slow to arrive, raise `start_timeout`."
             )
 
@@ -126,9 +125,9 @@ class Pod:
         if problem := reasons.why_it_cannot_start(self.record):
             raise problem
 
-    async def _until(self, holds: Callable[[], object], patience: float) -> bool:
+    async def _until(self, holds: Callable[[], object], timeout: float) -> bool:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not holds():
                     await self._changed.wait()
         return bool(holds())
@@ -142,7 +141,7 @@ class Pod:
             self._end(ending)
 
     async def _learn_the_cause(self) -> None:
-        await self._until(lambda: self._is_deleted or reasons.ending(self.record), _CAUSE_PATIENCE)
+        await self._until(lambda: self._is_deleted or reasons.ending(self.record), _CAUSE_TIMEOUT)
         self._end(
             reasons.ending(self.record) or SandboxClosed(CloseReason.CRASHED, "the connection to its pod was lost")
         )
@@ -155,5 +154,5 @@ class Pod:
 
 @functools.cache
 def _courier() -> bytes:
-    settings = {"door": commands.DOOR, "programs": seccomp.programs(has_ip=False)}
-    return handover.bare_parcel(settings, _COURIER, (_COURIER, "stockade.guest.linux_unsafe"))
+    settings = {"door": commands.DOOR, "programs": filters.programs(has_ip=False)}
+    return handshake.bare_parcel(settings, _COURIER, (_COURIER, "stockade.linux.syscalls_unsafe"))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stockade.backends.handover import NEEDS_PYTHON
-from stockade.backends.quoting import one_line
+from stockade.backends.shared.arguments import one_line
+from stockade.backends.shared.handshake import NEEDS_PYTHON
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 Record = dict[str, Any]  # an object of the API

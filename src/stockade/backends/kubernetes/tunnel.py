@@ -8,8 +8,8 @@ from collections.abc import Callable
 import aiohttp
 
 from stockade import runtime
-from stockade.backends import streams
 from stockade.backends.kubernetes.api import PROTOCOLS
+from stockade.backends.shared import streams
 
 _STDIN, _STDOUT, _STATUS, _CLOSE = b"\x00", b"\x01", b"\x03", b"\xff"
 _CHUNK = 1 << 16
@@ -32,11 +32,11 @@ class Tunnel:
         with contextlib.suppress(OSError):
             self._near.shutdown(socket.SHUT_RDWR)
 
-    async def hang_up(self, patience: float) -> bool:
+    async def hang_up(self, timeout: float) -> bool:
         """Closes the far end's stdin, and says whether that made it exit."""
         self.finish()
         if self._websocket.protocol == PROTOCOLS[0]:
-            await asyncio.wait([self._receiving], timeout=patience)
+            await asyncio.wait([self._receiving], timeout=timeout)
         return self._has_exited
 
     async def close(self) -> None:

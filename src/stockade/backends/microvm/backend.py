@@ -7,8 +7,8 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stockade.backends.arguments import is_path, require
 from stockade.backends.base import Backend, Instance, Spec
+from stockade.backends.shared.arguments import is_path, require
 from stockade.errors import BackendUnavailable, InvalidArgument
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from stockade import runtime
 from stockade.backends.microvm import cache, tools
 from stockade.backends.microvm.init import connect
-from stockade.guest import bundle
+from stockade.protocol import bundle
 
 INIT = "/.stockade-init"
 

@@ -13,7 +13,7 @@ import h11
 
 from stockade.backends.microvm.machine import read_line
 from stockade.backends.microvm.monitor import Monitor
-from stockade.backends.quoting import one_line
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
 
 _RETRY_SECONDS = 0.01

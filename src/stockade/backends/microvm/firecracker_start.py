@@ -16,15 +16,15 @@ from stockade import runtime
 from stockade.backends.base import Spec
 from stockade.backends.microvm import cache, firecracker_api, kernels, tools
 from stockade.backends.microvm.init.connect import CHANNEL_PORT, CONTROL_PORT, VSOCK_BASE
-from stockade.backends.microvm.machine import PATIENCE, Machine, guarded
+from stockade.backends.microvm.machine import TIMEOUT, Machine, guarded
 from stockade.backends.microvm.monitor import Monitor
 from stockade.backends.microvm.plan import Plan
-from stockade.backends.native import host
 from stockade.errors import BackendUnavailable
+from stockade.linux import host
 
 _API, _VSOCK = "api.sock", "vsock.sock"
 _JAIL_ID = "stockade"  # each jail has a base folder of its own
-_ABANDONED_SECONDS = 5 * PATIENCE
+_ABANDONED_SECONDS = 5 * TIMEOUT
 _CURE = "Install Firecracker from its releases and put it on PATH, or use the qemu backend."
 
 

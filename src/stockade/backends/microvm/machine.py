@@ -8,16 +8,16 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from stockade import wire
-from stockade.backends import handover
 from stockade.backends.base import Instance, Spec
 from stockade.backends.microvm.init.connect import BOOTED
 from stockade.backends.microvm.monitor import Monitor
 from stockade.backends.microvm.plan import Plan
-from stockade.backends.quoting import one_line
+from stockade.backends.shared import handshake
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
+from stockade.protocol import wire
 
-PATIENCE = 300  # an emulated boot that preloads pandas, on a busy host
+TIMEOUT = 300  # an emulated boot that preloads pandas, on a busy host
 _LONGEST_ANSWER = 4096
 
 
@@ -42,14 +42,14 @@ class Machine(Instance):
 
     async def load(self, plan: Plan) -> None:
         await self.await_boot()
-        await handover.load(self.stream, plan.parcel, PATIENCE)
+        await handshake.load(self.stream, plan.parcel, TIMEOUT)
 
     async def release(self, spec: Spec) -> None:
         limits = {"cpus": spec.cpus, "processes": spec.processes, "max_file_size": spec.max_file_size}
         await self._order(**limits, disk=(spec.room_for_files, spec.most_files), paths=spec.paths)
         # Only now is the VM known to be running, so that the time is not stale when it arrives.
         await self._order(entropy=os.urandom(64).hex(), now=time.time_ns())
-        await handover.release(self.stream)
+        await handshake.release(self.stream)
         self.limits = {
             "memory": "VM size, guest kernel",
             "cpus": f"{self._vcpus}, guest kernel" if spec.cpus % 1 else self._vcpus,
@@ -71,10 +71,10 @@ class Machine(Instance):
             self._control.close()
 
     @contextlib.asynccontextmanager
-    async def starting(self, patience: float = PATIENCE) -> AsyncIterator[None]:
+    async def starting(self, timeout: float = TIMEOUT) -> AsyncIterator[None]:
         """Gives the steps inside a deadline, and destroys the VM if they fail."""
         try:
-            async with guarded(self._monitor, patience):
+            async with guarded(self._monitor, timeout):
                 yield
         except BaseException:
             self.stream.close()
@@ -91,14 +91,14 @@ class Machine(Instance):
 
 
 @contextlib.asynccontextmanager
-async def guarded(monitor: Monitor, patience: float = PATIENCE) -> AsyncIterator[None]:
+async def guarded(monitor: Monitor, timeout: float = TIMEOUT) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             yield
     except BaseException as error:
         await monitor.kill()
         if isinstance(error, TimeoutError):
-            problem = f"The VM did not start in {patience:g} s."
+            problem = f"The VM did not start in {timeout:g} s."
         elif isinstance(error, OSError):
             problem = f"The VM's monitor failed: {error}."
         elif isinstance(error, BackendUnavailable):

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stockade.backends.microvm import tools
-from stockade.backends.native import host, waiting
-from stockade.backends.quoting import one_line
+from stockade.backends.shared import anchor
+from stockade.backends.shared.arguments import one_line
+from stockade.linux import host
 
 KVM = "/dev/kvm"
 _KEPT_OUTPUT = 16384
 _QUOTED_OUTPUT = 1200
 _MOST_OUTPUT = 1 << 20
-_TEARDOWN_PATIENCE = 10
+_TEARDOWN_TIMEOUT = 10
 
 
 class Monitor:
@@ -43,9 +44,9 @@ class Monitor:
         self._output = b""
         self._received = 0
         try:
-            from stockade.guest import linux_unsafe  # this module also loads on other systems
+            from stockade.linux import syscalls_unsafe  # this module also loads on other systems
 
-            self._handle = linux_unsafe.pidfd_open(self.pid)
+            self._handle = syscalls_unsafe.pidfd_open(self.pid)
         except OSError:
             with self._process:
                 self._process.kill()
@@ -69,8 +70,8 @@ class Monitor:
         self._process.kill()
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_TEARDOWN_PATIENCE):
-                    await waiting.readable(self._handle)
+                async with asyncio.timeout(_TEARDOWN_TIMEOUT):
+                    await anchor.readable(self._handle)
         finally:
             self._process.poll()
             self._read()

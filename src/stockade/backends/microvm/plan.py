@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from stockade import runtime
-from stockade.backends import handover, images
+from stockade.backends import images
 from stockade.backends.base import Spec
 from stockade.backends.images.definition import PATH
 from stockade.backends.microvm import cache, disk, kernels
-from stockade.backends.native import seccomp
+from stockade.backends.shared import handshake
 from stockade.errors import BackendUnavailable, CannotIsolate
-from stockade.guest import GUEST_ID, bundle
+from stockade.linux import seccomp
+from stockade.protocol import bundle
+from stockade.protocol.wire import GUEST_ID
 
 _INIT = "stockade.backends.microvm.init"
 _NO_FILE_LIMIT = 1 << 62
@@ -43,14 +45,14 @@ class Plan:
 
         def assemble() -> Plan:
             vcpus = math.ceil(spec.cpus)
-            settings = handover.settings_for(
+            order = handshake.standalone_order(
                 dataclasses.replace(spec, cpus=vcpus, max_file_size=_NO_FILE_LIMIT),
                 rlimits={"RLIMIT_NPROC": _MOST_PIDS},  # the cgroup holds `processes`
                 filters=_filters(),
                 kill_counters=["/proc/vmstat"],
             )
-            settings.update(memory=spec.memory, user=GUEST_ID)
-            parcel = handover.parcel(settings, main=f"{_INIT}.main", also=(_INIT,))
+            settings = {"order": order, "memory": spec.memory, "user": GUEST_ID}
+            parcel = handshake.parcel(settings, main=f"{_INIT}.main", also=(_INIT,))
             return cls(kernel, root, memory_mib(spec.memory), vcpus, settings, parcel, _code_digest())
 
         return await runtime.in_thread(assemble)
@@ -79,4 +81,4 @@ def _filters() -> list[bytes]:
 
 @functools.cache
 def _code_digest() -> str:
-    return hashlib.sha256(repr(bundle.sources(("stockade.wire", "stockade.guest", _INIT))).encode()).hexdigest()
+    return hashlib.sha256(repr(bundle.sources((*bundle.STANDALONE, _INIT))).encode()).hexdigest()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stockade.backends.arguments import require
 from stockade.backends.base import Instance, Spec
 from stockade.backends.microvm.backend import MicrovmBackend
+from stockade.backends.shared.arguments import require
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from stockade.backends.microvm.plan import Plan
 from stockade.backends.microvm.qemu_command import Qemu
 from stockade.errors import BackendUnavailable
 
-_PROBE_PATIENCE = 10.0
+_PROBE_TIMEOUT = 10.0
 _PROBE_MEMORY_MIB = 256
 
 
@@ -76,7 +76,7 @@ async def _kvm_works(binary: str, plan: Plan) -> bool:
     async def probe(folder: Path) -> None:
         machine = Qemu(binary, dataclasses.replace(plan, memory_mib=_PROBE_MEMORY_MIB, vcpus=1), kvm=True).launch()
         try:
-            async with machine.starting(_PROBE_PATIENCE):
+            async with machine.starting(_PROBE_TIMEOUT):
                 await machine.await_boot()
         except BackendUnavailable as error:
             (folder / "why-not").write_text(f"{error}\n")

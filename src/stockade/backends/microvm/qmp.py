@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stockade.backends.microvm.machine import read_line
-from stockade.backends.native import waiting
+from stockade.backends.shared import anchor
 from stockade.errors import BackendUnavailable
 
 
@@ -25,7 +25,7 @@ async def save(qmp: socket.socket, path: Path) -> None:
 
 
 async def _call(qmp: socket.socket, name: str, arguments: dict[str, object] | None = None, *given: int) -> Any:
-    await waiting.send(qmp, json.dumps({"execute": name, "arguments": arguments or {}}).encode(), given)
+    await anchor.send(qmp, json.dumps({"execute": name, "arguments": arguments or {}}).encode(), given)
     while (line := await read_line(qmp)).endswith(b"\n"):
         answer = json.loads(line)  # or the greeting, or an event
         if "error" in answer:

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from stockade.backends.quoting import one_line
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
 
 

@@ -1,1 +1,1 @@
-"""Sandboxes made of Linux namespaces, forked from a template: no daemon, no root, no image."""
+"""Sandboxes made of Linux namespaces, forked from a loaded process: no daemon, no root, no image."""

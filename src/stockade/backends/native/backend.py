@@ -3,15 +3,15 @@
 import os
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, CannotIsolate
 
 if TYPE_CHECKING:
-    from stockade.backends.native.templates import Shelf
+    from stockade.backends.native.jails import Shelf
 
-# By process: a caller that forks must not touch its parent's templates, nor let them be collected.
+# By process: a caller that forks must not touch its parent's jails, nor let them be collected.
 _shelves: dict[int, "Shelf"] = {}
 
 
@@ -25,11 +25,10 @@ class NativeBackend(Backend):
     async def start(self, spec: Spec) -> Instance:
         if sys.platform != "linux":
             raise CannotIsolate("The native backend needs Linux. Use Docker or Podman, or run Stockade in WSL 2.")
-        from stockade.backends import packages
         from stockade.backends.native import view
         from stockade.backends.native.instance import NativeInstance
-        from stockade.backends.native.template import Template
-        from stockade.backends.native.templates import Shelf
+        from stockade.backends.native.jails import Jail, Shelf
+        from stockade.backends.shared import packages
 
         if spec.desktop:
             view.require_desktop()
@@ -38,7 +37,7 @@ class NativeBackend(Backend):
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
         recipe = spec.preload, hidden, package_set, spec.desktop
         try:
-            instance = NativeInstance(await shelf.lease((recipe, spec.cgroup), lambda: Template(*recipe)), spec)
+            instance = NativeInstance(await shelf.lease((recipe, spec.cgroup), lambda: Jail(*recipe)), spec)
             try:
                 await instance.build()
             except BaseException:
@@ -51,3 +50,10 @@ class NativeBackend(Backend):
     async def shut_down(self) -> None:
         if shelf := _shelves.get(os.getpid()):
             await shelf.clear()
+
+
+def main(settings: dict[str, Any]) -> NoReturn:
+    """On a cluster's node, this backend runs under the node agent, which arrives in the same bundle."""
+    from stockade.backends.shared.node_agent import host
+
+    host.run(NativeBackend(), settings)

@@ -4,11 +4,11 @@ import dataclasses
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
-from stockade.backends import packages
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.backends.outpost.fleet import Fleet, Holding
 from stockade.backends.schedulers.job import Job
 from stockade.backends.schedulers.options import Options
+from stockade.backends.shared import packages
+from stockade.backends.shared.node_agent.fleet import Fleet, Holding
 
 
 @dataclass(frozen=True)

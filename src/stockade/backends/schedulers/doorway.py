@@ -13,14 +13,14 @@ import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stockade import wire
-from stockade.backends.lifelines import keep_from_forks
+from stockade.backends.shared.streams import keep_from_forks
 from stockade.errors import BackendUnavailable
+from stockade.protocol import wire
 
 VOUCHER = re.compile(r"stockade-voucher ([0-9a-f]{64}) ([1-9][0-9]{0,6})$", re.MULTILINE)
 _TOKEN_SIZE = 32
 _MOST_STRANGERS = 64
-_STRANGER_PATIENCE = 10
+_STRANGER_TIMEOUT = 10
 
 
 class Identity(NamedTuple):
@@ -95,7 +95,7 @@ class Doorway:
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(wire.WINDOW)
         with contextlib.suppress(OSError, EOFError), contextlib.ExitStack() as unless_vouched:
             unless_vouched.callback(connection.close)
-            async with asyncio.timeout(_STRANGER_PATIENCE):
+            async with asyncio.timeout(_STRANGER_TIMEOUT):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 transport, protocol = await loop.connect_accepted_socket(
                     lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=self._context

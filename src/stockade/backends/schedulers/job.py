@@ -13,21 +13,21 @@ from typing import ClassVar, NamedTuple
 
 from stockade import runtime
 from stockade.backends.base import Spec
-from stockade.backends.outpost.caller import Outpost
-from stockade.backends.outpost.fleet import Holding
-from stockade.backends.quoting import one_line
 from stockade.backends.schedulers import doorway
 from stockade.backends.schedulers.keeper import Keeper
 from stockade.backends.schedulers.options import Options
+from stockade.backends.shared.arguments import one_line
+from stockade.backends.shared.node_agent.caller import Outpost
+from stockade.backends.shared.node_agent.fleet import Holding
 from stockade.errors import BackendUnavailable, SandboxClosed
-from stockade.guest import bundle
+from stockade.protocol import bundle
 
 _DIAL = "stockade.backends.schedulers.dial"
 # The outpost and the template, with what a policy usually preloads, live in the job beside the sandbox.
 _OVERHEAD = 384 << 20
 _FIRST_LOOK, _LONGEST_PAUSE = 2.0, 30.0
 _REPORT_AFTER = 5.0
-_CONNECT_PATIENCE = 60
+_CONNECT_TIMEOUT = 60
 _USUAL_SETTINGS = ("PATH", "HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH", "KRB5CCNAME", "TZ")
 
 _logger = logging.getLogger("stockade")
@@ -154,7 +154,7 @@ class Job(ABC):
             if status.has_ended:
                 raise self.failure_to_start()
             if not is_running and doorway.VOUCHER.search(self.output()):
-                is_running, deadline = True, clock() + _CONNECT_PATIENCE
+                is_running, deadline = True, clock() + _CONNECT_TIMEOUT
             if clock() >= deadline:
                 if is_running:
                     raise BackendUnavailable(f"{self.label} runs, but did not connect back. {self.last_words()}")

@@ -7,10 +7,10 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from stockade import runtime
-from stockade.backends.lifelines import keep_from_forks
+from stockade.backends.shared.streams import keep_from_forks
 
 _MOST_OUTPUT = 1 << 20
-_PATIENCE = 10
+_TIMEOUT = 10
 
 
 class Keeper:
@@ -40,7 +40,7 @@ class Keeper:
         with contextlib.suppress(OSError), self._lifeline:
             self._lifeline.send(b"ended\n" if has_ended else b"\n")
         # It carries on without us if the scheduler is slow to answer.
-        await asyncio.wait([runtime.in_thread(self._process.wait)], timeout=_PATIENCE)
+        await asyncio.wait([runtime.in_thread(self._process.wait)], timeout=_TIMEOUT)
 
     async def _collect(self) -> None:
         with self._heard, contextlib.suppress(OSError):
@@ -53,7 +53,7 @@ async def ask(command: Sequence[str], env: Mapping[str, str]) -> str | None:
 
     def run() -> str | None:
         try:
-            done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+            done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
         except (OSError, subprocess.TimeoutExpired):
             return None
         return None if done.returncode else done.stdout.decode(errors="replace")

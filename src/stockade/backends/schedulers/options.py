@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from stockade.backends.arguments import is_text, require, unwrapped
 from stockade.backends.base import Backend
-from stockade.backends.outpost.caller import SILENCE
+from stockade.backends.shared.arguments import is_text, require, unwrapped
+from stockade.backends.shared.node_agent.caller import SILENCE
 
 # Narrow, because some sites' `qsub` is a script that hands its arguments to a shell.
 _NAME = re.compile(r"[\w@][\w@.,+:/-]{0,199}", re.ASCII)

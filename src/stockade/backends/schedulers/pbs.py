@@ -14,12 +14,12 @@ from typing import ClassVar
 
 from stockade import home
 from stockade.backends.base import Spec
-from stockade.backends.quoting import one_line
 from stockade.backends.schedulers.backend import SchedulerBackend
 from stockade.backends.schedulers.job import Job, Status
 from stockade.backends.schedulers.keeper import Keeper, ask
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
-from stockade.guest import bundle
+from stockade.protocol import bundle
 
 # A site may have qsub print a notice ahead of the job's id.
 _KEEPER = """

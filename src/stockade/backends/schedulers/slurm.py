@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from stockade.backends.base import Spec
-from stockade.backends.quoting import one_line
 from stockade.backends.schedulers.backend import SchedulerBackend
 from stockade.backends.schedulers.job import Job, Status
 from stockade.backends.schedulers.keeper import Keeper, ask
+from stockade.backends.shared.arguments import one_line
 from stockade.errors import CloseReason, SandboxClosed
-from stockade.guest import bundle
+from stockade.protocol import bundle
 
 # srun answers SIGTERM by giving up its job or step. scancel is for a job that it has not yet heard back about.
 _KEEPER = """
@@ -32,7 +32,7 @@ address=${1:-$SLURM_LAUNCH_NODE_IPADDR} port=$2 fingerprint=$3 bootstrap=$4; shi
 exec "$@" "$address" "$port" "$fingerprint" "$(IFS=,; set -- $SLURM_GTIDS; echo $#)" "$bootstrap"
 """
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # such as salloc's own shell, which holds no resources
-_EXIT_PATIENCE = 5
+_EXIT_TIMEOUT = 5
 # The first that is found in what srun printed, or is the job's state, gives the reason.
 _ENDINGS = (
     ("DUE TO TIME LIMIT", "TIMEOUT", CloseReason.TIME_LIMIT, "ran out of time (raise `time`)"),
@@ -123,7 +123,7 @@ class SlurmJob(Job):
         return Status(waits_for="the allocation has no room for it" if self._allocation else None)
 
     async def wait_for_exit(self) -> bool:
-        return bool((await asyncio.wait([self.keeper.silent], timeout=_EXIT_PATIENCE))[0])
+        return bool((await asyncio.wait([self.keeper.silent], timeout=_EXIT_TIMEOUT))[0])
 
     async def explain(self) -> SandboxClosed | None:
         await self.wait_for_exit()

@@ -6,11 +6,11 @@ import warnings
 from importlib.util import decode_source
 from typing import cast, get_args
 
+from stockade.analysis import analyze
 from stockade.cli.exits import UsageError
 from stockade.cli.source import read_source
-from stockade.findings import Finding, Severity
 from stockade.gate.actions import Language
-from stockade.gate.analysis import analyze
+from stockade.results import Finding, Severity
 
 _SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
 

@@ -23,7 +23,7 @@ from stockade.results import Execution
 from stockade.sandbox.facades import Sandbox
 
 _VARIABLE = "STOCKADE_DOCTOR_CANARY"
-_PATIENCE = 30
+_TIMEOUT = 30
 _FINISHED = "finished"
 
 
@@ -145,7 +145,7 @@ def _try_wall(box: Sandbox, wall: Wall) -> tuple[bool, bool]:
         raise StockadeError("the probe did not run in the sandbox")
     held = not wall.was_breached(printed)
     control = subprocess.run(
-        [sys.executable, "-I", "-c", code], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
+        [sys.executable, "-I", "-c", code], stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT
     )
     return held, wall.was_breached(control.stdout.decode(errors="replace"))
 

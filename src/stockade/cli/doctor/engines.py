@@ -5,14 +5,13 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from stockade import extras
-from stockade.backends.docker import engine
-from stockade.backends.docker.discovery import Kind
 from stockade.backends.images import store
 from stockade.backends.kubernetes import discovery
 from stockade.backends.kubernetes.backend import KubernetesBackend
+from stockade.backends.shared import engine
+from stockade.backends.shared.engine.discovery import Kind
 from stockade.cli.doctor.report import Verdict
-from stockade.errors import BackendUnavailable, StockadeError
+from stockade.errors import BackendUnavailable, StockadeError, require_extra
 
 
 def verdicts() -> list[Verdict]:
@@ -63,7 +62,7 @@ def _firecracker() -> str:
 
 
 def _kubernetes() -> str:
-    extras.require("kubernetes_asyncio", "kubernetes")
+    require_extra("kubernetes_asyncio", "kubernetes")
     backend = KubernetesBackend()
     found = discovery.find(backend.kubeconfig, backend.context)
     return f"would use {found or 'the service account of this pod'}; the cluster was not asked"

@@ -1,8 +1,8 @@
 """The order of the doctor's work: look at the host, start a sandbox, then try its walls."""
 
+from stockade.backends import without_spares
 from stockade.cli.doctor import canaries, engines, host
 from stockade.cli.doctor.report import Report, Verdict
-from stockade.cli.launch import backend_without_spares
 from stockade.errors import StockadeError
 from stockade.sandbox.facades import Sandbox
 
@@ -19,7 +19,7 @@ def examine(backend_name: str) -> Report:
     # Planted before any sandbox starts, or there would be nothing for it to inherit.
     with canaries.planted() as planted:
         try:
-            backend = backend_without_spares(backend_name)
+            backend = without_spares(backend_name)
             box = Sandbox(backend=backend)
         except StockadeError as error:
             return Report(

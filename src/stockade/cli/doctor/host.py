@@ -17,10 +17,10 @@ _SAMPLED_FILES = 200
 _ENOUGH_COMPILED = 0.8
 # In a process of its own, since there is no way back out of a namespace.
 _TRY_NAMESPACES = """
-from stockade.guest import linux_unsafe
+from stockade.linux import syscalls_unsafe
 try:
-    linux_unsafe.unshare(linux_unsafe.CLONE_NEWUSER)
-    linux_unsafe.unshare(linux_unsafe.CLONE_NEWNS)  # needs the capabilities that the first one gave
+    syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWUSER)
+    syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWNS)  # needs the capabilities that the first one gave
 except OSError as error:
     print(error.errno)
 """
@@ -35,7 +35,7 @@ def verdicts() -> list[Verdict]:
 
 
 def _linux() -> Verdict:
-    from stockade.backends.native import host
+    from stockade.linux import host
 
     try:
         host.require_support()
@@ -45,7 +45,7 @@ def _linux() -> Verdict:
 
 
 def _user_namespaces() -> Verdict:
-    from stockade.backends.native import host
+    from stockade.linux import host
 
     name, command = "user namespaces", [sys.executable, "-P", "-c", _TRY_NAMESPACES]
     try:
@@ -59,7 +59,7 @@ def _user_namespaces() -> Verdict:
 
 
 def _libseccomp() -> Verdict:
-    from stockade.backends.native import seccomp
+    from stockade.linux import seccomp
 
     try:
         seccomp.filters()
@@ -69,11 +69,10 @@ def _libseccomp() -> Verdict:
 
 
 def _landlock() -> Verdict:
-    from stockade.backends.native.jail import lockdown
-    from stockade.guest import linux_unsafe
+    from stockade.linux import landlock, syscalls_unsafe
 
-    if lockdown.HAS_LANDLOCK:
-        return Verdict("Landlock", "ok", f"version {linux_unsafe.landlock_version()}")
+    if landlock.IS_USABLE:
+        return Verdict("Landlock", "ok", f"version {syscalls_unsafe.landlock_version()}")
     fix = "Boot Linux 5.19 or later with `landlock` in its `lsm=` list."
     return Verdict("Landlock", "warn", "missing or too old; the mount namespace alone confines files", fix)
 

@@ -5,14 +5,14 @@ import os
 import time
 from collections.abc import Callable
 
-_PATIENCE = 2.0  # a busy page never rests
-_READ_PATIENCE = 5.0
+_TIMEOUT = 2.0  # a busy page never rests
+_READ_TIMEOUT = 5.0
 _LOOKS = 2
 
 
 def wait_until_idle(pid: int, between_looks: Callable[[], object]) -> None:
     """It takes in the program's whole session, since a browser is many processes."""
-    deadline, quiet_looks = time.monotonic() + _PATIENCE, 0
+    deadline, quiet_looks = time.monotonic() + _TIMEOUT, 0
     session = _session_of(pid)
     members = [each for each in _others() if _session_of(each) == session]
     while quiet_looks < _LOOKS and time.monotonic() < deadline:
@@ -23,7 +23,7 @@ def wait_until_idle(pid: int, between_looks: Callable[[], object]) -> None:
 
 def wait_until_read(port: int) -> None:
     """Until the server on this port has read all that was sent to it."""
-    deadline = time.monotonic() + _READ_PATIENCE
+    deadline = time.monotonic() + _READ_TIMEOUT
     while _has_unread(port) and time.monotonic() < deadline:
         time.sleep(0.005)
 

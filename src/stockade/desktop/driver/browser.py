@@ -15,7 +15,7 @@ from stockade.desktop.driver import online, programs
 
 Message = dict[str, Any]
 
-_START_PATIENCE = 60
+_START_TIMEOUT = 60
 # Chromium takes the pipe on descriptors 3 and 4. Bash, since other shells know no descriptor above 9.
 _ON_PIPE = 'exec "${@:2}" --remote-debugging-pipe 3<&"$1" 4>&"$1"'
 # Steering it would otherwise make pages treat it as a test robot, though an agent or a person is at the keys.
@@ -42,21 +42,21 @@ class Browser:
         self._numbers = itertools.count(1)
         self._deadline = 0.0
 
-    def open(self, url: str, patience: float) -> str:
+    def open(self, url: str, timeout: float) -> str:
         """Says how it went. A page that fails or is slow is still shown, so that is no error."""
-        self._deadline = time.monotonic() + _START_PATIENCE
+        self._deadline = time.monotonic() + _START_TIMEOUT
         if (tab := self._new_tab()) is None:
             # One that the agent started is running, and only another start of it can pass it a page.
-            programs.start([*self._argv, "--", url]).wait(_START_PATIENCE)
+            programs.start([*self._argv, "--", url]).wait(_START_TIMEOUT)
             return "The page was passed to the browser that is running. It may still be loading."
         session = self._call("Target.attachToTarget", targetId=tab, flatten=True)["sessionId"]
-        self._deadline = time.monotonic() + patience
+        self._deadline = time.monotonic() + timeout
         try:
             return self._load(session, url)
         except _Crashed:
             return "The page crashed, perhaps for want of `memory`."
         except TimeoutError:
-            return f"The page is still loading after {patience:g} s."
+            return f"The page is still loading after {timeout:g} s."
         finally:
             self._send("Target.detachFromTarget", None, {"sessionId": session})
 
@@ -77,7 +77,7 @@ class Browser:
             try:
                 return str(self._call("Target.createTarget", url="about:blank")["targetId"])
             except (ConnectionError, _Refused):  # its last window has just been closed
-                self._process.wait(_START_PATIENCE)
+                self._process.wait(_START_TIMEOUT)
         process = self._start()
         try:
             while not (tabs := [each for each in self._call("Target.getTargets")["targetInfos"] if _is_tab(each)]):

@@ -13,7 +13,7 @@ from stockade.desktop.driver.libraries_unsafe import Event, xlib, xtest
 _PROPERTY_NOTIFY, _CLIENT_MESSAGE = 28, 33
 _SUBSTRUCTURE_NOTIFY, _SUBSTRUCTURE_REDIRECT, _PROPERTY_CHANGE = 1 << 19, 1 << 20, 1 << 22
 _LONGEST_PROPERTY = 4096
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _FOR_UNKNOWN_PROGRAMS = 0.03
 
 
@@ -63,7 +63,7 @@ class Display:
         check = "_NET_SUPPORTING_WM_CHECK"
         return any(self._numbers(window, check) == [window] for window in self._numbers(self.root, check))
 
-    def wait_for_manager(self, patience: float = _PATIENCE) -> bool:
+    def wait_for_manager(self, timeout: float = _TIMEOUT) -> bool:
         """The window manager holds each click while it moves the focus.
 
         Keys must not overtake that, and the server loses a second click that comes meanwhile.
@@ -76,7 +76,7 @@ class Display:
         window = xlib.XCreateSimpleWindow(self.handle, self.root, 0, 0, 1, 1, 0, 0, 0)
         xlib.XSelectInput(self.handle, window, _PROPERTY_CHANGE)
         self._send(self.root, window, "_NET_REQUEST_FRAME_EXTENTS", [])
-        answered = self._await_event(lambda event: (event.type, event.window) == (_PROPERTY_NOTIFY, window), patience)
+        answered = self._await_event(lambda event: (event.type, event.window) == (_PROPERTY_NOTIFY, window), timeout)
         xlib.XDestroyWindow(self.handle, window)
         return answered
 
@@ -104,15 +104,15 @@ class Display:
     def _ping(self, window: int, ping: int) -> None:
         question = [ping, next(self._pings), window]
         self._send(window, window, "WM_PROTOCOLS", question)
-        self._await_event(lambda event: event.type == _CLIENT_MESSAGE and event.data[:3] == question, _PATIENCE)
+        self._await_event(lambda event: event.type == _CLIENT_MESSAGE and event.data[:3] == question, _TIMEOUT)
 
     def _send(self, receiver: int, window: int, kind: str, data: list[int]) -> None:
         event = Event(type=_CLIENT_MESSAGE, window=window, message_type=self._atom(kind), format=32)
         event.data[: len(data)] = data
         xlib.XSendEvent(self.handle, receiver, False, _SUBSTRUCTURE_REDIRECT * (receiver == self.root), byref(event))
 
-    def _await_event(self, is_wanted: Callable[[Event], bool], patience: float) -> bool:
-        deadline, event = time.monotonic() + patience, Event()
+    def _await_event(self, is_wanted: Callable[[Event], bool], timeout: float) -> bool:
+        deadline, event = time.monotonic() + timeout, Event()
         while True:
             while xlib.XPending(self.handle):
                 xlib.XNextEvent(self.handle, byref(event))

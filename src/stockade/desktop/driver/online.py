@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 
-from stockade.guest import linux_unsafe
+from stockade.linux import syscalls_unsafe
 
 _SOCKET_CALL = {"x86_64": 41, "aarch64": 198}
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -29,4 +29,4 @@ def refuse_netlink() -> None:
         (_RETURN, 0, 0, _FAIL_WITH | errno.EAFNOSUPPORT),
         (_RETURN, 0, 0, _ALLOW),
     ]
-    linux_unsafe.load_seccomp(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    syscalls_unsafe.load_seccomp(b"".join(struct.pack("HBBI", *instruction) for instruction in program))

@@ -14,7 +14,7 @@ from stockade.desktop.driver.display_unsafe import Display
 T = TypeVar("T")
 
 FOLDER = "/tmp/.stockade-desktop"
-_PATIENCE = 45
+_TIMEOUT = 45
 # xterm's own font is too small to read in a screenshot, and lacks most scripts.
 _RESOURCES = b"XTerm*faceName: Monospace\nXTerm*faceNameDoublesize: Noto Sans Mono CJK JP\nXTerm*faceSize: 11\n"
 
@@ -66,7 +66,7 @@ def start_vnc(port: int) -> None:
 
 
 def _start_and_wait(argv: Sequence[str], probe: Callable[[], T | None]) -> T:
-    process, deadline = start(argv), time.monotonic() + _PATIENCE
+    process, deadline = start(argv), time.monotonic() + _TIMEOUT
     while not (answer := probe()):
         if process.poll() is not None or time.monotonic() > deadline:
             process.kill()

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from stockade import wire
 from stockade.desktop.driver import activity, pictures_unsafe, programs
 from stockade.desktop.driver.browser import Browser
 from stockade.desktop.driver.display_unsafe import Display
 from stockade.desktop.driver.keyboard_unsafe import Keyboard
+from stockade.protocol import wire
 
 Message = dict[str, Any]
 
@@ -92,14 +92,14 @@ class Driver:
             self._changed_at = -_SETTLING  # it has settled
         return pictures_unsafe.compressed(pictures_unsafe.scaled(pixels, region[2:], size), size[0])
 
-    def open(self, url: str, patience: float) -> None:
+    def open(self, url: str, timeout: float) -> None:
         """On a thread, so that a slow page keeps nobody from watching or taking control."""
 
         def run(earlier: threading.Thread) -> None:
             if earlier.is_alive():
                 earlier.join()
             try:
-                self._opened = self._browser.open(url, patience)
+                self._opened = self._browser.open(url, timeout)
             except Exception as error:
                 self._opened = error
 

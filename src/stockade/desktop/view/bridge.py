@@ -10,36 +10,34 @@ import functools
 import json
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
-from stockade import runtime, wire
+from stockade import runtime
 from stockade.desktop.control import Seat
-from stockade.desktop.session import DesktopSession
+from stockade.desktop.session import DesktopPart
 from stockade.desktop.view import rfb
 from stockade.errors import DesktopError, StockadeError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
 from stockade.gate.network.links import GuestLink
+from stockade.protocol import messages, wire
 from stockade.sandbox import arguments
-
-if TYPE_CHECKING:
-    from stockade.desktop.facades import AsyncDesktop, Desktop
 
 Receive = Callable[[], Awaitable[bytes | str | None]]
 Send = Callable[[bytes | str], Awaitable[None]]
 
 VNC_PORT = wire.PROXY_PORT + 1
-_GREETING_PATIENCE = 30
-_INPUT_PATIENCE = 10
+_DIAL = messages.Dial("127.0.0.1", VNC_PORT)
+_GREETING_TIMEOUT = 30
+_INPUT_TIMEOUT = 10
 _MOST_PIECES_WAITING = 1000
 
 _logger = logging.getLogger("stockade")
 
 
-async def serve(desktop: "Desktop | AsyncDesktop", name: str, receive: Receive, send: Send) -> None:
+async def serve(part: DesktopPart, name: str, receive: Receive, send: Send) -> None:
     """Serves a person whom the caller has authenticated, until they or the desktop go. `receive` gives None at the end.
 
-    `receive` and `send` run in the caller's event loop.
+    `receive` and `send` run where the caller is.
     """
 
     async def receive_there() -> bytes | str | None:
@@ -49,15 +47,15 @@ async def serve(desktop: "Desktop | AsyncDesktop", name: str, receive: Receive, 
     async def send_there(message: bytes | str) -> None:
         await runtime.call_back(functools.partial(send, message))
 
-    await runtime.run_awaiting(Bridge(desktop._core, arguments.label("name", name), receive_there, send_there).run())
+    await Bridge(part, arguments.label("name", name), receive_there, send_there).run()
 
 
 class Bridge:
     """Runs on the runtime's thread. The buttons work even while the guest withholds its picture."""
 
-    def __init__(self, session: DesktopSession, name: str, receive: Receive, send: Send) -> None:
-        self._session = session
-        self._control = session.control
+    def __init__(self, part: DesktopPart, name: str, receive: Receive, send: Send) -> None:
+        self._part = part
+        self._control = part.control
         self._seat = Seat(name)
         self._receive = receive
         self._send_to_page = send
@@ -67,17 +65,21 @@ class Bridge:
         self._wanted = asyncio.Event()
 
     async def run(self) -> None:
-        action = Action(kind="desktop", code="watch the screen", by=self._seat.name, details={"operation": "watch"})
+        action = Action(
+            kind="desktop",
+            code="watch the screen",
+            by=self._seat.name,
+            requests=[_DIAL],
+            details={"operation": "watch"},
+        )
         try:
-            async with await self._session.admit(action) as permit:
+            async with await self._part.admit(action) as permit:
                 self._control.join(self._seat)
                 try:
-                    await _until_one_ends(
-                        self._listen(), self._report(), self._show(permit), self._session.ended.wait()
-                    )
+                    await _until_one_ends(self._listen(), self._report(), self._show(permit), self._part.ended.wait())
                 finally:
                     self._control.leave(self._seat)
-            await self._session.gate()  # raises with the reason, if it is the sandbox that has ended
+            await self._part.session.gate()  # raises with the reason, if it is the sandbox that has ended
         except StockadeError as error:
             await self._tell(problem=str(error), ended=True)
 
@@ -95,11 +97,11 @@ class Bridge:
     async def _press(self, button: str) -> None:
         try:
             if button == "take":
-                await self._control.take(await self._session.gate(), self._seat)
+                await self._control.take(await self._part.session.gate(), self._seat)
             elif button == "hand back":
                 with contextlib.suppress(TimeoutError):  # their last keys go first, unless the guest stalls
-                    await asyncio.wait_for(self._caught_up.wait(), _INPUT_PATIENCE)
-                await self._control.hand_back(await self._session.gate(), self._seat.name)
+                    await asyncio.wait_for(self._caught_up.wait(), _INPUT_TIMEOUT)
+                await self._control.hand_back(await self._part.session.gate(), self._seat.name)
         except StockadeError as error:
             await self._tell(problem=str(error))
 
@@ -108,7 +110,7 @@ class Bridge:
         while await seat.news.wait():
             seat.news.clear()
             await self._tell(
-                sandbox=self._session.sandbox_id,
+                sandbox=self._part.session.record.sandbox_id,
                 holder=control.holder.name if control.holder else None,
                 mine=control.holder is seat,
                 abandoned=control.is_abandoned,
@@ -124,8 +126,8 @@ class Bridge:
         except (EOFError, OSError):
             problem = "The picture has stopped. Reload the page to start it again."
         except DesktopError as error:
-            _logger.warning("The live view of %s has no picture. %s", self._session.sandbox_id, error)
-            problem = f"The desktop could not share its screen. {self._session.cure(str(error))}"
+            _logger.warning("The live view of %s has no picture. %s", self._part.session.record.sandbox_id, error)
+            problem = f"The desktop could not share its screen. {self._part.cure(str(error))}"
         await self._tell(problem=problem)
         while True:
             await self._next_from_page()
@@ -136,12 +138,12 @@ class Bridge:
         return await self._from_page.get()
 
     async def _dial(self, permit: Permit) -> GuestLink:
-        await self._session.link.tell(permit, "share", port=VNC_PORT)
-        return GuestLink(permit.open({"op": "dial", "host": "127.0.0.1", "port": VNC_PORT}, patient=True))
+        await self._part.link.tell(permit, "share", port=VNC_PORT)
+        return GuestLink(permit.open(_DIAL, may_idle=True))
 
     async def _relay(self, guest: GuestLink, permit: Permit) -> None:
-        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._next_from_page), self._session.size
-        async with asyncio.timeout(_GREETING_PATIENCE):
+        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._next_from_page), self._part.size
+        async with asyncio.timeout(_GREETING_TIMEOUT):
             await rfb.greet_server(server, guest.write, size)
             await rfb.greet_viewer(viewer, self._send, size)
         await _until_one_ends(self._pass_input(viewer, guest, permit), self._pass_pictures(server))
@@ -155,11 +157,11 @@ class Bridge:
             if (foreign := rfb.foreign_key(message)) is None:
                 await guest.write(message)
             elif foreign[1]:
-                await self._session.link.tell(permit, "type_for_person", keysym=foreign[0])
+                await self._part.link.tell(permit, "type_for_person", keysym=foreign[0])
 
     async def _pass_pictures(self, server: rfb.Reader) -> None:
         """One for each request, since a browser would store all that a guest cared to send."""
-        while update := await rfb.update_from_server(server, self._session.size):
+        while update := await rfb.update_from_server(server, self._part.size):
             await self._wanted.wait()
             self._wanted.clear()
             await self._send(update)

@@ -11,7 +11,7 @@ from websockets.datastructures import Headers
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from stockade.desktop.session import DesktopSession
+from stockade.desktop.session import DesktopPart
 from stockade.desktop.view import assets
 from stockade.desktop.view.bridge import Bridge
 from stockade.errors import SandboxClosed
@@ -24,8 +24,8 @@ _unheard = logging.Logger("stockade.view", logging.CRITICAL + 1)
 
 
 class Server:
-    def __init__(self, session: DesktopSession) -> None:
-        self._session = session
+    def __init__(self, part: DesktopPart) -> None:
+        self._part = part
         self._tokens: dict[str, str] = {}  # by person
         self._starting = asyncio.Lock()
         self._listener: websockets.Server | None = None
@@ -34,7 +34,7 @@ class Server:
         """The token is in the path, not in a cookie, which every other port of this machine would be sent too."""
         assets.novnc_folder()
         async with self._starting:
-            await self._session.gate()
+            await self._part.session.gate()
             self._listener = self._listener or await websockets.serve(
                 self._serve,
                 _LOOPBACK,
@@ -47,7 +47,7 @@ class Server:
                 logger=_unheard,
             )
         try:
-            await self._session.gate()
+            await self._part.session.gate()
         except SandboxClosed:  # it ended before there was a listener to close
             self.close()
             raise
@@ -84,7 +84,7 @@ class Server:
         assert connection.request
         name, _ = self._read_path(connection.request)
         assert name
-        await Bridge(self._session, name, receive, connection.send).run()
+        await Bridge(self._part, name, receive, connection.send).run()
 
     def _read_path(self, request: Request) -> tuple[str | None, str]:
         """The person whose token it starts with, and the rest of it."""

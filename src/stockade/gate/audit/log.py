@@ -14,7 +14,7 @@ from stockade.errors import AuditError, InvalidArgument
 from stockade.gate.audit import store
 from stockade.gate.audit.trail import new_id
 
-_PATIENCE = 30
+_TIMEOUT = 30
 # Pruning lets go of the write lock this often, so that sandboxes can go on.
 _PRUNED_AT_ONCE = 20_000
 _COLUMNS = "seq, time, kind, id, sandbox, sandbox_id, decided_by, body, hash"
@@ -150,7 +150,7 @@ class AuditLog:
     @contextlib.contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
-            with contextlib.closing(store.connect(self.path, create=False, patience=_PATIENCE)) as database:
+            with contextlib.closing(store.connect(self.path, create=False, timeout=_TIMEOUT)) as database:
                 if self._timeout is not None:
                     deadline = time.monotonic() + self._timeout
                     database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)

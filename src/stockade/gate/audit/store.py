@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import sqlite3
 import stat
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from stockade import home, wire
+from stockade import home
 from stockade.errors import AuditError
 
 SCHEMA_VERSION = 1
@@ -34,7 +35,6 @@ _HEAD = "SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1"
 _APPEND = f"""
 INSERT OR IGNORE INTO records
 VALUES (?, ?, ?, ?, ?, ?, ?, ?, CASE coalesce((SELECT hash FROM ({_HEAD})), '{GENESIS}') WHEN ? THEN ? END)"""
-_encode_columns = wire.json_writer(comma=", ")
 
 Head = tuple[int, str]  # the last record's place and hash
 
@@ -75,16 +75,16 @@ def timestamp(moment: datetime) -> str:
 
 
 def chain_hash(previous: str, seq: int, time: str, entry: Entry) -> str:
-    columns = _encode_columns((seq, time, *entry[:-1]))
+    columns = json.dumps((seq, time, *entry[:-1]))
     return hashlib.sha256(f"{previous}\n{columns}\n{entry.body}".encode()).hexdigest()
 
 
-def connect(path: str, *, create: bool, patience: float) -> sqlite3.Connection:
+def connect(path: str, *, create: bool, timeout: float) -> sqlite3.Connection:
     if create:
         _make_private(path)
     elif not os.path.exists(path):
         raise AuditError(f"There is no audit log at {path}. It is made with the first sandbox; see STOCKADE_HOME.")
-    database = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
+    database = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
     try:
         version = database.execute("PRAGMA user_version").fetchone()[0]
         if version == 0 and create:

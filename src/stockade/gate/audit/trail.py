@@ -2,22 +2,20 @@
 
 import asyncio
 import base64
+import json
 import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stockade import wire
 from stockade.errors import AuditError, SandboxClosed
+from stockade.gate.actions import Action
+from stockade.gate.approval import Decision
 from stockade.gate.audit import store, writer
+from stockade.gate.screening import Screened
 from stockade.policy import Policy
 from stockade.results import Execution
-
-if TYPE_CHECKING:
-    from stockade.gate.actions import Action
-    from stockade.gate.approval import Decision
-    from stockade.gate.screening import Screened
 
 MASK = "[masked]"
 # Masking a value such as "1" would leave the code unreadable, and hide nothing.
@@ -26,13 +24,15 @@ _RECOGNISABLE = 16
 _LONGEST_OUTPUT = 8000
 _MOST_LISTED = 100
 _MOST_FIGURES = 4
+_MOST_VALUES = 500
+_MOST_CHARACTERS = 1 << 20
 _ROOM_FOR_FIGURES = 300_000
 # These hold our own words. Masking them for a value such as "error" would change what the record says.
 _NEVER_MASKED = frozenset(
     {"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures"}
 )
 
-_encode = wire.json_writer()
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 _logger = logging.getLogger("stockade")
 
 
@@ -77,7 +77,7 @@ class Trail:
         await self.record("sandbox", self.id, {**body, "env": dict.fromkeys(env, MASK), **owner})
 
     async def record_action(
-        self, action_id: str, action: "Action", screened: "Screened", decision: "Decision | None"
+        self, action_id: str, action: "Action", screened: "Screened", decision: Decision | None
     ) -> None:
         """With no decision yet, this records the question."""
         body = {"code": screened.text, **action.details, "metadata": self.metadata}
@@ -171,3 +171,48 @@ def _figures(run: Execution) -> list[dict[str, str]]:
             room -= len(image)
             kept.append({"mime": "image/png" if result.png else "image/jpeg", "data": base64.b64encode(image).decode()})
     return kept
+
+
+class ClientTrail(Trail):
+    """For a sandbox whose `env` comes from the agent's side, as it does in the server.
+
+    Values are masked only in what the sandbox prints, which it could have kept back anyway. Masking them everywhere
+    would let a client blank out its own code, paths and hosts by passing them as values.
+    """
+
+    def __init__(self, sandbox_id: str, metadata: dict[str, Any]) -> None:
+        super().__init__(sandbox_id, metadata)
+        self._lasting: set[str] | None = None  # the sandbox's own, which come first
+        self._recent: dict[str, None] = {}
+
+    def hide(self, env: Mapping[str, str]) -> None:
+        values = [each for each in env.values() if len(each) >= _SHORTEST_MASKED]
+        forms = [form for each in values for form in (each, repr(each)[1:-1])]
+        if self._lasting is None:
+            self._lasting = set(forms)
+            return
+        for form in forms:
+            self._recent[form] = self._recent.pop(form, None)
+        size = sum(map(len, self._recent)) if forms else 0
+        while len(self._recent) > _MOST_VALUES or size > _MOST_CHARACTERS:
+            oldest = next(iter(self._recent))
+            size -= len(oldest)
+            del self._recent[oldest]
+
+    def _bounded(self, text: str) -> str:
+        if len(text) <= _LONGEST_OUTPUT:
+            return self._part(text, 0, len(text))
+        half = _LONGEST_OUTPUT // 2
+        return f"{self._part(text, 0, half)}\n[... cut ...]\n{self._part(text, len(text) - half, len(text))}"
+
+    def _part(self, text: str, start: int, end: int) -> str:
+        """Also masks the half of a value that lies across either end."""
+        hidden = bytearray(end - start)
+        for value in (*(self._lasting or ()), *self._recent) if text else ():
+            at = max(0, start - len(value) + 1)
+            while (at := text.find(value, at, end + len(value) - 1)) >= 0:
+                first, last = max(at, start) - start, min(at + len(value), end) - start
+                hidden[first:last] = b"\1" * (last - first)
+                at += len(value)
+        runs = re.finditer(b"(\1+)|\0+", hidden)
+        return "".join(MASK if run[1] else text[start + run.start() : start + run.end()] for run in runs)

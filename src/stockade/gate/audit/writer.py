@@ -10,13 +10,13 @@ import time
 from stockade.errors import AuditError
 from stockade.gate.audit import store
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 _MOST_OPEN = 8
 
 
 class _OpenLog:
     def __init__(self, path: str) -> None:
-        self.database = store.connect(path, create=True, patience=0)
+        self.database = store.connect(path, create=True, timeout=0)
         self.file = os.stat(path)
         self._head: store.Head | None = None
 
@@ -34,7 +34,7 @@ _lock = threading.RLock()  # guards _connections and their use, against a fork o
 
 async def commit(path: str, entry: store.Entry) -> None:
     """Returns once the record is committed."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while True:
         try:
             with _lock:

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
-from stockade import wire
-from stockade.channel.stream import Stream
-from stockade.findings import Denial
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Stream
+from stockade.results import Denial
 
 # Seconds that a server may go on after its client has stopped sending.
 LINGER = 10
@@ -56,7 +56,7 @@ class GuestLink:
 
     def close(self) -> None:
         self._stream.discard_input()
-        self._stream.control("finish")
+        self._stream.control(messages.Finish())
 
 
 class SocketLink:

@@ -8,21 +8,22 @@ from typing import Any
 
 import h11
 
-from stockade import runtime, wire
-from stockade.channel.stream import Stream
+from stockade import runtime
 from stockade.errors import AuditError
-from stockade.findings import Denial
 from stockade.gate.approval import POLICY
 from stockade.gate.audit.trail import Trail, new_id
-from stockade.gate.network import routes, tls
+from stockade.gate.network import Spent, routes, tls
 from stockade.gate.network.http import BadRequest, Exchange
 from stockade.gate.network.links import LINGER, GuestLink, Refused, SocketLink, splice
 from stockade.policy import Policy, domains
 from stockade.policy.domains import Target
 from stockade.policy.values import format_size
+from stockade.protocol import wire
+from stockade.protocol.channel import Stream
+from stockade.results import Denial
 
 # Seconds that a client has to say what it wants.
-_OPENING_PATIENCE = 30
+_OPENING_TIMEOUT = 30
 # Each piece has the hello parsed again from its start.
 _MOST_HELLO_PIECES = 32
 
@@ -32,6 +33,7 @@ class Proxy:
         self,
         policy: Policy,
         trail: Trail,
+        spent: Spent,
         on_denial: Callable[[Denial], None],
         dial_inside: Callable[[str, int], Awaitable[Stream | None]],
     ) -> None:
@@ -39,8 +41,7 @@ class Proxy:
         self.trail = trail
         self.on_denial = on_denial
         self.dial_inside = dial_inside
-        self.attempts = 0
-        self.transferred = 0
+        self.spent = spent
         self._tasks: set[asyncio.Task[None]] = set()
 
     def serve(self, stream: Stream) -> None:
@@ -107,7 +108,7 @@ class _Connection:
     async def _carry(self) -> None:
         exchange = self._exchange
         assert exchange
-        async with asyncio.timeout(_OPENING_PATIENCE):
+        async with asyncio.timeout(_OPENING_TIMEOUT):
             target = self._target = await exchange.read_target()
         if await self._carry_inside(exchange, target):
             return
@@ -119,7 +120,7 @@ class _Connection:
             return
         await exchange.accept_tunnel()
         self._exchange = None
-        async with asyncio.timeout(_OPENING_PATIENCE):
+        async with asyncio.timeout(_OPENING_TIMEOUT):
             inner = await self._check_tunnel(target)
         server = await self._connect(route, inner.method if inner else "TLS", tunnel=True)
         await (inner.forward(server) if inner else splice(self._client, server))
@@ -207,14 +208,14 @@ class _Connection:
         return self._server
 
     def _count_attempt(self, target: Target) -> None:
-        self._proxy.attempts += 1
-        if self._proxy.attempts > self._policy.max_connections:
+        self._proxy.spent.connections += 1
+        if self._proxy.spent.connections > self._policy.max_connections:
             raise Refused(target, f"all {self._policy.max_connections} connections are used up", "max_connections")
         self._charge(0)
 
     def _charge(self, size: int) -> None:
-        self._proxy.transferred += size
-        if self._proxy.transferred > self._policy.max_transfer:
+        self._proxy.spent.transfer += size
+        if self._proxy.spent.transfer > self._policy.max_transfer:
             raise Refused(self._target, f"all {format_size(self._policy.max_transfer)} are used up", "max_transfer")
 
     async def _record(self, body: dict[str, Any]) -> None:
@@ -225,7 +226,10 @@ class _Connection:
     async def _refuse(self, denial: Denial) -> None:
         self._proxy.on_denial(denial)
         # Past the cap, only the first few refusals are recorded, or a sandbox could fill the host's disk.
-        if not self._was_allowed and self._proxy.attempts <= self._policy.max_connections + wire.MOST_CONNECTIONS:
+        if (
+            not self._was_allowed
+            and self._proxy.spent.connections <= self._policy.max_connections + wire.MOST_CONNECTIONS
+        ):
             try:
                 await self._record({"decision": {"allow": False, "rule": denial.rule, "reason": denial.message}})
             except AuditError:

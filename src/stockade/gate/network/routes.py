@@ -13,7 +13,7 @@ from stockade.gate.network.links import Refused
 from stockade.policy import domains
 from stockade.policy.domains import Address, Target
 
-_CONNECT_PATIENCE = 10
+_CONNECT_TIMEOUT = 10
 _MOST_ADDRESSES = 4
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -70,12 +70,12 @@ async def resolve(target: Target) -> list[Address]:
 
 async def connect(route: Route, tunnel: bool) -> Streams:
     if route.upstream:
-        async with asyncio.timeout(_CONNECT_PATIENCE):
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
             return await _connect_upstream(route, route.upstream, tunnel)
     failure: OSError = ConnectionError("it has no address")
     for address in route.addresses:
         try:
-            async with asyncio.timeout(_CONNECT_PATIENCE):
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
                 return await asyncio.open_connection(str(address), route.target.port)
         except OSError as error:
             failure = error

@@ -9,13 +9,13 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
-from stockade import wire
-from stockade.guest import rules
-from stockade.guest.bundle import FILENAME_PREFIX
-from stockade.guest.python.failures import is_installed, is_the_agents
-from stockade.guest.python.reporter import Reporter
+from stockade import rules
+from stockade.guest.python.reporter import Reporter, is_installed, is_the_agents
+from stockade.protocol import wire
+from stockade.protocol.bundle import FILENAME_PREFIX
+from stockade.protocol.messages import Denied
 
 _SHELLS = ("/bin/sh", "/bin/bash")
 # Where each event holds the program and its argument list.
@@ -113,6 +113,5 @@ def _is_a_librarys_doing(frame: FrameType | None) -> bool:
     return False
 
 
-def _report(reporter: Reporter, rule: str, refusal: rules.Refusal) -> None:
-    denial = {"event": "denied", "rule": rule, "target": refusal[0][:200], "message": refusal[1][:2000]}
-    reporter.send(wire.EVENT, wire.dumps(denial))
+def _report(reporter: Reporter, rule: Literal["modules", "commands"], refusal: rules.Refusal) -> None:
+    reporter.send(wire.EVENT, wire.encode(Denied(rule, refusal[0][:200], refusal[1][:2000])))

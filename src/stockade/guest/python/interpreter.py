@@ -1,4 +1,4 @@
-"""The loaded template, and the life of each fork of it."""
+"""What the fork server has loaded, and the life of each fork of it."""
 
 import atexit
 import contextlib
@@ -7,21 +7,26 @@ import importlib
 import math
 import os
 import signal
+import site
 import sys
 import time
 import weakref
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any, NoReturn
 
-from stockade import wire
-from stockade.guest import children, descriptors, linux_unsafe, tags
+from stockade.guest import children
+from stockade.guest.interpreters import ScriptOrder, Setup
 from stockade.guest.python import guard, streams, warmup
-from stockade.guest.python.footprint import Footprint
 from stockade.guest.python.kernel import Kernel
-from stockade.guest.python.late_packages import LatePackages
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import run_script
 from stockade.guest.python.shell import INLINE_FIGURES, create_shell
+from stockade.guest.python.warmup import Footprint
+from stockade.linux import descriptors, syscalls_unsafe
+from stockade.linux.processes import limit_open_files
+from stockade.protocol import wire
 
 
 class PreloadError(Exception):
@@ -56,7 +61,7 @@ class LoadedInterpreter:
     def serve(self, control: int, peak_reset: int) -> NoReturn:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
         _reseed()
-        children.limit_open_files(0)
+        limit_open_files(0)
         with contextlib.suppress(PermissionError):  # the agent took its own rights away, and may want them back
             os.chdir("/workspace")
         reporter = self._reporter
@@ -64,19 +69,19 @@ class LoadedInterpreter:
         if self._footprint:
             self._footprint.fault_in_until_readable(control)
         for order in reporter.orders():
-            tags.set_tag(order["tag"])
-            if "setup" in order:
-                self._set_up(order["setup"])
-            if "argv" in order:
-                run_script(reporter, order["argv"], order["folder"])
+            children.set_tag(order.tag)
+            if order.setup:
+                self._set_up(order.setup)
+            if isinstance(order, ScriptOrder):
+                run_script(reporter, order.argv, order.folder)
             with contextlib.suppress(OSError):
                 os.write(peak_reset, b"5")
-            reporter.send(wire.END, wire.dumps(self._kernel.run(order["code"], order["env"])))
+            reporter.send(wire.END, wire.encode(self._kernel.run(order.code, order.env)))
         os._exit(0)
 
-    def _set_up(self, setup: dict[str, Any]) -> None:
-        self._reporter.max_output = setup["max_output"]
-        env, before = setup["env"], self._environment
+    def _set_up(self, setup: Setup) -> None:
+        self._reporter.max_output = setup.max_output
+        env, before = setup.env, self._environment
         for name, value in env.items():
             if before.get(name) != value and (name, value) != ("MPLBACKEND", "Agg"):
                 os.environ[name] = value
@@ -84,14 +89,13 @@ class LoadedInterpreter:
             time.tzset()
         if env.get("PYTHONPATH") != before.get("PYTHONPATH"):
             sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
-        if self._preloaded and setup["cpus"] > 1:
-            _size_thread_pools(math.ceil(setup["cpus"]))
-        if folder := setup.get("served_from"):
+        if self._preloaded and setup.cpus > 1:
+            _size_thread_pools(math.ceil(setup.cpus))
+        if folder := setup.served_from:
             from stockade.guest.python import served  # only the server asks for it
 
             served.prepare(folder)
-        if setup["guard"]:
-            guard.install(self._reporter, **setup["guard"])
+        guard.install(self._reporter, setup.modules, setup.commands)
 
 
 def _open_standard_streams() -> None:
@@ -104,7 +108,7 @@ def _open_standard_streams() -> None:
         os.dup2(original, number)
         os.close(original)
     descriptors.close_all(pipe)
-    linux_unsafe.buffer_c_stdout_by_line()
+    syscalls_unsafe.buffer_c_stdout_by_line()
 
 
 def _forget_finalizers() -> None:
@@ -153,8 +157,37 @@ def _reseed() -> None:
 
 
 def _size_thread_pools(threads: int) -> None:
-    """The template loaded its libraries with pools of one thread."""
+    """The fork server loaded its libraries with pools of one thread."""
     with contextlib.suppress(ImportError):
         import threadpoolctl
 
         threadpoolctl.threadpool_limits(threads)
+
+
+class LatePackages:
+    """Lets a running kernel import what `pip install` has just put in the user's site-packages.
+
+    It is the last finder to be asked. The folder did not exist when the fork server looked, and Python remembers that.
+    """
+
+    def __init__(self) -> None:
+        self._folder = site.getusersitepackages()
+        self._seen = 0
+
+    @classmethod
+    def install(cls) -> None:
+        finder = cls()
+        sys.path.append(finder._folder)
+        sys.meta_path.append(finder)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        try:
+            changed = os.stat(self._folder).st_mtime_ns
+        except OSError:
+            return None
+        if changed == self._seen:
+            return None
+        self._seen = changed
+        sys.path_importer_cache.pop(self._folder, None)
+        site.addsitedir(self._folder)
+        return PathFinder.find_spec(name, path, target)

@@ -11,13 +11,15 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
-from stockade.guest.python import failures, streams
+from stockade.guest.interpreters import Summary
+from stockade.guest.python import streams
+from stockade.guest.python.reporter import describe
 from stockade.guest.python.shell import Shell
 
 _REMEMBERED_VALUES = 3
@@ -31,13 +33,13 @@ class Kernel:
         self._count = 0
         self._future_flags = 0
 
-    def run(self, code: str, env: dict[str, str]) -> dict[str, Any]:
+    def run(self, code: str, env: Mapping[str, str]) -> Summary:
         reporter, shell = self._reporter, self._shell
         reporter.begin()
         streams.reopen_closed()
         shell.shown_error = None
         cpu_before = _usage()[0]
-        report: dict[str, Any] = {}
+        raised, out_of_memory = None, False
         pid = os.getpid()
         try:
             try:
@@ -54,17 +56,14 @@ class Kernel:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
                 sys.last_type, sys.last_value, sys.last_traceback = type(error), error, None
-                report["error"] = failures.describe(error)
-                report["out_of_memory"] = isinstance(error, MemoryError)
+                raised, out_of_memory = describe(error), isinstance(error, MemoryError)
                 # The frames may hold what ran the sandbox out of memory.
                 BaseException.with_traceback(error, None)
         streams.flush()
         if os.getpid() != pid:  # the cell forked, and the child ran off its end
-            os._exit("error" in report)
-        cpu_after, report["peak_memory"] = _usage()
-        report["cpu_time"] = max(0.0, cpu_after - cpu_before)
-        report["truncated"] = reporter.truncated
-        return report
+            os._exit(raised is not None)
+        cpu_after, peak_memory = _usage()
+        return Summary(raised, out_of_memory, reporter.truncated, max(0.0, cpu_after - cpu_before), peak_memory)
 
     def forget(self) -> None:
         """Drops every trace of the cells so far."""
@@ -184,7 +183,7 @@ def _ends_with_semicolon(source: str, last: ast.stmt) -> bool:
 
 
 @contextlib.contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     time.tzset()

@@ -1,16 +1,24 @@
-"""An interpreter's line to the supervisor: orders come in; results, denials and a report go out."""
+"""An interpreter's line to the supervisor: orders come in; results, denials and a summary go out."""
 
 import os
 import socket
+import sysconfig
 import threading
+import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
-from stockade import wire
-from stockade.guest import descriptors
+from stockade.guest.interpreters import CellOrder, ScriptOrder
+from stockade.linux import descriptors
+from stockade.protocol import wire
+from stockade.protocol.bundle import FILENAME_PREFIX
+from stockade.protocol.messages import Raised
 
 _MOST_RESULTS = 1000
+_LONGEST_VALUE = 4000
+_LONGEST_TRACEBACK = 20_000
+_NOT_THE_AGENTS = (FILENAME_PREFIX, "<frozen ", sysconfig.get_path("stdlib") + os.sep)
+_ORDERS = wire.Reader[CellOrder | ScriptOrder](CellOrder | ScriptOrder)
 
 
 class Reporter:
@@ -36,13 +44,13 @@ class Reporter:
         """False in a process that the agent's code forked, which must keep off the line."""
         return os.getpid() == self._pid
 
-    def orders(self) -> Iterator[dict[str, Any]]:
+    def orders(self) -> Iterator[CellOrder | ScriptOrder]:
         decoder = wire.Decoder(wire.MAX_FROM_HOST)
         data = self._first_read()
         while data:
             for kind, _, payload in decoder.feed(data):
                 if kind == wire.OPEN:
-                    yield wire.loads(payload)
+                    yield _ORDERS.decode(payload)
             data = os.read(self._descriptor, 65536)
 
     def _first_read(self) -> bytes:
@@ -108,3 +116,43 @@ def _without_middle(text: bytes, room: int) -> bytes:
         return text
     half = max(0, room - 5) // 2
     return text[:half] + b" ... " + text[len(text) - half :]
+
+
+def describe(error: BaseException) -> Raised:
+    """In plain text, with the frames of the agent's own code alone."""
+    try:
+        value = str(error)
+    except Exception:
+        value = "<the exception could not be printed>"
+    name = type(error).__name__
+    try:
+        text = _traceback(error)
+    except Exception:  # an exception's own attributes can raise
+        text = f"{name}: {value}\n"
+    return Raised(_fitted(name, 200), _fitted(value, _LONGEST_VALUE), _fitted(text, _LONGEST_TRACEBACK))
+
+
+def _traceback(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    pending = [summary]
+    while pending:
+        each = pending.pop()
+        each.stack[:] = [frame for frame in each.stack if is_the_agents(frame.filename)]
+        pending += [linked for linked in (each.__cause__, each.__context__, *(each.exceptions or ())) if linked]
+    return "".join(summary.format())
+
+
+def is_installed(filename: str) -> bool:
+    return "/site-packages/" in filename or "/dist-packages/" in filename
+
+
+def is_the_agents(filename: str) -> bool:
+    # Cython reports its frames under relative paths, such as pandas/_libs/index.pyx.
+    is_cython = filename.endswith((".pyx", ".pxi", ".pxd"))
+    return not (is_installed(filename) or is_cython or filename.startswith(_NOT_THE_AGENTS))
+
+
+def _fitted(text: str, longest: int) -> str:
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"
+    return text.encode("utf-8", "backslashreplace").decode()

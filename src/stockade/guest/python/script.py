@@ -1,4 +1,4 @@
-"""Makes a fork of the template behave as `python file.py` does, from the first line to the exit code."""
+"""Makes a fork of the fork server behave as `python file.py` does, from the first line to the exit code."""
 
 import _signal  # type: ignore[import-not-found]
 import atexit
@@ -18,9 +18,10 @@ import warnings
 from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
-from stockade import wire
-from stockade.guest.python import failures, streams
-from stockade.guest.python.reporter import Reporter
+from stockade.guest.interpreters import Summary
+from stockade.guest.python import streams
+from stockade.guest.python.reporter import Reporter, describe, is_the_agents
+from stockade.protocol import wire
 
 _OUTPUT_LOST = 120
 _MAIN = re.compile("__main__")  # here, so that each fork finds it in re's cache
@@ -31,7 +32,7 @@ def run_script(reporter: Reporter, argv: list[str], folder: str) -> NoReturn:
     _become_plain_python(argv, folder)
     last_inherited = next(reversed(sys.modules))
     reporter.begin()
-    report: dict[str, object] = {}
+    raised, out_of_memory = None, False
     status = 0
     try:
         with open(argv[0], "rb") as file:
@@ -41,12 +42,12 @@ def run_script(reporter: Reporter, argv: list[str], folder: str) -> NoReturn:
         status = _status_of(request)
     except BaseException as error:
         status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-        report = {"error": failures.describe(error), "out_of_memory": isinstance(error, MemoryError)}
+        raised, out_of_memory = describe(error), isinstance(error, MemoryError)
         _print_uncaught(error)
     if not _shut_down(last_inherited):
         status = _OUTPUT_LOST
     with contextlib.suppress(OSError):
-        reporter.send(wire.END, wire.dumps({**report, "truncated": reporter.truncated}))
+        reporter.send(wire.END, wire.encode(Summary(raised, out_of_memory, reporter.truncated)))
     if status == -signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
@@ -75,7 +76,7 @@ def _become_plain_python(argv: list[str], folder: str) -> None:
 
 
 def _make_way_for_siblings(folder: str) -> None:
-    """A module beside the script wins over one of the same name that only the template has loaded."""
+    """A module beside the script wins over one of the same name that only the fork server has loaded."""
     with contextlib.suppress(OSError):
         names = {name.removesuffix(".py") for name in os.listdir(folder)} - _LOADED_AT_START
         for name in [each for each in names if each in sys.modules and each not in sys.builtin_module_names]:
@@ -109,7 +110,7 @@ def _shut_down(last_inherited: str) -> bool:
     all_written = streams.flush()
     # Before the collection too, which may close a file's descriptor ahead of its buffer.
     _flush_open_files()
-    # From the newest back: a walk over the template's modules would copy each page that holds one.
+    # From the newest back: a walk over the fork server's modules would copy each page that holds one.
     imported = list(itertools.takewhile(last_inherited.__ne__, reversed(sys.modules)))
     for name in ("__main__", *reversed(imported)):
         if _is_own(sys.modules.get(name)):
@@ -121,7 +122,7 @@ def _shut_down(last_inherited: str) -> bool:
 
 
 def _flush_open_files() -> None:
-    """The template's objects are frozen, so this walks only what the script made."""
+    """The fork server's objects are frozen, so this walks only what the script made."""
     for each in gc.get_objects():
         if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(Exception):
@@ -130,4 +131,4 @@ def _flush_open_files() -> None:
 
 def _is_own(module: object) -> bool:
     path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-    return isinstance(path, str) and failures.is_the_agents(path)
+    return isinstance(path, str) and is_the_agents(path)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from stockade.guest import linux_unsafe
+from stockade.linux import syscalls_unsafe
 
 _NAMES = ("stdin", "stdout", "stderr")
 
@@ -35,5 +35,5 @@ def flush() -> bool:
                 stream.flush()
         except Exception as error:
             all_written &= not isinstance(error, OSError)
-    linux_unsafe.flush_c_streams()
+    syscalls_unsafe.flush_c_streams()
     return all_written

@@ -90,14 +90,14 @@ class McpServer(Server):
                 await self.close()  # a server may hold a port or a lock that its successor needs
                 self._connection = await self._open()
             connection = self._connection
-            patience = max(self._config.timeout or self._session.policy.timeout, _LEAST_TIME_TO_START)
+            timeout = max(self._config.timeout or self._session.policy.timeout, _LEAST_TIME_TO_START)
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await connection.ready.wait()
             except TimeoutError:
                 connection.close()
                 said = connection.process.last_words if connection.process else ""
-                problem = f"The server did not start speaking MCP within {patience:g} s.\n{said}".strip()
+                problem = f"The server did not start speaking MCP within {timeout:g} s.\n{said}".strip()
             else:
                 if connection.is_usable:
                     return

@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stockade import extras
-from stockade.errors import StockadeError
-from stockade.findings import Denial
+from stockade.errors import StockadeError, require_extra
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
 from stockade.policy import values
+from stockade.results import Denial
 from stockade.sandbox import arguments
 from stockade.sandbox.session import TOOL_HISTORY, Session
 from stockade.sandbox.tools import naming
@@ -33,7 +32,7 @@ class ToolServers:
         self, session: Session, configs: Mapping[str, ServerConfig], logger: Callable[[], logging.Logger]
     ) -> None:
         if configs:
-            extras.require("mcp_types", "mcp")  # only the SDK's second major version brings it
+            require_extra("mcp_types", "mcp")  # only the SDK's second major version brings it
         self._session = session
         self._configs = configs
         self._logger = logger
@@ -198,9 +197,11 @@ class ToolServers:
             key: self._secrets.masked(value)[:_KEPT_TEXT] if isinstance(value, str) else value
             for key, value in entry.items()
         }
-        earlier = self._session.metadata.get(TOOL_HISTORY)
+        earlier = self._session.record.metadata.get(TOOL_HISTORY)
         # A new list each time, since the caller may be reading the old one on another thread.
-        self._session.metadata[TOOL_HISTORY] = [*(earlier if isinstance(earlier, list) else ()), bounded][-_KEPT_CALLS:]
+        self._session.record.metadata[TOOL_HISTORY] = [*(earlier if isinstance(earlier, list) else ()), bounded][
+            -_KEPT_CALLS:
+        ]
 
 
 def _checked(context: object) -> Context:

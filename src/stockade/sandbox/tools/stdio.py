@@ -10,11 +10,13 @@ import anyio
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from stockade import runtime, wire
+from stockade import runtime
 from stockade.errors import StockadeError
+from stockade.protocol import wire
 from stockade.results import Execution
+from stockade.sandbox.commands import command_request
 from stockade.sandbox.files import Files
-from stockade.sandbox.run import Run
+from stockade.sandbox.run import Io, Run
 from stockade.sandbox.session import Session
 from stockade.sandbox.tools.config import ServerConfig
 from stockade.sandbox.tools.model import describe
@@ -41,10 +43,8 @@ class ServerProcess:
 
     async def start(self, session: Session, config: ServerConfig) -> None:
         """The command passes the gate like any other. Each request is admitted as a tool call before it is written."""
-        request = {"op": "command", "command": config.command, "cwd": config.cwd}
-        order = session.order(request, None, config.env, self._on_output, None, binary=True)
-        order.request["stdin"], order.timeout = True, None
-        self._run = await session.launch(order)
+        request = command_request(config.command, config.cwd, config.env, timeout=None, has_stdin=True)
+        self._run = await session.launch(request, Io(self._on_output, binary=True))
         self._done = runtime.current().spawn(self._run.complete(), runtime.OwnThread())
         self._done.add_done_callback(lambda _: self._to_sdk.close())
 

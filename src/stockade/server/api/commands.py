@@ -7,11 +7,9 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from stockade import runtime
 from stockade.errors import StockadeError
 from stockade.results import Execution, Outcome
-from stockade.sandbox.background import Background
-from stockade.sandbox.commands import Commands
+from stockade.sandbox.facades import AsyncProcess
 from stockade.server.api import rpc, schema
 from stockade.server.api.access import TheSandbox
 from stockade.server.api.command_models import (
@@ -42,8 +40,8 @@ async def start(request: Request, hosted: TheSandbox) -> Response:
     process = Process(program.model_dump(), asked.tag, is_terminal=size is not None, has_stdin=asked.stdin)
     command = _command(program)
 
-    def launch() -> Awaitable[Background]:
-        starting = Commands(hosted.session).start_relayed(
+    def launch() -> Awaitable[AsyncProcess]:
+        return hosted.box.start_command(
             command,
             process.on_stdout,
             process.on_stderr,
@@ -54,7 +52,6 @@ async def start(request: Request, hosted: TheSandbox) -> Response:
             terminal=(size.cols, size.rows) if size else None,
             refusal=sudo_refusal(command),
         )
-        return runtime.run_awaiting(starting)
 
     async def produce(emit: Emit) -> bytes:
         with process.listening() as listener:
@@ -108,7 +105,7 @@ async def close_stdin(asked: Selection, hosted: TheSandbox) -> Empty:
     process = asked.within(hosted)
     if process.is_terminal:
         raise Problem(400, "A terminal has no stdin to close. Send it Ctrl-D (0x04).")
-    await runtime.run_awaiting(process.core.close_stdin())
+    await process.handle.close_stdin()
     process.has_stdin = False
     return Empty()
 
@@ -118,9 +115,9 @@ async def send_signal(asked: SendSignal, hosted: TheSandbox) -> Empty:
     process = asked.within(hosted)
     if asked.signal in ("SIGNAL_SIGKILL", 9):
         process.hurry()
-        await runtime.run_awaiting(process.core.kill())
+        await process.handle.kill()
     else:
-        await runtime.run_awaiting(process.core.send_signal(signal.SIGTERM))
+        await process.handle.send_signal(signal.SIGTERM)
     return Empty()
 
 
@@ -130,7 +127,7 @@ async def update(asked: Update, hosted: TheSandbox) -> Empty:
     if asked.pty and not process.is_terminal:
         raise Problem(400, "The process has no terminal to resize.")
     if asked.pty:
-        await runtime.run_awaiting(process.core.resize(asked.pty.size.cols, asked.pty.size.rows))
+        await process.handle.resize(asked.pty.size.cols, asked.pty.size.rows)
     return Empty()
 
 
@@ -154,7 +151,7 @@ async def _write(process: Process, given: Input) -> None:
         data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise malformed("input", "It must be in base64") from None
-    await runtime.run_awaiting(process.core.write(data))
+    await process.handle.write(data)
 
 
 async def _relay(process: Process, listener: Listener, emit: Emit, keepalive: float) -> bytes:

@@ -11,8 +11,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from stockade import runtime
-from stockade.channel.messages import Change, Details
+from stockade.protocol.messages import Change, Entry
 from stockade.server.api import rpc, schema
 from stockade.server.api.access import TheSandbox
 from stockade.server.api.schema import CamelModel, Empty
@@ -65,7 +64,7 @@ async def describe(asked: Place, hosted: TheSandbox) -> Json:
 @routes.post("/MakeDir")
 async def make_folder(asked: Target, hosted: TheSandbox) -> Json:
     path = absolute(asked.path)
-    made = await runtime.run_awaiting(hosted.files.make_folder(path))
+    made = await hosted.box.files.make_folder(path)
     if made is None:
         raise Problem(409, f"{path}: The folder exists already.")
     return {"entry": _entry(made, path)}
@@ -88,11 +87,11 @@ async def remove(asked: Target, hosted: TheSandbox) -> Empty:
 async def list_folder(asked: ListDir, hosted: TheSandbox) -> Response:
     path = absolute(asked.path)
 
-    def answer(found: list[Details]) -> Response:
+    def answer(found: list[Entry]) -> Response:
         return JSONResponse({"entries": [_entry(each, posixpath.join(path, each.name)) for each in found]})
 
     async with hosted.listings:
-        found = await runtime.run_awaiting(hosted.files.survey(path, asked.depth or 1))
+        found = await hosted.box.files.list_in_detail(path, asked.depth or 1)
         return answer(found) if len(found) < 1000 else await asyncio.to_thread(answer, found)
 
 
@@ -142,7 +141,7 @@ async def _watch(hosted: Hosted, asked: WatchDir) -> Watcher:
 
 
 async def _described(hosted: Hosted, path: str) -> Json:
-    return {"entry": _entry(await runtime.run_awaiting(hosted.files.inspect(path)), path)}
+    return {"entry": _entry(await hosted.box.files.stat_in_detail(path), path)}
 
 
 def _event(change: Change, watcher: Watcher) -> Json:
@@ -150,9 +149,9 @@ def _event(change: Change, watcher: Watcher) -> Json:
     return {"name": _text(change.name), "type": f"EVENT_TYPE_{change.kind.upper()}", **entry}
 
 
-def _entry(details: Details, path: str) -> Json:
+def _entry(details: Entry, path: str) -> Json:
     modified = datetime.fromtimestamp(details.modified if 0 <= details.modified <= _LATEST_TIME else 0, UTC)
-    attributes = [(_text(name), _text(value)) for name, value in details.attributes.items()]
+    attributes = [(_text(name), _text(value)) for name, value in (details.attributes or {}).items()]
     entry = {
         "name": _text(posixpath.basename(path)) or "/",
         "path": _text(path),

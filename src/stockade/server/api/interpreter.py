@@ -10,9 +10,8 @@ from typing import Any
 
 from fastapi import Response
 
-from stockade import runtime
 from stockade.results import Execution, Result
-from stockade.sandbox.contexts import Cell
+from stockade.sandbox.served import ServedCell
 from stockade.server.api import schema
 from stockade.server.api.access import TheSandbox
 from stockade.server.api.schema import Model
@@ -69,8 +68,8 @@ async def execute(asked: Execute, hosted: TheSandbox) -> Response:
     contexts = hosted.contexts
     context = contexts.find(asked.context_id) if asked.context_id else contexts.default_for(asked.language)
 
-    def make_cell(emit: Emit, number: int) -> Cell:
-        return Cell(
+    def make_cell(emit: Emit, number: int) -> ServedCell:
+        return ServedCell(
             code=asked.code,
             folder=context.cwd,
             env=asked.env_vars,
@@ -98,7 +97,7 @@ async def execute(asked: Execute, hosted: TheSandbox) -> Response:
 async def create_context(asked: NewContext, hosted: TheSandbox) -> ContextInfo:
     cwd = absolute(asked.cwd or "")
     try:
-        if asked.cwd and not stat.S_ISDIR((await runtime.run_awaiting(hosted.files.inspect(f"{cwd}/."))).mode):
+        if asked.cwd and not stat.S_ISDIR((await hosted.box.files.stat_in_detail(f"{cwd}/.")).mode):
             raise Problem(400, f"cwd {cwd!r} is not a folder.")
     except OSError as error:
         raise Problem(400, f"cwd {cwd!r}: {error.strerror}.") from None

@@ -7,7 +7,6 @@ from urllib.parse import quote
 
 from fastapi import Query, Request, Response
 
-from stockade import runtime
 from stockade.server.api import schema, uploads
 from stockade.server.api.access import TheSandbox
 from stockade.server.api.filesystem import METADATA
@@ -37,7 +36,7 @@ _INERT = {
 async def download(path: Annotated[str, Query(min_length=1, max_length=4095)], hosted: TheSandbox) -> Response:
     async def produce(emit: Emit) -> None:
         async with hosted.transfers:
-            await runtime.run_awaiting(hosted.files.read_into(absolute(path), emit))
+            await hosted.box.files.read_into(absolute(path), emit)
 
     disposition = f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), safe='', errors='replace')}"
     return Streamed(produce, {**_INERT, "Content-Disposition": disposition})
@@ -59,7 +58,7 @@ async def upload(request: Request, hosted: TheSandbox, path: str = "") -> list[d
         if not name:
             raise Problem(400, "An upload needs a `path` in its query, or a file name for each part.")
         target = absolute(name)
-        await runtime.run_awaiting(hosted.files.write_from(target, pull, attributes))
+        await hosted.box.files.write_from(target, pull, attributes)
         written.append({"name": posixpath.basename(target), "type": "file", "path": target, "metadata": metadata})
 
     async with hosted.transfers:

@@ -11,7 +11,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect
 
-from stockade import wire
+from stockade.protocol import wire
 from stockade.server.bodies import Body, too_large
 from stockade.server.problems import Problem
 

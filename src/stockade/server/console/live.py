@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from stockade.findings import Severity
+from stockade.results import Severity
 from stockade.server.console.approvals import Waiting
 from stockade.server.hosted import Hosted
 
-_PATIENCE = 0.3  # a sandbox that is slower than this shows its last figures
+_TIMEOUT = 0.3  # a sandbox that is slower than this shows its last figures
 
 
 async def describe(sandboxes: Sequence[Hosted], waiting: Sequence[Waiting]) -> list[dict[str, Any]]:
     if readings := [task for each in sandboxes if (task := each.samples.refresh())]:
-        await asyncio.wait(readings, timeout=_PATIENCE)
+        await asyncio.wait(readings, timeout=_TIMEOUT)
     asking = [each.request.sandbox_id for each in waiting]
     return [_sandbox(each, asking.count(each.id)) for each in sandboxes]
 

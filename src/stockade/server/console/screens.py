@@ -72,8 +72,7 @@ class Screens:
 
 
 async def _relay(socket: WebSocket, hosted: Hosted, operator: str) -> None:
-    from stockade.desktop.facades import AsyncDesktop
-    from stockade.desktop.view import bridge
+    from stockade.server.desktops import ServedDesktop
 
     async def receive() -> bytes | str | None:
         message = await socket.receive()
@@ -83,5 +82,5 @@ async def _relay(socket: WebSocket, hosted: Hosted, operator: str) -> None:
     async def send(data: bytes | str) -> None:
         await (socket.send_bytes(data) if isinstance(data, bytes) else socket.send_text(data))
 
-    assert isinstance(hosted.box, AsyncDesktop)
-    await bridge.serve(hosted.box, operator, receive, send)
+    assert isinstance(hosted.box, ServedDesktop)
+    await hosted.box.serve_view(operator, receive, send)

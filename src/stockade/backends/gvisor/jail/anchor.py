@@ -8,11 +8,12 @@ import socket
 import sys
 from typing import Any, NoReturn
 
-from stockade import wire
 from stockade.backends.gvisor.jail import stage
-from stockade.backends.native.jail import lockdown, porter
-from stockade.guest import descriptors, linux_unsafe
-from stockade.guest.forking import close_others, fork, read_whole, write_file
+from stockade.jail import lockdown, mount_helper
+from stockade.linux import descriptors, syscalls_unsafe
+from stockade.linux.descriptors import read_whole, write_file
+from stockade.linux.processes import close_others, fork
+from stockade.protocol import wire
 
 _NAMESPACES = sum(lockdown.NAMESPACES[name] for name in ("user", "mnt", "pid", "net", "ipc"))
 
@@ -20,12 +21,12 @@ _NAMESPACES = sum(lockdown.NAMESPACES[name] for name in ("user", "mnt", "pid", "
 def main() -> NoReturn:
     control, porter_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
     owner = int(sys.argv[5])
-    linux_unsafe.die_with(owner)
+    syscalls_unsafe.die_with(owner)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
-    own_pidfd = linux_unsafe.pidfd_open(os.getpid())
-    porter_pid = fork(lambda: porter.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
+    own_pidfd = syscalls_unsafe.pidfd_open(os.getpid())
+    porter_pid = fork(lambda: mount_helper.serve(porter_line, own_pidfd), keep=[porter_line.fileno(), own_pidfd])
     porter_line.close()
-    descriptors.send(control, wire.dumps({"porter": porter_pid}), [linux_unsafe.pidfd_open(porter_pid)])
+    descriptors.send(control, wire.dumps({"porter": porter_pid}), [syscalls_unsafe.pidfd_open(porter_pid)])
 
     _, given = descriptors.receive(control)
     if given:
@@ -35,7 +36,7 @@ def main() -> NoReturn:
         except OSError as error:
             _report(control, error, "refused")
         else:
-            linux_unsafe.die_with(owner)  # a change of user has undone it
+            syscalls_unsafe.die_with(owner)  # a change of user has undone it
             kept = [control.fileno(), own_pidfd, *given]
             first = fork(lambda: _become_runsc(control, own_pidfd, order, given), kept)
             descriptors.close_all(given)
@@ -51,9 +52,9 @@ def _enter_namespaces(guest_id: int | None) -> None:
         os.setgroups([])
         os.setresgid(guest_id, guest_id, guest_id)
         os.setresuid(guest_id, guest_id, guest_id)
-        linux_unsafe.set_dumpable(True)
+        syscalls_unsafe.set_dumpable(True)
     uid, gid = os.geteuid(), os.getegid()
-    linux_unsafe.unshare(_NAMESPACES)
+    syscalls_unsafe.unshare(_NAMESPACES)
     write_file("/proc/self/setgroups", b"deny")
     write_file("/proc/self/uid_map", b"0 %d 1" % uid)
     write_file("/proc/self/gid_map", b"0 %d 1" % gid)
@@ -62,13 +63,13 @@ def _enter_namespaces(guest_id: int | None) -> None:
 def _become_runsc(control: socket.socket, anchor: int, order: dict[str, Any], given: list[int]) -> None:
     """`given` is the channel, then the cgroups, then the trees that `stage.build` takes."""
     channel, cgroups, trees = given[0], given[1 : 1 + order["cgroups"]], given[1 + order["cgroups"] :]
-    linux_unsafe.die_with_parent()
+    syscalls_unsafe.die_with_parent()
     watcher = select.poll()
     watcher.register(anchor, select.POLLIN)
     if watcher.poll(0):
         return
     try:
-        lockdown.join_cgroups(cgroups)
+        descriptors.join_cgroups(cgroups)
         stage.mount_proc()
     except OSError as error:
         _report(control, error, "refused")
@@ -79,7 +80,7 @@ def _become_runsc(control: socket.socket, anchor: int, order: dict[str, Any], gi
     except OSError as error:
         _report(control, error, "failed")
         return
-    handles = [linux_unsafe.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(stage.SCRATCH_SPACE, os.O_RDONLY)]
+    handles = [syscalls_unsafe.pidfd_open(1), os.open("/proc", os.O_RDONLY), os.open(stage.SCRATCH_SPACE, os.O_RDONLY)]
     descriptors.send(control, wire.dumps({}), handles)
     os.dup2(channel, 0)
     close_others([])
@@ -88,7 +89,7 @@ def _become_runsc(control: socket.socket, anchor: int, order: dict[str, Any], gi
 
 
 def _set_limits(cores: list[int] | None) -> None:
-    linux_unsafe.forbid_new_privileges()
+    syscalls_unsafe.forbid_new_privileges()
     lockdown.forbid_core_dumps()
     # Each file that gVisor has open or cached takes several descriptors on the host.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

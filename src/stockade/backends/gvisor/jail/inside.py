@@ -5,38 +5,40 @@ as uid 0, and a user namespace within gVisor renames it. It is the same for a ca
 """
 
 import os
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from stockade import wire
-from stockade.guest import linux_unsafe, standalone
-from stockade.guest.forking import write_file
-from stockade.guest.link import Message
+from stockade.jail import standalone
+from stockade.jail.orders import Standalone
+from stockade.linux import syscalls_unsafe
+from stockade.linux.descriptors import write_file
+from stockade.protocol import wire
+from stockade.protocol.messages import NotLoaded
 
 _NOBODY = 65534
 _UNWANTED_DEVICES = ("/dev/fuse", "/dev/net/tun")
 
 
-def main(settings: Message) -> NoReturn:
+def main(settings: dict[str, Any]) -> NoReturn:
     # Given one socket as both stdin and stdout, gVisor makes one of the two non-blocking, at random.
     os.dup2(0, 1)
     try:
         _hide_supervisor()
         _close_dev()
-        _become(settings["guest_id"])
+        _become(wire.GUEST_ID)
     except OSError as error:
-        os.write(1, wire.dumps({"problem": f"gVisor refused a step of the lockdown: {error}"}) + b"\n")
+        os.write(1, wire.encode(NotLoaded(f"gVisor refused a step of the lockdown: {error}")) + b"\n")
         os._exit(1)
-    standalone.main(settings)
+    standalone.run(wire.from_plain(Standalone, settings["order"]))
 
 
 def _hide_supervisor() -> None:
     """gVisor shows these to any process of the same user, dumpable or not. Our pipes could be opened through them."""
     for name in ("fd", "task"):
-        linux_unsafe.mount("tmpfs", f"/proc/1/{name}", "tmpfs", linux_unsafe.MS_RDONLY, "mode=0")
+        syscalls_unsafe.mount("tmpfs", f"/proc/1/{name}", "tmpfs", syscalls_unsafe.MS_RDONLY, "mode=0")
     closed = "/dev/closed"
     os.close(os.open(closed, os.O_CREAT, 0))
     os.chown(closed, _NOBODY, _NOBODY)
-    linux_unsafe.mount(closed, "/proc/1/environ", flags=linux_unsafe.MS_BIND)
+    syscalls_unsafe.mount(closed, "/proc/1/environ", flags=syscalls_unsafe.MS_BIND)
     os.unlink(closed)
 
 
@@ -51,8 +53,8 @@ def _close_dev() -> None:
 
 
 def _become(guest_id: int) -> None:
-    linux_unsafe.unshare(linux_unsafe.CLONE_NEWUSER)
+    syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWUSER)
     for name in ("uid_map", "gid_map"):
         write_file(f"/proc/self/{name}", b"%d 0 1\n" % guest_id)
-    linux_unsafe.empty_bounding_set()
-    linux_unsafe.limit_capabilities()
+    syscalls_unsafe.empty_bounding_set()
+    syscalls_unsafe.limit_capabilities()

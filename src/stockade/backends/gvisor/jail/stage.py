@@ -6,10 +6,10 @@ import stat
 from collections.abc import Sequence
 from typing import Any
 
-from stockade import wire
-from stockade.backends.native.jail.rootfs import SCRATCH, in_scratch, is_within, make_mount_point
-from stockade.guest import linux_unsafe
-from stockade.guest.linux_unsafe import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_PRIVATE, MS_RDONLY, MS_REC, mount
+from stockade.jail.rootfs import SCRATCH, in_scratch, is_within, make_mount_point
+from stockade.linux import syscalls_unsafe
+from stockade.linux.syscalls_unsafe import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_PRIVATE, MS_RDONLY, MS_REC, mount
+from stockade.protocol import wire
 
 BUNDLE = "/tmp"
 ROOT = f"{BUNDLE}/root"
@@ -47,7 +47,7 @@ def build(order: dict[str, Any], trees: Sequence[int]) -> None:
         _attach(tree, mount_source(index))
         _prepare_target(targets[index], _is_folder(tree), earlier=targets[:index])
     whole = os.open(ROOT, os.O_PATH)
-    linux_unsafe.restrict_tree(whole, MS_RDONLY | MS_NOSUID | MS_NODEV)
+    syscalls_unsafe.restrict_tree(whole, MS_RDONLY | MS_NOSUID | MS_NODEV)
     with open(f"{BUNDLE}/config.json", "wb") as file:
         file.write(wire.dumps(order["oci"]))
 
@@ -100,7 +100,7 @@ def _cover_with_copy(folder: str) -> None:
     """Puts a folder that we can add to over one of the image's, with the same entries."""
     entries = list(os.scandir(folder))
     links = {each.path: os.readlink(each.path) for each in entries if each.is_symlink()}
-    trees = {each.path: linux_unsafe.clone_tree(each.path) for each in entries if each.path not in links}
+    trees = {each.path: syscalls_unsafe.clone_tree(each.path) for each in entries if each.path not in links}
     mount("tmpfs", folder, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
     for path, target in links.items():
         os.symlink(target, path)
@@ -111,7 +111,7 @@ def _cover_with_copy(folder: str) -> None:
 
 def _attach(tree: int, path: str) -> None:
     make_mount_point(path, _is_folder(tree))
-    linux_unsafe.attach_tree(tree, path)
+    syscalls_unsafe.attach_tree(tree, path)
 
 
 def _is_folder(tree: int) -> bool:

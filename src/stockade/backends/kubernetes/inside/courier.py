@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from stockade.guest import linux_unsafe
+from stockade.linux import syscalls_unsafe
 
 _TRIES = 3000
 
@@ -16,9 +16,9 @@ def main(settings: dict[str, Any]) -> NoReturn:
     # It runs as the agent's user and stays in the pod's network, so it must be no freer than the agent.
     if not (program := settings["programs"].get(os.uname().machine)):
         sys.exit(f"The node must run on {' or '.join(settings['programs'])}")
-    linux_unsafe.set_dumpable(False)
-    linux_unsafe.forbid_new_privileges()
-    linux_unsafe.load_seccomp(program)
+    syscalls_unsafe.set_dumpable(False)
+    syscalls_unsafe.forbid_new_privileges()
+    syscalls_unsafe.load_seccomp(program)
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with _connect(settings["door"]) as line:
         socket.send_fds(line, [b"+"], [0, 1, 2])

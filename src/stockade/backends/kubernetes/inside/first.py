@@ -5,10 +5,11 @@ import os
 import stat
 from typing import Any, NoReturn
 
-from stockade import wire
-from stockade.backends.docker import surroundings
 from stockade.backends.kubernetes.inside import namespaces
-from stockade.guest import standalone
+from stockade.backends.shared import surroundings
+from stockade.jail import standalone
+from stockade.jail.orders import Standalone
+from stockade.protocol import wire
 
 _CGROUP = "/sys/fs/cgroup"
 
@@ -26,7 +27,7 @@ def main(settings: dict[str, Any]) -> NoReturn:
     os.write(1, wire.dumps(report) + b"\n")
     if not (programs := settings["programs"].get(os.read(0, 1))):
         os._exit(1)
-    standalone.main({**settings, "filters": [programs[os.uname().machine]]})
+    standalone.run(wire.from_plain(Standalone, settings["order"])._replace(filters=[programs[os.uname().machine]]))
 
 
 def _holds_data(path: str) -> bool:

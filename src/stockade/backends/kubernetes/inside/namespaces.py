@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from stockade.backends.native.jail import rootfs
-from stockade.guest import GUEST_ID, linux_unsafe, loopback
-from stockade.guest.forking import write_file
-from stockade.guest.linux_unsafe import CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWUSER, MS_RDONLY, mount
+from stockade.jail import rootfs
+from stockade.jail.orders import Scratch
+from stockade.linux import syscalls_unsafe
+from stockade.linux.descriptors import write_file
+from stockade.linux.syscalls_unsafe import CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWUSER, MS_RDONLY, mount
+from stockade.protocol.wire import GUEST_ID
 
 
 def take(folders: dict[str, Any] | None) -> bool:
@@ -15,11 +17,11 @@ def take(folders: dict[str, Any] | None) -> bool:
 
     def build() -> None:
         _enter(CLONE_NEWNET | CLONE_NEWNS if folders else CLONE_NEWNET, GUEST_ID if folders else os.getuid())
-        loopback.bring_up()
+        syscalls_unsafe.bring_up_loopback()
         if folders:
             _mount_folders(folders)
-        linux_unsafe.empty_bounding_set()
-        linux_unsafe.limit_capabilities()
+        syscalls_unsafe.empty_bounding_set()
+        syscalls_unsafe.limit_capabilities()
 
     if not _works_in_a_fork(build):
         return False
@@ -40,7 +42,7 @@ def _works_in_a_fork(work: Callable[[], None]) -> bool:
 
 def _enter(namespaces: int, uid_inside: int) -> None:
     uid, gid = os.getuid(), os.getgid()
-    linux_unsafe.unshare(CLONE_NEWUSER | namespaces)
+    syscalls_unsafe.unshare(CLONE_NEWUSER | namespaces)
     if os.path.exists("/proc/self/setgroups"):  # gVisor has none
         write_file("/proc/self/setgroups", b"deny")
     write_file("/proc/self/uid_map", b"%d %d 1" % (uid_inside, uid))
@@ -48,6 +50,6 @@ def _enter(namespaces: int, uid_inside: int) -> None:
 
 
 def _mount_folders(folders: dict[str, Any]) -> None:
-    rootfs.mount_scratch({"covered": (), "covered_links": {}}, folders["room"], folders["paths"])
+    rootfs.mount_scratch(Scratch(folders["room"][0], folders["room"][1], folders["paths"]))
     if os.path.isdir("/dev/mqueue"):
         mount("tmpfs", "/dev/mqueue", "tmpfs", MS_RDONLY)

@@ -3,7 +3,7 @@
 import os
 import resource
 
-from stockade.guest.forking import read_whole, write_file
+from stockade.linux.descriptors import read_whole, write_file
 
 _PERIOD = 100_000
 _LEAST_QUOTA = 1000

@@ -4,8 +4,8 @@ import os
 import stat
 from collections.abc import Sequence
 
-from stockade.guest import linux_unsafe
-from stockade.guest.linux_unsafe import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC, mount
+from stockade.linux import syscalls_unsafe
+from stockade.linux.syscalls_unsafe import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC, mount
 
 _MS_REMOUNT = 32
 # /tmp comes last, because the others are cut from a tmpfs that is first mounted there.
@@ -75,5 +75,5 @@ def restrict_workspace(paths: Sequence[str], owner: int) -> None:
 
 def _make_read_only(path: str, also: int = 0) -> None:
     tree = os.open(path, os.O_PATH)
-    linux_unsafe.restrict_tree(tree, MS_RDONLY | MS_NOSUID | also, recursive=False)
+    syscalls_unsafe.restrict_tree(tree, MS_RDONLY | MS_NOSUID | also, recursive=False)
     os.close(tree)

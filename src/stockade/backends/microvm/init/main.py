@@ -9,15 +9,19 @@ import resource
 import select
 import socket
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from stockade import wire
 from stockade.backends.microvm.init import filesystems, renewal
 from stockade.backends.microvm.init.cgroup import Cgroup
 from stockade.backends.microvm.init.connect import CONTROL
-from stockade.guest import linux_unsafe, loopback, standalone
-from stockade.guest.forking import fork, write_file
-from stockade.guest.link import Message
+from stockade.jail import standalone
+from stockade.jail.orders import Standalone
+from stockade.linux import syscalls_unsafe
+from stockade.linux.descriptors import write_file
+from stockade.linux.processes import fork
+from stockade.protocol import wire
+
+Message = dict[str, Any]
 
 _KERNEL_SETTINGS = {
     "kernel/modules_disabled": b"1",
@@ -36,7 +40,7 @@ def main(settings: Message) -> NoReturn:
     filesystems.mount_devices()
     filesystems.mount_scratch(user)
 
-    linux_unsafe.unshare(linux_unsafe.CLONE_NEWPID)
+    syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWPID)
     guest = os.pidfd_open(fork(lambda: _become_guest(settings, cgroup), keep=[cgroup.folder]))
     os.close(0)
     os.close(1)
@@ -56,25 +60,26 @@ def _set_up_kernel() -> None:
         if os.path.exists(f"/proc/sys/{name}"):  # a kernel built without the feature has no switch for it
             write_file(f"/proc/sys/{name}", value)
     socket.sethostname("stockade")
-    loopback.bring_up()
+    syscalls_unsafe.bring_up_loopback()
 
 
 def _become_guest(settings: Message, cgroup: Cgroup) -> NoReturn:
     user = settings["user"]
+    order = wire.from_plain(Standalone, settings["order"])
     cgroup.join()
     os.close(cgroup.folder)
     filesystems.mount_proc()
     # The kernel's defaults are below what a policy may ask for, and only root can raise them.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (settings["rlimits"]["RLIMIT_NOFILE"],) * 2)
-    resource.setrlimit(resource.RLIMIT_NPROC, (settings["rlimits"]["RLIMIT_NPROC"],) * 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (order.rlimits["RLIMIT_NOFILE"],) * 2)
+    resource.setrlimit(resource.RLIMIT_NPROC, (order.rlimits["RLIMIT_NPROC"],) * 2)
     os.setsid()
-    linux_unsafe.empty_bounding_set()
+    syscalls_unsafe.empty_bounding_set()
     os.setgroups([])
     os.setresgid(user, user, user)
     os.setresuid(user, user, user)
-    linux_unsafe.limit_capabilities()
-    linux_unsafe.set_dumpable(True)  # as after an exec
-    standalone.main(settings)
+    syscalls_unsafe.limit_capabilities()
+    syscalls_unsafe.set_dumpable(True)  # as after an exec
+    standalone.run(order)
 
 
 def _obey(step: Callable[[Message], None]) -> None:

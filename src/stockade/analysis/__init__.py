@@ -1,0 +1,10 @@
+"""Static analysis of cells, scripts and shell commands: a guardrail against honest mistakes, not a boundary.
+
+`inspection` hands each piece of code to the reader for its language. A reader records what it finds on the `Source`,
+and queues any code that it meets in another language. What counts as risky is data, in the `*_rules` modules.
+"""
+
+from stockade.analysis.inspection import analyze, inspect
+from stockade.analysis.report import Report
+
+__all__ = ["Report", "analyze", "inspect"]

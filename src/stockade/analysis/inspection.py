@@ -1,0 +1,94 @@
+"""The entry points: bounds on the work, and the choice of reader."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import decode_source
+
+from stockade.analysis.python_reader import read_python
+from stockade.analysis.repairs import repair_cell
+from stockade.analysis.report import Draft, Language, Report, Source
+from stockade.analysis.shell_reader import read_shell
+from stockade.errors import InvalidArgument
+from stockade.results import Finding
+
+_LARGEST = 256 * 1024
+_TOO_LARGE = "it is over 256 KB; split it, or put its data in a file"
+_TOO_DEEP = "it is nested too deeply"
+# Code inside code is read once for each level, so the total is capped too.
+_LARGEST_TOTAL = 4 * _LARGEST
+
+
+def analyze(code: str, language: Language = "cell") -> list[Finding]:
+    """Finds what is risky in a notebook cell, a Python script or a shell command, without running it."""
+    if not isinstance(code, str):
+        raise InvalidArgument(f"`code` must be a string, not {type(code).__name__}.")
+    if language not in ("cell", "script", "shell"):
+        raise InvalidArgument(f"`language` must be 'cell', 'script' or 'shell', not {language!r}.")
+    if language != "cell" or len(code) > _LARGEST:
+        return inspect(code, language).findings
+    repaired = repair_cell(code)
+    return _inspect(repaired, language, {}, 1 + _lines_lost(code, repaired)).findings
+
+
+def inspect(code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str] | None = None) -> Report:
+    """Never raises. `aliases` comes from the report on the previous cell."""
+    return _inspect(code, language, aliases or {}, 1)
+
+
+def _inspect(code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str], line: int) -> Report:
+    draft = Draft(aliases)
+    whole = Source(draft, "", language, max(line, 1), max(line, 1))
+    try:
+        if _size(code) > _LARGEST:
+            whole.flag_unreadable(1, _TOO_LARGE)
+            return draft.finish()
+        code = _decoded(code, language)
+        breaks = code.count("\n") if isinstance(code, str) else sum(each.count("\n") for each in code)
+    except Exception:  # a declared encoding can name any codec, and each fails in its own way
+        whole.flag_unreadable(1, "it is not text in UTF-8 or in the encoding that it declares")
+        return draft.finish()
+    draft.queue.append(Source(draft, code, language, line, line + breaks))
+    total = 0
+    for source in draft.queue:  # grows as readers find code inside code
+        total += _size(source.code)
+        if total > _LARGEST_TOTAL:
+            source.flag_unreadable(1, _TOO_DEEP)
+            break
+        _read(source)
+    return draft.finish()
+
+
+def _read(source: Source) -> None:
+    try:
+        if source.language == "shell" or isinstance(source.code, list):
+            read_shell(source)
+        else:
+            read_python(source)
+    except (RecursionError, MemoryError):  # Python's parser reports a full stack as either
+        source.flag_unreadable(1, _TOO_DEEP)
+    except Exception as error:  # a fault of ours must not let code through unread
+        source.flag_unreadable(1, f"analysis failed with {type(error).__name__}")
+
+
+def _size(code: str | bytes | Sequence[str]) -> int:
+    return len(code) if isinstance(code, str | bytes) else len(code) + sum(map(len, code))
+
+
+def _decoded(code: str | bytes | Sequence[str], language: Language) -> str | list[str]:
+    if isinstance(code, bytes):
+        return code.decode() if language == "shell" else decode_source(code)
+    if not isinstance(code, str):
+        return list(code)
+    return code if language == "shell" else _with_plain_newlines(code)
+
+
+def _with_plain_newlines(code: str) -> str:
+    return code.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _lines_lost(code: str, repaired: str) -> int:
+    """Repair drops a fence with the blank lines around it, and may add a `%%bash` line in its place."""
+    code = _with_plain_newlines(code)
+    if code.count("\n") == repaired.count("\n"):
+        return 0
+    closing_fence = code.rstrip().count("\n")
+    return closing_fence - repaired.count("\n") - 1

@@ -1,0 +1,1 @@
+"""What more than one backend needs. Nothing here imports a backend."""

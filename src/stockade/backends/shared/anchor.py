@@ -1,0 +1,102 @@
+"""Starts an anchor, and talks to it and its mount helper. The native and gVisor backends do both alike."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+from stockade.errors import BackendUnavailable
+from stockade.jail.orders import Fetch, Fetched, Refused
+from stockade.linux import descriptors
+from stockade.linux.descriptors import in_memory
+from stockade.protocol import bundle, wire
+
+# systemd-run needs these to find its bus, and drops them before our interpreter starts.
+_FOR_THE_LAUNCHER = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+
+
+_ANSWERS = wire.Reader[Fetched | Refused](Fetched | Refused)
+
+
+def start(launcher: Sequence[str], code: bytes, module: str, given: Sequence[int], log: int) -> subprocess.Popen[bytes]:
+    """Runs main() of `module` in the bundle `code`. Its arguments are the descriptors in `given`, then our pid.
+
+    Call it on a thread that lasts: the kernel kills the anchor when the thread that started it ends.
+    """
+    carried = in_memory(code)
+    arguments = map(str, (carried, module, *given, os.getpid()))
+    try:
+        return subprocess.Popen(
+            [*launcher, sys.executable, "-I", "-S", "-Xutf8", "-c", bundle.BOOTSTRAP, *arguments],
+            env={name: os.environ[name] for name in _FOR_THE_LAUNCHER if launcher and name in os.environ},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            pass_fds=(carried, *given),
+            start_new_session=True,
+        )
+    finally:
+        os.close(carried)
+
+
+async def fetch(
+    helper: socket.socket,
+    path: str,
+    writable: bool,
+    guest_id: int | None,
+    turn: contextlib.AbstractAsyncContextManager[None] | None = None,
+) -> wire.Descriptor:
+    """A detached copy of a host folder or file. Its owner's files become those of `guest_id`.
+
+    `turn` is the lock on a mount helper that several sandboxes share.
+    """
+    # The answer has a socket of its own, so that a cancelled request cannot leave it for the next one.
+    ours, theirs = descriptors.message_pair()
+    with ours:
+        with theirs:
+            async with turn or contextlib.nullcontext():
+                await send_message(helper, Fetch(wire.Descriptor(theirs.fileno()), path, writable, guest_id))
+        await readable(ours.fileno())
+        answer = descriptors.receive_message(ours, _ANSWERS)
+    if not isinstance(answer, Fetched):
+        raise BackendUnavailable(f"Cannot mount {path}: {answer.problem if answer else 'the mount helper died'}.")
+    return answer.tree
+
+
+async def readable(descriptor: int) -> None:
+    """asyncio's streams cannot wait on a pidfd, or on a socket that carries descriptors."""
+    loop = asyncio.get_running_loop()
+    await _ready(descriptor, loop.add_reader, loop.remove_reader)
+
+
+async def receive(through: socket.socket, limit: int = 65536) -> tuple[bytes, list[int]]:
+    await readable(through.fileno())
+    return descriptors.receive(through, limit)
+
+
+async def send(through: socket.socket, payload: bytes, given: Sequence[int] = ()) -> None:
+    """Only one task may wait on a socket at a time."""
+    loop = asyncio.get_running_loop()
+    while True:
+        try:
+            return descriptors.send(through, payload, given)
+        except BlockingIOError:
+            await _ready(through.fileno(), loop.add_writer, loop.remove_writer)
+
+
+async def send_message(through: socket.socket, message: wire.Message) -> None:
+    carried: list[int] = []
+    await send(through, wire.encode(message, carried), carried)
+
+
+async def _ready(descriptor: int, add: Callable[..., None], remove: Callable[[int], bool]) -> None:
+    event = asyncio.Event()
+    add(descriptor, event.set)
+    try:
+        await event.wait()
+    finally:
+        remove(descriptor)

@@ -1,0 +1,139 @@
+"""Starts the guest inside an image's Python. Its code always comes from this package, never from the image."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+import marshal
+import math
+import socket
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stockade.backends.base import Spec
+from stockade.backends.shared.arguments import one_line
+from stockade.errors import BackendUnavailable, PolicyError
+from stockade.jail.orders import Standalone
+from stockade.protocol import bundle, wire
+from stockade.protocol.messages import Loaded, NotLoaded, Settings
+
+# What a backend runs as process 1, as uid 1000, with the channel on stdin and stdout.
+# Without `site`, so that no .pth file runs before the guest has confined itself.
+COMMAND = ("python", "-S", "-s", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
+# Where a container sees its own count of memory kills.
+KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+NEEDS_PYTHON = (
+    "The image needs Python 3.11 or later and IPython; `stockade image build --from IMAGE` adds what is missing."
+)
+_LONGEST_VERDICT = 16384
+_REPORT_TIMEOUT = 120
+_LONGEST_REPORT = 1 << 20
+_VERDICTS = wire.Reader[Loaded | NotLoaded](Loaded | NotLoaded)
+_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
+_PROXY_SETTINGS = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+_FIXED = {
+    "HOME": "/home/user",
+    "USER": "user",
+    "LOGNAME": "user",
+    "SHELL": "/bin/bash",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PAGER": "cat",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "MPLBACKEND": "Agg",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    # pip can write only to the guest's home, so there is no system to break and no use for a cache.
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_CACHE_DIR": "1",
+    # Under `paths` the working folder is read-only, and otherwise these would crowd `changed_files`.
+    "MYPY_CACHE_DIR": "/tmp/.mypy_cache",
+    "RUFF_CACHE_DIR": "/tmp/.ruff_cache",
+    **dict.fromkeys(_PROXY_SETTINGS, f"http://127.0.0.1:{wire.PROXY_PORT}"),
+}
+
+
+def standalone_order(
+    spec: Spec, *, rlimits: Mapping[str, int] = {}, filters: Sequence[bytes] = (), kill_counters: Sequence[str] = ()
+) -> Standalone:
+    env = {**base_environment(spec.cpus), "PATH": "/home/user/.local/bin"}
+    return Standalone(
+        Settings(env, spec.cpus, [mount.guest for mount in spec.mounts if not mount.writable], kill_counters),
+        {name: value for name, value in base_environment(1).items() if env[name] != value},
+        spec.preload,
+        {"RLIMIT_FSIZE": spec.max_file_size, "RLIMIT_CORE": 1, "RLIMIT_NOFILE": 8192, **rlimits},
+        filters,
+    )
+
+
+def parcel(settings: Mapping[str, Any], main: str, also: tuple[str, ...] = ()) -> bytes:
+    """What COMMAND reads first: the code, with `also` added, and the settings for the main() of `main`."""
+    return bare_parcel(settings, main, (*bundle.STANDALONE, *also))
+
+
+def bare_parcel(settings: Mapping[str, Any], main: str, modules: tuple[str, ...]) -> bytes:
+    """The same with no code but `modules`."""
+    sources, compiled = _code(modules)
+    content = marshal.dumps(
+        (
+            main,
+            {name: wire.to_plain(each) for name, each in settings.items()},
+            sources,
+            importlib.util.MAGIC_NUMBER,
+            compiled,
+        ),
+        4,
+    )
+    packed = zlib.compress(content, 1)
+    return wire.COUNT.pack(len(packed)) + packed
+
+
+async def exchange(stream: socket.socket, message: bytes) -> bytes:
+    """The answer is one line, or whatever came before the other side ended. It is empty if that took too long."""
+    try:
+        return await _ask(stream, message, _REPORT_TIMEOUT, _LONGEST_REPORT)
+    except TimeoutError:
+        return b""
+
+
+async def load(stream: socket.socket, content: bytes, timeout: float = 120, cure: str = NEEDS_PYTHON) -> None:
+    """Sends the parcel over a non-blocking socket, and waits until the guest's fork server has loaded."""
+    try:
+        line = await _ask(stream, content, timeout, _LONGEST_VERDICT)
+    except TimeoutError:
+        raise BackendUnavailable(f"The sandbox's Python did not load in {timeout:g} s.") from None
+    verdict: Loaded | NotLoaded = NotLoaded("it ended at once")
+    with contextlib.suppress(wire.WireError):
+        verdict = _VERDICTS.decode(line)
+    if isinstance(verdict, NotLoaded) and verdict.blames_preload:
+        raise PolicyError(f"preload: {one_line(verdict.problem)}")
+    if isinstance(verdict, NotLoaded):
+        raise BackendUnavailable(f"The sandbox's Python did not start: {one_line(verdict.problem)}. {cure}")
+
+
+async def release(stream: socket.socket) -> None:
+    """Lets a loaded guest fork its kernel and start speaking frames."""
+    await asyncio.get_running_loop().sock_sendall(stream, b"!")
+
+
+async def _ask(stream: socket.socket, message: bytes, timeout: float, longest: int) -> bytes:
+    loop, line = asyncio.get_running_loop(), b""
+    with contextlib.suppress(ConnectionError):
+        async with asyncio.timeout(timeout):
+            await loop.sock_sendall(stream, message)
+            while b"\n" not in line and len(line) < longest and (more := await loop.sock_recv(stream, 16384)):
+                line += more
+    return line
+
+
+@functools.cache
+def _code(names: tuple[str, ...]) -> tuple[dict[str, str], bytes]:
+    return bundle.sources(names), bundle.pack(names)
+
+
+def base_environment(cpus: float) -> dict[str, str]:
+    """What every guest starts with, on any backend."""
+    return {**_FIXED, **dict.fromkeys(_THREAD_POOLS, str(math.ceil(cpus)))}

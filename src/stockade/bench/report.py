@@ -1,0 +1,76 @@
+"""The figures of a run. `--json` prints these classes as they are."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from stockade.bench.scale import Scale
+
+MEGABYTE = 1_000_000
+
+
+class Verdict(enum.StrEnum):
+    MEASURED = "measured"  # it has no bar
+    MET = "met"
+    MISSED = "missed"
+    UNKNOWN = "unknown"  # only an upper bound could be had, and it is over the bar
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerFigure:
+    name: str
+    figure: float
+    ratio: float  # how many times faster we are
+    rounds: list[float]
+    p99: float | None = None
+    cpu: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    figure: float
+    unit: Literal["ms", "MB"]
+    is_upper_bound: bool = False
+    rounds: list[float] = field(default_factory=list)
+    p99: float | None = None  # of single calls
+    cpu: float | None = None  # the whole host's processor time for each call, in ms
+    slowdown: float | None = None  # the last starts against the first, as sandboxes pile up
+    peers: list[PeerFigure] = field(default_factory=list)  # the bar is set against the first
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowResult:
+    name: str
+    work: str
+    bar: str
+    verdict: Verdict
+    measurement: Measurement | None = None
+    template_start_ms: float | None = None  # the first sandbox of a process, which loads the template
+    limits: dict[str, str] = field(default_factory=dict)
+    problem: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    processor: str
+    cores: int
+    memory: int | None
+    system: str
+    python: str
+    stockade: str
+    is_root: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    machine: Machine
+    scale: Scale
+    rows: list[RowResult]
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()

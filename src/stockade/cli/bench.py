@@ -1,0 +1,40 @@
+"""`stockade bench`. Importing this is cheap: the machinery loads when the command runs."""
+
+from typing import Annotated
+
+import typer
+
+
+def bench(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Measure only this row: start, pandas, pandas-spare, cell, density, transfer, import, help, "
+            "human-eval, service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
+            "gvisor-cell, qemu-snapshot, kubernetes-spare, native-cold, docker-cold, podman-cold, gvisor-cold or "
+            "qemu-cold. Repeatable.",
+        ),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Do less work, for rougher figures.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure speed and memory on this machine, beside a bare Python subprocess and each peer that is installed.
+
+    Exits with 1 if a row fails to run or gives wrong output. A missed bar is only reported.
+    """
+    from stockade.bench import rows, scale, suite, table
+    from stockade.bench.report import Verdict
+    from stockade.policy.values import suggestion
+
+    for name in only or ():
+        if name not in rows.ROWS:
+            raise typer.BadParameter(f"There is no row {name!r}. {suggestion(name, rows.ROWS)}", param_hint="--only")
+    chosen = [row for name, row in rows.ROWS.items() if not only or name in only]
+    report = suite.run(chosen, scale.QUICK if quick else scale.FULL, table.announce)
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        table.show(report)
+    if any(row.verdict == Verdict.FAILED for row in report.rows):
+        raise typer.Exit(1)

@@ -1,0 +1,126 @@
+"""What cells, scripts and commands share: the sandbox's state, and output, a deadline, changed files and a reply."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from stockade.guest import children
+from stockade.guest.changes import Workspace
+from stockade.guest.channel import Outlet, Stream
+from stockade.guest.children import Children
+from stockade.guest.files import WORKSPACE
+from stockade.guest.interpreters import Forks, Setup, Summary
+from stockade.linux.processes import Exit
+from stockade.protocol import messages, wire
+
+
+class State:
+    """What a supervisor's requests share."""
+
+    def __init__(self, forks: Forks, oom_score: int, settings: messages.Settings) -> None:
+        self.reactor = forks.reactor
+        self.children = Children(self.reactor, oom_score)
+        self.forks = forks
+        self.settings = settings
+        self.configuration = messages.Configure({}, 0, None, None, 0)  # until the sandbox has an owner
+        self.workspace = Workspace(WORKSPACE, frozenset(settings.unchanging))
+        self._kill_counter = next(filter(os.path.exists, settings.kill_counters), None)
+        self._last_tag = 0
+
+    def new_tag(self) -> int:
+        self._last_tag += 1
+        return self._last_tag
+
+    def memory_kills(self) -> int:
+        if self._kill_counter is None:
+            return 0
+        with open(self._kill_counter, "rb") as file:
+            return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
+
+    def env_with(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {**self.settings.env, **self.configuration.env, **env}
+
+    def setup(self, env: Mapping[str, str], served_from: str | None = None) -> Setup:
+        _, max_output, modules, commands, _ = self.configuration
+        return Setup(self.env_with(env), self.settings.cpus, max_output, modules, commands, served_from)
+
+
+class Running:
+    """One execution."""
+
+    def __init__(self, state: State, stream: Stream, timeout: float | None) -> None:
+        self.state = state
+        self.stream = stream
+        self.tag = state.new_tag()
+        self.stopped_by: Literal["timeout", "cancel"] | None = None
+        self._timeout = timeout
+        self._kills_before = state.memory_kills()
+        self._outlets: Sequence[Outlet] = ()
+        self._display_budget = 2 * state.configuration.max_output + wire.MAX_FROM_GUEST
+
+    def begin(self, outlets: Sequence[Outlet]) -> None:
+        self._outlets = outlets
+        for outlet in outlets:
+            outlet.attach(self.stream)
+        self.stream.on_credit = self._resume
+        self.stream.on_control = self.control
+        self._began = time.monotonic()
+        if self._timeout is not None:
+            self.state.reactor.after(self._timeout, self._time_out)
+
+    def watch_files(self) -> None:
+        """Call before anything of the agent's starts."""
+        journal = self._journal = self.state.workspace.open_journal()
+        self.stream.on_end = lambda: self.state.workspace.forget(journal)
+
+    def control(self, message: messages.Control) -> None:
+        if isinstance(message, messages.Cancel):
+            self._stop_once("cancel")
+
+    def stop(self) -> None:
+        raise NotImplementedError
+
+    def kill_processes(self, spare: int = 0) -> None:
+        children.kill_tagged(range(self.tag, self.tag + 1), spare)
+
+    def forward(self, kind: int, payload: bytes) -> None:
+        """Passes on what an interpreter displays or denies. These frames need no credit, hence the budget."""
+        self._display_budget -= wire.cost(payload)
+        if kind in (wire.PART, wire.SHOWN, wire.EVENT) and self._display_budget > 0:
+            self.stream.send(kind, payload)
+
+    def finish(self, summary: Summary, ending: Exit | None = None, problem: str = "", state_kept: bool = True) -> None:
+        """`ending` is None for a cell whose kernel lives on."""
+        duration = time.monotonic() - self._began
+        self.state.reactor.cancel(self._time_out)
+        for outlet in self._outlets:
+            outlet.detach()
+        saw_memory_kill = bool(ending and ending.status and self.state.memory_kills() > self._kills_before)
+        reply = messages.Ending(
+            duration,
+            self.stopped_by,
+            *self.state.workspace.changes(self._journal),
+            status=ending.status if ending else None,
+            cpu_time=(ending or summary).cpu_time,
+            peak_memory=(ending or summary).peak_memory,
+            error=summary.error,
+            out_of_memory=summary.out_of_memory,
+            saw_memory_kill=saw_memory_kill,
+            truncated=summary.truncated,
+            state_kept=state_kept,
+            problem=problem,
+        )
+        self.stream.end(reply)
+
+    def _time_out(self) -> None:
+        self._stop_once("timeout")
+
+    def _stop_once(self, cause: Literal["timeout", "cancel"]) -> None:
+        if self.stopped_by is None:
+            self.stopped_by = cause
+            self.stop()
+
+    def _resume(self) -> None:
+        for outlet in self._outlets:
+            outlet.resume()

@@ -1,0 +1,149 @@
+"""What the caller tells the jail's processes, what they tell each other, and what they answer."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from stockade.protocol.messages import Loaded, NotLoaded, Settings
+from stockade.protocol.wire import Descriptor
+
+LONGEST_ORDER = 60_000
+# The first byte on a new sandbox's channel. BUILT carries Handles, and FAILED is followed by the cause.
+BUILT, FAILED = b"+", b"-"
+
+
+class View(NamedTuple):
+    """The read-only root."""
+
+    python: str
+    binds: Mapping[str, str | None]  # a guest path, and the host path shown there or None for an empty folder
+    links: Mapping[str, str]
+    files: Mapping[str, bytes]
+    overlaid: Sequence[str]  # those of `files` that a bind or the scratch space would cover
+    covered: Sequence[str]  # binds and files that lie in the scratch space, and so are put back after it
+    covered_links: Mapping[str, str]
+
+
+class Filters(NamedTuple):
+    """The seccomp programs of `linux.seccomp`."""
+
+    allowlist: bytes
+    refusals: bytes
+    fork_server: bytes
+    sandbox: bytes
+    pinned: bytes
+    watched: bytes
+    first_process: bytes
+
+
+class JailOrder(NamedTuple):
+    """To the anchor, as it starts."""
+
+    guest_id: int | None  # on the host; None where the guest is the caller's own user
+    view: View
+    filters: Filters
+    inotify_limits: Mapping[str, int]
+    preload: Sequence[str]
+    env: Mapping[str, str]  # the fork server's
+
+
+class ForkServerOrder(NamedTuple):
+    """From the zygote to the fork server, as it starts."""
+
+    preload: Sequence[str]
+    filters: Filters
+
+
+class Scratch(NamedTuple):
+    """The one tmpfs behind all the writable folders."""
+
+    size: int
+    files: int
+    paths: Sequence[str] | None = None  # if given, the rest of /workspace is read-only
+
+
+class MountPoint(NamedTuple):
+    path: str
+    is_folder: bool
+    writable: bool
+    tree: Descriptor  # from the mount helper
+
+
+class Limits(NamedTuple):
+    processes: int
+    max_file_size: int
+    data: int | None  # RLIMIT_DATA, where only the watchdog holds `memory`
+    cores: Sequence[int] | None  # where affinity holds `cpus`
+
+
+class SandboxOrder(NamedTuple):
+    """To the zygote, for each sandbox."""
+
+    channel: Descriptor  # first, since the zygote may have to report on it without reading the order
+    cgroups: list[Descriptor]
+    scratch: Scratch
+    mounts: list[MountPoint]
+    limits: Limits
+    settings: Settings
+
+
+class Handles(NamedTuple):
+    """By which the caller ends and watches a sandbox. They are opened before any of the agent's code runs."""
+
+    first_process: int  # a pidfd
+    proc: int
+    scratch: int
+
+
+class Registration(NamedTuple):
+    """From a new supervisor to the fork server: the walls of every interpreter that it asks for on `line`."""
+
+    line: Descriptor
+    cgroups: list[Descriptor]
+    rulesets: list[Descriptor]
+    limits: Limits
+
+
+class Standalone(NamedTuple):
+    """To the first process of a container or a VM."""
+
+    settings: Settings
+    fork_server_env: Mapping[str, str]  # over the guest's, while `preload` loads
+    preload: Sequence[str]
+    rlimits: Mapping[str, int]  # by their names in `resource`
+    filters: Sequence[bytes] = ()
+    is_nested: bool = False  # in a hosted sandbox, which has a first process of its own
+
+
+class Fetch(NamedTuple):
+    """To the mount helper. It answers on `reply_to`, with Fetched or Refused."""
+
+    reply_to: Descriptor
+    path: str
+    writable: bool
+    guest_id: int | None  # whose the files of the path's owner become
+
+
+class RemoveAtExit(NamedTuple):
+    """To the mount helper."""
+
+    cgroups: Sequence[str]
+
+
+class Fetched(NamedTuple):
+    tree: Descriptor
+
+
+class Anchored(NamedTuple):
+    """From the anchor, which now waits for its id maps and its cgroup."""
+
+    mount_helper: int  # its pid
+
+
+class Refused(NamedTuple):
+    """The host's kernel refused a step."""
+
+    errno: int | None
+    problem: str
+
+
+Progress = Anchored | Refused | Loaded | NotLoaded

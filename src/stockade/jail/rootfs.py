@@ -1,0 +1,125 @@
+"""Builds the filesystem that a guest sees: a shared read-only root, and each sandbox's own scratch space."""
+
+import errno
+import os
+import stat
+from collections.abc import Mapping, Sequence
+
+from stockade.jail.orders import MountPoint, Scratch, View
+from stockade.linux import syscalls_unsafe
+from stockade.linux.syscalls_unsafe import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_PRIVATE, MS_RDONLY, MS_REC, mount
+
+# /tmp comes last, because the others are cut from a tmpfs that is first mounted there.
+SCRATCH = ("/workspace", "/home/user", "/dev/shm", "/tmp")
+_STAGE = "/tmp"
+_HIDDEN_IN_PROC = ("/proc/cmdline", "/proc/keys")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def in_scratch(path: str) -> bool:
+    return any(is_within(path, folder) for folder in SCRATCH)
+
+
+def enter_root(view: View, *, from_host: bool, mount_points: Sequence[MountPoint] = ()) -> None:
+    """Replaces our root with `view`, taking its parts from the host or from an earlier copy of the view."""
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
+    trees = {
+        target: syscalls_unsafe.clone_tree(source if from_host else target)
+        for target, source in view.binds.items()
+        if source
+    }
+    mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    for folder in (*SCRATCH, "/proc", "/dev/pts"):
+        os.makedirs(_STAGE + folder)
+    for path, content in view.files.items():
+        os.makedirs(os.path.dirname(_STAGE + path), exist_ok=True)
+        with open(_STAGE + path, "wb") as file:
+            file.write(content)
+        os.chmod(_STAGE + path, 0o755 if content.startswith(b"#!") else 0o644)
+    overlays = {path: syscalls_unsafe.clone_tree(_STAGE + path) for path in view.overlaid}
+    for target in sorted(view.binds):
+        if target in trees:
+            _attach_read_only(trees[target], _STAGE + target, is_device=target.startswith("/dev/"))
+        else:
+            mount("tmpfs", _STAGE + target, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    for target, tree in overlays.items():
+        _attach_read_only(tree, _STAGE + target)
+    _make_links(view.links, _STAGE)
+    for each in mount_points:
+        make_mount_point(_STAGE + each.path, each.is_folder)
+    _make_read_only(_STAGE, recursive=True)
+    # The kernel grants a new /proc only while a whole one is still in sight.
+    _mount_proc(_STAGE)
+    syscalls_unsafe.pivot_into(_STAGE)
+
+
+def mount_scratch(scratch: Scratch, view: View | None = None, mounts: Sequence[MountPoint] = ()) -> None:
+    """Gives the writable folders one tmpfs, so that its limits hold for all of them together."""
+    covered = {target: syscalls_unsafe.clone_tree(target) for target in view.covered} if view else {}
+    mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={scratch.size},nr_inodes={scratch.files}")
+    for index, folder in enumerate(SCRATCH):
+        os.mkdir(f"{_STAGE}/{index}")
+        mount(f"{_STAGE}/{index}", folder, flags=MS_BIND)
+    os.chmod("/tmp", 0o1777)
+    for target, tree in covered.items():
+        _attach_read_only(tree, target)
+    _make_links(view.covered_links if view else {}, "")
+    for each in mounts:
+        if in_scratch(each.path):
+            make_mount_point(each.path, each.is_folder)
+    if scratch.paths is not None:
+        for path in scratch.paths:
+            os.makedirs(path, exist_ok=True)
+            mount(path, path, flags=MS_BIND | MS_REC)
+        _make_read_only("/workspace", recursive=False)
+
+
+def mount_kernel_filesystems() -> None:
+    _mount_proc("")
+    for path in _HIDDEN_IN_PROC:
+        if os.path.exists(path):
+            mount("/dev/null", path, flags=MS_BIND)
+    mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0600,max=64")
+
+
+def attach_mount(tree: int, target: str) -> None:
+    # Inside another mount, a link that an earlier guest left could otherwise steer this one.
+    if os.path.realpath(target) != target or not os.path.exists(target):
+        raise OSError(errno.ENOENT, f"{target} is inside another mount, so it must exist there and not be a link")
+    syscalls_unsafe.attach_tree(tree, target)
+    os.close(tree)
+
+
+def _attach_read_only(tree: int, target: str, is_device: bool = False) -> None:
+    syscalls_unsafe.restrict_tree(tree, MS_RDONLY | MS_NOSUID | (0 if is_device else MS_NODEV))
+    make_mount_point(target, stat.S_ISDIR(os.fstat(tree).st_mode))
+    syscalls_unsafe.attach_tree(tree, target)
+    os.close(tree)
+
+
+def make_mount_point(path: str, is_folder: bool) -> None:
+    if os.path.exists(path):
+        return
+    os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
+    if not is_folder:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+
+
+def _make_links(links: Mapping[str, str], root: str) -> None:
+    for path, target in links.items():
+        if not os.path.lexists(root + path):
+            os.makedirs(os.path.dirname(root + path), exist_ok=True)
+            os.symlink(target, root + path)
+
+
+def _make_read_only(path: str, recursive: bool) -> None:
+    tree = os.open(path, os.O_PATH)
+    syscalls_unsafe.restrict_tree(tree, MS_RDONLY | MS_NOSUID, recursive=recursive)
+    os.close(tree)
+
+
+def _mount_proc(root: str) -> None:
+    mount("proc", root + "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC)

@@ -1,0 +1,1 @@
+"""Linux's means of confinement: raw system calls, seccomp, Landlock and cgroups."""

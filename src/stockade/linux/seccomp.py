@@ -1,0 +1,183 @@
+"""The system call policy of every backend, as data, and its compilation with libseccomp.
+
+The numbers are Linux's, written out because the host that reads them may run another system. Filters stack, and the
+strictest answer wins. The zygote loads the two large ones once, for all its descendants, and each later stage adds a
+small one that takes away what it no longer needs.
+"""
+
+import errno
+import functools
+import os
+import stat
+from collections.abc import Iterable, Sequence
+
+from stockade.errors import CannotIsolate
+
+EPERM, ENOSYS, EPROTONOSUPPORT, EAFNOSUPPORT = 1, 38, 93, 97
+_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+_IPPROTO_UDP = 17
+# CLONE_NEWNS, then CLONE_NEWCGROUP to CLONE_NEWNET.
+NAMESPACE_FLAGS = tuple(1 << bit for bit in (17, *range(25, 31)))
+
+ALLOWED = {
+    "files": """
+        access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2
+        fadvise64 fallocate fchdir fchmod fchmodat fchown fchownat fcntl fdatasync flock fstat fstatfs fsync
+        ftruncate futimesat getcwd getdents getdents64 ioctl lchown link linkat lseek lstat mkdir mkdirat mknod
+        mknodat newfstatat open openat pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readlink
+        readlinkat readv rename renameat renameat2 rmdir sendfile splice stat statfs statx symlink symlinkat
+        sync_file_range syncfs tee truncate umask unlink unlinkat utime utimensat utimes write writev""",
+    "extended attributes": """
+        fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr lremovexattr
+        lsetxattr removexattr setxattr""",
+    "memory": """
+        brk get_mempolicy madvise membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap
+        msync munlock munlockall munmap pkey_alloc pkey_free pkey_mprotect""",
+    "processes and threads": """
+        arch_prctl capget capset clone execve execveat exit exit_group fork futex get_robust_list getcpu getpgid
+        getpgrp getpid getppid getpriority getrlimit getrusage getsid gettid ioprio_get pidfd_open prctl
+        prlimit64 restart_syscall rseq sched_get_priority_max sched_get_priority_min sched_getaffinity
+        sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setparam
+        sched_setscheduler sched_yield set_robust_list set_tid_address setpgid setpriority setrlimit setsid
+        times vfork wait4 waitid""",
+    "identity: only one id is mapped, so the setters can change nothing": """
+        getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid setgid setgroups setregid
+        setresgid setresuid setreuid setuid""",
+    "signals": """
+        alarm kill pause pidfd_send_signal rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo
+        rt_sigreturn rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo sigaltstack signalfd signalfd4 tgkill tkill""",
+    "time and the machine": """
+        clock_getres clock_gettime clock_nanosleep getitimer getrandom gettimeofday nanosleep setitimer sysinfo
+        time timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
+        timerfd_gettime timerfd_settime uname""",
+    "waiting for events": """
+        epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2
+        inotify_add_watch inotify_init inotify_init1 inotify_rm_watch pipe pipe2 poll ppoll pselect6 select""",
+    "sockets: the families are narrowed below": """
+        accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg sendmmsg
+        sendmsg sendto setsockopt shutdown socket socketpair""",
+    "System V shared memory and semaphores, private to the IPC namespace": """
+        semctl semget semop semtimedop shmat shmctl shmdt shmget""",
+    "a program may confine itself further": """
+        landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
+}
+
+# Only the zygote keeps these, and only the fork server keeps setns.
+CONSTRUCTION = "mount mount_setattr move_mount open_tree pivot_root umount2 unshare"
+
+# Everything unlisted is refused too, with ENOSYS, which makes libc fall back from clone3 and openat2, whose
+# arguments a filter cannot read. These get EPERM so that the message says what happened.
+REFUSED = """
+    acct add_key bpf chroot clock_settime delete_module fanotify_init finit_module fsconfig fsmount fsopen fspick
+    init_module io_uring_enter io_uring_register io_uring_setup ioperm iopl kcmp kexec_file_load kexec_load keyctl
+    name_to_handle_at open_by_handle_at perf_event_open personality pidfd_getfd process_vm_readv process_vm_writev
+    ptrace quotactl reboot request_key setdomainname sethostname settimeofday swapoff swapon syslog userfaultfd"""
+
+# Which argument holds the mode. A set-id file in a writable mount would run as the caller, on the host.
+_MODE_ARGUMENT = {"chmod": 1, "creat": 1, "fchmod": 1, "fchmodat": 2, "mknod": 1, "mknodat": 2}
+_FLAGS_AND_MODE_ARGUMENTS = {"open": (1, 2), "openat": (2, 3)}
+_CREATING_FLAGS = (0o100, 0o20000000)  # O_CREAT and O_TMPFILE
+
+# TIOCSTI and TIOCLINUX fake a terminal's input; TIOCSETD loads rarely used kernel code.
+_REFUSED_IOCTLS = (0x5412, 0x541C, 0x5423)
+
+# A network namespace does not confine every family: vsock, for one, reaches the hypervisor.
+FAMILIES = (_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK)
+
+_SIGNALLING = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
+
+# Conditions are (argument, comparison, value) or (argument, "MASKED_EQ", mask, value).
+Condition = tuple[int, str, int] | tuple[int, str, int, int]
+Rule = tuple[int | None, str, Sequence[Condition]]
+
+
+def refuse(names: str) -> list[Rule]:
+    return [(EPERM, name, ()) for name in names.split()]
+
+
+def sandbox_rules() -> list[Rule]:
+    lower_supervisors_limits: Rule = (EPERM, "prlimit64", [_int_is(0, 1), (2, "NE", 0)])
+    return [*refuse(f"{CONSTRUCTION} setns"), lower_supervisors_limits]
+
+
+def first_process_rules() -> list[Rule]:
+    """Linux keeps signals from a PID namespace's first process. gVisor does not."""
+    return [(EPERM, name, [_int_is(0, 1)]) for name in _SIGNALLING.split()]
+
+
+def refusals_by_argument() -> Iterable[Rule]:
+    for flag in NAMESPACE_FLAGS:
+        yield EPERM, "clone", [_has(0, flag)]
+    for request in _REFUSED_IOCTLS:
+        yield EPERM, "ioctl", [_int_is(1, request)]
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        for name, mode in _MODE_ARGUMENT.items():
+            yield EPERM, name, [_has(mode, bit)]
+        for name, (flags, mode) in _FLAGS_AND_MODE_ARGUMENTS.items():
+            for flag in _CREATING_FLAGS:
+                yield EPERM, name, [_has(flags, flag), _has(mode, bit)]
+    for family in set(range(max(FAMILIES))) - set(FAMILIES):
+        yield EAFNOSUPPORT, "socket", [(0, "EQ", family)]
+    yield EAFNOSUPPORT, "socket", [(0, "GT", max(FAMILIES))]
+    yield EAFNOSUPPORT, "socketpair", [(0, "NE", _AF_UNIX)]
+    yield EPROTONOSUPPORT, "socket", [(0, "EQ", _AF_NETLINK), (2, "NE", 0)]
+    for family in (_AF_INET, _AF_INET6):
+        yield EPROTONOSUPPORT, "socket", [(0, "EQ", family), (2, "GT", _IPPROTO_UDP)]
+
+
+def _has(argument: int, bits: int) -> Condition:
+    return argument, "MASKED_EQ", bits, bits
+
+
+def _int_is(argument: int, value: int) -> Condition:
+    """The kernel reads only the low half of an int argument, so the high half must not matter here."""
+    return argument, "MASKED_EQ", 0xFFFF_FFFF, value
+
+
+_ARCHITECTURES = ("x86_64", "aarch64")
+
+
+@functools.cache
+def filters() -> dict[str, bytes]:
+    if os.uname().machine not in _ARCHITECTURES:
+        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(_ARCHITECTURES)} only.")
+    allowed = " ".join([*ALLOWED.values(), CONSTRUCTION, "setns"]).split()
+    return {
+        "allowlist": _compile(errno.ENOSYS, [*((None, name, ()) for name in allowed), *refuse(REFUSED)]),
+        "refusals": _compile(None, refusals_by_argument()),
+        "fork_server": _compile(None, refuse(CONSTRUCTION)),
+        "sandbox": _compile(None, sandbox_rules()),
+        # Where affinity holds the `cpus` limit, changing it would lift the limit.
+        "pinned": _compile(None, [*sandbox_rules(), *refuse("sched_setaffinity")]),
+        # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
+        "watched": _compile(None, [(errno.ENOSYS, name, ()) for name in ("memfd_create", "shmget")]),
+        "first_process": _compile(None, first_process_rules()),
+    }
+
+
+def _compile(default: int | None, rules: Iterable[Rule]) -> bytes:
+    """An answer is an errno, or None to allow."""
+    try:
+        import pyseccomp
+    except (ImportError, OSError, RuntimeError) as error:
+        raise CannotIsolate(
+            f"Stockade's system call filter needs libseccomp ({error}). Install it: `apt install libseccomp2` "
+            "or `dnf install libseccomp`."
+        ) from error
+
+    def action(answer: int | None) -> int:
+        return int(pyseccomp.ALLOW if answer is None else pyseccomp.ERRNO(answer))
+
+    program = pyseccomp.SyscallFilter(action(default))
+    program.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+    for answer, name, conditions in rules:
+        # A call that this architecture lacks needs no rule, and one that libseccomp lacks is not allowlisted.
+        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:
+            arguments = [pyseccomp.Arg(index, getattr(pyseccomp, op), *data) for index, op, *data in conditions]
+            program.add_rule(action(answer), name, *arguments)
+    from stockade.linux import syscalls_unsafe  # this module also loads on other systems
+
+    with open(syscalls_unsafe.memfd_create("seccomp"), "w+b", buffering=0) as file:
+        program.export_bpf(file)
+        file.seek(0)
+        return file.readall()

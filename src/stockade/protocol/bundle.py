@@ -1,0 +1,126 @@
+"""Carries the guest's own code into an interpreter that cannot see the host's copy of the package."""
+
+import marshal
+import os
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+
+_INSTALL = """
+    import importlib.machinery as machinery
+    class Finder:
+        carried = modules
+        def find_spec(self, name, path=None, target=None):
+            return machinery.ModuleSpec(name, self, is_package=True) if name in modules else None
+        def create_module(self, spec):
+            return None
+        def exec_module(self, module):
+            code = modules[module.__name__]
+            exec(compile(code, f"<{module.__name__}>", "exec") if type(code) is str else code, module.__dict__)
+    sys.meta_path.insert(0, Finder())
+"""
+
+# Run as `python -c BOOTSTRAP FD MODULE`: imports MODULE from the bundle in FD and calls its main().
+BOOTSTRAP = f"""
+def start():
+    import marshal, sys
+    with open(int(sys.argv[1]), "rb") as file:
+        modules = marshal.loads(file.read()){_INSTALL}
+    return __import__(sys.argv[2], fromlist=["main"]).main
+globals().pop("start")()()
+"""
+
+# For another machine's Python, whose version may differ. It reads a length and a parcel from stdin.
+REMOTE_BOOTSTRAP = f"""
+def start():
+    import importlib.util, marshal, os, sys, zlib
+    def read(size):
+        data = b""
+        while len(data) < size:
+            data += os.read(0, size - len(data)) or sys.exit(1)
+        return data
+    module, settings, sources, magic, compiled = marshal.loads(zlib.decompress(read(int.from_bytes(read(4), "big"))))
+    if sys.version_info < (3, 11):
+        sys.exit("Stockade needs Python 3.11 or later in the image")
+    modules = marshal.loads(compiled) if magic == importlib.util.MAGIC_NUMBER else sources{_INSTALL}
+    return lambda: __import__(module, fromlist=["main"]).main(settings)
+globals().pop("start")()()
+"""
+
+# Each of these sets has all that its modules import.
+GUEST = tuple(
+    f"stockade.{name}"
+    for name in (
+        *("guest", "rules", "shell", "protocol.bundle", "protocol.messages", "protocol.wire"),
+        *("linux.descriptors", "linux.processes", "linux.reactor", "linux.syscalls_unsafe"),
+    )
+)
+JAIL = (*GUEST, "stockade.jail", "stockade.linux.landlock")
+STANDALONE = (*GUEST, "stockade.jail.fork_server", "stockade.jail.orders", "stockade.jail.standalone")
+
+# Tracebacks leave out the frames whose file name starts with this.
+FILENAME_PREFIX = "<stockade."
+
+
+def pack(names: Sequence[str]) -> bytes:
+    """Bundles the named modules and packages of `stockade`. Their parent packages go in empty."""
+    empty = compile("", FILENAME_PREFIX + ">", "exec")
+    if carried := getattr(globals()["__loader__"], "carried", None):  # we came in a bundle ourselves, and have no files
+        wanted = [each for each in carried if any(f"{each}.".startswith(f"{name}.") for name in names)]
+        parents = [each for each in carried if any(name.startswith(f"{each}.") for name in names)]
+        return marshal.dumps(dict.fromkeys(parents, empty) | {name: _as_code(name, carried[name]) for name in wanted})
+    return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in _paths(names).items()})
+
+
+def sources(names: Sequence[str]) -> dict[str, str]:
+    """The same modules as text."""
+    found = _paths(names).items()
+    return {name: (SourceFileLoader(name, path).get_source(name) or "") if path else "" for name, path in found}
+
+
+def _paths(names: Sequence[str]) -> dict[str, str]:
+    package_folder = os.path.dirname(os.path.dirname(__file__))
+    paths: dict[str, str] = {}
+    for name in names:
+        if not name.startswith("stockade."):
+            paths.update(_library(name))
+            continue
+        path = os.path.join(package_folder, *name.split(".")[1:])
+        paths.update(_modules_under(path, name) if os.path.isdir(path) else {name: path + ".py"})
+        while name := name.rpartition(".")[0]:
+            paths.setdefault(name, "")
+    return dict(sorted(paths.items()))
+
+
+def _library(name: str) -> dict[str, str]:
+    """A library of one file. If we lack it, the other side may still have its own."""
+    import importlib.util  # every zygote imports this module, and should stay small
+
+    found = importlib.util.find_spec(name)
+    return {name: found.origin} if found and found.origin else {}
+
+
+def _modules_under(folder: str, package: str) -> dict[str, str]:
+    found = {}
+    for entry in os.scandir(folder):
+        if entry.is_dir() and entry.name != "__pycache__":
+            found.update(_modules_under(entry.path, f"{package}.{entry.name}"))
+        elif entry.name.endswith(".py"):
+            found[f"{package}.{entry.name[:-3]}".removesuffix(".__init__")] = entry.path
+    return found
+
+
+def _as_code(name: str, module: str | CodeType) -> CodeType:
+    return compile(module, f"<{name}>", "exec") if isinstance(module, str) else module
+
+
+def _compiled(name: str, path: str) -> CodeType:
+    code = SourceFileLoader(name, path).get_code(name)
+    assert code is not None
+    return _renamed(code, f"<{name}>")
+
+
+def _renamed(code: CodeType, filename: str) -> CodeType:
+    """Keeps the host's path out of the guest."""
+    constants = tuple(_renamed(each, filename) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=constants)

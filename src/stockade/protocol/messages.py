@@ -1,0 +1,322 @@
+"""Every request, reply and notice that host and guest exchange.
+
+On the wire each is a JSON object of its fields, with its class's name in lower case as `op`. The host holds whatever a
+guest sends to the types and bounds that are given here.
+"""
+
+import stat
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple
+
+
+class Bounds(NamedTuple):
+    ge: float | None = None
+    le: float | None = None
+    max_length: int | None = None
+
+
+Amount = Annotated[int, Bounds(ge=0, le=1 << 62)]
+Seconds = Annotated[float, Bounds(ge=0, le=1e12)]
+Path = Annotated[str, Bounds(max_length=20_000)]
+Name = Annotated[str, Bounds(max_length=256)]
+Sentence = Annotated[str, Bounds(max_length=5000)]
+
+
+# Requests that run something. The reply to each is an Ending.
+
+
+class Cell(NamedTuple):
+    code: str
+    kernel: int
+    env: Mapping[str, str]
+    timeout: float
+    served_from: str | None = None  # where the server's kernel starts; it also makes results come as data
+
+
+class BashCell(NamedTuple):
+    """A shell that starts with the variables, functions and folder that the last one saved in `state_file`."""
+
+    code: str
+    state_file: str
+    cwd: str
+    env: Mapping[str, str]
+    timeout: float
+
+
+class Script(NamedTuple):
+    source: str  # its bytes, as Latin-1
+    args: Sequence[str]
+    path: str | None  # None for a temporary file
+    env: Mapping[str, str]
+    timeout: float
+    stdin: bool
+
+
+class Command(NamedTuple):
+    command: str | Sequence[str]
+    cwd: str | None
+    env: Mapping[str, str]
+    timeout: float | None
+    stdin: bool
+    terminal: Sequence[int] | None = None  # columns and rows
+
+
+class Helper(NamedTuple):
+    """Starts an isolated Python that reads a bundle of Stockade's own code from its input."""
+
+
+# Requests about files. Unless one says otherwise, its reply is Done.
+
+
+class Read(NamedTuple):
+    path: str
+    limit: int
+
+
+class Write(NamedTuple):
+    path: str
+    executable: bool | None = None  # None keeps the old file's mode
+    attributes: Mapping[str, str] | None = None
+
+
+class Stat(NamedTuple):
+    """The reply is an Entry."""
+
+    path: str
+    detailed: bool = False
+
+
+class List(NamedTuple):
+    """Lists of Entry come as data, each folder right before its content."""
+
+    path: str
+    depth: int | None  # None for no limit
+    detailed: bool = False
+
+
+class Locate(NamedTuple):
+    """The reply is a Location: where a write, move or removal would really land."""
+
+    path: str
+    follow: bool
+    content: str | None = None  # as Latin-1, to compare with the file's
+
+
+class Mkdir(NamedTuple):
+    path: str
+
+
+class Link(NamedTuple):
+    path: str
+    target: str
+
+
+class Move(NamedTuple):
+    path: str
+    to: str
+
+
+class Remove(NamedTuple):
+    path: str
+
+
+class Watch(NamedTuple):
+    """Lists of Change come as data, until it is cancelled."""
+
+    path: str
+    recursive: bool
+    entries: bool
+
+
+# Requests about the sandbox itself.
+
+
+class Configure(NamedTuple):
+    """The guest's side of the policy. It is the first request, since a spare is made before it has an owner."""
+
+    env: Mapping[str, str]
+    max_output: int
+    modules: Sequence[str] | None
+    commands: Sequence[str] | None
+    lifetime: float
+
+
+class Expire(NamedTuple):
+    lifetime: float  # from now
+
+
+class Restart(NamedTuple):
+    kernel: int
+
+
+class Stop(NamedTuple):
+    kernel: int
+
+
+class Measure(NamedTuple):
+    """The reply is a Measurement."""
+
+
+class Dial(NamedTuple):
+    """Joins the stream to a server inside the sandbox. An empty piece of data says that it has connected."""
+
+    host: str
+    port: int
+
+
+Runnable = Cell | BashCell | Script | Command
+FileRequest = Read | Write | Stat | List | Locate | Mkdir | Link | Move | Remove | Watch
+Request = Runnable | Helper | FileRequest | Configure | Expire | Restart | Stop | Measure | Dial
+
+
+# What the host may send on a stream that is open.
+
+
+class Cancel(NamedTuple):
+    pass
+
+
+class Finish(NamedTuple):
+    """Ends a connection, once what was sent before has been delivered."""
+
+
+class Signal(NamedTuple):
+    number: int
+
+
+class Resize(NamedTuple):
+    columns: int
+    rows: int
+
+
+class Mark(NamedTuple):
+    """A watch echoes it as a Change, after all that has happened so far."""
+
+    name: str
+
+
+Control = Cancel | Finish | Signal | Resize | Mark
+
+
+# What a guest may send.
+
+
+class Connect(NamedTuple):
+    """Opens a stream to one of the host's services."""
+
+    service: Literal["proxy"]
+
+
+class Started(NamedTuple):
+    pid: Amount
+
+
+class Denied(NamedTuple):
+    rule: Literal["modules", "commands"]
+    target: Annotated[str, Bounds(max_length=200)]
+    message: Annotated[str, Bounds(max_length=2000)]
+
+
+Event = Started | Denied
+
+
+class Done(NamedTuple):
+    pass
+
+
+class Failure(NamedTuple):
+    errno: Annotated[str, Bounds(max_length=30)]
+    message: Sentence
+
+
+class Raised(NamedTuple):
+    name: Annotated[str, Bounds(max_length=2000)]
+    value: Annotated[str, Bounds(max_length=30_000)]
+    traceback: Annotated[str, Bounds(max_length=130_000)]
+
+
+ChangeKind = Literal["created", "modified", "deleted"]
+
+
+class Ending(NamedTuple):
+    duration: Seconds
+    stopped_by: Literal["timeout", "cancel"] | None
+    changes: Annotated[list[tuple[Path, ChangeKind, bool]], Bounds(max_length=1000)]  # the flag marks a folder
+    changes_cut: bool
+    status: Annotated[int, Bounds(ge=-128, le=255)] | None = None  # None for a cell whose kernel lives on
+    cpu_time: Seconds = 0.0
+    peak_memory: Amount = 0
+    error: Raised | None = None
+    out_of_memory: bool = False
+    saw_memory_kill: bool = False
+    truncated: bool = False
+    state_kept: bool = True
+    problem: Sentence = ""
+
+
+EntryKind = Literal["file", "dir", "link", "other"]
+_KINDS: dict[int, EntryKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
+
+
+class Entry(NamedTuple):
+    """In a detailed one, a link's `target` is its real path, and the rest describes that target if it exists."""
+
+    name: Path
+    mode: Annotated[int, Bounds(ge=0, le=0o177777)]  # with the bits for the type
+    size: Amount
+    modified: float
+    target: Path | None = None
+    leads_to: Path | None = None  # where a link ends up, if that is inside the listed folder
+    unreadable: bool = False
+    owner: Name = ""  # these three only in a detailed one
+    group: Name = ""
+    attributes: dict[str, str] | None = None
+
+    @property
+    def kind(self) -> EntryKind:
+        return _KINDS.get(stat.S_IFMT(self.mode), "other")
+
+
+WatchedKind = Literal["create", "write", "remove", "rename", "chmod", "mark"]
+
+
+class Change(NamedTuple):
+    kind: WatchedKind
+    name: Path
+    entry: Entry | None = None
+
+
+class Location(NamedTuple):
+    path: Path
+    exists: bool
+    is_folder: bool
+    holds_content: bool
+
+
+class Measurement(NamedTuple):
+    memory: Amount
+    cpu_time: Seconds
+    disk: Amount
+
+
+# Before the first frame.
+
+
+class Settings(NamedTuple):
+    """What a supervisor starts with."""
+
+    env: dict[str, str]
+    cpus: float
+    unchanging: Sequence[str]  # paths that need no watching for changes
+    # Where the host cannot count memory kills: the first of these files that exists has an `oom_kill` line.
+    kill_counters: Sequence[str] = ()
+    proxy_address: str = "127.0.0.1"
+
+
+class Loaded(NamedTuple):
+    """The fork server is ready."""
+
+
+class NotLoaded(NamedTuple):
+    problem: str
+    blames_preload: bool = False

@@ -1,0 +1,152 @@
+"""How frames and messages are written. Both sides import this, so it uses the standard library alone.
+
+A frame is a kind (1 byte), a stream id (4), a payload length (4) and the payload. The host opens odd streams
+and the guest even ones. Only the guest ends a stream, with END or FAIL, and it sends nothing on it afterwards.
+Stream 0 is open from the start: its END says that the guest is ready, and a FAIL on it, at any time, why it died.
+"""
+
+import json
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+Message = tuple[Any, ...]  # a NamedTuple
+
+OPEN = 1  # a Request, or a Connect from the guest
+DATA = 2  # bytes: stdin, stdout, a file or a connection
+STDERR = 3  # bytes
+EOF = 4  # the sender has no more DATA
+CREDIT = 5  # 4 bytes: the sender has room for this much more
+CONTROL = 6  # a Control
+EVENT = 7  # an Event
+PART = 8  # a MIME type, a newline, and the next bytes of that form of a displayed result
+SHOWN = 9  # the parts so far make one result
+END = 10  # the reply
+FAIL = 11  # a Failure
+
+HEADER = struct.Struct("!BII")
+COUNT = struct.Struct("!I")
+
+CHUNK = 256 << 10
+MAX_FROM_GUEST = 1 << 20
+MAX_FROM_HOST = 64 << 20
+# How much DATA and STDERR one stream may have in flight.
+WINDOW = 1 << 20
+# What a finished process left in its pipes is sent at once, without waiting for credit.
+OVERDRAFT = 3 << 20
+# The guest's end of the proxy: above the ephemeral ports, where no program of the agent's expects to listen.
+PROXY_PORT = 61080
+MOST_CONNECTIONS = 64
+# Seconds between interrupting a cell and killing its kernel.
+GRACE = 1.0
+GUEST_ID = 1000  # the guest's user and group, as it sees them
+
+_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode_json = json.JSONDecoder().raw_decode
+_NO_DEFAULT = object()
+
+
+class WireError(ValueError):
+    """The other side broke the wire format."""
+
+
+class Descriptor(int):
+    """A field of this type is an open file, which travels beside its message over a Unix socket."""
+
+
+def cost(payload: bytes) -> int:
+    """What a frame takes from the window. The surcharge keeps tiny frames from being free to store."""
+    return len(payload) + 128
+
+
+def frame(kind: int, stream: int, payload: bytes = b"") -> bytes:
+    return HEADER.pack(kind, stream, len(payload)) + payload
+
+
+def dumps(message: object) -> bytes:
+    return _encode_json(message).encode("ascii")
+
+
+def loads(payload: bytes) -> Any:
+    try:
+        text = payload.strip(b" \t\r\n").decode("ascii")
+        message, end = _decode_json(text)
+    except (ValueError, RecursionError) as error:
+        raise WireError("a message is not valid JSON") from error
+    if end < len(text):
+        raise WireError("a message is not valid JSON")
+    return message
+
+
+def encode(message: Message, descriptors: list[int] | None = None) -> bytes:
+    """The message's descriptors are added to `descriptors`, in the order of its fields."""
+    return dumps({"op": type(message).__name__.lower(), **to_plain(message, descriptors)})
+
+
+class Reader(Generic[T]):
+    """Decodes one kind of message, or a union of them. It checks fields' names but not their values.
+
+    The host reads a guest's messages with `channel.parse`, which checks both.
+    """
+
+    def __init__(self, kinds: Any) -> None:
+        self._kinds = {kind.__name__.lower(): kind for kind in getattr(kinds, "__args__", [kinds])}
+
+    def decode(self, payload: bytes, descriptors: Sequence[int] = ()) -> T:
+        fields = loads(payload)
+        try:
+            return from_plain(self._kinds[fields.pop("op")], fields, descriptors)  # type: ignore[no-any-return]
+        except (AttributeError, LookupError, TypeError, RecursionError) as error:
+            raise WireError("a message has the wrong shape") from error
+
+
+def to_plain(value: Any, descriptors: list[int] | None = None) -> Any:
+    """A message as dicts and lists, for JSON or marshal. A field that has its default is left out."""
+    kind = type(value)
+    if kind is list:
+        return [to_plain(each, descriptors) for each in value]
+    if kind is Descriptor and descriptors is not None:
+        descriptors.append(value)
+        return len(descriptors) - 1
+    if kind is tuple or not isinstance(value, tuple):
+        return value
+    defaults, fields = kind._field_defaults, zip(kind._fields, value, strict=True)
+    return {name: to_plain(each, descriptors) for name, each in fields if each is not defaults.get(name, _NO_DEFAULT)}
+
+
+def from_plain(shape: type[T], value: Any, descriptors: Sequence[int] = ()) -> T:
+    """Undoes to_plain(). A message or a descriptor may be a field, an optional field, or the item of a `list`."""
+    result: Any = value
+    if shape is Descriptor:
+        result = Descriptor(descriptors[value])
+    elif type(value) is list and getattr(shape, "__origin__", None) is list:
+        result = [from_plain(shape.__args__[0], each, descriptors) for each in value]  # type: ignore[attr-defined]
+    elif type(value) is dict and hasattr(kind := getattr(shape, "__args__", [shape])[0], "_fields"):
+        types = kind.__annotations__
+        result = kind(**{name: from_plain(types[name], each, descriptors) for name, each in value.items()})
+    return result  # type: ignore[no-any-return]
+
+
+class Decoder:
+    """Cuts a byte stream into frames. It refuses an oversized frame by its header, before storing it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, int, bytes]]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= HEADER.size:
+            kind, stream, length = HEADER.unpack_from(buffer)
+            if not OPEN <= kind <= FAIL:
+                raise WireError(f"a frame has the unknown kind {kind}")
+            if length > self._limit:
+                raise WireError(f"a frame of {length} bytes is over the limit of {self._limit}")
+            end = HEADER.size + length
+            if len(buffer) < end:
+                return
+            payload = bytes(memoryview(buffer)[HEADER.size : end])
+            del buffer[:end]
+            yield kind, stream, payload

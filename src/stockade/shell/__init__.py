@@ -1,0 +1,9 @@
+"""A conservative reader of bash. It runs nothing, and raises `ShellSyntaxError` where it is unsure.
+
+`words` reads quoting and expansions, `grammar` finds the simple commands, and `wrappers` finds those that they start.
+"""
+
+from stockade.shell.flattening import invocations
+from stockade.shell.model import Invocation, Redirection, ShellSyntaxError, Word
+
+__all__ = ["Invocation", "Redirection", "ShellSyntaxError", "Word", "invocations"]

@@ -1,0 +1,117 @@
+import json
+import os
+
+import pytest
+from support.host import (
+    alive,
+    descendants,
+    eventually,
+    made_up_secret,
+    proc_text,
+    run_client,
+    running_client,
+    unconfined,
+)
+from support.mocks import SEND, Mock
+
+from stockade import PolicyError
+
+
+@pytest.mark.parametrize("victim", ["anchor", "shared_fork_server"])
+def test_a_killed_jail_closes_its_sandboxes_and_is_replaced(victim):
+    code = """
+        box = Sandbox()
+        print(box.run_code("1").text, flush=True)
+        input()
+        try:
+            box.run_code("1")
+        except SandboxClosed as closed:
+            print(closed.reason)
+        print(Sandbox().run_code("2").text)
+    """
+    with running_client(code) as client:
+        assert client.stdout.readline() == "1\n"
+        family = descendants(client.pid)
+        # Forks share their parent's command line, so the one to kill is that with the most descendants.
+        named = [pid for pid in family if f"jail.{victim}" in proc_text(pid, "cmdline")]
+        os.kill(max(named, key=lambda pid: len(descendants(pid))), 9)
+        assert eventually(lambda: not alive(family))
+        assert client.communicate("\n", timeout=60)[0] == "crashed\n2\n"
+
+
+def test_a_missing_preload_is_named_and_spoils_nothing(make_box):
+    with pytest.raises(PolicyError, match=r"preload.*no_such_module"):
+        make_box(preload=["no_such_module"])
+    assert make_box().run_code("1").text == "1"
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "said"),
+    [
+        ("raises", "raise RuntimeError('bad luck')", "bad luck"),
+        ("exits", "raise SystemExit(3)", "SystemExit"),
+        ("dies", "import os; os._exit(3)", "died"),
+        ("shares", "import mmap; kept = mmap.mmap(-1, 4096)", "shared"),
+    ],
+)
+def test_a_preload_that_cannot_be_used_is_an_error(own_venv, name, source, said):
+    (own_venv.packages / f"preload_{name}.py").write_text(source)
+    code = """
+        try:
+            Sandbox(preload=[sys.argv[1]])
+        except (PolicyError, BackendUnavailable) as error:
+            print(error)
+    """
+    assert said in run_client(code, f"preload_{name}", python=own_venv.python)
+
+
+def test_a_preloaded_module_runs_confined(own_venv):
+    secret, canary = made_up_secret(), own_venv.root / "canary"
+    canary.write_text(secret)
+    with Mock("tcp") as mock:
+        source = (
+            f"import os, sys\nsaw = [os.path.exists({str(canary)!r}), 'API_KEY' in os.environ]\n"
+            f"argv, sys.argv = sys.argv, ['', *{mock.arguments}, 'hello']\n{SEND}\nsys.argv = argv\n"
+        )
+        (own_venv.packages / "nosy.py").write_text(source)
+        env = {**os.environ, "API_KEY": secret}
+        code = "print(Sandbox(preload=['nosy']).run_code('import nosy; nosy.saw').text)"
+        assert run_client(code, python=own_venv.python, env=env) == "[False, False]\n"
+        assert mock.heard() is None
+
+        assert unconfined(source + "print(saw)", env=env).stdout == "sent\n[True, True]\n"
+        assert mock.heard(10) == "hello"
+
+
+def test_a_venv_under_tmp_works_but_shows_nothing_of_the_project_around_it(own_venv):
+    (own_venv.packages / "only_here.py").write_text("answer = 42")
+    (own_venv.root / "settings.env").write_text(made_up_secret())
+    code = """
+        import json
+        with Sandbox() as box:
+            print(json.dumps({
+                "cell": box.run_code("import only_here; only_here.answer").text,
+                "command": box.commands.run("python -c 'import only_here; print(only_here.answer, end=str())'").stdout,
+                "tmp": box.commands.run("touch /tmp/new").exit_code,
+                "site": box.commands.run(["touch", sys.argv[1] + "/planted"]).exit_code,
+                "seen": [path for path in sys.argv[2:] if box.files.exists(path)],
+            }))
+    """
+    paths = [own_venv.root / "settings.env", own_venv.source, own_venv.packages / "only_here.py"]
+    report = run_client(code, own_venv.packages, *paths, python=own_venv.python, cwd=own_venv.root)
+    assert json.loads(report) == {"cell": "42", "command": "42", "tmp": 0, "site": 1, "seen": [str(paths[-1])]}
+    assert not (own_venv.packages / "planted").exists()
+
+
+def test_a_working_folder_inside_what_is_shown_is_hidden(own_venv):
+    folder = own_venv.root / "bin/work"
+    folder.mkdir()
+    (folder / "key").write_text(made_up_secret())
+    code = "print(Sandbox().files.exists(sys.argv[1]))"
+    assert run_client(code, folder / "key", python=own_venv.python, cwd=folder) == "False\n"
+    assert run_client(code, folder / "key", python=own_venv.python, cwd="/") == "True\n"
+
+
+def test_the_checkout_is_not_visible(box):
+    assert os.path.exists(__file__)
+    assert not box.files.exists(__file__)
