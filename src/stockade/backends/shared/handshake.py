@@ -69,24 +69,19 @@ def standalone_order(
     )
 
 
-def parcel(settings: Mapping[str, Any], main: str, also: tuple[str, ...] = ()) -> bytes:
+def parcel(settings: wire.Message | Mapping[str, Any], main: str, also: tuple[str, ...] = ()) -> bytes:
     """What COMMAND reads first: the code, with `also` added, and the settings for the main() of `main`."""
     return bare_parcel(settings, main, (*bundle.STANDALONE, *also))
 
 
-def bare_parcel(settings: Mapping[str, Any], main: str, modules: tuple[str, ...]) -> bytes:
+def bare_parcel(settings: wire.Message | Mapping[str, Any], main: str, modules: tuple[str, ...]) -> bytes:
     """The same with no code but `modules`."""
     sources, compiled = _code(modules)
-    content = marshal.dumps(
-        (
-            main,
-            {name: wire.to_plain(each) for name, each in settings.items()},
-            sources,
-            importlib.util.MAGIC_NUMBER,
-            compiled,
-        ),
-        4,
-    )
+    if isinstance(settings, Mapping):
+        plain = {name: wire.to_plain(each) for name, each in settings.items()}
+    else:
+        plain = wire.to_plain(settings)
+    content = marshal.dumps((main, plain, sources, importlib.util.MAGIC_NUMBER, compiled), 4)
     packed = zlib.compress(content, 1)
     return wire.COUNT.pack(len(packed)) + packed
 
