@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from stockade import FileError, SandboxClosed
-from stockade.backends.shared.node_agent.caller import Outpost
+from stockade.backends.shared.node_agent.caller import NodeAgent
 from stockade.backends.shared.node_agent.instance import RemoteInstance
 from stockade.backends.shared.node_agent.link import Link
 from stockade.protocol import messages, wire
@@ -75,12 +75,12 @@ class Nowhere:
         return True
 
 
-async def outpost(data):
+async def node_agent(data):
     reader = asyncio.StreamReader()
     reader.feed_data(framed(data))
     reader.feed_eof()
     link = Link(reader, Nowhere())
-    node = Outpost(link, "fuzzed", shares_files=False, explain=None)
+    node = NodeAgent(link, "fuzzed", shares_files=False, explain=None)
     instances = [node._instances.setdefault(number, RemoteInstance(link, number, "fuzzed")) for number in (1, 2, 3)]
     try:
         await link.listen(node._deliver)
@@ -105,8 +105,8 @@ TARGETS = {
             b':3{"name":"a","kind":"file","size":1,"mode":1,"modified":1e3,"owner":"","group":"","attributes":{"a":""}}',
         ],
     ),
-    "outpost": (
-        lambda data: run(outpost(data)),
+    "node_agent": (
+        lambda data: run(node_agent(data)),
         [
             b':0\n71{"event":"started","limits":{"memory":"cgroup v2"}}\n21data\n51\0\0\1\0\n41\n:1',
             b'72{"event":"killed","count":1}\n;2{"kind":"policy","message":"\\u001b"}\n;3{"kind":"other","message":""}',

@@ -1,1 +1,1 @@
-"""The outpost, and the Slurm and PBS backends."""
+"""The node agent, and the Slurm and PBS backends."""

@@ -1,4 +1,4 @@
-"""A scripted node that breaks the outpost's protocol."""
+"""A scripted node that breaks the node agent's protocol."""
 
 import asyncio
 import socket
@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from stockade import BackendUnavailable, Policy, runtime
-from stockade.backends.shared.node_agent.caller import Outpost
+from stockade.backends.shared.node_agent.caller import NodeAgent
 from stockade.errors import CannotIsolate
 from stockade.protocol import wire
 from stockade.sandbox.record import Record
@@ -20,7 +20,7 @@ def refusal(kind, message):
 
 
 async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
-    """Gives the outpost's ending, once the node has sent `answer` to the request for a sandbox."""
+    """Gives the node agent's ending, once the node has sent `answer` to the request for a sandbox."""
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=theirs)
 
@@ -34,10 +34,10 @@ async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
 
     acting = asyncio.create_task(node())
     try:
-        outpost = await Outpost.over(*await asyncio.open_connection(sock=ours), backend="far")
-        instance = await outpost.start(spec_for(Record(sandbox_id="a", policy=Policy(), backend="any")))
+        agent = await NodeAgent.over(*await asyncio.open_connection(sock=ours), backend="far")
+        instance = await agent.start(spec_for(Record(sandbox_id="a", policy=Policy(), backend="any")))
         with instance.stream:
-            await outpost.ended
+            await agent.ended
             return instance.ending
     finally:
         acting.cancel()
@@ -62,7 +62,7 @@ async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
     ],
     ids=range(12),
 )
-def test_a_lie_ends_the_outpost(lie, complaint):
+def test_a_lie_ends_the_node_agent(lie, complaint):
     ending = runtime.run_blocking(start_against(STARTED + lie))
     assert ending.reason == "protocol"
     assert complaint in ending.detail
@@ -74,6 +74,6 @@ def test_a_refusal_keeps_its_kind_and_loses_its_control_characters():
     assert str(caught.value) == "On the node: no [2J namespaces"
 
 
-def test_something_other_than_an_outpost_is_named():
+def test_something_other_than_a_node_agent_is_named():
     with pytest.raises(BackendUnavailable, match="Python did not start on the node"):
         runtime.run_blocking(start_against(b"", greeting=b"Welcome to the cluster!\n"))

@@ -13,8 +13,8 @@ from stockade.backends.images.definition import SITE_PACKAGES
 from stockade.backends.kubernetes import cluster, instance, manifest
 from stockade.backends.kubernetes.pod import Pod
 from stockade.backends.shared.node_agent import caller
-from stockade.backends.shared.node_agent.caller import Outpost
-from stockade.backends.shared.node_agent.fleet import Fleet, Holding
+from stockade.backends.shared.node_agent.caller import NodeAgent
+from stockade.backends.shared.node_agent.fleet import Allocation, Fleet
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Batch:
     async def close(self) -> None:
         await self._fleet.close()
 
-    async def _take(self, spec: Spec) -> Holding:
+    async def _take(self, spec: Spec) -> Allocation:
         shared = await cluster.connect(self._backend)
         whole = dataclasses.replace(
             spec,
@@ -61,7 +61,7 @@ class Batch:
         )
         owner = shared.watcher.owner
         pods = [Pod(shared, manifest.for_pod(self._backend, whole, owner, _COMMAND)) for _ in range(self._pod_count)]
-        opening: list[asyncio.Task[Outpost]] = []
+        opening: list[asyncio.Task[NodeAgent]] = []
 
         async def release() -> None:
             await asyncio.gather(*(pod.delete() for pod in pods))
@@ -70,33 +70,33 @@ class Batch:
             # The first shows whether the others are of any use.
             for group in (pods[:1], pods[1:]):
                 opening += [runtime.current().spawn(self._open(pod, spec)) for pod in group]
-                outposts = await asyncio.gather(*opening)
+                agents = await asyncio.gather(*opening)
         except BaseException as error:
             for task in opening:
                 task.cancel()
             opened = await asyncio.gather(*opening, return_exceptions=True)
-            await asyncio.gather(*(each.close() for each in opened if isinstance(each, Outpost)))
+            await asyncio.gather(*(each.close() for each in opened if isinstance(each, NodeAgent)))
             await release()
             if isinstance(error, _CannotFork):
                 self._can_fork = False
                 _logger.warning("Each job gets a pod of its own, which is slower: %s", error)
             raise
-        return Holding(dict.fromkeys(outposts, self._share), release)
+        return Allocation(dict.fromkeys(agents, self._share), release)
 
-    async def _open(self, pod: Pod, spec: Spec) -> Outpost:
+    async def _open(self, pod: Pod, spec: Spec) -> NodeAgent:
         async def explain() -> SandboxClosed | None:
             return pod.ending
 
         reader, writer = await asyncio.open_connection(sock=await pod.open(self._backend))
-        outpost = None
+        agent = None
         try:
-            outpost = await Outpost.over(reader, writer, backend=self._backend.name, explain=explain)
-            trial = await outpost.start(spec)
+            agent = await NodeAgent.over(reader, writer, backend=self._backend.name, explain=explain)
+            trial = await agent.start(spec)
             trial.stream.close()
             await trial.destroy()
         except BaseException as error:
-            if outpost:
-                await outpost.close()
+            if agent:
+                await agent.close()
             if not isinstance(error, BackendUnavailable):
                 raise
             if pod.ending and pod.ending.reason != CloseReason.CRASHED:
@@ -106,4 +106,4 @@ class Batch:
                 f"{cause}. Sharing a pod takes `seccomp_profile`, a runtime that leaves /proc "
                 "unmasked, and `strict_limits` off; `jobs_per_pod=1` does not try."
             ) from error
-        return outpost
+        return agent

@@ -1,6 +1,6 @@
-"""Runs sandboxes in the jobs of a batch scheduler. A job confines nothing, so it runs an outpost, which does.
+"""Runs sandboxes in the jobs of a batch scheduler. A job confines nothing, so it runs a node agent, which does.
 
-    caller ── keeper (sh) ── srun or qsub ··· scheduler ··· job: dial ── outpost ── native sandboxes
+    caller ── keeper (sh) ── srun or qsub ··· scheduler ··· job: dial ── node agent ── native sandboxes
        └────────────────────────────── TLS ◄──────────────────────┘
 
 The keeper ends the job when the caller closes it or dies. The job is told the hash of our certificate, and tells us

@@ -8,7 +8,7 @@ from stockade.backends.base import Backend, Instance, Spec
 from stockade.backends.schedulers.job import Job
 from stockade.backends.schedulers.options import Options
 from stockade.backends.shared import packages
-from stockade.backends.shared.node_agent.fleet import Fleet, Holding
+from stockade.backends.shared.node_agent.fleet import Allocation, Fleet
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class SchedulerBackend(Options):
     async def start(self, spec: Spec) -> Instance:
         if self._fleet:
             return await self._fleet.start(spec)
-        (outpost,), release = await self._take(spec, 1)
+        (agent,), release = await self._take(spec, 1)
         try:
-            instance = await outpost.start(spec)
+            instance = await agent.start(spec)
         except BaseException:
             await release()
             raise
@@ -41,7 +41,7 @@ class SchedulerBackend(Options):
         if self._fleet:
             await self._fleet.close()
 
-    async def _take(self, spec: Spec, count: int) -> Holding:
+    async def _take(self, spec: Spec, count: int) -> Allocation:
         if spec.packages is not None:  # first, so that no job is charged for the wait
             await packages.ensure(spec.packages)
         return await self.job(spec, count).open()

@@ -17,13 +17,13 @@ from stockade.backends.schedulers import doorway
 from stockade.backends.schedulers.keeper import Keeper
 from stockade.backends.schedulers.options import Options
 from stockade.backends.shared.arguments import one_line
-from stockade.backends.shared.node_agent.caller import Outpost
-from stockade.backends.shared.node_agent.fleet import Holding
+from stockade.backends.shared.node_agent.caller import NodeAgent
+from stockade.backends.shared.node_agent.fleet import Allocation
 from stockade.errors import BackendUnavailable, SandboxClosed
 from stockade.protocol import bundle
 
 _DIAL = "stockade.backends.schedulers.dial"
-# The outpost and the template, with what a policy usually preloads, live in the job beside the sandbox.
+# The node agent and the template, with what a policy usually preloads, live in the job beside the sandbox.
 _OVERHEAD = 384 << 20
 _FIRST_LOOK, _LONGEST_PAUSE = 2.0, 30.0
 _REPORT_AFTER = 5.0
@@ -55,7 +55,7 @@ class Job(ABC):
         self.env = {name: os.environ[name] for name in (*_USUAL_SETTINGS, *self.settings) if name in os.environ}
         self.if_abandoned: tuple[str, ...] = ()
         self.connected_at = 0.0
-        self._outposts: dict[Outpost, int] = {}
+        self._agents: dict[NodeAgent, int] = {}
         self._explaining: asyncio.Task[SandboxClosed | None] | None = None
 
     @abstractmethod
@@ -74,10 +74,10 @@ class Job(ABC):
         """Why a running job was lost, if the scheduler says."""
 
     async def wait_for_exit(self) -> bool:
-        """After its outposts have been dismissed: whether it ends without being cancelled."""
+        """After its node agents have been dismissed: whether it ends without being cancelled."""
         return True
 
-    async def open(self) -> Holding:
+    async def open(self) -> Allocation:
         for program in self.programs:
             if not shutil.which(program):
                 raise BackendUnavailable(
@@ -106,13 +106,13 @@ class Job(ABC):
             if hasattr(self, "keeper"):
                 await self.keeper.release(has_ended=False)
             raise
-        return Holding(self._outposts, self.close)
+        return Allocation(self._agents, self.close)
 
     async def close(self) -> None:
         is_whole = False
         try:
-            await asyncio.gather(*(outpost.close() for outpost in self._outposts))
-            is_whole = all(outpost.left_when_asked for outpost in self._outposts) and await self.wait_for_exit()
+            await asyncio.gather(*(agent.close() for agent in self._agents))
+            is_whole = all(agent.left_when_asked for agent in self._agents) and await self.wait_for_exit()
         finally:
             await self.keeper.release(has_ended=is_whole)
 
@@ -123,7 +123,7 @@ class Job(ABC):
         return BackendUnavailable(f"{self.label} did not start: {self.last_words() or 'it ended without a word.'}")
 
     async def _greet(self, arrival: doorway.Arrival) -> None:
-        outpost = await Outpost.over(
+        agent = await NodeAgent.over(
             arrival.reader,
             arrival.writer,
             backend=self.options.name,
@@ -132,7 +132,7 @@ class Job(ABC):
             silence=self.options.silence,
             if_abandoned=self.if_abandoned,
         )
-        self._outposts[outpost] = arrival.share
+        self._agents[agent] = arrival.share
 
     async def _explain_once(self) -> SandboxClosed | None:
         """All its nodes are usually lost together."""

@@ -2,7 +2,7 @@
 
     caller: gate, audit, proxy                      node
     Channel ─ Lane ─┐                             ┌─ Lane ─ native sandbox
-    Channel ─ Lane ─┴─ Outpost ═══ stream ═══ Host ┴─ Lane ─ native sandbox
+    Channel ─ Lane ─┴─ NodeAgent ═══ stream ═══ Host ┴─ Lane ─ native sandbox
 
 The stream starts with a parcel of code, so the node needs no Stockade. Then come frames as in `wire`, where the
 stream id names a sandbox:

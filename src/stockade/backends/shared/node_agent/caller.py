@@ -36,7 +36,7 @@ _NO_FOLDERS = ("/nonexistent", "/nonexistent")
 Explainer = Callable[[], Awaitable[SandboxClosed | None]]
 
 
-class Outpost:
+class NodeAgent:
     """Made by `over`. `ended` is done, with the reason, once all its sandboxes are closed."""
 
     def __init__(self, link: Link, backend: str, shares_files: bool, explain: Explainer | None) -> None:
@@ -64,7 +64,7 @@ class Outpost:
         shares_files: bool = False,
         silence: float = SILENCE,
         if_abandoned: tuple[str, ...] = (),
-    ) -> "Outpost":
+    ) -> "NodeAgent":
         """Takes over a stream to a process that runs COMMAND.
 
         `explain` is asked why, if the stream ends unasked or falls silent for `silence` seconds. With

@@ -1,4 +1,4 @@
-"""Spreads a batch's sandboxes over a few outposts, which are taken on first use and again if too few are left."""
+"""Spreads a batch's sandboxes over a few node agents, which are taken on first use and again if too few are left."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stockade import runtime
 from stockade.backends.base import Instance, Spec
-from stockade.backends.shared.node_agent.caller import Outpost
+from stockade.backends.shared.node_agent.caller import NodeAgent
 from stockade.errors import BackendUnavailable, StockadeError
 
 # A cluster that has just refused is not asked again by each of thousands of jobs.
@@ -17,16 +17,16 @@ _SECONDS_BETWEEN_TRIES = 30
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
-class Holding(NamedTuple):
-    shares: Mapping[Outpost, int]  # how many sandboxes each has room for
-    release: Callable[[], Awaitable[None]]  # gives the machines back; called once, after the outposts have closed
+class Allocation(NamedTuple):
+    shares: Mapping[NodeAgent, int]  # how many sandboxes each has room for
+    release: Callable[[], Awaitable[None]]  # gives the machines back; called once, after the node agents have closed
 
 
 class Fleet:
-    def __init__(self, take: Callable[[Spec], Awaitable[Holding]]) -> None:
+    def __init__(self, take: Callable[[Spec], Awaitable[Allocation]]) -> None:
         """`take` is given the spec of the sandbox that needs it, and cleans up if it fails or is cancelled."""
         self._take = take
-        self._holding: Holding | None = None
+        self._allocation: Allocation | None = None
         self._taking: asyncio.Task[None] | None = None
         self._retiring: set[asyncio.Task[None]] = set()
         self._refusal: StockadeError | None = None
@@ -42,7 +42,7 @@ class Fleet:
             if not taking.cancelled():
                 taking.result()
         if shares := self._usable_shares():
-            return await min(shares, key=lambda outpost: (outpost.load + 1) / shares[outpost]).start(spec)
+            return await min(shares, key=lambda agent: (agent.load + 1) / shares[agent]).start(spec)
         raise copy.copy(self._refusal) or BackendUnavailable("The batch's machines have been given back or lost.")
 
     async def close(self) -> None:
@@ -53,14 +53,14 @@ class Fleet:
         self._retire()
         await asyncio.gather(*self._retiring)
 
-    def _usable_shares(self) -> dict[Outpost, int]:
+    def _usable_shares(self) -> dict[NodeAgent, int]:
         """Those that are left do not take on a lost one's work: crowded code would be blamed for its timeouts."""
-        shares = self._holding.shares if self._holding else {}
+        shares = self._allocation.shares if self._allocation else {}
         is_whole = all(each.is_open for each in shares)
         return {each: share for each, share in shares.items() if each.is_open and (is_whole or each.load < share)}
 
     async def _renew(self, spec: Spec) -> None:
-        is_in_use = self._holding and _is_in_use(self._holding)
+        is_in_use = self._allocation and _is_in_use(self._allocation)
         self._retire()
         if is_in_use:
             with contextlib.suppress(StockadeError):  # a quota may have room only once the old ones have gone
@@ -72,26 +72,26 @@ class Fleet:
         except StockadeError as error:
             self._refusal, self._next_try = error, time.monotonic() + _SECONDS_BETWEEN_TRIES
 
-    def _hold(self, holding: Holding) -> None:
-        self._holding, self._refusal = holding, None
-        for outpost in holding.shares:
-            outpost.is_shared = True
+    def _hold(self, allocation: Allocation) -> None:
+        self._allocation, self._refusal = allocation, None
+        for agent in allocation.shares:
+            agent.is_shared = True
 
     def _retire(self) -> None:
-        holding, self._holding = self._holding, None
-        if holding:
-            task = runtime.current().spawn(self._give_back(holding))
+        allocation, self._allocation = self._allocation, None
+        if allocation:
+            task = runtime.current().spawn(self._give_back(allocation))
             self._retiring.add(task)
             task.add_done_callback(self._retiring.discard)
 
-    async def _give_back(self, holding: Holding) -> None:
+    async def _give_back(self, allocation: Allocation) -> None:
         try:
-            while _is_in_use(holding) and not self._is_closed:
+            while _is_in_use(allocation) and not self._is_closed:
                 await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            await asyncio.gather(*(outpost.close() for outpost in holding.shares))
+            await asyncio.gather(*(agent.close() for agent in allocation.shares))
         finally:
-            await holding.release()
+            await allocation.release()
 
 
-def _is_in_use(holding: Holding) -> bool:
-    return any(outpost.is_open and outpost.load for outpost in holding.shares)
+def _is_in_use(allocation: Allocation) -> bool:
+    return any(agent.is_open and agent.load for agent in allocation.shares)

@@ -1,4 +1,4 @@
-"""The caller's handle on one sandbox of an outpost."""
+"""The caller's handle on one sandbox of a node agent."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,7 @@ class RemoteInstance(Instance):
     def __init__(self, link: Link, number: int, backend: str) -> None:
         self.backend = backend
         self.was_requested = False
-        # For a backend that keeps an outpost for this sandbox alone.
+        # For a backend that keeps a node agent for this sandbox alone.
         self.after_destroy: Callable[[], Awaitable[None]] | None = None
         self._link = link
         self._number = number
@@ -27,11 +27,11 @@ class RemoteInstance(Instance):
         self._verdict: asyncio.Future[StockadeError | None] = asyncio.get_running_loop().create_future()
         self._gone = asyncio.Event()
 
-    async def launch(self, request: bytes, outpost_ended: asyncio.Task[SandboxClosed]) -> None:
+    async def launch(self, request: bytes, agent_ended: asyncio.Task[SandboxClosed]) -> None:
         self.stream, near = streams.pair()
         await self._lane.attach(near)
-        if outpost_ended.done():
-            self.finish(outpost_ended.result())
+        if agent_ended.done():
+            self.finish(agent_ended.result())
         self.was_requested = not self._gone.is_set()
         self._link.send(wire.OPEN, self._number, request)
         if not (await asyncio.wait([self._verdict], timeout=START_TIMEOUT))[0]:

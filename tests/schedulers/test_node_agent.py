@@ -1,4 +1,4 @@
-"""A real outpost, as a child process. It cannot import the installed Stockade: its packages come with no path."""
+"""A real node agent, as a child process. It cannot import the installed Stockade: its packages come with no path."""
 
 import asyncio
 import dataclasses
@@ -17,8 +17,8 @@ from stockade import BackendUnavailable, CloseReason, Mount, PolicyError, Sandbo
 from stockade.backends.base import Backend
 from stockade.backends.shared import handshake
 from stockade.backends.shared.node_agent import caller
-from stockade.backends.shared.node_agent.caller import COMMAND, Outpost
-from stockade.backends.shared.node_agent.fleet import Fleet, Holding
+from stockade.backends.shared.node_agent.caller import COMMAND, NodeAgent
+from stockade.backends.shared.node_agent.fleet import Allocation, Fleet
 
 # As on a node that has neither installed.
 BARE = """
@@ -34,7 +34,7 @@ sys.meta_path.insert(0, Absent())
 class Nodes:
     def __init__(self, shares=(1,), pipes=False, **options):
         self.shares, self.pipes, self.options = shares, pipes, options
-        self.processes, self.outposts, self.writers, self.takes = [], [], [], 0
+        self.processes, self.agents, self.writers, self.takes = [], [], [], 0
         self.fleet = fleet = Fleet(self.take)
 
         @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Nodes:
 
     async def take(self, spec):
         self.takes += 1
-        return Holding({await self.open(): share for share in self.shares}, lambda: asyncio.sleep(0))
+        return Allocation({await self.open(): share for share in self.shares}, lambda: asyncio.sleep(0))
 
     async def open(self):
         ours, theirs = socket.socketpair()
@@ -59,8 +59,8 @@ class Nodes:
             self.processes.append(subprocess.Popen(command, stdin=theirs, stdout=theirs, env={}))
         reader, writer = await asyncio.open_connection(sock=ours)
         self.writers.append(writer)
-        self.outposts.append(await Outpost.over(reader, writer, backend="far", **self.options))
-        return self.outposts[-1]
+        self.agents.append(await NodeAgent.over(reader, writer, backend="far", **self.options))
+        return self.agents[-1]
 
     def box(self, **keys):
         return Sandbox(backend=self.backend, **keys)
@@ -103,7 +103,7 @@ def test_many_sandboxes_share_one_stream_and_nothing_else(nodes):
 
     with ThreadPoolExecutor(6) as threads:
         assert all(threads.map(echo, range(12)))
-    assert (nodes.takes, nodes.outposts[0].load) == (1, 0)
+    assert (nodes.takes, nodes.agents[0].load) == (1, 0)
 
 
 def test_a_sandbox_that_is_not_read_holds_up_no_other(nodes):
@@ -127,7 +127,7 @@ def test_a_memory_kill_and_a_bad_policy_are_reported_as_at_home(nodes):
         assert box.run_script("import os; os.kill(os.getpid(), 9)").outcome == "crashed"
     with pytest.raises(PolicyError, match="paths"):
         nodes.box(paths=[f"{number}{'x' * 200}" for number in range(400)])
-    assert nodes.outposts[0].load == 0
+    assert nodes.agents[0].load == 0
 
 
 def test_a_node_without_our_files_refuses_mounts_and_packages(nodes, tmp_path):
@@ -207,7 +207,7 @@ def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_before_those_left_ar
 
     with Nodes(shares=(1, 3), explain=evicted) as nodes:
         boxes = [nodes.box() for _ in range(4)]
-        assert [outpost.load for outpost in nodes.outposts] == [1, 3]
+        assert [agent.load for agent in nodes.agents] == [1, 3]
         nodes.processes[1].kill()
         assert eventually(lambda: [box.info().close_reason for box in boxes].count("evicted") == 3)
         nodes.shares = (1,)
@@ -216,7 +216,7 @@ def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_before_those_left_ar
         survivor = nodes.box()
         assert nodes.takes == 1
         later = nodes.box()
-        assert (nodes.takes, nodes.outposts[0].load, survivor.run_code("1").text) == (2, 1, "1")
+        assert (nodes.takes, nodes.agents[0].load, survivor.run_code("1").text) == (2, 1, "1")
         survivor.close()
         assert nodes.processes[0].wait(30) == 0
 
@@ -232,7 +232,7 @@ def test_a_fleet_with_no_quota_for_old_and_new_together_waits_for_the_old_to_fin
 
     class Rationed(Nodes):
         async def take(self, spec):
-            if any(outpost.is_open for outpost in self.outposts):
+            if any(agent.is_open for agent in self.agents):
                 refused.append(spec)
                 raise BackendUnavailable("quota")
             return await super().take(spec)
@@ -240,7 +240,7 @@ def test_a_fleet_with_no_quota_for_old_and_new_together_waits_for_the_old_to_fin
     with ThreadPoolExecutor(1) as threads, Rationed(shares=(1, 1)) as nodes:
         survivor = nodes.box()
         nodes.processes[1].kill()
-        assert eventually(lambda: not nodes.outposts[1].is_open)
+        assert eventually(lambda: not nodes.agents[1].is_open)
         nodes.shares = (1,)
         later = threads.submit(nodes.box)
         assert eventually(lambda: refused)
