@@ -52,10 +52,10 @@ def images(*names):
     import subprocess
     from pathlib import Path
 
-    from stockade.backends.images import archives, engines, rootfs
+    from stockade.backends.images import engines, rootfs
 
     def load(root, reference, *command):
-        archives.write(Path(root), reference, archive := io.BytesIO(), command)
+        engines.write_archive(Path(root), reference, archive := io.BytesIO(), command)
         subprocess.run(["ctr", "--namespace=k8s.io", "images", "import", "-"], input=archive.getvalue(), check=True)
 
     os.umask(0o022)

@@ -5,7 +5,6 @@ import pytest
 from support import backends
 
 from stockade.backends.shared import engine
-from stockade.backends.shared.engine import discovery
 
 
 @pytest.fixture(params=["docker", "podman"])
@@ -30,5 +29,5 @@ def machine(monkeypatch):
         monkeypatch.setenv("HOME", f"{name}/home")
         monkeypatch.setenv("XDG_RUNTIME_DIR", f"{name}/session")
         for kind in ("docker", "podman"):
-            monkeypatch.setitem(discovery.SYSTEM_SOCKETS, kind, f"{name}/system/{kind}.sock")
+            monkeypatch.setitem(engine.SYSTEM_SOCKETS, kind, f"{name}/system/{kind}.sock")
         yield Path(name)

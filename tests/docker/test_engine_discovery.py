@@ -10,7 +10,6 @@ from support.host import run_client
 from stockade import BackendUnavailable, InvalidArgument, Sandbox
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
 from stockade.backends.shared import engine
-from stockade.backends.shared.engine import discovery, transports
 
 
 def found(kind="docker", host=None):
@@ -85,7 +84,7 @@ def test_a_context_brings_its_own_keys(machine, monkeypatch):
     keys = machine / "home/.docker/contexts/tls" / digest / "docker"
     keys.mkdir(parents=True)
     monkeypatch.setenv("DOCKER_CONTEXT", "far")
-    assert [each.tls for each in discovery.candidates("docker")] == [discovery.Tls(keys, verify=True)]
+    assert [each.tls for each in engine.candidates("docker")] == [engine.Tls(keys, verify=True)]
 
 
 def test_an_old_engine_is_refused(machine):
@@ -94,11 +93,11 @@ def test_an_old_engine_is_refused(machine):
 
 
 def test_an_ssh_address_cannot_smuggle_a_command():
-    assert transports.ssh_command("ssh://ada@far.invalid:2222", "docker")[-9:] == (
+    assert engine._ssh_command("ssh://ada@far.invalid:2222", "docker")[-9:] == (
         ["-l", "ada", "-p", "2222", "--", "far.invalid", "docker", "system", "dial-stdio"]
     )
     with pytest.raises(BackendUnavailable, match="ssh address"):
-        transports.ssh_command("ssh://far.invalid/$(id)", "docker")
+        engine._ssh_command("ssh://far.invalid/$(id)", "docker")
 
 
 def test_without_docker_py_the_error_names_the_install_command(machine):

@@ -11,7 +11,7 @@ import pytest
 
 from stockade import BackendUnavailable, PolicyError
 from stockade.backends import images
-from stockade.backends.images import building, removal, store
+from stockade.backends.images import building, store
 from stockade.backends.images.definition import Recipe
 from stockade.backends.images.package_sets import Python
 from stockade.backends.shared import engine
@@ -150,7 +150,7 @@ def test_removing_takes_what_was_derived_and_nothing_else():
     derived = store.folder() / "derived"
     for name in ("disk-1", "snapshot-1", "kernel-1"):
         (derived / name).mkdir(parents=True)
-    removal.remove("default", print)
+    building.remove("default", print)
     assert (store.listing(), store.roots(), store.retired()) == ([kept], [kept.id], [])
     assert [path.name for path in derived.iterdir()] == ["kernel-1"]
 
@@ -159,7 +159,7 @@ def test_removing_the_unused_keeps_what_has_a_name():
     build()
     current, _ = build(force=True)
     images.rootfs(None, ["six"])
-    removal.remove_unused(print)
+    building.remove_unused(print)
     assert (store.roots(), store.retired()) == ([current.id], [])
 
 

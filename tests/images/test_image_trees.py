@@ -89,16 +89,16 @@ def test_privileges_are_dropped_and_times_kept(root):
     assert (status.st_uid, status.st_mtime) == (os.getuid(), 1234)
 
 
-def test_furnishing_follows_no_link_out(root, outside):
+def test_adding_the_standard_files_follows_no_link_out(root, outside):
     unpack(root, *(member(name, tarfile.SYMTYPE, to=outside) for name in ("etc", "home", "workspace")))
-    trees.furnish(root)
+    trees.add_standard_files(root)
     assert "stockade" in trees.inside(root, "/etc/hosts").read_text()
     assert not (root / "workspace").is_symlink()
 
 
 def test_packing_gives_the_guest_only_its_own_folders(root):
     unpack(root, member("usr/bin/program"))
-    trees.furnish(root)
+    trees.add_standard_files(root)
     trees.pack(root, archive := io.BytesIO())
     archive.seek(0)
     with tarfile.open(fileobj=archive) as members:

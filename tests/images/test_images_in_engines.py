@@ -9,7 +9,7 @@ from support.backends import skip_unless_it_must_work
 
 from stockade import BackendUnavailable
 from stockade.backends import images
-from stockade.backends.images import building, definition, engines, removal, store, trees
+from stockade.backends.images import building, definition, engines, store, trees
 from stockade.backends.images.definition import Recipe
 from stockade.backends.shared import engine
 
@@ -61,8 +61,8 @@ def only_the_private_engine(kind, host, base, empty_home, monkeypatch):
     monkeypatch.setattr(engines, "_build", lambda *args, **keys: build(*args, **{**keys, "network_mode": "none"}))
     yield
     for image in store.listing():
-        removal.remove(image.name, print)
-    removal.remove_unused(print)
+        building.remove(image.name, print)
+    building.remove_unused(print)
 
 
 def run(client, image, script):
@@ -93,7 +93,7 @@ def test_an_image_of_the_users_from_build_to_removal(client, kind, base):
     derived = images.in_engine(client, "mine", ["six"])
     assert run(client, derived, "id -un; python -c 'import IPython, six; print(six.PY3)'").split() == ["user", "True"]
 
-    removal.remove("mine", pytest.fail)
+    building.remove("mine", pytest.fail)
     assert not [each for each in engines.image_ids(client) if image.id in each]
     assert not root.exists()
 

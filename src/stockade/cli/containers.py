@@ -15,7 +15,7 @@ from stockade.errors import BackendUnavailable
 
 if TYPE_CHECKING:
     from stockade.backends.docker.facts import Engine
-    from stockade.backends.shared.engine.discovery import Kind
+    from stockade.backends.shared.engine import Kind
     from stockade.backends.shared.owners import Listed
 
 _KINDS: "tuple[Kind, ...]" = ("docker", "podman")

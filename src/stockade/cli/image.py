@@ -84,15 +84,15 @@ def remove(
 ) -> None:
     """Remove images and all that was made from them. Close the sandboxes that run on them first."""
     with exits.reporting_failures() as printer:
-        from stockade.backends.images import removal
+        from stockade.backends.images import building
 
         if not names and not unused:
             raise exits.UsageError("Name an image from `stockade image list`, or pass --unused.")
         for name in dict.fromkeys(names or ()):
-            removal.remove(name, printer.notice)
+            building.remove(name, printer.notice)
             printer.notice(f"Removed {name}.")
         if unused:
-            removal.remove_unused(printer.notice)
+            building.remove_unused(printer.notice)
             printer.notice("Removed what no name stands for.")
 
 

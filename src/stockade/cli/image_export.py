@@ -21,7 +21,7 @@ def export(
 ) -> None:
     """Write an image as `docker save` would, to push to a registry or load on a cluster's nodes."""
     with exits.reporting_failures() as printer:
-        from stockade.backends.images import archives, engines, rootfs, store
+        from stockade.backends.images import engines, rootfs, store
 
         if not store.is_name(name):
             raise exits.UsageError(f"--image takes a name from `stockade image list`, not {name!r}.")
@@ -32,13 +32,13 @@ def export(
         if file == "-":
             if sys.stdout.isatty():
                 raise exits.UsageError("An archive is not for a terminal. Name a file, or add a pipe.")
-            archives.write(root, reference, sys.stdout.buffer)
+            engines.write_archive(root, reference, sys.stdout.buffer)
             return
         if os.path.lexists(file):
             raise exits.UsageError(f"{file} exists already. Remove it, or name another file.")
         with open(file, "xb") as output:
             try:
-                archives.write(root, reference, output)
+                engines.write_archive(root, reference, output)
             except BaseException:
                 output.close()
                 os.unlink(file)

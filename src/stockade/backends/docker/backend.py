@@ -6,8 +6,7 @@ from typing import ClassVar
 from stockade import runtime as stockade_runtime
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.backends.shared.arguments import is_text, require
-from stockade.backends.shared.engine import require_library
-from stockade.backends.shared.engine.discovery import Kind
+from stockade.backends.shared.engine import Kind, require_library
 
 
 @dataclass(frozen=True)

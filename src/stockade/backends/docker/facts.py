@@ -6,8 +6,7 @@ from typing import Any
 
 from stockade.backends.base import Spec
 from stockade.backends.shared import engine
-from stockade.backends.shared.engine import discovery
-from stockade.backends.shared.engine.discovery import Endpoint, Kind
+from stockade.backends.shared.engine import Endpoint, Kind
 from stockade.errors import BackendUnavailable
 
 _NEEDED = {
@@ -79,7 +78,7 @@ _known: dict[tuple[int, Kind, tuple[Endpoint, ...]], Engine] = {}
 
 def look_up(kind: Kind, host: str | None) -> Engine:
     """Blocks. The answer is kept until `forget`."""
-    key = os.getpid(), kind, tuple(discovery.candidates(kind, host))
+    key = os.getpid(), kind, tuple(engine.candidates(kind, host))
     if known := _known.get(key):
         return known
     client, endpoint = engine.find(kind, host)

@@ -23,8 +23,7 @@ from stockade.backends.docker.facts import Engine
 from stockade.backends.docker.pump import Pump
 from stockade.backends.shared import filters, handshake, layout, statx_shim
 from stockade.backends.shared.arguments import one_line
-from stockade.backends.shared.engine import describe
-from stockade.backends.shared.engine.discovery import Kind
+from stockade.backends.shared.engine import Kind, describe
 from stockade.errors import BackendUnavailable
 from stockade.protocol import wire
 

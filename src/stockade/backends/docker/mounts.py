@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from stockade.backends.base import Spec
 from stockade.backends.docker.facts import Engine
 from stockade.backends.shared import owners
-from stockade.backends.shared.engine import discovery
+from stockade.backends.shared.engine import usual_places
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.policy import Mount
 from stockade.protocol.wire import GUEST_ID
@@ -25,7 +25,7 @@ def guest_user(engine: Engine, spec: Spec) -> tuple[int, int]:
 
 
 def check_before_start(engine: Engine, spec: Spec) -> None:
-    places = (engine.endpoint, *discovery.usual_places("docker"), *discovery.usual_places("podman"))
+    places = (engine.endpoint, *usual_places("docker"), *usual_places("podman"))
     sockets = [os.path.realpath(place.socket_path) for place in places if place.socket_path]
     for mount in spec.mounts:
         # Even one that is not there now: an engine that starts later would put it there.

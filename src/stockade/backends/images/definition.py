@@ -1,4 +1,4 @@
-"""What is in the image. Both ways of building it, a Dockerfile and mmdebstrap, are made from this."""
+"""What is in an image: the packages, the scripts that set it up, and the Dockerfiles that run those scripts."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ PATH = "/usr/local/bin:/usr/bin:/bin"
 SITE_PACKAGES = "/opt/stockade/site-packages"
 SCRIPT_LINKS = "/usr/local/bin"
 PYTHON_FACTS = "/opt/stockade/python.json"
+CONTEXT_FOLDER = "site-packages"  # where a package set is in an engine's build context
 
 FOLDERS = {
     "/workspace": 0o755,
@@ -28,17 +29,14 @@ FOLDERS = {
     "/sys": 0o755,
 }
 GUEST_OWNS = ("/workspace", "/home/user")
-# Every builder puts the build host's own in their place, so these are written last.
+# Every builder copies these from the build host, so ours are written last.
 FILES = {
     "/etc/hosts": "127.0.0.1 localhost stockade\n::1 localhost\n",
     "/etc/hostname": "stockade\n",
     "/etc/resolv.conf": "",
 }
-# Read-only files never change, and a hash that is not checked survives every copy that loses the time stamps.
-COMPILE = (
-    *("-I", "-S", "-m", "compileall", "-qq"),
-    *("--invalidation-mode=unchecked-hash", "-x", "/tests/"),
-)
+# Bytecode is not checked against its source, which is read-only and may lose its time stamp in a copy.
+COMPILE = ("-I", "-S", "-m", "compileall", "-qq", "--invalidation-mode=unchecked-hash", "-x", "/tests/")
 
 _SYSTEM_PACKAGES = (
     *("bash", "ca-certificates", "coreutils", "libstdc++6", "media-types", "netbase", "procps", "python3", "tzdata"),
@@ -51,6 +49,9 @@ _PYTHON_PACKAGES = (
     *("beautifulsoup4", "httpx", "lxml", "requests"),
     *("mypy", "pytest", "ruff"),
 )
+
+_LABEL = "dev.stockade.image"
+_AS_GUEST = f"USER {GUEST_ID}:{GUEST_ID}"
 
 _IS_RECENT = "import sys; sys.exit(sys.version_info < (3, 11))"
 _REGISTER_PYTHON = f"""
@@ -109,6 +110,19 @@ mkdir -p /etc/chromium.d /etc/chromium/policies/managed
 find -L /usr/share/fonts /usr/local/share/fonts -type d -exec touch -d @86400 {} + || true
 fc-cache --system-only --force
 """ + "".join(f"printf %s {shlex.quote(text)} > {path}\n" for path, text in desktops.FILES.items())
+_DROP_PACKAGES = f"""
+for link in {SCRIPT_LINKS}/*; do
+    case $(readlink "$link") in {SITE_PACKAGES}/*) rm "$link";; esac
+done
+rm -rf {SITE_PACKAGES}
+"""
+_FINISH_PACKAGES = f"""
+umask 022
+for script in {SITE_PACKAGES}/bin/*; do
+    [ -e "{SCRIPT_LINKS}/${{script##*/}}" ] || ln -s "$script" {SCRIPT_LINKS}/
+done
+{shlex.join([packages.GUEST_PYTHON, *COMPILE, "-j0", SITE_PACKAGES])} || true
+"""
 
 
 @dataclass(frozen=True)
@@ -125,7 +139,22 @@ class Recipe:
     def system_packages(self) -> tuple[str, ...]:
         return (*_SYSTEM_PACKAGES, *(_DEV_PACKAGES if self.dev else ()), *(desktops.PACKAGES if self.desktop else ()))
 
-    def install_script(self) -> str:
+    def setup_script(self) -> str:
+        """Runs as root inside the image, once the system packages are there."""
+        common = "umask 022\n" + _ADD_PYTHON + _ADD_USER + _DROP_SET_ID + ("" if self.base else _TIDY)
+        return common + (_SET_UP_DESKTOP if self.desktop else "")
+
+    def dockerfile(self) -> str:
+        # A user's image keeps its own programs, behind the Python that we found in it.
+        path = f"{packages.GUEST_PYTHON.removesuffix('/python')}:$PATH:{PATH}" if self.base else PATH
+        steps = [_run(self._install_script()), _run(self.setup_script())]
+        return _dockerfile(self.base or BASE_IMAGE, *steps, f'ENV PATH="{path}"', "ENTRYPOINT []", 'CMD ["python"]')
+
+    def digest(self, base_id: str = "") -> str:
+        system = [DEBIAN_RELEASE, self.system_packages, self.setup_script(), FOLDERS, FILES]
+        return digest_of(self.base, base_id, system, self.python_packages, packages.FOR_THE_GUEST)
+
+    def _install_script(self) -> str:
         """Adds the system packages to a base image. mmdebstrap installs them by itself."""
         install = (
             f"command -v apt-get > /dev/null || {{ echo 'The image lacks some of: {' '.join(self._programs())}. "
@@ -141,15 +170,6 @@ class Recipe:
         checks.append(f"{{ python -c '{_IS_RECENT}' || python3 -c '{_IS_RECENT}'; }}")
         return f"if ! {{ {' && '.join(checks)}; }} > /dev/null 2>&1; then\n{install}fi\n"
 
-    def setup_script(self) -> str:
-        """Runs as root inside the image, once the system packages are there."""
-        common = "umask 022\n" + _ADD_PYTHON + _ADD_USER + _DROP_SET_ID + ("" if self.base else _TIDY)
-        return common + (_SET_UP_DESKTOP if self.desktop else "")
-
-    def digest(self, base_id: str = "") -> str:
-        system = [DEBIAN_RELEASE, self.system_packages, self.setup_script(), FOLDERS, FILES]
-        return digest_of(self.base, base_id, system, self.python_packages, packages.FOR_THE_GUEST)
-
     def _programs(self) -> tuple[str, ...]:
         for_desktop = (*desktops.PROGRAMS, "x11vnc") if self.desktop else ()
         return ("python", "bash", *(("git", "curl", "cc") if self.dev else ()), *for_desktop)
@@ -157,3 +177,21 @@ class Recipe:
 
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def package_set_dockerfile(base: str, image_id: str) -> str:
+    steps = [_run(_DROP_PACKAGES), f"COPY {CONTEXT_FOLDER} {SITE_PACKAGES}", _run(_FINISH_PACKAGES)]
+    return _dockerfile(base, *steps, f"LABEL {_LABEL}={image_id}", _AS_GUEST)
+
+
+def import_settings(image_id: str) -> list[str]:
+    """What the Dockerfiles set, for a root filesystem that an engine imports."""
+    return [f"ENV PATH={PATH}", f"LABEL {_LABEL}={image_id}", _AS_GUEST]
+
+
+def _dockerfile(base: str, *instructions: str) -> str:
+    return "\n".join([f"FROM {base}", "USER 0:0", *instructions, ""])
+
+
+def _run(script: str) -> str:
+    return f"RUN {json.dumps(['/bin/sh', '-ec', script])}"

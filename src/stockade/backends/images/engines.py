@@ -1,36 +1,42 @@
-"""Images inside Docker or Podman. Everything crosses the API, since the engine may be on another machine."""
+"""Images in a container engine's terms: builds, imports and exports, and the archive that `docker save` writes.
+
+Everything crosses the engine's API, since it may be on another machine.
+"""
 
 import collections
 import contextlib
+import hashlib
 import io
+import json
+import platform
 import re
 import tarfile
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, Any
 
-from stockade.backends.images import definition, dockerfiles, package_sets, trees
-from stockade.backends.shared.engine import describe
-from stockade.backends.shared.engine.discovery import Kind
+from stockade.backends.images import definition, package_sets, store, trees
+from stockade.backends.shared.engine import Client, Kind, describe
 from stockade.errors import BackendUnavailable, PolicyError
+from stockade.protocol.wire import GUEST_ID
 
-if TYPE_CHECKING:
-    import docker
-
-Report = Callable[[str], None]
+Progress = Callable[[str], None]  # is told each step of a build or a removal
 
 KINDS: tuple[Kind, ...] = ("docker", "podman")
 # "localhost" keeps an engine from ever looking for one of these in a public registry.
-REPOSITORY = "localhost/stockade"
+_REPOSITORY = "localhost/stockade"
 TIMEOUT = 1800
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_LAYER, _CONFIG = "layer.tar", "config.json"
 _STEP = re.compile(r"step (\d+/\d+) ?: (\w+)", re.IGNORECASE)
 
 
 def reference(image_id: str) -> str:
-    return f"{REPOSITORY}:{image_id}"
+    return f"{_REPOSITORY}:{image_id}"
 
 
-def find(client: "docker.APIClient", image: str) -> str | None:
+def find(client: Client, image: str) -> str | None:
     """The engine's id for the image, if it has it."""
     from docker.errors import NotFound
 
@@ -39,7 +45,7 @@ def find(client: "docker.APIClient", image: str) -> str | None:
     return None
 
 
-def obtain(client: "docker.APIClient", image: str, report: Report, *, refresh: bool = False) -> str:
+def obtain(client: Client, image: str, report: Progress, *, refresh: bool = False) -> str:
     if refresh or not find(client, image):
         report(f"Pulling {image}")
         with _failing_to(f"pull {image}"):
@@ -49,11 +55,11 @@ def obtain(client: "docker.APIClient", image: str, report: Report, *, refresh: b
 
 
 def build(
-    client: "docker.APIClient", recipe: definition.Recipe, image_id: str, scratch: Path, report: Report, *, force: bool
+    client: Client, recipe: definition.Recipe, image_id: str, scratch: Path, report: Progress, *, force: bool
 ) -> None:
     system = reference(f"{image_id}-system")
     trees.make_folder(context := scratch / "system")
-    _build(client, dockerfiles.system(recipe), context, system, report, nocache=force)
+    _build(client, recipe.dockerfile(), context, system, report, nocache=force)
     try:
         add_packages(client, system, recipe.python_packages, image_id, scratch, report)
     finally:
@@ -62,69 +68,85 @@ def build(
 
 
 def add_packages(
-    client: "docker.APIClient", base: str, requirements: Sequence[str], image_id: str, scratch: Path, report: Report
+    client: Client, base: str, requirements: Sequence[str], image_id: str, scratch: Path, report: Progress
 ) -> None:
     python = _python_of(client, base)
     report(f"Installing the packages for Python {python.release} on {python.platform}")
     trees.make_folder(context := scratch / "packages")
-    package_sets.download(requirements, python, context / dockerfiles.CONTEXT_FOLDER)
-    _build(client, dockerfiles.package_set(base, image_id), context, reference(image_id), report, network_mode="none")
+    package_sets.download(requirements, python, context / definition.CONTEXT_FOLDER)
+    _build(
+        client,
+        definition.package_set_dockerfile(base, image_id),
+        context,
+        reference(image_id),
+        report,
+        network_mode="none",
+    )
 
 
-def import_root(client: "docker.APIClient", root: Path, target: str, scratch: Path) -> None:
+def import_root(client: Client, root: Path, target: str, scratch: Path) -> None:
     tag = target.rpartition(":")[2]
-    with (scratch / "root.tar").open("w+b") as archive:
-        trees.pack(root, archive)
-        archive.seek(0)
-        # docker-py's own import gives up after the client's timeout, and Podman needs the tag in "repo".
-        with _failing_to("import the image"):
-            answer = client.post(
-                f"{client.base_url}/v{client.api_version}/images/create",
-                params={"fromSrc": "-", "repo": target, "changes": dockerfiles.for_import(tag)},
-                data=archive,
-                headers={"Content-Type": "application/x-tar"},
-                timeout=TIMEOUT,
-            )
+    # docker-py's own import gives up after the client's timeout, and Podman needs the tag in "repo".
+    with _packed(root, scratch) as archive, _failing_to("import the image"):
+        answer = client.post(
+            f"{client.base_url}/v{client.api_version}/images/create",
+            params={"fromSrc": "-", "repo": target, "changes": definition.import_settings(tag)},
+            data=archive,
+            headers={"Content-Type": "application/x-tar"},
+            timeout=TIMEOUT,
+        )
     if not find(client, target):
         raise BackendUnavailable(f"The engine could not import the image: {answer.text.strip()[-1000:]}")
 
 
-def export_root(client: "docker.APIClient", image: str, root: Path, scratch: Path) -> None:
+def export_root(client: Client, image: str, root: Path, scratch: Path) -> None:
     with (scratch / "root.tar").open("w+b") as archive:
         with _failing_to("export the image"), _container(client, image) as container:
             archive.writelines(client.export(container))
         archive.seek(0)
         trees.unpack(archive, root)
-    trees.furnish(root)
+    trees.add_standard_files(root)
 
 
-def image_ids(client: "docker.APIClient") -> list[str]:
-    """Ours, each package set before its base."""
+def write_archive(root: Path, reference: str, output: IO[bytes], command: Sequence[str] = ("python",)) -> None:
+    """In the form that registries' tools and containerd read. `output` may be a pipe."""
+    with _packed(root, store.folder()) as layer, tarfile.open(fileobj=output, mode="w|", bufsize=1 << 16) as archive:
+        digest = hashlib.file_digest(layer, "sha256").hexdigest()
+        user = f"{GUEST_ID}:{GUEST_ID}"
+        config = {
+            "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+            "os": "linux",
+            "config": {"Cmd": list(command), "User": user, "Env": [f"PATH={definition.PATH}"]},
+            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
+        }
+        manifest = [{"Config": _CONFIG, "RepoTags": [reference], "Layers": [_LAYER]}]
+        _add(archive, _LAYER, layer)
+        _add(archive, _CONFIG, io.BytesIO(json.dumps(config).encode()))
+        _add(archive, "manifest.json", io.BytesIO(json.dumps(manifest).encode()))
+
+
+def image_ids(client: Client) -> list[str]:
+    """Those that Stockade made, each package set before its base."""
     with _failing_to("list its images"):
         tags = {tag for image in client.images() for tag in image.get("RepoTags") or ()}
     return sorted((tag.rpartition(":")[2] for tag in tags if tag.startswith(reference(""))), reverse=True)
 
 
-def remove(client: "docker.APIClient", image: str) -> None:
+def remove(client: Client, image: str) -> None:
     with _failing_to(f"remove {image}"):
         client.remove_image(image)
 
 
-def _build(
-    client: "docker.APIClient", dockerfile: str, context: Path, tag: str, report: Report, **options: Any
-) -> None:
+def _build(client: Client, dockerfile: str, context: Path, tag: str, report: Progress, **options: Any) -> None:
     (context / "Dockerfile").write_bytes(dockerfile.encode())
-    with context.with_suffix(".tar").open("w+b") as archive:
-        trees.pack(context, archive)
-        archive.seek(0)
-        with _failing_to("build the image"):
-            events = client.build(
-                fileobj=archive, custom_context=True, tag=tag, rm=True, forcerm=True, decode=True, **options
-            )
-            _follow(events, report)
+    with _packed(context, context.parent) as archive, _failing_to("build the image"):
+        events = client.build(
+            fileobj=archive, custom_context=True, tag=tag, rm=True, forcerm=True, decode=True, **options
+        )
+        _follow(events, report)
 
 
-def _follow(events: Iterable[dict[str, Any]], report: Report) -> None:
+def _follow(events: Iterable[dict[str, Any]], report: Progress) -> None:
     from docker.errors import DockerException
 
     last_lines: collections.deque[str] = collections.deque(maxlen=6)
@@ -140,7 +162,7 @@ def _follow(events: Iterable[dict[str, Any]], report: Report) -> None:
                 last_lines.append(re.sub(r"\x1b\[\d*m", "", line))
 
 
-def _python_of(client: "docker.APIClient", image: str) -> package_sets.Python:
+def _python_of(client: Client, image: str) -> package_sets.Python:
     from docker.errors import NotFound
 
     with _failing_to(f"read {image}"), _container(client, image) as container:
@@ -154,8 +176,16 @@ def _python_of(client: "docker.APIClient", image: str) -> package_sets.Python:
 
 
 @contextlib.contextmanager
-def _container(client: "docker.APIClient", image: str) -> Iterator[str]:
-    """One that never starts: the API shows an image's files in no other way."""
+def _packed(root: Path, scratch: Path) -> Iterator[io.BufferedRandom]:
+    with tempfile.TemporaryFile(dir=scratch) as archive:
+        trees.pack(root, archive)
+        archive.seek(0)
+        yield archive
+
+
+@contextlib.contextmanager
+def _container(client: Client, image: str) -> Iterator[str]:
+    """A container that is never started. The API reads an image's files only through a container."""
     host = client.create_host_config(network_mode="none")
     container = client.create_container(image, ["python"], host_config=host)["Id"]
     try:
@@ -173,3 +203,10 @@ def _failing_to(action: str) -> Iterator[None]:
         yield
     except (DockerException, HTTPError, OSError) as error:
         raise BackendUnavailable(f"The engine could not {action}: {describe(error)}") from error
+
+
+def _add(archive: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = content.seek(0, io.SEEK_END)
+    content.seek(0)
+    archive.addfile(member, content)

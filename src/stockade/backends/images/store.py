@@ -1,4 +1,4 @@
-"""The images on this host.
+"""The images on this host: their names, their folders and the locks on them.
 
 images/<id>/              a root filesystem; it appears whole and never changes
 images/names/<name>.json  the image that a name stands for
@@ -27,6 +27,7 @@ from stockade.errors import BackendUnavailable
 DEFAULT = "default"
 DEV = "dev"
 DESKTOP = "desktop"
+USUAL_NAMES = (DEFAULT, DEV, DESKTOP)
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _ID = re.compile(r"(folder)?[0-9a-f]{16}(-[0-9a-f]{16})?")
@@ -72,14 +73,14 @@ def save(image: Image, scratch: Path) -> None:
     (draft := scratch / "record").write_bytes(msgspec.json.encode(image))
     draft.chmod(0o644)
     if replaced := find(image.name):
-        _remember(replaced.id)
+        _mark_retired(replaced.id)
     draft.replace(_record(image.name))
 
 
 def retire(name: str) -> None:
     """Frees the name. Its id is remembered, since on some hosts an engine holds the only copy."""
     if image := find(name):
-        _remember(image.id)
+        _mark_retired(image.id)
         _record(name).unlink()
 
 
@@ -112,7 +113,7 @@ def build_command(name: str) -> str:
     options += ["--desktop"] if (image.desktop if image else name == DESKTOP) else []
     if image and image.base:
         options += ["--from", image.base, "--tag", name]
-    elif name not in (DEFAULT, DEV, DESKTOP):
+    elif name not in USUAL_NAMES:
         options += ["--tag", name]
     return " ".join(["stockade image build", *options])
 
@@ -122,14 +123,14 @@ def not_built(name: str) -> BackendUnavailable:
 
 
 @contextlib.contextmanager
-def workshop(key: str) -> Iterator[Path]:
+def locked_scratch(key: str) -> Iterator[Path]:
     """An empty folder, for one thread of one process at a time. What a killed builder left there is cleared."""
     scratch = folder() / "building" / key
     try:
         os.makedirs(home.cache_folder(), mode=0o700, exist_ok=True)
         trees.make_folder(scratch.parent)
         with open(f"{scratch}.lock", "wb") as lock:
-            _wait_for(lock.fileno())
+            _take(lock.fileno())
             trees.remove(scratch)
             scratch.mkdir(mode=0o700)
             try:
@@ -144,12 +145,12 @@ def _record(name: str) -> Path:
     return folder() / "names" / f"{name}.json"
 
 
-def _remember(image_id: str) -> None:
+def _mark_retired(image_id: str) -> None:
     trees.make_folder(folder() / "retired")
     (folder() / "retired" / image_id).touch()
 
 
-def _wait_for(lock: int) -> None:
+def _take(lock: int) -> None:
     if sys.platform == "win32":
         import msvcrt
 

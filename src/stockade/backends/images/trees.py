@@ -66,7 +66,7 @@ def unpack(archive: IO[bytes], root: Path) -> None:
                     shutil.copyfileobj(content, file)
                 path.chmod(_plain_mode(member.mode))
                 os.utime(path, (member.mtime, member.mtime))  # bytecode is checked against it
-    _stamp(folder_times)
+    _set_times(folder_times)
 
 
 def pack(root: Path, archive: IO[bytes]) -> None:
@@ -81,8 +81,8 @@ def pack(root: Path, archive: IO[bytes]) -> None:
             members.add(path, path.name, filter=with_owner)
 
 
-def furnish(root: Path) -> None:
-    """Adds the mount points, and our own files in place of the builder's."""
+def add_standard_files(root: Path) -> None:
+    """Empties or makes the mount points, and replaces the files that a builder copied from its host."""
     remove(entry(root, "/.dockerenv"))
     remove(entry(root, "/run/.containerenv"))
     for name, mode in definition.FOLDERS.items():
@@ -114,7 +114,7 @@ def clone(source: Path, root: Path, *, share: bool, without: Path | None = None)
             shutil.copyfile(found.path, path)
             path.chmod(_plain_mode(status.st_mode))
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    _stamp(folder_times)
+    _set_times(folder_times)
 
 
 def walk(folder: Path | str, without: Path | None = None) -> Iterator[os.DirEntry[str]]:
@@ -143,7 +143,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _stamp(folder_times: dict[Path, float]) -> None:
+def _set_times(folder_times: dict[Path, float]) -> None:
     """Last, since filling a folder changes its time. The font cache is checked against these."""
     for folder, modified in folder_times.items():
         os.utime(folder, (modified, modified))

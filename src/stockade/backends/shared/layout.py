@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from stockade.backends.base import Spec
-from stockade.backends.shared.engine.discovery import Kind
+from stockade.backends.shared.engine import Kind
 from stockade.policy.values import writable_workspace
 
 # Under gVisor only: room for the library that an old release needs, and for nothing else.

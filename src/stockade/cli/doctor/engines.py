@@ -9,7 +9,7 @@ from stockade.backends.images import store
 from stockade.backends.kubernetes import discovery
 from stockade.backends.kubernetes.backend import KubernetesBackend
 from stockade.backends.shared import engine
-from stockade.backends.shared.engine.discovery import Kind
+from stockade.backends.shared.engine import Kind
 from stockade.cli.doctor.report import Verdict
 from stockade.errors import BackendUnavailable, StockadeError, require_extra
 
