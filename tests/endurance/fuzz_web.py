@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from stockade import Policy
 from stockade.gate.network import Spent, proxy, routes, tls
-from stockade.gate.network.links import Refused
+from stockade.gate.network.endpoints import Refused
 from stockade.policy import domains
 from stockade.protocol import wire
 from stockade.protocol.channel import Channel
@@ -86,7 +86,7 @@ async def connection(data):
         stream.deliver(wire.DATA, piece)
     stream.deliver(wire.EOF, b"")
     with mock.patch.object(proxy, "routes", world):
-        await proxy._Connection(
+        await proxy._ProxiedConnection(
             proxy.Proxy(POLICY, world, Spent(), lambda denial: None, world.dial_inside), stream
         ).run()
     if world.heard[:1] == bytes([tls.HANDSHAKE]):

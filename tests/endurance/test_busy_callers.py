@@ -97,7 +97,7 @@ def test_a_fork_waits_for_an_import_that_the_runtime_is_making(client):
     code = """
         import signal, warnings
         from stockade import runtime
-        from stockade.analysis import parsing
+        from stockade.analysis import notebook
 
         warnings.simplefilter("ignore", DeprecationWarning)
         (folder / "slow.py").write_text("import __main__, time; __main__.inside.set(); time.sleep(0.3)")
@@ -107,7 +107,7 @@ def test_a_fork_waits_for_an_import_that_the_runtime_is_making(client):
             import slow
 
         def analyse_slowly():
-            with parsing._PARSER_LOCK:
+            with notebook._PARSER_LOCK:
                 runtime.run_blocking(load())
 
         threading.Thread(target=analyse_slowly).start()

@@ -11,8 +11,7 @@ from support.agents import TOOL_NAMES, png, showing
 
 from stockade import AsyncSandbox, InvalidArgument, MissingExtra, Mount, Policy, Sandbox, SandboxClosed
 from stockade.agents import Toolbox
-from stockade.agents.figures import LARGEST, as_figure
-from stockade.agents.replies import of_error
+from stockade.agents.replies import LARGEST, as_figure, of_error
 from stockade.agents.toolbox import define
 from stockade.agents.tools import TOOLS
 from stockade.errors import file_error

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from stockade.analysis.repairs import repair_cell
+from stockade.analysis.notebook import repair_cell
 
 CELL = "def double(n):\n    return n * 2\n\nanswer = double(21)"
 

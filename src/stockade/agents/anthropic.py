@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from stockade.agents.dispatcher import Call, Dispatcher
 from stockade.agents.replies import Reply
-from stockade.agents.toolbox import Definition
-from stockade.sandbox.tools.requests import member
+from stockade.agents.toolbox import Definition, Dispatcher, ToolCall
+from stockade.sandbox.tools.model import member
 
 
 class MessagesTools(Dispatcher):
@@ -16,10 +15,10 @@ class MessagesTools(Dispatcher):
     def _schema(self, definition: Definition) -> dict[str, Any]:
         return {"name": definition.name, "description": definition.description, "input_schema": definition.schema}
 
-    def _call_in(self, item: object) -> Call | None:
+    def _call_in(self, item: object) -> ToolCall | None:
         if member(item, "type") != "tool_use":
             return None
-        return Call(member(item, "id"), member(item, "name"), member(item, "input"))
+        return ToolCall(member(item, "id"), member(item, "name"), member(item, "input"))
 
     def _messages(self, answered: list[tuple[str, Reply]]) -> list[dict[str, Any]]:
         return [{"role": "user", "content": [_result(call_id, reply) for call_id, reply in answered]}]

@@ -6,7 +6,6 @@ import contextlib
 from dataclasses import dataclass, field
 
 from stockade.errors import require_extra
-from stockade.sandbox.facades import as_async
 
 require_extra("autogen_core", "autogen")
 
@@ -14,11 +13,10 @@ from autogen_core import CancellationToken
 from autogen_core.code_executor import CodeBlock, CodeExecutor, CodeResult
 
 from stockade.agents import replies
-from stockade.agents.figures import Figure
-from stockade.agents.replies import Reply
-from stockade.agents.toolbox import AnySandbox, Toolbox
+from stockade.agents.replies import Figure, Reply
+from stockade.agents.toolbox import Toolbox
 from stockade.policy import values
-from stockade.sandbox.facades import AsyncSandbox
+from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
 
 _PYTHON = ("python", "python3", "py", "ipython")
 _SHELL = ("sh", "bash", "shell")
@@ -33,13 +31,13 @@ class SandboxCodeResult(CodeResult):
 class SandboxCodeExecutor(CodeExecutor):
     """Runs Python blocks as cells, whose variables last, and shell blocks with bash."""
 
-    def __init__(self, sandbox: AnySandbox | None = None) -> None:
+    def __init__(self, sandbox: Sandbox | AsyncSandbox | None = None) -> None:
         """A sandbox that you give stays yours to close. Without one, it has its own, from start() until stop()."""
         self._owns_sandbox = sandbox is None
         self._use(AsyncSandbox() if sandbox is None else sandbox)
 
     @property
-    def sandbox(self) -> AnySandbox:
+    def sandbox(self) -> Sandbox | AsyncSandbox:
         return self._toolbox.sandbox
 
     @property
@@ -77,7 +75,7 @@ class SandboxCodeExecutor(CodeExecutor):
         figures = [figure for reply in done for figure in reply.figures]
         return SandboxCodeResult(exit_code, "\n".join(reply.text for reply in done), figures)
 
-    def _use(self, sandbox: AnySandbox) -> None:
+    def _use(self, sandbox: Sandbox | AsyncSandbox) -> None:
         self._toolbox = Toolbox(sandbox, ["run_code", "run_command"], figures=False)
 
     async def _unless_cancelled(self, block: CodeBlock, token: CancellationToken) -> Reply | None:
@@ -98,7 +96,7 @@ class SandboxCodeExecutor(CodeExecutor):
                 raise
             return None
         finally:
-            running.clear()  # a token keeps its callbacks for ever
+            running.clear()  # a token never drops its callbacks
 
     async def _execute(self, block: CodeBlock) -> Reply:
         language = block.language.strip().lower()

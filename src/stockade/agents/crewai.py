@@ -12,10 +12,10 @@ require_extra("crewai", "crewai")
 from crewai.tools import BaseTool
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
 
-from stockade.agents.figures import Figure
-from stockade.agents.replies import Reply
-from stockade.agents.toolbox import AnySandbox, Choice, Definition, Toolbox
+from stockade.agents.replies import Figure, Reply
+from stockade.agents.toolbox import Choice, Definition, Toolbox
 from stockade.sandbox import arguments as checks
+from stockade.sandbox.facades import AsyncSandbox, Sandbox
 
 OnFigure = Callable[[Figure], object]
 
@@ -23,7 +23,9 @@ _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 _IMAGE_MARK = "VISION_IMAGE:"  # a planning agent takes a result that starts so for an image
 
 
-def sandbox_tools(sandbox: AnySandbox, tools: Choice = None, *, on_figure: OnFigure | None = None) -> list[BaseTool]:
+def sandbox_tools(
+    sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, on_figure: OnFigure | None = None
+) -> list[BaseTool]:
     """`tools` names those to offer, by default all. CrewAI gives a model only text, so figures go to `on_figure`."""
     checks.callback("on_figure", on_figure)
     toolbox = Toolbox(sandbox, tools, figures=False)

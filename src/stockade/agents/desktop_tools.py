@@ -1,23 +1,20 @@
 """The tools that a desktop adds. Pass them in `tools`, with a Desktop as the sandbox."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from stockade.agents import descriptions as say
-from stockade.agents import figures
+from stockade.agents import replies
 from stockade.agents.replies import Reply
-from stockade.agents.tools import Arguments, Tool
+from stockade.agents.tools import Arguments, Tool, say_commands, say_network, say_review
 from stockade.desktop import computer_use, geometry, gestures
 from stockade.desktop.facades import AsyncDesktop
 from stockade.desktop.observation import Observation
 from stockade.errors import ApprovalDenied, DesktopError
 from stockade.sandbox import arguments
 from stockade.sandbox.facades import AsyncSandbox
-
-_SCREENSHOT = {"action": "screenshot"}
 
 _Point = Annotated[list[int], Meta(min_length=2, max_length=2)]
 
@@ -59,60 +56,52 @@ def desktop_tools(size: geometry.Size) -> tuple[Tool, ...]:
             "Each action is followed by a screenshot. A person may take control, and calls then wait for them.",
             _Computer,
             _computer,
-            (say.review,),
+            (say_review,),
         ),
         Tool(
             "open_url",
             "Open a page in a new tab of the desktop's browser, wait for it to load, and take a screenshot.",
             _OpenUrl,
             _open_url,
-            (say.network,),
+            (say_network,),
         ),
         Tool(
             "launch",
             "Start a program on the desktop, wait for its window, and take a screenshot. It goes on running.",
             _Launch,
             _launch,
-            (say.commands, say.review),
+            (say_commands, say_review),
         ),
     )
 
 
 async def _computer(box: AsyncSandbox, given: _Computer) -> Reply:
-    desktop = _as_desktop(box)
-    return await _shown(desktop, desktop.act(msgspec.to_builtins(given)))
+    return await _shown(box, lambda desktop: desktop.act(msgspec.to_builtins(given)))
 
 
 async def _open_url(box: AsyncSandbox, given: _OpenUrl) -> Reply:
-    desktop = _as_desktop(box)
-    return await _shown(desktop, desktop.open(given.url))
+    return await _shown(box, lambda desktop: desktop.open(given.url))
 
 
 async def _launch(box: AsyncSandbox, given: _Launch) -> Reply:
-    desktop = _as_desktop(box)
-
-    async def launch() -> Observation:
+    async def launch(desktop: AsyncDesktop) -> Observation:
         process = await desktop.launch(given.command)
         return Observation("It is running." if process.running else f"It has ended.\n{await process.wait()}")
 
-    return await _shown(desktop, launch())
+    return await _shown(box, launch)
 
 
-async def _shown(desktop: AsyncDesktop, action: Awaitable[Observation]) -> Reply:
+async def _shown(desktop: AsyncSandbox, action: Callable[[AsyncDesktop], Awaitable[Observation]]) -> Reply:
+    if not isinstance(desktop, AsyncDesktop):
+        arguments.refuse("sandbox", "a Desktop or an AsyncDesktop, for this tool", "a plain sandbox")
     try:
-        seen = await action
+        seen = await action(desktop)
     except DesktopError as error:
         return Reply(f"[error] {error}", is_error=True)
     try:
-        png = seen.png or (await desktop.act(_SCREENSHOT)).png
+        png = seen.png or (await desktop.act({"action": "screenshot"})).png
     except (ApprovalDenied, DesktopError) as error:  # the model must not take this to mean that nothing was done
         return Reply(f"{seen}\n[no screenshot] {error}")
-    if png and (figure := figures.as_figure(png)):
+    if png and (figure := replies.as_figure(png)):
         return Reply(str(seen), (figure,))
-    return Reply(f"{seen}\n[no screenshot] An image has to be {figures.LIMITS}.")
-
-
-def _as_desktop(box: AsyncSandbox) -> AsyncDesktop:
-    if not isinstance(box, AsyncDesktop):
-        arguments.refuse("sandbox", "a Desktop or an AsyncDesktop, for this tool", "a plain sandbox")
-    return box
+    return Reply(f"{seen}\n[no screenshot] An image has to be {replies.LIMITS}.")

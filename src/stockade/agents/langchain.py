@@ -10,12 +10,13 @@ require_extra("langchain_core", "langchain")
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from stockade.agents.replies import Reply
-from stockade.agents.toolbox import AnySandbox, Choice, Definition, Toolbox
+from stockade.agents.toolbox import Choice, Definition, Toolbox
+from stockade.sandbox.facades import AsyncSandbox, Sandbox
 
 _Content = str | list[dict[str, Any]]
 
 
-def sandbox_tools(sandbox: AnySandbox, tools: Choice = None, *, figures: bool = True) -> list[BaseTool]:
+def sandbox_tools(sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> list[BaseTool]:
     """`tools` names those to offer, by default all.
 
     Turn `figures` off for a model that takes no images in a tool's message; they stay in the message's `artifact`."""

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from stockade.agents.dispatcher import Call, Dispatcher
 from stockade.agents.replies import Reply
-from stockade.agents.toolbox import Definition
-from stockade.sandbox.tools.requests import member
+from stockade.agents.toolbox import Definition, Dispatcher, ToolCall
+from stockade.sandbox.tools.model import member
 
 
 def _function(definition: Definition) -> dict[str, Any]:
@@ -20,10 +19,10 @@ class ChatTools(Dispatcher):
     def _schema(self, definition: Definition) -> dict[str, Any]:
         return {"type": "function", "function": _function(definition)}
 
-    def _call_in(self, item: object) -> Call | None:
+    def _call_in(self, item: object) -> ToolCall | None:
         if (function := member(item, "function")) is None:
             return None
-        return Call(member(item, "id"), member(function, "name"), member(function, "arguments"))
+        return ToolCall(member(item, "id"), member(function, "name"), member(function, "arguments"))
 
     def _messages(self, answered: list[tuple[str, Reply]]) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
@@ -44,10 +43,10 @@ class ResponsesTools(Dispatcher):
     def _schema(self, definition: Definition) -> dict[str, Any]:
         return {"type": "function", **_function(definition), "strict": False}  # some arguments are optional
 
-    def _call_in(self, item: object) -> Call | None:
+    def _call_in(self, item: object) -> ToolCall | None:
         if member(item, "type") != "function_call":
             return None
-        return Call(member(item, "call_id"), member(item, "name"), member(item, "arguments"))
+        return ToolCall(member(item, "call_id"), member(item, "name"), member(item, "arguments"))
 
     def _messages(self, answered: list[tuple[str, Reply]]) -> list[dict[str, Any]]:
         return [

@@ -1,8 +1,9 @@
-"""The tools of one sandbox: their definitions, and calls to them by name."""
+"""The tools of one sandbox: their definitions, and calls to them by name or as a model API gives them."""
 
-from collections.abc import Mapping, Sequence
+import abc
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,8 +15,8 @@ from stockade.errors import InvalidArgument
 from stockade.policy import Policy, values
 from stockade.sandbox import arguments as checks
 from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
+from stockade.sandbox.tools.model import member
 
-AnySandbox = Sandbox | AsyncSandbox
 Choice = Sequence[str | Tool] | None
 Given = Mapping[str, Any] | str | None  # a string is JSON
 
@@ -46,7 +47,7 @@ def choose(chosen: Choice, offered: Sequence[Tool] = TOOLS) -> list[Tool]:
 class Toolbox:
     """A mistake that the model can put right comes back as a Reply. A sandbox that is gone raises SandboxClosed."""
 
-    def __init__(self, sandbox: AnySandbox, tools: Choice = None, *, figures: bool = True) -> None:
+    def __init__(self, sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> None:
         """`tools` names those to offer, by default all. `figures` says whether the model can be shown images."""
         self._box = as_async(sandbox)
         self._tools = choose(tools)
@@ -65,12 +66,64 @@ class Toolbox:
         return await runtime.run_awaiting(self.carry_out(name, arguments))
 
     async def carry_out(self, name: str, arguments: Given) -> Reply:
-        """Await it on the runtime's thread."""
+        """acall() for a caller that is on the runtime's thread already."""
         try:
             tool = _find(name, self._tools)
             return await tool.run(self._box, _parse(tool, arguments))
         except replies.MISTAKES as error:
             return replies.of_error(error)
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Given
+
+
+class Dispatcher(abc.ABC):
+    """What the adapters for the plain APIs share. They need no SDK, and take its objects or the same as dicts."""
+
+    _ITEMS: str  # what dispatch() takes
+
+    def __init__(self, sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> None:
+        """`tools` names those to offer, by default all. Without `figures`, the model is sent only text."""
+        self._toolbox = Toolbox(sandbox, tools, figures=figures)
+        self._sends_figures = figures
+        self.names = frozenset(each.name for each in self._toolbox.definitions)
+        # Any, so that they pass for the SDK's own TypedDicts.
+        self.schemas: list[Any] = [self._schema(each) for each in self._toolbox.definitions]
+
+    def dispatch(self, items: Iterable[object] | None) -> list[Any]:
+        """Carries out the tool calls of one turn, in order, and gives what to add to the conversation.
+
+        The list is empty if the model called no tool."""
+        return runtime.run_blocking(self._answer(self._calls(items)))
+
+    async def adispatch(self, items: Iterable[object] | None) -> list[Any]:
+        return await runtime.run_awaiting(self._answer(self._calls(items)))
+
+    def _calls(self, items: Iterable[object] | None) -> list[ToolCall]:
+        listed = list(items) if isinstance(items, Iterable) else [] if items is None else [None]
+        # A whole message or response can be iterated too, and would pass for a turn without calls.
+        if not all(isinstance(member(item, "type"), str) for item in listed):
+            checks.refuse("items", f"`{self._ITEMS}`", type(items))
+        return [call for item in listed if (call := self._call_in(item))]
+
+    async def _answer(self, calls: list[ToolCall]) -> list[Any]:
+        answered = []
+        for call in calls:
+            reply = await self._toolbox.carry_out(call.name, call.arguments)
+            answered.append((call.id, reply if self._sends_figures else Reply(reply.text, (), reply.is_error)))
+        return self._messages(answered) if answered else []
+
+    @abc.abstractmethod
+    def _schema(self, definition: Definition) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _call_in(self, item: object) -> ToolCall | None: ...
+
+    @abc.abstractmethod
+    def _messages(self, answered: list[tuple[str, Reply]]) -> list[dict[str, Any]]: ...
 
 
 def _find(name: object, tools: Sequence[Tool]) -> Tool:

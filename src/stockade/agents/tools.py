@@ -1,4 +1,7 @@
-"""The tools. None takes a timeout, an environment or anything else that belongs to the policy."""
+"""The tools, and the policy in a model's words, so that it need not learn the rules by breaking them.
+
+No tool takes a timeout, an environment or anything else that belongs to the policy. No description names a host path.
+"""
 
 import errno
 from collections.abc import Awaitable, Callable, Sequence
@@ -8,15 +11,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from stockade.agents import descriptions as say
-from stockade.agents import figures, replies
+from stockade.agents import replies
 from stockade.agents.replies import Reply
 from stockade.errors import FileError, file_error
 from stockade.policy import Policy
-from stockade.policy.values import format_size
+from stockade.policy.values import format_size, writable_workspace
 from stockade.results import FileInfo
 from stockade.sandbox.facades import AsyncSandbox
 
+_MOST_NAMES = 30
 LARGEST_READ = 16 << 20
 _PAGE = 20_000  # characters
 
@@ -34,6 +37,65 @@ class Tool:
     rules: Sequence[Callable[[Policy], str]] = ()  # each adds a sentence about the policy to the description
     about_figures: str = ""  # said only where figures reach the model
     is_read_only: bool = False
+
+
+def say_limits(policy: Policy) -> str:
+    return (
+        f"Limits: {policy.timeout:g} s a call, {format_size(policy.memory)} of memory, "
+        f"{format_size(policy.disk)} of disk."
+    )
+
+
+def say_network(policy: Policy) -> str:
+    if not policy.allowed_domains:
+        return "There is no network, so nothing can be downloaded or installed."
+    targets = ["any public address" if each == "*" else each for each in policy.allowed_domains]
+    return f"The network reaches only: {_listed(targets)}."
+
+
+def say_folders(policy: Policy) -> str:
+    own = writable_workspace(policy.paths)
+    text = f"Relative paths start at /workspace. Writable: {_listed([*own, '/home/user', '/tmp'])}."
+    if shared := [mount.guest for mount in policy.mounts if mount.writable]:
+        text += f" Also writable, and changes there reach the user's real files: {_listed(shared)}."
+    if shown := [mount.guest for mount in policy.mounts if not mount.writable]:
+        text += f" The user's files, read-only: {_listed(shown)}."
+    return text
+
+
+def say_file_size(policy: Policy) -> str:
+    return f"A file holds at most {format_size(policy.max_file_size)}."
+
+
+def say_modules(policy: Policy) -> str:
+    text = "" if not policy.packages else f"Installed packages: {_listed(policy.packages)}. "
+    if policy.modules is not None:
+        others = f", and: {_listed(policy.modules)}" if policy.modules else ""
+        text += f"Imports are limited to the standard library, less what starts programs or connects{others}."
+    return text.strip()
+
+
+def say_commands(policy: Policy) -> str:
+    if policy.commands is None:
+        return ""
+    if not policy.commands:
+        return "The policy allows no programs, so every shell command is refused."
+    return f"Only these programs may be run: {_listed(policy.commands)}."
+
+
+def say_review(policy: Policy) -> str:
+    return {
+        "log": "",
+        "auto": "Risky actions may need a person's approval.",
+        "ask": "Risky actions need a person's approval.",
+        "block": "Risky actions are refused.",
+        "always": "Every call needs a person's approval.",
+    }[policy.review]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 _Path = Annotated[str, Meta(description="Absolute, or relative to /workspace.")]
@@ -82,10 +144,10 @@ async def read_whole(box: AsyncSandbox, path: str) -> bytes:
 async def _read_file(box: AsyncSandbox, given: _ReadFile) -> Reply:
     data = await read_whole(box, given.path)
     size = format_size(len(data))
-    if figure := figures.as_figure(data):
+    if figure := replies.as_figure(data):
         return Reply(f"[image: {figure.mime_type}, {size}]", (figure,))
-    if figures.looks_like_image(data):
-        return Reply(f"[error] {given.path} cannot be shown: it has to be {figures.LIMITS}.", is_error=True)
+    if replies.looks_like_image(data):
+        return Reply(f"[error] {given.path} cannot be shown: it has to be {replies.LIMITS}.", is_error=True)
     if b"\0" in data:
         return Reply(f"[error] {given.path} is binary ({size}). Use code to look into it.", is_error=True)
     text, end = data.decode(errors="replace"), given.offset + _PAGE
@@ -133,7 +195,7 @@ TOOLS = (
         "Gives what was printed and the value of the last expression; long output is cut in the middle.",
         _RunCode,
         _run_code,
-        (say.limits, say.network, say.folders, say.modules, say.commands, say.review),
+        (say_limits, say_network, say_folders, say_modules, say_commands, say_review),
         about_figures="Matplotlib figures come back as images.",
     ),
     Tool(
@@ -142,7 +204,7 @@ TOOLS = (
         "Long output is cut in the middle.",
         _RunCommand,
         _run_command,
-        (say.commands, say.limits, say.network, say.folders, say.review),
+        (say_commands, say_limits, say_network, say_folders, say_review),
     ),
     Tool(
         "read_file",
@@ -157,14 +219,14 @@ TOOLS = (
         "Write a text file in the sandbox, making its folders and replacing any file that is there.",
         _WriteFile,
         _write_file,
-        (say.folders, say.file_size, say.review),
+        (say_folders, say_file_size, say_review),
     ),
     Tool(
         "list_files",
         "List a folder in the sandbox, with the size of each file.",
         _ListFiles,
         _list_files,
-        (say.folders,),
+        (say_folders,),
         is_read_only=True,
     ),
     Tool(

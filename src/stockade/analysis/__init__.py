@@ -1,7 +1,7 @@
 """Static analysis of cells, scripts and shell commands: a guardrail against honest mistakes, not a boundary.
 
 `inspection` hands each piece of code to the reader for its language. A reader records what it finds on the `Source`,
-and queues any code that it meets in another language. What counts as risky is data, in the `*_rules` modules.
+and queues any code that it meets in another language. What counts as risky is data, in `rules`.
 """
 
 from stockade.analysis.inspection import analyze, inspect

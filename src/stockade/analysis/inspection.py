@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from importlib.util import decode_source
 
+from stockade.analysis.notebook import repair_cell, with_plain_newlines
 from stockade.analysis.python_reader import read_python
-from stockade.analysis.repairs import repair_cell
 from stockade.analysis.report import Draft, Language, Report, Source
 from stockade.analysis.shell_reader import read_shell
 from stockade.errors import InvalidArgument
@@ -78,16 +78,12 @@ def _decoded(code: str | bytes | Sequence[str], language: Language) -> str | lis
         return code.decode() if language == "shell" else decode_source(code)
     if not isinstance(code, str):
         return list(code)
-    return code if language == "shell" else _with_plain_newlines(code)
-
-
-def _with_plain_newlines(code: str) -> str:
-    return code.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return code if language == "shell" else with_plain_newlines(code)
 
 
 def _lines_lost(code: str, repaired: str) -> int:
     """Repair drops a fence with the blank lines around it, and may add a `%%bash` line in its place."""
-    code = _with_plain_newlines(code)
+    code = with_plain_newlines(code)
     if code.count("\n") == repaired.count("\n"):
         return 0
     closing_fence = code.rstrip().count("\n")

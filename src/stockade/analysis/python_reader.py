@@ -4,13 +4,10 @@ import ast
 import re
 from collections.abc import Sequence
 
-from stockade.analysis.calls import check_import
-from stockade.analysis.expressions import ExpressionReader, combined
-from stockade.analysis.magics import LINE_MAGICS
-from stockade.analysis.parsing import parse, parse_notebook
+from stockade.analysis.expressions import ExpressionReader, check_import, combined
+from stockade.analysis.notebook import LINE_MAGICS, parse, parse_notebook
 from stockade.analysis.report import Source, quoted
-from stockade.analysis.scopes import Scope
-from stockade.analysis.values import ANYTHING, Value, element, imported
+from stockade.analysis.values import ANYTHING, Scope, Value, element, imported
 
 # IPython takes a cell of one line for a magic even without the `%`.
 _AUTOMAGIC = re.compile(r"\s*+(\w++)(?:[ \t]++(?![=,])([^\n]*+))?\s*+")

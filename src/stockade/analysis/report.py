@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stockade.analysis.risks import Risk
+from stockade.analysis.rules import Risk
 from stockade.results import Finding, Severity
 
 Language = Literal["cell", "script", "shell"]

@@ -2,12 +2,10 @@
 
 import sys
 
-from stockade.analysis import paths, risks
-from stockade.analysis import shell_rules as rules
+from stockade.analysis import rules
 from stockade.analysis.report import UNKNOWN, Source, StdinLanguage, quoted
 from stockade.shell import Invocation, ShellSyntaxError, Word, invocations
-from stockade.shell.options import split_options
-from stockade.shell.wrappers import SHELLS, STDIN_NAMES, shell_program
+from stockade.shell.wrappers import SHELLS, STDIN_NAMES, shell_program, split_options
 
 
 def read_shell(source: Source) -> None:
@@ -19,12 +17,12 @@ def read_shell(source: Source) -> None:
         source.flag_unreadable(error.line, f"in the shell command, {quoted(str(error), 100)}")
     if _is_known_now(source, commands):
         source.draft.commands.append((source.outer_line(1), code))
-    if isinstance(code, str) and "()" in code and (bomb := rules.FORK_BOMB.search(code)):
-        source.flag(1 + code.count("\n", 0, bomb.start()), risks.FORK_BOMB, bomb[1])
+    if isinstance(code, str) and "()" in code and (bomb := rules.FORK_BOMB_TEXT.search(code)):
+        source.flag(1 + code.count("\n", 0, bomb.start()), rules.FORK_BOMB, bomb[1])
     for command in commands or ():
         _check_paths(source, command)
         if _is_unknown(command):
-            source.flag(command.line, risks.UNKNOWN_PROGRAM, command.words[0].text)
+            source.flag(command.line, rules.UNKNOWN_PROGRAM, command.words[0].text)
         elif command.program:
             _check_program(source, command)
 
@@ -58,9 +56,9 @@ def _check_paths(source: Source, command: Invocation) -> None:
         ]
     for word in (*words, *command.values):
         if word.text.startswith(rules.SOCKET_DEVICES):
-            source.flag(word.line, risks.CONNECTS, word.text)
-        elif paths.is_sensitive(word.text):
-            source.flag(word.line, risks.SENSITIVE, word.text)
+            source.flag(word.line, rules.CONNECTS, word.text)
+        elif rules.is_sensitive(word.text):
+            source.flag(word.line, rules.SENSITIVE, word.text)
 
 
 def _check_program(source: Source, command: Invocation) -> None:
@@ -68,7 +66,7 @@ def _check_program(source: Source, command: Invocation) -> None:
     folder = program.rpartition("/")[0]
     is_installed = rules.INSTALLED.fullmatch(folder) or folder == sys.executable.rpartition("/")[0]
     if ("/" in program and not is_installed) or ("/" not in program and program.endswith((".py", ".sh"))):
-        source.flag(command.line, risks.SCRIPT_FILE, program)
+        source.flag(command.line, rules.SCRIPT_FILE, program)
     if command.arguments in rules.ASKS_ONLY:
         return
     if command.name in SHELLS:
@@ -78,7 +76,7 @@ def _check_program(source: Source, command: Invocation) -> None:
         elif shell and not shell.text:
             _check_program_on_stdin(source, command, "shell")
         elif shell and shell.text and UNKNOWN in shell.text.text:
-            source.flag(command.line, risks.EVALUATES, command.name)
+            source.flag(command.line, rules.EVALUATES, command.name)
     elif _is_python(command):
         _check_python(source, command)
     elif command.name in ("source", "."):
@@ -86,7 +84,7 @@ def _check_program(source: Source, command: Invocation) -> None:
             _flag_script(source, command.words[1])
     elif command.name == "eval":
         if not all(word.is_literal for word in command.words):
-            source.flag(command.line, risks.EVALUATES, "eval")
+            source.flag(command.line, rules.EVALUATES, "eval")
     else:
         _check_tables(source, command.line, rules.VERSION_SUFFIX.sub("", command.name), command.words[1:])
 
@@ -111,8 +109,8 @@ def _check_python(source: Source, command: Invocation) -> None:
         _embed_python(source, command, code)
     elif module := options.get("-m"):
         if not module.is_literal or UNKNOWN in module.text:
-            source.flag(command.line, risks.UNKNOWN_PROGRAM, module.text)
-        elif risk := rules.MODULES.get(module.text):
+            source.flag(command.line, rules.UNKNOWN_PROGRAM, module.text)
+        elif risk := rules.RUN_MODULES.get(module.text):
             source.flag(command.line, risk, module.text)
         else:
             _check_tables(source, command.line, module.text, operands)
@@ -126,7 +124,7 @@ def _check_python(source: Source, command: Invocation) -> None:
 
 def _embed_python(source: Source, command: Invocation, code: Word) -> None:
     if not code.is_literal or UNKNOWN in code.text:
-        source.flag(command.line, risks.EVALUATES, command.name)
+        source.flag(command.line, rules.EVALUATES, command.name)
     source.embed(code.text, "cell" if command.name.startswith("i") else "script", code.line).is_spawned = True
 
 
@@ -134,12 +132,12 @@ def _check_program_on_stdin(source: Source, command: Invocation, language: Stdin
     if command.stdin and command.stdin.operator == "<":
         _flag_script(source, command.stdin.target)
     elif command.stdin:
-        source.flag(command.line, risks.RUNS_INPUT, command.name)
+        source.flag(command.line, rules.RUNS_INPUT, command.name)
     elif source.is_spawned or source.draft.stdin_language not in (None, language):
-        source.flag(command.line, risks.HIDDEN_CODE, command.name)
+        source.flag(command.line, rules.HIDDEN_CODE, command.name)
     else:
         source.draft.stdin_language = language
 
 
 def _flag_script(source: Source, file: Word) -> None:
-    source.flag(file.line, risks.EVALUATES if file.text.startswith("<(") else risks.SCRIPT_FILE, file.text)
+    source.flag(file.line, rules.EVALUATES if file.text.startswith("<(") else rules.SCRIPT_FILE, file.text)

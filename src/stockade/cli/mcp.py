@@ -55,7 +55,7 @@ def mcp(
         if http:
             mcp_http.serve(make_offer(options, tool, printer, screen), settings, printer)
         else:
-            from stockade.mcp_server import stdio
+            from stockade.mcp_server import server
 
             settings.require_none()
-            asyncio.run(stdio.serve(make_offer(options, tool, printer, screen)))
+            asyncio.run(server.serve_stdio(make_offer(options, tool, printer, screen)))

@@ -11,11 +11,11 @@ from stockade.cli.exits import UsageError
 from stockade.cli.printing import Printer
 from stockade.errors import StockadeError
 from stockade.gate.approval import POLICY, ApprovalRequest, Decision
-from stockade.mcp_server.offer import Offer
+from stockade.mcp_server.clients import Offer
 from stockade.sandbox import arguments
 
 if TYPE_CHECKING:
-    from stockade.mcp_server.http import Door
+    from stockade.mcp_server.http import HttpSettings
 
 _TOKEN_VARIABLE = "STOCKADE_MCP_TOKEN"
 _TOKEN = re.compile(r"[!-~]{16,1024}")
@@ -53,8 +53,8 @@ def serve(offer: Offer, settings: Settings, printer: Printer) -> None:
         asyncio.run(http.serve(offer, door, listener))
 
 
-def _door(settings: Settings, host: str) -> "Door":
-    from stockade.mcp_server.http import Door
+def _door(settings: Settings, host: str) -> "HttpSettings":
+    from stockade.mcp_server.http import HttpSettings
 
     names = settings.allow_host or []
     for name in names:
@@ -68,7 +68,9 @@ def _door(settings: Settings, host: str) -> "Door":
     if not 1 <= most <= _MOST_CLIENTS:
         raise UsageError(f"--max-clients {most}: expected a number from 1 to {_MOST_CLIENTS}.")
     idle = 1800 if settings.idle_timeout is None else arguments.seconds("--idle-timeout", settings.idle_timeout)
-    return Door(token=_token(settings.token_file), hosts=[*_LOOPBACK, *names], max_clients=most, idle_timeout=idle)
+    return HttpSettings(
+        token=_token(settings.token_file), hosts=[*_LOOPBACK, *names], max_clients=most, idle_timeout=idle
+    )
 
 
 def _token(path: str | None) -> str:

@@ -16,7 +16,7 @@ from stockade.desktop.facades import AsyncDesktop
 from stockade.desktop.session import with_desktop_limits
 from stockade.gate.approval import ApprovalRequest, Decision
 from stockade.gate.audit.store import user_name
-from stockade.mcp_server.offer import AsyncApprover, Offer
+from stockade.mcp_server.clients import AsyncApprover, Offer
 from stockade.sandbox.facades import AsyncSandbox
 
 _SUBJECTS = {"code": "run this code", "command": "run this command", "file": "make this file call"}

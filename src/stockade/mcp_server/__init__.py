@@ -1,9 +1,6 @@
 """Stockade as an MCP server: `stockade mcp`.
 
-stdio.py, http.py   the transports, which say who is a client
-offer.py            what the operator has chosen
-server.py           the MCP handlers
-clients.py          each client's sandbox
-calls.py            one tool call, and the questions that it raises
-approval.py         those questions as elicitation
+clients.py   each client's sandbox and calls; it needs no MCP SDK
+server.py    the MCP handlers, approvals as elicitation, and the stdio transport
+http.py      the HTTP transport
 """

@@ -1,24 +1,87 @@
-"""Each client's sandbox: started at its first call, and closed when it leaves or has been idle."""
+"""Each client's calls, and its sandbox: started at its first call, and closed when it leaves or has been idle."""
 
 import asyncio
+import contextvars
 import logging
 import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from stockade import runtime
 from stockade.agents import replies
 from stockade.agents.replies import Reply
 from stockade.agents.toolbox import Toolbox
+from stockade.agents.tools import Tool
 from stockade.errors import SandboxClosed, StockadeError
-from stockade.mcp_server import calls
-from stockade.mcp_server.calls import Call, Question
-from stockade.mcp_server.offer import Offer
+from stockade.gate.approval import POLICY, ApprovalRequest, Decision
+from stockade.policy import Policy
 from stockade.sandbox.facades import AsyncSandbox
+
+AsyncApprover = Callable[[ApprovalRequest], Awaitable[Decision]]
 
 MOST_SESSIONS = 4096  # with a sandbox or without
 _MOST_CALLS = 64  # of one client, at once
 _START_AGAIN = "Its files and variables are gone. The next call gets a new sandbox."
 
 _logger = logging.getLogger(__name__)
+# A sandbox has one _approver, and calls run side by side: this says whose question it is.
+_current: contextvars.ContextVar["RunningCall"] = contextvars.ContextVar("call")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """What the operator has chosen. Nothing that a client sends reaches it."""
+
+    policy: Policy
+    tools: Sequence[Tool]
+    start: Callable[[AsyncApprover, dict[str, str]], Awaitable[AsyncSandbox]]  # given labels for the audit log
+    word_question: Callable[[ApprovalRequest], str]  # what a person is shown
+
+
+@dataclass(frozen=True)
+class Question:
+    request: ApprovalRequest
+    answer: asyncio.Future[Decision]  # cancelled once nobody waits for it
+
+    def settle(self, decision: Decision) -> None:
+        if not self.answer.done():
+            self.answer.set_result(decision)
+
+
+async def _approver(request: ApprovalRequest) -> Decision:
+    call = _current.get(None)
+    if call is None:
+        return Decision(False, POLICY, "it is no part of a tool call, so there is nobody to ask")
+    question = Question(request, asyncio.get_running_loop().create_future())
+    call._events.put_nowait(question)
+    return await question.answer
+
+
+class RunningCall:
+    """A tool call as a task of its own, since in protocol 2026-07-28 it outlives the request that asks a person."""
+
+    def __init__(
+        self, name: str, arguments: dict[str, Any] | None, work: Callable[["RunningCall"], Awaitable[Reply]]
+    ) -> None:
+        self.name = name
+        self.arguments = arguments
+        self._events: asyncio.Queue[Question | None] = asyncio.Queue()
+        self.task = asyncio.ensure_future(work(self))
+        self.task.add_done_callback(lambda _: self._events.put_nowait(None))
+
+    async def next_event(self) -> Question | Reply:
+        question = await self._events.get()
+        if question:
+            return question
+        return Reply("[error] The call was cancelled.", is_error=True) if self.task.cancelled() else self.task.result()
+
+    async def carry_out(self, toolbox: Toolbox) -> Reply:
+        async def on_runtime() -> Reply:
+            _current.set(self)
+            return await toolbox.carry_out(self.name, self.arguments)
+
+        return await runtime.run_awaiting(on_runtime())
 
 
 class Busy(StockadeError):
@@ -37,7 +100,7 @@ class Clients:
     def of(self, session_id: str, name: str) -> "Client":
         client = self._by_session.pop(session_id, None) or Client(self, name)
         self._by_session[session_id] = client  # the most recent is last
-        if len(self._by_session) > MOST_SESSIONS:  # a session may end without a word
+        if len(self._by_session) > MOST_SESSIONS:  # a client may vanish without ending its session
             self.dismiss(next(key for key, each in self._by_session.items() if not each.has_sandbox))
         return client
 
@@ -57,7 +120,7 @@ class Clients:
     def start_sandbox(self, labels: dict[str, str]) -> asyncio.Task[AsyncSandbox]:
         if len(self._starts) >= self._most_sandboxes:
             raise Busy(f"All {self._most_sandboxes} of the server's sandboxes are in use (--max-clients). Try later.")
-        start = asyncio.ensure_future(self.offer.start(calls.approver, labels))
+        start = asyncio.ensure_future(self.offer.start(_approver, labels))
         self._starts.add(start)
         return start
 
@@ -78,11 +141,11 @@ class Clients:
 
 class Client:
     def __init__(self, clients: Clients, name: str) -> None:
-        self.name = name  # its own claim
+        self.name = name  # as the client gave it, unverified
         self._clients = clients
         self._start: asyncio.Task[AsyncSandbox] | None = None
-        self._calls: set[Call] = set()
-        self._parked: dict[str, tuple[Call, Question]] = {}
+        self._calls: set[RunningCall] = set()
+        self._parked: dict[str, tuple[RunningCall, Question]] = {}
         self._idle: asyncio.TimerHandle | None = None
         self._news: str | None = None  # of a sandbox that ended between calls
 
@@ -90,24 +153,24 @@ class Client:
     def has_sandbox(self) -> bool:
         return self._start is not None
 
-    def begin(self, name: str, arguments: dict[str, Any] | None) -> Call:
+    def begin(self, name: str, arguments: dict[str, Any] | None) -> RunningCall:
         if len(self._calls) >= _MOST_CALLS:
             raise Busy(f"{_MOST_CALLS} calls are under way already. Wait for one to end.")
         if self._idle:
             self._idle.cancel()
-        call = Call(name, arguments, self._carry_out)
+        call = RunningCall(name, arguments, self._carry_out)
         self._calls.add(call)
         call.task.add_done_callback(lambda _: self._ended(call))
         return call
 
-    def park(self, call: Call, question: Question) -> str:
-        """Keeps a call while a person is asked. Gives the ticket with which it can be taken up, once."""
+    def park(self, call: RunningCall, question: Question) -> str:
+        """Keeps a call while a person is asked. Gives the ticket with which it can be resumed, once."""
         ticket = secrets.token_urlsafe(24)
         self._parked[ticket] = call, question
         question.answer.add_done_callback(lambda _: self._parked.pop(ticket, None))
         return ticket
 
-    def take_up(self, ticket: str, name: str, arguments: dict[str, Any] | None) -> tuple[Call, Question] | None:
+    def resume(self, ticket: str, name: str, arguments: dict[str, Any] | None) -> tuple[RunningCall, Question] | None:
         parked = self._parked.get(ticket)
         if parked is None or (parked[0].name, parked[0].arguments or {}) != (name, arguments or {}):
             return None
@@ -118,7 +181,7 @@ class Client:
             call.task.cancel()
         self._drop(self._start)
 
-    async def _carry_out(self, call: Call) -> Reply:
+    async def _carry_out(self, call: RunningCall) -> Reply:
         if self._news:
             news, self._news = self._news, None
             return Reply(f"[error] This call did not run. {news} {_START_AGAIN}", is_error=True)
@@ -140,7 +203,7 @@ class Client:
             _logger.warning("A call failed: %r", str(error))
             return replies.of_error(error)
 
-    def _ended(self, call: Call) -> None:
+    def _ended(self, call: RunningCall) -> None:
         self._calls.discard(call)
         if self._start and not self._calls and self._clients.idle_timeout is not None:
             self._idle = asyncio.get_running_loop().call_later(self._clients.idle_timeout, self._expire)

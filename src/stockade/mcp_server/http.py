@@ -20,9 +20,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from stockade.mcp_server.clients import MOST_SESSIONS, Clients
-from stockade.mcp_server.offer import Offer
-from stockade.mcp_server.server import Context, make_server
+from stockade.mcp_server.clients import MOST_SESSIONS, Clients, Offer
+from stockade.mcp_server.server import RequestContext, make_server
 
 PATH = "/mcp"
 _LARGEST_REQUEST = 16 << 20
@@ -30,16 +29,16 @@ _SHORTEST_SESSION_IDLE = 1800  # a session outlasts its sandbox, so that the cli
 
 
 @dataclass(frozen=True, kw_only=True)
-class Door:
+class HttpSettings:
     token: str = field(repr=False)
     hosts: Sequence[str]  # the names by which clients may address the server
     max_clients: int
     idle_timeout: float
 
 
-async def serve(offer: Offer, door: Door, listener: socket.socket) -> None:
+async def serve(offer: Offer, settings: HttpSettings, listener: socket.socket) -> None:
     config = uvicorn.Config(
-        make_app(offer, door),
+        make_app(offer, settings),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -50,14 +49,14 @@ async def serve(offer: Offer, door: Door, listener: socket.socket) -> None:
     await uvicorn.Server(config).serve([listener])
 
 
-def make_app(offer: Offer, door: Door) -> Starlette:
-    clients = Clients(offer, door.max_clients, door.idle_timeout)
-    hosts = [each for host in door.hosts for each in (host, f"{host}:*")]
+def make_app(offer: Offer, settings: HttpSettings) -> Starlette:
+    clients = Clients(offer, settings.max_clients, settings.idle_timeout)
+    hosts = [each for host in settings.hosts for each in (host, f"{host}:*")]
     origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
     sessions = StreamableHTTPSessionManager(
         make_server(clients, _session_id),
         security_settings=TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins),
-        session_idle_timeout=max(2 * door.idle_timeout, _SHORTEST_SESSION_IDLE),
+        session_idle_timeout=max(2 * settings.idle_timeout, _SHORTEST_SESSION_IDLE),
         max_request_body_size=_LARGEST_REQUEST,
         max_sessions=MOST_SESSIONS,
     )
@@ -70,10 +69,10 @@ def make_app(offer: Offer, door: Door) -> Starlette:
         finally:
             await clients.close()
 
-    return Starlette(routes=[Route(PATH, _Endpoint(door.token, sessions, clients))], lifespan=lifespan)
+    return Starlette(routes=[Route(PATH, _Endpoint(settings.token, sessions, clients))], lifespan=lifespan)
 
 
-def _session_id(context: Context) -> str:
+def _session_id(context: RequestContext) -> str:
     assert context.request is not None
     return str(context.request.headers[MCP_SESSION_ID_HEADER])  # the SDK has routed the request by it
 

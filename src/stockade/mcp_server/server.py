@@ -1,11 +1,14 @@
-"""The MCP handlers."""
+"""The MCP handlers, which put approvals to the client as elicitation, and the stdio transport."""
 
 import asyncio
+import contextlib
+import signal
 from collections.abc import Callable
 from typing import Any
 
 import mcp.types as types
 from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
@@ -14,12 +17,11 @@ from stockade.agents import replies
 from stockade.agents.replies import Reply
 from stockade.agents.toolbox import define
 from stockade.agents.tools import Tool
-from stockade.mcp_server import approval
-from stockade.mcp_server.calls import Call, Question
-from stockade.mcp_server.clients import Busy, Client, Clients
+from stockade.gate.approval import POLICY, Decision
+from stockade.mcp_server.clients import Busy, Client, Clients, Offer, Question, RunningCall
 from stockade.policy import Policy, values
 
-Context = ServerRequestContext[Any, Any]
+RequestContext = ServerRequestContext[Any, Any]
 Outcome = types.CallToolResult | types.InputRequiredResult
 
 _INSTRUCTIONS = (
@@ -27,17 +29,63 @@ _INSTRUCTIONS = (
     "Its policy is stated in the tools' descriptions; the operator set it, and no call can change it."
 )
 _ANSWER = "approval"
-_STALE = "[refused] It did not run. That question has expired, was answered, or was about another call. Call again."
+_STALE = (
+    "[refused] It did not run. That question has expired, was answered, or was about another call. RunningCall again."
+)
+# Nobody can approve what they were not shown, so a longer question is refused, not cut.
+_LONGEST_QUESTION = 20_000
+_REMEMBER = "Do not ask again about these rules in this sandbox"
+_FORM: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "approve": {"type": "boolean", "title": "Run it", "default": False},
+        "remember": {"type": "boolean", "title": _REMEMBER, "default": False},
+    },
+    "required": ["approve"],
+}
+_CANNOT_ASK = Decision(
+    False,
+    POLICY,
+    "this MCP client cannot ask a person, as it lacks elicitation; the operator may choose another `--review`",
+)
+_TOO_LONG = Decision(False, POLICY, f"it is too long to show to a person (over {_LONGEST_QUESTION:,} characters)")
 
 
-def make_server(clients: Clients, session_id: Callable[[Context], str]) -> Server[Any]:
+async def serve_stdio(offer: Offer) -> None:
+    """Serves the one client that started this process."""
+    clients, loop = Clients(offer), asyncio.get_running_loop()
+    server = make_server(clients, lambda _: "stdio")
+    endings = []
+
+    async def end_by(number: signal.Signals) -> None:
+        # The SDK reads stdin on a thread that cannot be cancelled, so the signal itself has to end the process.
+        signal.signal(number, signal.SIG_DFL)
+        await clients.close()
+        signal.raise_signal(number)
+
+    def on_signal(number: signal.Signals) -> None:
+        endings.append(loop.create_task(end_by(number)))
+
+    with contextlib.suppress(NotImplementedError):  # Windows
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal, number)
+    try:
+        async with stdio_server() as (reading, writing):
+            await server.run(reading, writing, server.create_initialization_options())
+    except* BrokenPipeError:
+        pass  # the client has gone
+    finally:
+        await clients.close()
+
+
+def make_server(clients: Clients, session_id: Callable[[RequestContext], str]) -> Server[Any]:
     offer = clients.offer
     listed = {tool.name: _listed(tool, offer.policy) for tool in offer.tools}
 
-    async def list_tools(context: Context, params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+    async def list_tools(context: RequestContext, params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
         return types.ListToolsResult(tools=list(listed.values()))
 
-    async def call_tool(context: Context, params: types.CallToolRequestParams) -> Outcome:
+    async def call_tool(context: RequestContext, params: types.CallToolRequestParams) -> Outcome:
         if params.name not in listed:
             message = f"There is no tool {values.shown(params.name)}. Choose from: {', '.join(listed)}."
             raise MCPError(code=types.INVALID_PARAMS, message=message)
@@ -47,9 +95,9 @@ def make_server(clients: Clients, session_id: Callable[[Context], str]) -> Serve
                 call = client.begin(params.name, params.arguments)
             except Busy as busy:
                 return _result(replies.of_error(busy))
-        elif parked := client.take_up(params.request_state, params.name, params.arguments):
+        elif parked := client.resume(params.request_state, params.name, params.arguments):
             call, question = parked
-            question.settle(approval.as_decision((params.input_responses or {}).get(_ANSWER), client.name))
+            question.settle(_as_decision((params.input_responses or {}).get(_ANSWER), client.name))
         else:
             return _result(Reply(_STALE, is_error=True))
         try:
@@ -58,15 +106,16 @@ def make_server(clients: Clients, session_id: Callable[[Context], str]) -> Serve
             call.task.cancel()
             raise
 
-    async def attend(context: Context, client: Client, call: Call) -> Outcome:
+    async def attend(context: RequestContext, client: Client, call: RunningCall) -> Outcome:
         while isinstance(event := await call.next_event(), Question):
-            if not approval.can_ask(context.session.client_capabilities):
-                event.settle(approval.CANNOT_ASK)
-            elif len(event.request.code) > approval.LONGEST_QUESTION:
-                event.settle(approval.TOO_LONG)
+            if not can_ask(context.session.client_capabilities):
+                event.settle(_CANNOT_ASK)
+            elif len(event.request.code) > _LONGEST_QUESTION:
+                event.settle(_TOO_LONG)
             elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
                 # There a server sends no requests: the client calls again, with the answer.
-                request = approval.as_request(offer.word_question(event.request))
+                form = types.ElicitRequestFormParams(message=offer.word_question(event.request), requested_schema=_FORM)
+                request = types.ElicitRequest(params=form)
                 ticket = client.park(call, event)
                 return types.InputRequiredResult(input_requests={_ANSWER: request}, request_state=ticket)
             else:
@@ -78,18 +127,18 @@ def make_server(clients: Clients, session_id: Callable[[Context], str]) -> Serve
     )
 
 
-async def _elicit(context: Context, question: Question, text: str, client_name: str) -> None:
-    asking = asyncio.create_task(context.session.elicit_form(text, approval.FORM, context.request_id))
+async def _elicit(context: RequestContext, question: Question, text: str, client_name: str) -> None:
+    asking = asyncio.create_task(context.session.elicit_form(text, _FORM, context.request_id))
     try:
         either: list[asyncio.Future[Any]] = [asking, question.answer]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if asking.done():
-            question.settle(approval.as_decision(asking.exception() or asking.result(), client_name))
+            question.settle(_as_decision(asking.exception() or asking.result(), client_name))
     finally:
         asking.cancel()
 
 
-def _name_of_client(context: Context) -> str:
+def _name_of_client(context: RequestContext) -> str:
     params = context.session.client_params
     name = params.client_info.name[:100] if params else ""
     return "".join(filter(str.isprintable, name)).strip() or "an MCP client"
@@ -109,3 +158,22 @@ def _result(reply: Reply) -> types.CallToolResult:
     images = [types.ImageContent(data=figure.base64, mime_type=figure.mime_type) for figure in reply.figures]
     # Some hosts pass a result on to their model's API just as it is.
     return types.CallToolResult(content=[types.TextContent(text=reply.text), *images], is_error=reply.is_plain_error)
+
+
+def can_ask(capabilities: types.ClientCapabilities | None) -> bool:
+    elicitation = capabilities.elicitation if capabilities else None
+    # One that names no mode has forms.
+    return elicitation is not None and (elicitation.form is not None or elicitation.url is None)
+
+
+def _as_decision(answer: object, client_name: str) -> Decision:
+    """Only a form that is sent back with its box ticked is a yes."""
+    if not isinstance(answer, types.ElicitResult):
+        return Decision(False, POLICY, "the MCP client gave no answer")
+    person = f"the user of {client_name}"
+    if answer.action == "cancel":
+        return Decision(False, person, "the question was dismissed")
+    form = answer.content or {}
+    if answer.action != "accept" or form.get("approve") is not True:
+        return Decision(False, person)
+    return Decision(True, person, scope="sandbox" if form.get("remember") is True else "once")

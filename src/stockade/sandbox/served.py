@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 
 from stockade import runtime
-from stockade.analysis.repairs import repair_cell
+from stockade.analysis.notebook import repair_cell
 from stockade.errors import SandboxClosed, file_error
 from stockade.gate.actions import Action
 from stockade.protocol import messages, wire

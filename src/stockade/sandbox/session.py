@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
 from stockade import home, runtime
-from stockade.analysis.repairs import repair_cell
+from stockade.analysis.notebook import repair_cell
 from stockade.backends.base import Backend, Spec
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.gate.actions import Action

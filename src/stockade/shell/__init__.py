@@ -3,7 +3,7 @@
 `words` reads quoting and expansions, `grammar` finds the simple commands, and `wrappers` finds those that they start.
 """
 
-from stockade.shell.flattening import invocations
-from stockade.shell.model import Invocation, Redirection, ShellSyntaxError, Word
+from stockade.shell.words import Invocation, Redirection, ShellSyntaxError, Word
+from stockade.shell.wrappers import invocations
 
 __all__ = ["Invocation", "Redirection", "ShellSyntaxError", "Word", "invocations"]

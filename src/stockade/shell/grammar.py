@@ -2,8 +2,7 @@
 
 import re
 
-from stockade.shell.model import Invocation, Redirection, ShellSyntaxError, Word
-from stockade.shell.words import WordReader
+from stockade.shell.words import Invocation, Redirection, ShellSyntaxError, Word, WordReader
 
 _END = r"(?=[ \t\n;&|()<>]|\Z)"
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*+(#[^\n]*)?")

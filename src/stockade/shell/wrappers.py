@@ -1,11 +1,17 @@
-"""Programs that run other programs, and where on their command line those are."""
+"""Lists every command in a text, through any number of wrappers: programs that run other programs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from stockade.shell.model import Invocation, Word, joined, unknown_word
-from stockade.shell.options import Options, split_options
+from stockade.shell.grammar import simple_commands
+from stockade.shell.words import MAX_DEPTH, Invocation, ShellSyntaxError, Word, joined, unknown_word
+
+Options = dict[str, Word | None]
+
+# Wrapped text is read again at each level, so the total is capped to keep the work linear.
+_REREADINGS = 4
+_FREE_CHARACTERS = 10_000
 
 SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "rbash"})
 STDIN_NAMES = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
@@ -68,6 +74,47 @@ _FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 _ASSIGNMENT = re.compile(r"([^=$`]+)=")
 
 
+def invocations(command: str | Sequence[str]) -> list[Invocation]:
+    """Every simple command that a shell string or an argument list could run, with wrappers before what they wrap."""
+    if isinstance(command, str):
+        return _flattened(simple_commands(command, 1, 0), len(command))
+    words, line = [], 1
+    for argument in command:
+        words.append(Word(argument, line))
+        line += argument.count("\n")
+    return _flattened([Invocation(1, tuple(words))] if words else [], _size(words))
+
+
+def _flattened(outermost: list[Invocation], size: int) -> list[Invocation]:
+    allowance = _REREADINGS * size + _FREE_CHARACTERS
+
+    def walk(commands: list[Invocation], depth: int) -> Iterator[Invocation]:
+        nonlocal allowance
+        for command in commands:
+            yield command
+            for inner in _wrapped_by(command):
+                allowance -= _size([inner] if isinstance(inner, Word) else inner.words)
+                if depth >= MAX_DEPTH or allowance < 0:
+                    raise ShellSyntaxError("it is nested too deeply", command.line)
+                yield from walk(_read(inner, command, depth) if isinstance(inner, Word) else [inner], depth + 1)
+
+    return list(walk(outermost, 0))
+
+
+def _read(script: Word, wrapper: Invocation, depth: int) -> list[Invocation]:
+    commands = simple_commands(script.text, script.line, depth + 1)
+    if script != wrapper.input_text:
+        for command in commands:
+            command.stdin = command.stdin or wrapper.stdin
+    if not script.is_literal:  # whatever is expanded into it is read as shell too
+        commands.append(Invocation(script.line, (unknown_word(script.line),)))
+    return commands
+
+
+def _size(words: Sequence[Word]) -> int:
+    return sum(len(word.text) + 1 for word in words)
+
+
 @dataclass(frozen=True)
 class ShellProgram:
     """Where a shell gets its program. With neither field, it reads stdin."""
@@ -99,7 +146,7 @@ def shell_program(command: Invocation) -> ShellProgram | None:
     return ShellProgram(text=command.input_text)
 
 
-def wrapped_by(command: Invocation) -> Iterator[Invocation | Word]:
+def _wrapped_by(command: Invocation) -> Iterator[Invocation | Word]:
     """Gives the commands that this one starts. A word is shell text, still to be read."""
     name, arguments = command.name, command.words[1:]
     if name in SHELLS:
@@ -170,3 +217,34 @@ def _find_actions(command: Invocation) -> Iterator[Invocation]:
 
 def _filled_in(words: tuple[Word, ...], marker: str) -> tuple[Word, ...]:
     return tuple(replace(word, is_literal=False) if marker in word.text else word for word in words)
+
+
+def split_options(words: tuple[Word, ...], valued: str, final: str = "") -> tuple[Options, tuple[Word, ...]]:
+    """`valued` lists the options that take a value, as in "-u --user"; those in `final` also end the options."""
+    takes_value, ends_options = valued.split(), final.split()
+    options: Options = {}
+    index = 0
+    while index < len(words) and words[index].text.startswith("-") and words[index].text != "-":
+        word = words[index]
+        index += 1
+        if word.text == "--":
+            break
+        if word.text.startswith("--"):
+            name, has_value, value = word.text.partition("=")
+            name = name if name in takes_value else next((o for o in takes_value if o.startswith(name)), name)
+        else:
+            value = ""
+            for end, letter in enumerate(word.text[1:], 2):
+                name = f"-{letter}"
+                options[name] = None
+                if name in takes_value:
+                    value = word.text[end:]
+                    break
+            has_value = value
+        options[name] = Word(value, word.line, word.is_literal) if has_value else None
+        if name in takes_value and not has_value and index < len(words):
+            options[name] = words[index]
+            index += 1
+        if name in ends_options:
+            break
+    return options, words[index:]

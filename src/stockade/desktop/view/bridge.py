@@ -18,7 +18,7 @@ from stockade.desktop.view import rfb
 from stockade.errors import DesktopError, StockadeError
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
-from stockade.gate.network.links import GuestLink
+from stockade.gate.network.endpoints import GuestEndpoint
 from stockade.protocol import messages, wire
 from stockade.sandbox import arguments
 
@@ -137,18 +137,18 @@ class Bridge:
             self._caught_up.set()
         return await self._from_page.get()
 
-    async def _dial(self, permit: Permit) -> GuestLink:
+    async def _dial(self, permit: Permit) -> GuestEndpoint:
         await self._part.link.tell(permit, "share", port=VNC_PORT)
-        return GuestLink(permit.open(_DIAL, may_idle=True))
+        return GuestEndpoint(permit.open(_DIAL, may_idle=True))
 
-    async def _relay(self, guest: GuestLink, permit: Permit) -> None:
+    async def _relay(self, guest: GuestEndpoint, permit: Permit) -> None:
         server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._next_from_page), self._part.size
         async with asyncio.timeout(_GREETING_TIMEOUT):
             await rfb.greet_server(server, guest.write, size)
             await rfb.greet_viewer(viewer, self._send, size)
         await _until_one_ends(self._pass_input(viewer, guest, permit), self._pass_pictures(server))
 
-    async def _pass_input(self, viewer: rfb.Reader, guest: GuestLink, permit: Permit) -> None:
+    async def _pass_input(self, viewer: rfb.Reader, guest: GuestEndpoint, permit: Permit) -> None:
         while message := await rfb.from_viewer(viewer):
             if message[0] == rfb.UPDATE_REQUEST:
                 self._wanted.set()

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import h11
 
-from stockade.gate.network.links import GuestLink, Link, Refused
+from stockade.gate.network.endpoints import Endpoint, GuestEndpoint, Refused
 from stockade.policy import domains
 from stockade.policy.domains import Target
 
@@ -26,7 +26,7 @@ class BadRequest(Exception):
 class Exchange:
     """A request from the sandbox, and the way back for its answer."""
 
-    def __init__(self, client: GuestLink) -> None:
+    def __init__(self, client: GuestEndpoint) -> None:
         self._client = client
         self._parser = h11.Connection(h11.SERVER, _LONGEST_HEAD)
         self._path = b"/"
@@ -74,9 +74,9 @@ class Exchange:
                     return
             raise Refused(target, f"the Host header names {value[:100].decode('latin-1')!a} instead")
 
-    async def forward(self, server: Link, proxy_headers: Headers | None = None) -> None:
+    async def forward(self, server: Endpoint, proxy_headers: Headers | None = None) -> None:
         """`proxy_headers` is given where `server` is another proxy, which wants the whole URL."""
-        # Its answer is the request itself, with the password that we add.
+        # The answer to TRACE echoes the request, with the proxy's password that we add.
         if proxy_headers and self.method.upper() in ("TRACE", "TRACK"):
             raise BadRequest("TRACE is not passed to the host's own proxy")
         sender = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
@@ -122,19 +122,19 @@ def _passed_on(message: h11.Request | h11.Response, *also_dropped: bytes) -> lis
     return [*kept, (b"Connection", b"close")]
 
 
-async def _next_event(parser: h11.Connection, source: Link) -> object:
+async def _next_event(parser: h11.Connection, source: Endpoint) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
         parser.receive_data(await source.read())
     await asyncio.sleep(0)  # one read can hold thousands of tiny chunks
     return event
 
 
-async def _send(sender: h11.Connection, destination: Link, event: h11.Event) -> None:
+async def _send(sender: h11.Connection, destination: Endpoint, event: h11.Event) -> None:
     if data := sender.send(event):
         await destination.write(data)
 
 
-async def _copy_body(parser: h11.Connection, source: Link, sender: h11.Connection, destination: Link) -> None:
+async def _copy_body(parser: h11.Connection, source: Endpoint, sender: h11.Connection, destination: Endpoint) -> None:
     while isinstance(event := await _next_event(parser, source), h11.Data):
         await _send(sender, destination, event)
     await _send(sender, destination, h11.EndOfMessage())

@@ -13,8 +13,8 @@ from stockade.errors import AuditError
 from stockade.gate.approval import POLICY
 from stockade.gate.audit.trail import Trail, new_id
 from stockade.gate.network import Spent, routes, tls
+from stockade.gate.network.endpoints import LINGER, GuestEndpoint, Refused, SocketEndpoint, splice
 from stockade.gate.network.http import BadRequest, Exchange
-from stockade.gate.network.links import LINGER, GuestLink, Refused, SocketLink, splice
 from stockade.policy import Policy, domains
 from stockade.policy.domains import Target
 from stockade.policy.values import format_size
@@ -49,7 +49,7 @@ class Proxy:
         if len(self._tasks) >= 4 * wire.MOST_CONNECTIONS:
             stream.cancel()
             return
-        task = runtime.current().spawn(_Connection(self, stream).run())
+        task = runtime.current().spawn(_ProxiedConnection(self, stream).run())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -60,16 +60,16 @@ class Proxy:
             await asyncio.wait(self._tasks)
 
 
-class _Connection:
+class _ProxiedConnection:
     def __init__(self, proxy: Proxy, stream: Stream) -> None:
         self._proxy = proxy
         self._policy = proxy.policy
         self._stream = stream
-        self._client = GuestLink(stream)
+        self._client = GuestEndpoint(stream)
         self._exchange: Exchange | None = Exchange(self._client)  # None once an HTTP answer would make no sense
         self._id = new_id()
         self._target: Target | None = None
-        self._server: SocketLink | None = None
+        self._server: SocketEndpoint | None = None
         self._was_allowed = False
         self._found_nothing_inside = False
 
@@ -139,7 +139,7 @@ class _Connection:
         else:
             self._found_nothing_inside = True
             return False
-        inside = GuestLink(stream)
+        inside = GuestEndpoint(stream)
         try:
             if exchange.is_connect:
                 await exchange.accept_tunnel()
@@ -200,11 +200,11 @@ class _Connection:
                 break
         raise Refused(target, "its TLS handshake cannot be read")
 
-    async def _connect(self, route: routes.Route, method: str, tunnel: bool) -> SocketLink:
+    async def _connect(self, route: routes.Route, method: str, tunnel: bool) -> SocketEndpoint:
         addresses = [str(address) for address in route.addresses]
         how = {"method": method, "addresses": addresses, "through_proxy": route.upstream is not None}
         await self._record({**how, "decision": {"allow": True, "entry": route.entry}})
-        self._server = SocketLink(*await routes.connect(route, tunnel), self._charge)
+        self._server = SocketEndpoint(*await routes.connect(route, tunnel), self._charge)
         return self._server
 
     def _count_attempt(self, target: Target) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from stockade import runtime
-from stockade.gate.network.links import Refused
+from stockade.gate.network.endpoints import Refused
 from stockade.policy import domains
 from stockade.policy.domains import Address, Target
 

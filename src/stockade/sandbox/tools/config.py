@@ -1,15 +1,16 @@
-"""Reads the `mcpServers` config that MCP hosts share."""
+"""Reads the `mcpServers` config that MCP hosts share, and keeps its tokens out of what goes to a model."""
 
 import base64
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 from stockade.errors import InvalidArgument
+from stockade.gate.audit.trail import MASK
 from stockade.policy import values
 from stockade.sandbox import arguments
 
@@ -29,6 +30,8 @@ _SHARED_KEYS = ("type", "transport", "timeout", "disabled")
 # Other hosts' settings, which would only ever loosen ours.
 _IGNORED_KEYS = ("description", "autoApprove", "alwaysAllow")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+# Anything shorter is a setting, such as `format=json`, and masking it would blot out ordinary words.
+_SHORTEST_SECRET = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,3 +186,31 @@ def _expanded(text: str, secrets: list[str]) -> str:
         return value or found[2]
 
     return _VARIABLE.sub(value_of, text)
+
+
+class Secrets:
+    """Masks tokens, since a server or an HTTP library may quote what it was given."""
+
+    def __init__(self, given: Iterable[str]) -> None:
+        forms = {form for each in given if len(each) >= _SHORTEST_SECRET for form in _forms(each)}
+        self.forms = sorted(forms, key=len, reverse=True)
+
+    def masked(self, text: str) -> str:
+        for form in self.forms:
+            text = text.replace(form, MASK)
+        return text
+
+    def masked_json(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.masked(value)
+        if isinstance(value, list):
+            return [self.masked_json(each) for each in value]
+        if isinstance(value, dict):
+            return {self.masked_json(key): self.masked_json(each) for key, each in value.items()}
+        return value
+
+
+def _forms(secret: str) -> tuple[str, ...]:
+    """As it is, and as JSON or a URL would spell it."""
+    in_json, raw = json.dumps(secret)[1:-1], secret.encode(errors="replace")
+    return secret, in_json, in_json.replace("/", "\\/"), quote(raw, safe=""), quote_plus(raw)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import os
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,29 +14,140 @@ from mcp import Client, ClientSession, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.message import SessionMessage
 
 from stockade import runtime
+from stockade.errors import StockadeError
+from stockade.protocol import wire
+from stockade.results import Execution
+from stockade.sandbox.commands import command_request
+from stockade.sandbox.files import Files
+from stockade.sandbox.run import Io, Run
 from stockade.sandbox.session import Session
-from stockade.sandbox.tools import stdio
 from stockade.sandbox.tools.config import ServerConfig
-from stockade.sandbox.tools.http_api import http_client
-from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, describe, is_image_type
+from stockade.sandbox.tools.host_side import http_client
+from stockade.sandbox.tools.model import Reply, Tool, ToolFailure, ToolImage, ToolServer, describe, is_image_type
 
 _LEAST_TIME_TO_START = 30
-_TIME_FOR_SIGN_OF_LIFE = 2
+_PROBE_TIMEOUT = 2
 _TIME_TO_CLOSE = 3
 _MOST_PAGES = 100
 _MOST_TOOLS = 2000
 _ROOM_FOR_ENVELOPE = 1 << 20
 _WHERE_IT_RUNS = "A stdio server runs inside the sandbox: see that `upload`, `mounts` or `packages` bring all it needs."
+_TIME_TO_FINISH = 1.0
+_STDERR_TAIL = 1500
 
 
-class _Connection:
+class _ServerProcess:
+    """A stdio server inside the sandbox, as a transport for the SDK. What it prints is hostile."""
+
+    _run: Run
+    _done: asyncio.Task[Execution]
+
+    def __init__(self, longest_message: int) -> None:
+        self._longest = longest_message
+        self._line = bytearray()
+        self._problem = ""
+        self._writing = asyncio.Lock()
+        self._to_sdk, self._incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
+
+    async def start(self, session: Session, config: ServerConfig) -> None:
+        """The command passes the gate like any other. Each request is admitted as a tool call before it is written."""
+        request = command_request(config.command, config.cwd, config.env, timeout=None, has_stdin=True)
+        self._run = await session.launch(request, Io(self._on_output, binary=True))
+        self._done = runtime.current().spawn(self._run.complete(), runtime.OwnThread())
+        self._done.add_done_callback(lambda _: self._to_sdk.close())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._run.stream.ended or bool(self._problem)
+
+    @property
+    def stderr_tail(self) -> str:
+        stderr = self._run.stderr
+        return stderr.since(max(0, stderr.size - _STDERR_TAIL)).decode(errors="replace")
+
+    async def why_it_ended(self) -> str:
+        await asyncio.wait([self._done], timeout=wire.GRACE)
+        if self._problem or not self._done.done() or self._done.cancelled():
+            return self._problem or "The server stopped."
+        if error := self._done.exception():
+            return describe(error)
+        ending = self._done.result()
+        cause = ending.error.value if ending.error else "The process exited with code 0."
+        return f"The server stopped. {cause}\n{self.stderr_tail}".strip()
+
+    @contextlib.asynccontextmanager
+    async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
+        outgoing, from_sdk = anyio.create_memory_object_stream[SessionMessage]()
+
+        async def forward() -> None:
+            async for each in from_sdk:
+                await self._write(each.message)
+
+        with self._incoming, outgoing, from_sdk:
+            forwarding = asyncio.create_task(forward())
+            try:
+                yield self._incoming, outgoing
+            finally:
+                forwarding.cancel()
+
+    async def stop(self) -> None:
+        """The end of its input asks a server to finish."""
+        self._incoming.close()
+        self._run.stream.send(wire.EOF)
+        await asyncio.wait([self._done], timeout=_TIME_TO_FINISH)
+        self._done.cancel()
+        await asyncio.wait([self._done])
+
+    async def _write(self, message: Any) -> None:
+        async with self._writing:
+            with contextlib.suppress(StockadeError):
+                text = message.model_dump_json(by_alias=True, exclude_unset=True)
+                await self._run.stream.write(text.encode() + b"\n")
+
+    async def _on_output(self, data: bytes) -> None:
+        *finished, rest = data.split(b"\n")
+        for piece in finished:
+            if self._extend(piece) and self._line.lstrip().startswith(b"{"):  # servers print other things by mistake
+                await self._receive(bytes(self._line))
+            self._line.clear()
+        self._extend(rest)
+
+    def _extend(self, piece: bytes) -> bool:
+        if len(self._line) + len(piece) > self._longest and not self._problem:
+            self._problem = "The server sent a message over the policy's `max_output`, so it was stopped."
+            self._done.cancel()
+        if not self._problem:
+            self._line += piece
+        return not self._problem
+
+    async def _receive(self, line: bytes) -> None:
+        """Only answers go on to the SDK, which would start a task for each request or notification in a flood."""
+        await asyncio.sleep(0)
+        try:
+            message = types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+        except ValueError:
+            return
+        if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+            with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                await self._to_sdk.send(SessionMessage(message))
+        elif isinstance(message, types.JSONRPCRequest) and message.method == "ping":
+            await self._write(types.JSONRPCResponse(jsonrpc="2.0", id=message.id, result={}))
+        elif isinstance(message, types.JSONRPCRequest):
+            error = types.ErrorData(
+                code=types.METHOD_NOT_FOUND, message="The host offers nothing to a sandboxed server"
+            )
+            await self._write(types.JSONRPCError(jsonrpc="2.0", id=message.id, error=error))
+
+
+class _McpConnection:
     """The SDK's client must be left by the task that entered it, so a task holds it open."""
 
     client: ClientSession
 
-    def __init__(self, transport: Any, process: stdio.ServerProcess | None) -> None:
+    def __init__(self, transport: Any, process: _ServerProcess | None) -> None:
         self.process = process
         self.ready = asyncio.Event()
         self.problem = ""
@@ -71,11 +183,11 @@ class _Connection:
                 await self.process.stop()
 
 
-class McpServer(Server):
+class McpServer(ToolServer):
     def __init__(self, session: Session, config: ServerConfig) -> None:
         self._session = session
         self._config = config
-        self._connection: _Connection | None = None
+        self._connection: _McpConnection | None = None
         self._connecting = asyncio.Lock()
         self._check: asyncio.Task[None] | None = None
         self._was_uploaded = False
@@ -96,7 +208,7 @@ class McpServer(Server):
                     await connection.ready.wait()
             except TimeoutError:
                 connection.close()
-                said = connection.process.last_words if connection.process else ""
+                said = connection.process.stderr_tail if connection.process else ""
                 problem = f"The server did not start speaking MCP within {timeout:g} s.\n{said}".strip()
             else:
                 if connection.is_usable:
@@ -145,28 +257,29 @@ class McpServer(Server):
         except MCPError as error:
             raise ToolFailure(error.message + self._bad_status) from None
 
-    async def _drop_if_stuck(self, connection: _Connection) -> None:
+    async def _drop_if_stuck(self, connection: _McpConnection) -> None:
         """One that only has a slow tool keeps its state. One that is stuck would fail every later call too."""
         try:
-            async with asyncio.timeout(_TIME_FOR_SIGN_OF_LIFE):
+            async with asyncio.timeout(_PROBE_TIMEOUT):
                 await connection.client.list_tools()
         except Exception:
             connection.close()
 
-    async def _open(self) -> _Connection:
+    async def _open(self) -> _McpConnection:
         config = self._config
         if config.kind == "sse":
             quiet = self._session.policy.max_lifetime
             transport = sse_client(config.url, config.headers, 30, quiet, max_sse_event_size=self._longest_message)
-            return _Connection(transport, None)
+            return _McpConnection(transport, None)
         if config.kind == "http":
-            return _Connection(self._streamable_http(), None)
+            return _McpConnection(self._streamable_http(), None)
         if not self._was_uploaded:
-            await stdio.upload_files(self._session, config)
+            for path in config.upload:
+                await Files(self._session).upload(path, os.path.join(config.cwd or "", os.path.basename(path)))
             self._was_uploaded = True
-        process = stdio.ServerProcess(self._longest_message)
+        process = _ServerProcess(self._longest_message)
         await process.start(self._session, config)
-        return _Connection(process.streams(), process)
+        return _McpConnection(process.streams(), process)
 
     @contextlib.asynccontextmanager
     async def _streamable_http(self) -> AsyncIterator[Any]:

@@ -1,13 +1,16 @@
-"""One sandbox's tool servers. Every request to one passes the gate, and its answer is recorded."""
+"""One sandbox's tool servers. Each starts on demand, each request passes the gate, and its answer is recorded."""
 
 import asyncio
 import copy
+import functools
+import importlib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+from stockade import runtime
 from stockade.errors import StockadeError, require_extra
 from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
@@ -15,16 +18,27 @@ from stockade.policy import values
 from stockade.results import Denial
 from stockade.sandbox import arguments
 from stockade.sandbox.session import TOOL_HISTORY, Session
-from stockade.sandbox.tools import naming
-from stockade.sandbox.tools.config import ServerConfig
-from stockade.sandbox.tools.masking import Secrets
-from stockade.sandbox.tools.model import ActionResult, Context, Reply, Server, Tool, ToolFailure
-from stockade.sandbox.tools.requests import Request
-from stockade.sandbox.tools.running import RunningServers
+from stockade.sandbox.tools.config import Secrets, ServerConfig
+from stockade.sandbox.tools.model import (
+    SEPARATOR,
+    ActionResult,
+    Context,
+    Reply,
+    Request,
+    Tool,
+    ToolFailure,
+    ToolServer,
+    describe,
+    prefix_of,
+    public_name,
+)
+
+T = TypeVar("T")
 
 _KEPT_CALLS = 100
 _KEPT_TEXT = 2000
 _NO_CONTEXT = Context()
+_DENIALS_TOLD = 5
 
 
 class ToolServers:
@@ -37,8 +51,12 @@ class ToolServers:
         self._configs = configs
         self._logger = logger
         self._secrets = Secrets(secret for config in configs.values() for secret in config.secrets)
-        self._running = RunningServers(session, configs, self._secrets)
         self._tools: dict[str, list[Tool]] = {}
+        self._connected: dict[str, ToolServer] = {}
+        # Out of the session's reach: a function may refer to the sandbox, which could then never be collected.
+        self._functions: dict[str, ToolServer] = {}
+        if configs:
+            session.dependants.append(functools.partial(_close_all, self._connected))
 
     async def list_tools(self, context: Context | None = None) -> list[dict[str, Any]]:
         """OpenAI-style function schemas, named `<server>__<tool>`. A server that fails is left out, with a warning."""
@@ -72,7 +90,7 @@ class ToolServers:
     async def close(self) -> None:
         """Stops the servers. While the sandbox lives, the next request starts them again."""
         self._tools = {}
-        await self._running.close()
+        await _close_all(self._connected)
 
     async def _list_or_warn(self, server: str) -> list[Tool]:
         try:
@@ -87,7 +105,7 @@ class ToolServers:
         entry: dict[str, Any] = {"request": "list_tools", "tool_name": server}
         try:
             async with await self._admit(action) as permit:
-                tools = self._tools[server] = await self._running.ask(server, permit, self._tools_of)
+                tools = self._tools[server] = await self._ask(server, permit, self._tools_of)
                 permit.result = {"results": ", ".join(tool.name for tool in tools)[:_KEPT_TEXT]}
         except StockadeError as error:
             self._remember({**entry, "success": False, "response": str(error)})
@@ -95,7 +113,7 @@ class ToolServers:
         self._remember({**entry, "success": True, "response": permit.result["results"]})
         return tools
 
-    async def _tools_of(self, server: Server) -> list[Tool]:
+    async def _tools_of(self, server: ToolServer) -> list[Tool]:
         """One to a name, since the model APIs refuse a whole request in which two share one."""
         tools: dict[str, Tool] = {}
         for name, description, schema in await server.tools():
@@ -113,9 +131,10 @@ class ToolServers:
             action = _action(server, name, params, ids, self._rule_against(server, name, context))
             async with await self._admit(action) as permit:
                 metadata["id"] = permit.id
-                reply = await self._running.ask(server, permit, lambda each: each.call(name, params))
-                reply = self._cleaned(reply, self._running.refusals(server, permit), metadata)
-                permit.result = _outcome(reply)
+                reply = await self._ask(server, permit, lambda each: each.call(name, params))
+                reply = self._cleaned(reply, self._refused_lines(server, permit), metadata)
+                outcome = "error" if reply.is_error else "ok"
+                permit.result = {"outcome": outcome, "results": reply.text, "images": len(reply.images)}
         except StockadeError as error:
             reply = Reply(str(error), is_error=True)
         metadata["duration"] = time.monotonic() - began
@@ -134,6 +153,50 @@ class ToolServers:
             metadata=metadata,
         )
 
+    async def _ask(self, name: str, permit: Permit, request: Callable[[ToolServer], Awaitable[T]]) -> T:
+        config = self._configs[name]
+        kept = self._functions if config.kind == "function_tool" else self._connected
+        limit = config.timeout or self._session.policy.timeout
+        deadline = asyncio.timeout(None)
+        server = None
+        try:
+            server = kept.get(name) or kept.setdefault(name, await self._make(config))
+            await server.connect()
+            await self._session.gate()  # nothing is sent in the name of a sandbox that has ended
+            if kept.get(name) is not server:
+                raise ToolFailure("The servers were closed.")
+            async with deadline:
+                deadline.reschedule(asyncio.get_running_loop().time() + limit)
+                return await request(server)
+        except Exception as error:
+            if server and deadline.expired():
+                server.missed_deadline()
+                problem = f"{name} did not answer within its time limit of {limit:g} s."
+            else:
+                await self._session.gate()  # if the sandbox has ended, that is the cause
+                problem = describe(error)
+            raise ToolFailure(self._secrets.masked(problem + self._refused_lines(name, permit))) from None
+        finally:
+            if server and kept.get(name) is not server:  # it may have connected since it was closed
+                runtime.current().spawn(server.close())
+
+    def _refused_lines(self, name: str, permit: Permit) -> str:
+        """Lines about the connections that were refused meanwhile, which a server may not report."""
+        denials = permit.denials if self._configs[name].kind == "stdio" else []
+        return "".join(f"\n[refused] {denial}" for denial in denials[:_DENIALS_TOLD])
+
+    async def _make(self, config: ServerConfig) -> ToolServer:
+        # The SDK takes about a second to import, which no other sandbox should wait for.
+        await runtime.in_thread(lambda: importlib.import_module("stockade.sandbox.tools.mcp_client"))
+        from stockade.sandbox.tools import host_side, mcp_client
+
+        await self._session.gate()  # if the sandbox has ended, nobody would close it
+        if config.kind == "function_tool":
+            return host_side.FunctionServer(config)
+        if config.kind == "api":
+            return host_side.ApiServer(config, self._session.policy.max_output)
+        return mcp_client.McpServer(self._session, config)
+
     async def _params_of(self, request: Request) -> dict[str, Any]:
         try:
             return request.checked_params()
@@ -144,7 +207,7 @@ class ToolServers:
         """A server that has not listed a tool is never sent a call of it."""
         whole = request.name
         among_servers = [request.server] if request.tool and request.server in self._configs else self._configs
-        starts = {start: each for each in among_servers for start in (each + naming.SEPARATOR, naming.prefix_of(each))}
+        starts = {start: each for each in among_servers for start in (each + SEPARATOR, prefix_of(each))}
         start = max((each for each in starts if whole.startswith(each)), key=len, default=None)
         if start is None:
             problem = f"There is no tool {whole!r}. tool_name is one of {list(self._configs)}, action_name its tool."
@@ -155,7 +218,7 @@ class ToolServers:
 
         def among(tools: Sequence[Tool]) -> Tool | None:
             exact = (tool for tool in tools if tool.name == wanted)
-            return next(exact, None) or next((t for t in tools if naming.public_name(server, t.name) == whole), None)
+            return next(exact, None) or next((t for t in tools if public_name(server, t.name) == whole), None)
 
         tool = among(self._tools.get(server, ())) or among(await self._list(server))
         if tool is None:
@@ -165,11 +228,11 @@ class ToolServers:
         return server, tool
 
     def _rule_against(self, server: str, tool: str, context: Context) -> str | None:
-        names = [naming.public_name(server, tool), f"{server}{naming.SEPARATOR}{tool}", server]
+        names = [public_name(server, tool), f"{server}{SEPARATOR}{tool}", server]
         if context.blocks([*names, tool]):
             return "blocked_tools"
         # A server names its own tools, and must not get one allowed by naming it after another server or its tool.
-        is_lookalike = naming.SEPARATOR in tool or tool in self._configs
+        is_lookalike = SEPARATOR in tool or tool in self._configs
         return None if context.allows(names if is_lookalike else [*names, tool]) else "allowed_tools"
 
     async def _admit(self, action: Action) -> Permit:
@@ -197,11 +260,10 @@ class ToolServers:
             key: self._secrets.masked(value)[:_KEPT_TEXT] if isinstance(value, str) else value
             for key, value in entry.items()
         }
-        earlier = self._session.record.metadata.get(TOOL_HISTORY)
+        metadata = self._session.record.metadata
+        earlier = metadata.get(TOOL_HISTORY)
         # A new list each time, since the caller may be reading the old one on another thread.
-        self._session.record.metadata[TOOL_HISTORY] = [*(earlier if isinstance(earlier, list) else ()), bounded][
-            -_KEPT_CALLS:
-        ]
+        metadata[TOOL_HISTORY] = [*(earlier if isinstance(earlier, list) else ()), bounded][-_KEPT_CALLS:]
 
 
 def _checked(context: object) -> Context:
@@ -212,12 +274,12 @@ def _checked(context: object) -> Context:
 
 def _schema(server: str, tool: Tool) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}, **copy.deepcopy(tool.schema)}
-    function = {"name": naming.public_name(server, tool.name), "description": tool.description}
+    function = {"name": public_name(server, tool.name), "description": tool.description}
     return {"type": "function", "function": {**function, "parameters": parameters}}
 
 
 def _action(server: str, tool: str, params: dict[str, Any], ids: dict[str, str], rule: str | None) -> Action:
-    name = naming.public_name(server, tool)
+    name = public_name(server, tool)
     code = f"{name} {json.dumps(params, ensure_ascii=False)}"
     action = Action(kind="tool", code=code, details={"server": server, "tool": tool[:300], **ids})
     if rule:
@@ -225,5 +287,7 @@ def _action(server: str, tool: str, params: dict[str, Any], ids: dict[str, str],
     return action
 
 
-def _outcome(reply: Reply) -> dict[str, Any]:
-    return {"outcome": "error" if reply.is_error else "ok", "results": reply.text, "images": len(reply.images)}
+async def _close_all(servers: dict[str, ToolServer]) -> None:
+    closing = [server.close() for server in servers.values()]
+    servers.clear()
+    await asyncio.gather(*closing)

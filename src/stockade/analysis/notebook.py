@@ -1,13 +1,32 @@
-"""What IPython's magics and shell escapes run."""
+"""A cell's own syntax: repairs of what a model wrapped it in, parsing with line numbers kept, and IPython's magics."""
 
+import ast
+import os
 import re
+import threading
+import warnings
 from collections.abc import Callable
+from typing import Any
 
-from stockade.analysis import paths, risks
+from stockade.analysis import rules
 from stockade.analysis.report import UNKNOWN, Source
-from stockade.analysis.risks import names
-from stockade.analysis.shell_rules import PYTHON
+from stockade.analysis.rules import PYTHON, names
 from stockade.shell.wrappers import SHELLS
+
+_FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+-]*)[^\n`]*")
+_SHELL_FENCES = ("bash", "sh", "shell")
+
+_FILENAME = "<stockade analysis>"
+_OUR_WARNINGS = re.compile(re.escape(_FILENAME))
+# Some CPython releases keep the parser's depth count in state that threads share.
+_PARSER_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_PARSER_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
+
+_NOTEBOOK_SYNTAX = re.compile(r"[!%?]|>>>|In \[|\.\.\.:|^[ \t]*[,;/]|\A\s*?[ \t]", re.MULTILINE)
+# IPython tokenizes the whole cell again for each escape.
+_MOST_CHARACTERS_TOKENIZED = 1_000_000
+_TOO_MANY_ESCAPES = "it has too many `!` and `%` lines for its size; split it, or use %%bash"
 
 _PROGRAMS = {
     **{name: name for name in names("rm rmdir mv cp cat mkdir ls pip uv conda mamba micromamba")},
@@ -31,7 +50,89 @@ LINE_MAGICS = frozenset(
 ) - {"capture", "file", "writefile"}
 
 
+def with_plain_newlines(code: str) -> str:
+    return code.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def repair_cell(code: str) -> str:
+    """Drops a Markdown fence and the indent that all lines share."""
+    code, language = with_plain_newlines(code), ""
+    if code.lstrip().startswith(("```", "~~~")):
+        opening, _, rest = code.strip().partition("\n")
+        body, _, closing = rest.rpartition("\n")
+        fence = _FENCE.fullmatch(opening)
+        if fence and closing.strip().startswith(fence[1]) and not closing.strip().strip(fence[1][0]):
+            code, language = body, fence[2].lower()
+    code = _dedented(code)
+    return f"%%bash\n{code}" if language in _SHELL_FENCES else code
+
+
+def _dedented(code: str) -> str:
+    """Goes by the first statement, so that a string with lines at the margin does not stop it."""
+    lines = code.split("\n")
+    first = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
+    indent = first[: len(first) - len(first.lstrip(" \t"))]
+    return "\n".join(line.removeprefix(indent) for line in lines) if indent else code
+
+
+def parse(code: str) -> ast.Module:
+    if "\0" in code:
+        raise _syntax_error("it holds a NUL byte", 1 + code.count("\n", 0, code.index("\0")))
+    with _PARSER_LOCK:
+        # `catch_warnings` is not thread-safe; this filter stays, but matches only what is parsed here.
+        if not warnings.filters or warnings.filters[0][3] != _OUR_WARNINGS:
+            warnings.filterwarnings("ignore", module=_OUR_WARNINGS.pattern)
+        try:
+            return ast.parse(code, _FILENAME)
+        except ValueError:
+            raise _syntax_error("it is not valid Unicode", 1) from None
+
+
+def parse_notebook(code: str) -> ast.Module:
+    """Plain Python is taken as it is, as in the kernel."""
+    try:
+        return parse(code)
+    except SyntaxError:
+        if "\0" in code or not _NOTEBOOK_SYNTAX.search(code):
+            raise
+    return parse(_as_python(code))
+
+
+def _syntax_error(message: str, line: int) -> SyntaxError:
+    return SyntaxError(message, (_FILENAME, line, 0, ""))
+
+
+def _as_python(code: str) -> str:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    manager: Any = TransformerManager()  # type: ignore[no-untyped-call, unused-ignore]
+    lines = (code if code.endswith("\n") else code + "\n").splitlines(keepends=True)
+    start = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    margin, lines = "\n" * "".join(lines[:start]).count("\n"), lines[start:]
+    for transform in manager.cleanup_transforms + manager.line_transforms:
+        lines = transform(lines)
+    if lines and not lines[0].endswith("\n"):
+        raise _syntax_error("its first line holds an unusual line separator", 1)
+    # IPython's search for the name before a `?` is quadratic in the length of a word.
+    if any(line.rstrip().endswith("?") for line in lines) and re.search(r"(?<![\w.*\[\]-])[\w.*\[\]-]{500}", code):
+        raise _syntax_error("it has a very long word beside a `?`", 1)
+    passes = _MOST_CHARACTERS_TOKENIZED // len(code)
+    if sum(line.startswith(("!", "%")) for line in lines) >= passes:
+        raise _syntax_error(_TOO_MANY_ESCAPES, 1)
+    for _ in range(passes):
+        has_changed, changed = manager.do_one_token_transform(lines)
+        if not has_changed:
+            return margin + "".join(lines)
+        if lost := len(lines) - len(changed):  # a continued escape became one line
+            index = next(index for index, line in enumerate(changed) if line != lines[index])
+            changed[index + 1 : index + 1] = ["\n"] * lost
+        lines = changed
+    raise _syntax_error(_TOO_MANY_ESCAPES, 1)
+
+
 class Magics:
+    """Works out what magics and shell escapes run."""
+
     def __init__(self, source: Source, read_expression: Callable[[str, int], bool]) -> None:
         """`read_expression` analyses Python in the cell's scope, and says whether it was valid."""
         self._source = source
@@ -68,7 +169,7 @@ class Magics:
             command = _SCRIPT_OPTIONS.sub("", self._expanded(line, arguments)).strip()
             self._script(line, command if name == "script" else f"{name} {command}".strip(), body)
         else:
-            self._source.flag(line, risks.OTHER_LANGUAGE, f"%%{name}")
+            self._source.flag(line, rules.OTHER_LANGUAGE, f"%%{name}")
 
     def _script(self, line: int, command: str, body: str) -> None:
         program, *options = command.split() or [""]
@@ -82,7 +183,7 @@ class Magics:
         else:
             self._source.embed(command, "shell", line, line)
             if name not in ("true", "false", "cat", "echo"):  # the usual ways to switch a cell off
-                self._source.flag(line, risks.OTHER_LANGUAGE, f"%%script {name}")
+                self._source.flag(line, rules.OTHER_LANGUAGE, f"%%script {name}")
 
     def _embed_statement(self, line: int, name: str, arguments: str) -> None:
         valued = rf"-[a-z]*?[{_TIMERS[name]}] *\S+|" if _TIMERS[name] else ""
@@ -93,18 +194,18 @@ class Magics:
     def _check_arguments(self, line: int, name: str, arguments: str) -> None:
         source = self._source
         if UNKNOWN in name or (name in _HIDE_CODE and arguments):
-            source.flag(line, risks.HIDDEN_CODE, f"%{name}")
+            source.flag(line, rules.HIDDEN_CODE, f"%{name}")
         elif name == "run" and arguments:
-            source.flag(line, risks.SCRIPT_FILE, arguments)
+            source.flag(line, rules.SCRIPT_FILE, arguments)
         elif name in _EXTENSION_LOADERS and re.fullmatch(r"\w[\w.]*", arguments.strip()):
             source.add_import(line, arguments.strip())
         elif name in _EXTENSION_LOADERS and arguments:
-            source.flag(line, risks.IMPORTS, f"%{name}")
-        elif name == "pastebin" or (name in ("load", "loadpy") and paths.is_url(arguments)):
-            source.flag(line, risks.CONNECTS, f"%{name}")
+            source.flag(line, rules.IMPORTS, f"%{name}")
+        elif name == "pastebin" or (name in ("load", "loadpy") and rules.is_url(arguments)):
+            source.flag(line, rules.CONNECTS, f"%{name}")
         for word in arguments.split() if name in _TAKE_PATHS else ():
-            if paths.is_sensitive(word.strip("'\"")):
-                source.flag(line, risks.SENSITIVE, word)
+            if rules.is_sensitive(word.strip("'\"")):
+                source.flag(line, rules.SENSITIVE, word)
 
     def _expanded(self, line: int, text: str) -> str:
         """IPython evaluates `{expression}` before the shell sees the text."""

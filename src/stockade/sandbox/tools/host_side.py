@@ -1,18 +1,21 @@
-"""The caller's own functions as tools. They run on the host, unconfined, with arguments checked against their types."""
+"""Tool servers that do not speak MCP, and run outside the sandbox: the caller's functions, and plain HTTP APIs."""
 
 import asyncio
+import functools
 import inspect
 import json
 import typing
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote, urlsplit
 
+import httpx2
 import pydantic
 from pydantic_core import to_jsonable_python
 
 from stockade import runtime
 from stockade.sandbox.tools.config import ServerConfig, function_name
-from stockade.sandbox.tools.model import Reply, Server, Tool, ToolFailure, ToolImage, describe
+from stockade.sandbox.tools.model import Reply, Tool, ToolFailure, ToolImage, ToolServer, describe, is_image_type
 
 _NOT_BY_NAME = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -51,7 +54,9 @@ class _Function:
         return lambda: self._function(*by_place, **by_name)
 
 
-class FunctionServer(Server):
+class FunctionServer(ToolServer):
+    """They run on the host, unconfined, with arguments checked against their types."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._given = config.functions
         self._functions: dict[str, _Function] = {}
@@ -78,3 +83,72 @@ class FunctionServer(Server):
             return Reply(value or "")
         plain = to_jsonable_python(value, fallback=str, bytes_mode="base64")
         return Reply(json.dumps(plain, ensure_ascii=False), structured=plain)
+
+
+async def http_client(config: ServerConfig) -> httpx2.AsyncClient:
+    """It follows no redirect, which could take the token elsewhere, and leaves deadlines to its caller."""
+    make = functools.partial(httpx2.AsyncClient, headers=config.headers, timeout=httpx2.Timeout(None, connect=30))
+    return await runtime.in_thread(make)  # loading the certificates takes a while
+
+
+class ApiServer(ToolServer):
+    """`GET url/list_tools` and `POST url/<tool>`."""
+
+    _http: httpx2.AsyncClient | None = None
+
+    def __init__(self, config: ServerConfig, longest_reply: int) -> None:
+        self._config = config
+        self._longest = longest_reply
+
+    async def connect(self) -> None:
+        if self._http is None:
+            made = await http_client(self._config)
+            self._http = self._http or made
+
+    async def tools(self) -> list[Tool]:
+        response, body = await self._request("GET", "list_tools")
+        if not response.is_success:
+            raise ToolFailure(_failure(response, body))
+        try:
+            listed = json.loads(body)
+            return [_tool(each) for each in (listed["tools"] if isinstance(listed, dict) else listed)]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise ToolFailure("list_tools must give a JSON list of tools, each with a name and parameters.") from None
+
+    async def call(self, tool: str, params: dict[str, Any]) -> Reply:
+        response, body = await self._request("POST", tool, params)
+        kind = response.headers.get("content-type", "").partition(";")[0].strip()
+        if not response.is_success:
+            return Reply(_failure(response, body), is_error=True)
+        if is_image_type(kind):
+            return Reply("", [ToolImage(body, kind)])
+        return Reply(body.decode(response.encoding or "utf-8", "replace"))
+
+    async def close(self) -> None:
+        if self._http:
+            await self._http.aclose()
+
+    async def _request(self, method: str, name: str, params: object = None) -> tuple[httpx2.Response, bytes]:
+        assert self._http
+        base = urlsplit(self._config.url)
+        url = base._replace(path=f"{base.path.rstrip('/')}/{quote(name, safe='')}").geturl()
+        body = bytearray()
+        async with self._http.stream(method, url, json=params) as response:
+            async for piece in response.aiter_bytes():
+                body += piece
+                if len(body) > self._longest:
+                    raise ToolFailure("The reply is over the policy's `max_output`.")
+        return response, bytes(body)
+
+
+def _tool(entry: Any) -> Tool:
+    """Takes MCP's shape, OpenAI's and Anthropic's."""
+    entry = entry.get("function", entry)
+    schema = entry.get("parameters") or entry.get("inputSchema") or entry.get("input_schema") or {}
+    if not isinstance(entry["name"], str) or not entry["name"].strip(".") or not isinstance(schema, dict):
+        raise ValueError
+    return Tool(entry["name"], str(entry.get("description") or ""), schema)
+
+
+def _failure(response: httpx2.Response, body: bytes) -> str:
+    return f"HTTP {response.status_code}: {body.decode(errors='replace')}".removesuffix(": ")

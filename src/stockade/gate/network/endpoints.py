@@ -1,4 +1,4 @@
-"""The two kinds of thing that the proxy reads and writes: a stream to the guest, and a socket to the world."""
+"""What the proxy reads and writes: a stream to the guest, or a socket to the outside."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ class Refused(Exception):
         self.denial = Denial(rule, str(target), f"The policy's `{rule}` rule refuses {target}: {why}.")
 
 
-class Link(Protocol):
+class Endpoint(Protocol):
     async def read(self) -> bytes:
         """Empty at the end."""
 
@@ -31,7 +31,7 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-class GuestLink:
+class GuestEndpoint:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._unread = b""
@@ -43,7 +43,9 @@ class GuestLink:
         data, self._unread = self._unread, b""
         while not data and (received := await self._stream.receive()):
             data = received[1]
-            await asyncio.sleep(0)  # a full inbox never makes us wait, and other sandboxes share this thread
+            await asyncio.sleep(
+                0
+            )  # receive() does not yield while data is queued, and other sandboxes share this thread
         return data
 
     async def write(self, data: bytes) -> None:
@@ -59,8 +61,8 @@ class GuestLink:
         self._stream.control(messages.Finish())
 
 
-class SocketLink:
-    """`charge` hears of every byte before it is passed on, and raises Refused once there have been too many."""
+class SocketEndpoint:
+    """`charge` is told of every byte before it is passed on, and raises Refused once there have been too many."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, charge: Callable[[int], None]
@@ -91,10 +93,10 @@ class SocketLink:
         self._writer.transport.abort()
 
 
-async def splice(client: Link, server: Link) -> None:
+async def splice(client: Endpoint, server: Endpoint) -> None:
     """Copies both ways until the server is done, or for a short while after the client is."""
 
-    async def copy(source: Link, destination: Link) -> None:
+    async def copy(source: Endpoint, destination: Endpoint) -> None:
         while data := await source.read():
             await destination.write(data)
         destination.write_eof()

@@ -1,0 +1,309 @@
+"""A sandbox backend for deepagents.
+
+deepagents' own base class does file work by sending Python with base64 arguments through the shell. A `commands`
+rule refuses that, and neither an approver nor the audit log can read it, so these are the sandbox's own file calls.
+"""
+
+# ruff: noqa: E402
+import asyncio
+import base64
+import errno
+import fnmatch
+import functools
+import posixpath
+import re
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar, cast
+
+from stockade.errors import FileError, InvalidArgument, require_extra
+
+require_extra("deepagents", "deepagents")
+
+from deepagents.backends import protocol
+from deepagents.backends.protocol import SandboxBackendProtocol
+from deepagents.backends.utils import _get_file_type
+
+from stockade import runtime
+from stockade.agents import replies, tools
+from stockade.agents.replies import MISTAKES, encodable
+from stockade.agents.tools import LARGEST_READ, read_whole
+from stockade.results import FileInfo, Outcome
+from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WORKSPACE = "/workspace"
+_LARGEST_PAGE = 500 * 1024
+# deepagents sets long results and old messages aside in these, and the sandbox's root is read-only.
+_OWN_FOLDERS = ("/large_tool_results/", "/conversation_history/")
+_OWN_HOME = "/tmp/deepagents"
+_CODES = {
+    errno.ENOENT: "file_not_found",
+    errno.EISDIR: "is_directory",
+    errno.ENOTDIR: "invalid_path",
+    errno.EACCES: "permission_denied",
+    errno.EPERM: "permission_denied",
+}
+_LONGEST_PATTERN = 1000
+_MOST_ALTERNATIVES = 32
+_BRACES = re.compile(r"\{([^{}]*)\}")
+_MAGIC = re.compile(r"[*?\[{]")
+
+
+def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return runtime.run_blocking(method(*args, **kwargs))
+
+    return call
+
+
+def _in_turn(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """For methods that read before they write. A turn's calls run side by side, so one could undo another."""
+
+    async def locked(*args: P.args, **kwargs: P.kwargs) -> T:
+        async with cast(SandboxBackend, args[0])._changing:  # on the runtime's thread, whatever the caller's
+            return await method(*args, **kwargs)
+
+    @functools.wraps(method)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await runtime.run_awaiting(locked(*args, **kwargs))
+
+    return call
+
+
+class SandboxBackend(SandboxBackendProtocol):
+    """Gives a deep agent's `execute` and file tools a sandbox, which stays yours to close."""
+
+    def __init__(self, sandbox: Sandbox | AsyncSandbox) -> None:
+        self._box = as_async(sandbox)
+        self.sandbox = sandbox
+        self._changing = asyncio.Lock()
+
+    @property
+    def id(self) -> str:
+        return self.sandbox.sandbox_id
+
+    @property
+    def description(self) -> str:
+        """The policy, for a system prompt: deepagents writes its tools' descriptions itself."""
+        rules = (tools.say_folders, tools.say_commands, tools.say_limits, tools.say_network, tools.say_review)
+        return " ".join(filter(None, ["Work in /workspace.", *(rule(self.sandbox.policy) for rule in rules)]))
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        # The model chooses this, so it may only shorten the policy's. To deepagents, 0 means no limit.
+        seconds = min(timeout or self._box.policy.timeout, self._box.policy.timeout)
+        try:
+            run = await self._box.commands.run(command, timeout=seconds)
+        except MISTAKES as error:
+            return protocol.ExecuteResponse(replies.of_error(error).text, replies.REFUSED)
+        notes = [f"[refused] {denial}" for denial in run.denials]
+        if run.outcome not in (Outcome.OK, Outcome.ERROR):
+            notes.append(f"[{run.outcome}] {run.error}")
+        output = ""
+        for part in filter(None, (run.stdout, run.stderr, *notes)):
+            output += part if not output or output.endswith("\n") else f"\n{part}"
+        return protocol.ExecuteResponse(encodable(output), replies.exit_code(run), run.truncated)
+
+    async def als(self, path: str) -> protocol.LsResult:
+        try:
+            return protocol.LsResult(
+                entries=[_info(each, each.path) for each in await self._box.files.list(_place(path))]
+            )
+        except MISTAKES as error:
+            return protocol.LsResult(error=_failure(path, error))
+
+    async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
+        try:
+            data = await read_whole(self._box, _place(file_path))
+            text = _as_text(data) if _get_file_type(file_path) == "text" else None
+            if text is not None:
+                return protocol.ReadResult(file_data={"content": _page(text, offset, limit), "encoding": "utf-8"})
+            if len(data) > _LARGEST_PAGE:
+                raise InvalidArgument(f"Binary file exceeds maximum preview size of {_LARGEST_PAGE} bytes")
+            return protocol.ReadResult(file_data={"content": base64.b64encode(data).decode(), "encoding": "base64"})
+        except MISTAKES as error:
+            return protocol.ReadResult(error=_failure(file_path, error))
+
+    @_in_turn
+    async def awrite(self, file_path: str, content: str) -> protocol.WriteResult:
+        try:
+            if await self._box.files.exists(_place(file_path)):
+                raise InvalidArgument("it already exists; edit it, or choose another name")
+            await self._box.files.write(_place(file_path), content)
+        except MISTAKES as error:
+            return protocol.WriteResult(error=_failure(file_path, error))
+        return protocol.WriteResult(path=file_path)
+
+    @_in_turn
+    async def aedit(
+        self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> protocol.EditResult:
+        old, new = old_string, new_string
+        try:
+            text = _as_text(await read_whole(self._box, _place(file_path)))
+            if text is None:
+                raise InvalidArgument("it is not UTF-8 text")
+            if old not in text and "\r\n" in text:  # read() shows every line end as LF
+                old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
+            count = text.count(old) if old or not text else 0
+            if count == 0:
+                raise InvalidArgument("the text to replace was not found")
+            if count > 1 and not replace_all:
+                raise InvalidArgument(f"the text occurs multiple times ({count}); give more of it, or set replace_all")
+            # Checked first, since the result is built in the host's memory.
+            if len(text) + count * (len(new) - len(old)) > 2 * LARGEST_READ:
+                raise InvalidArgument("the result would be too large to edit; use a command")
+            await self._box.files.write(_place(file_path), text.replace(old, new))
+        except MISTAKES as error:
+            return protocol.EditResult(error=_failure(file_path, error))
+        return protocol.EditResult(path=file_path, occurrences=count)
+
+    async def aglob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
+        start, rest = _split_glob(pattern)  # only what lies beneath `start` need be listed
+        folder = posixpath.normpath(posixpath.join(_place(path or _WORKSPACE), start))
+        try:
+            entries = await self._box.files.list(folder, recursive="/" in rest or "**" in rest)
+            named = {each.path[len(folder) :].lstrip("/"): each for each in entries}
+            names = await runtime.in_thread(lambda: _matching(rest, list(named)))
+        except MISTAKES as error:
+            if start and isinstance(error, FileNotFoundError):
+                return protocol.GlobResult(matches=[])
+            return protocol.GlobResult(error=_failure(folder, error))
+        return protocol.GlobResult(matches=[_info(named[name], start + name) for name in names])
+
+    async def agrep(self, pattern: str, path: str | None = None, glob: str | None = None) -> protocol.GrepResult:
+        """In the sandbox, so that the files need not all be fetched. A `commands` rule has to allow grep."""
+        included = [f"--include={glob.removeprefix('**/')}"] if glob else []
+        options = ["--recursive", "--with-filename", "--line-number", "--null", "-I", "--fixed-strings", *included]
+        try:
+            run = await self._box.commands.run(["grep", *options, "-e", pattern, "--", _place(path or _WORKSPACE)])
+        except MISTAKES as error:
+            return protocol.GrepResult(error=replies.of_error(error).text)
+        if run.truncated or run.outcome not in (Outcome.OK, Outcome.ERROR):
+            return protocol.GrepResult(error="The search was cut short by the sandbox's limits. Narrow it.")
+        matches: list[protocol.GrepMatch] = []
+        for line in run.stdout.split("\n"):
+            name, _, rest = line.partition("\0")
+            number, _, text = rest.partition(":")
+            if number.isdecimal() and len(number) < 20:
+                matches.append({"path": name, "line": int(number), "text": text})
+        if not matches and run.exit_code != 1:  # grep exits with 1 when nothing matches
+            return protocol.GrepResult(error=str(run))
+        return protocol.GrepResult(matches=matches)
+
+    async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
+        responses = [protocol.FileUploadResponse(path) for path, _ in files]
+        for response, (path, content) in zip(responses, files, strict=True):
+            try:
+                await self._box.files.write(_absolute(path), content)
+            except MISTAKES as error:
+                response.error = _code(error)
+        return responses
+
+    async def adownload_files(self, paths: list[str]) -> list[protocol.FileDownloadResponse]:
+        responses = [protocol.FileDownloadResponse(path) for path in paths]
+        for response in responses:
+            try:
+                response.content = await self._box.files.read(_absolute(response.path))
+            except MISTAKES as error:
+                response.error = _code(error)
+        return responses
+
+    execute = _blocking(aexecute)
+    ls = _blocking(als)
+    read = _blocking(aread)
+    write = _blocking(awrite)
+    edit = _blocking(aedit)
+    glob = _blocking(aglob)
+    grep = _blocking(agrep)
+    upload_files = _blocking(aupload_files)
+    download_files = _blocking(adownload_files)
+
+
+def _place(path: str) -> str:
+    return _OWN_HOME + path if f"{path}/".startswith(_OWN_FOLDERS) else posixpath.join(_WORKSPACE, path)
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise InvalidArgument(protocol.INVALID_PATH)
+    return _place(path)
+
+
+def _code(error: Exception) -> str:
+    if isinstance(error, FileError):
+        return _CODES.get(error.errno or 0, str(error.strerror))
+    return str(error)
+
+
+def _failure(path: str, error: Exception) -> str:
+    return encodable(f"File '{path}': {_code(error)}")
+
+
+def _info(entry: FileInfo, path: str) -> protocol.FileInfo:
+    modified = entry.modified.isoformat()
+    return {"path": encodable(path), "is_dir": entry.is_dir, "size": entry.size, "modified_at": modified}
+
+
+def _as_text(data: bytes) -> str | None:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _page(text: str, offset: int, limit: int) -> str:
+    lines = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    offset = max(offset, 0)
+    if offset >= len(lines):
+        raise InvalidArgument(f"the offset {offset} is past its end, at {len(lines)} lines")
+    page = "\n".join(lines[offset : offset + max(limit, 0)])
+    return page if len(page) <= _LARGEST_PAGE else f"{page[:_LARGEST_PAGE]}\n[Cut here. Read fewer lines at a time.]"
+
+
+def _split_glob(pattern: str) -> tuple[str, str]:
+    """The folders at its start that are spelled out, with their last slash, and the rest."""
+    magic = _MAGIC.search(pattern)
+    end = pattern.rfind("/", 0, magic.start() if magic else None) + 1
+    return pattern[:end], pattern[end:]
+
+
+def _matching(pattern: str, paths: list[str]) -> list[str]:
+    """Goes a name at a time. As one regular expression, a model's pattern could stall the host for hours."""
+    alternatives = [each.split("/") for each in _expanded(pattern)]
+    return [path for path in paths if any(_matches(parts, path.split("/")) for parts in alternatives)]
+
+
+def _expanded(pattern: str) -> list[str]:
+    if len(pattern) > _LONGEST_PATTERN:
+        raise InvalidArgument(f"the pattern is over {_LONGEST_PATTERN} characters")
+    waiting, done = [pattern], []
+    while waiting:
+        text = waiting.pop()
+        if braces := _BRACES.search(text):
+            waiting += [text[: braces.start()] + each + text[braces.end() :] for each in braces[1].split(",")]
+        else:
+            done.append(text)
+        if len(waiting) + len(done) > _MOST_ALTERNATIVES:
+            raise InvalidArgument(f"the pattern has over {_MOST_ALTERNATIVES} alternatives")
+    return done
+
+
+def _matches(parts: list[str], names: list[str]) -> bool:
+    reached = {0}  # how many names the parts so far can have used
+    for part in parts:
+        if part == "**":
+            for index, name in enumerate(names):
+                if index in reached and not name.startswith("."):
+                    reached.add(index + 1)
+        else:
+            reached = {index + 1 for index in reached if index < len(names) and _fits(names[index], part)}
+        if not reached:
+            return False
+    return len(names) in reached
+
+
+def _fits(name: str, part: str) -> bool:
+    return (part.startswith(".") or not name.startswith(".")) and fnmatch.fnmatchcase(name, part)
