@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 
 from stockade import FileError, SandboxClosed
-from stockade.backends.shared.node_agent.caller import NodeAgent
-from stockade.backends.shared.node_agent.instance import RemoteInstance
-from stockade.backends.shared.node_agent.link import Link
+from stockade.backends.shared.node_agent.caller import NodeAgent, RemoteInstance
+from stockade.backends.shared.node_agent.protocol import Multiplexer
 from stockade.protocol import messages, wire
 from stockade.protocol.channel import Channel, parse
 from stockade.sandbox.output import Displays
@@ -79,11 +78,11 @@ async def node_agent(data):
     reader = asyncio.StreamReader()
     reader.feed_data(framed(data))
     reader.feed_eof()
-    link = Link(reader, Nowhere())
-    node = NodeAgent(link, "fuzzed", shares_files=False, explain=None)
-    instances = [node._instances.setdefault(number, RemoteInstance(link, number, "fuzzed")) for number in (1, 2, 3)]
+    mux = Multiplexer(reader, Nowhere())
+    node = NodeAgent(mux, "fuzzed", shares_files=False, explain=None)
+    instances = [node._instances.setdefault(number, RemoteInstance(mux, number, "fuzzed")) for number in (1, 2, 3)]
     try:
-        await link.listen(node._deliver)
+        await mux.listen(node._deliver)
     except wire.WireError as error:
         assert str(error).isprintable()
     for instance in instances:
@@ -108,8 +107,8 @@ TARGETS = {
     "node_agent": (
         lambda data: run(node_agent(data)),
         [
-            b':0\n71{"event":"started","limits":{"memory":"cgroup v2"}}\n21data\n51\0\0\1\0\n41\n:1',
-            b'72{"event":"killed","count":1}\n;2{"kind":"policy","message":"\\u001b"}\n;3{"kind":"other","message":""}',
+            b':0\n71{"op":"started","limits":{"memory":"cgroup v2"}}\n21data\n51\0\0\1\0\n41\n:1',
+            b'72{"op":"killed","kills":1}\n;2{"kind":"policy","problem":"\\u001b"}\n;3{"kind":"other","problem":""}',
         ],
     ),
 }

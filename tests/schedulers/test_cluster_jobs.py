@@ -170,7 +170,7 @@ def test_a_job_that_cannot_start_gives_the_cause(backend, keys, message):
 
 def test_steps_share_an_allocation_which_outlasts_them(cluster, label):
     request = ["--parsable", "-A", label, "-N2", "-n2", "--mem=2G", "-o", "/dev/null", "-D", "/"]
-    number = cluster.ask("sbatch", *request, "--wrap", "sleep 100").strip()
+    number = cluster.ask("sbatch", *request, "--wrap", "sleep 3600").strip()
     try:
         cluster.job(label, "running")
         backend = SlurmBackend(job_id=int(number))

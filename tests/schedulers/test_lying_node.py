@@ -7,16 +7,17 @@ import pytest
 
 from stockade import BackendUnavailable, Policy, runtime
 from stockade.backends.shared.node_agent.caller import NodeAgent
+from stockade.backends.shared.node_agent.protocol import Started
 from stockade.errors import CannotIsolate
 from stockade.protocol import wire
 from stockade.sandbox.record import Record
 from stockade.sandbox.session import spec_for
 
-STARTED = wire.frame(wire.EVENT, 1, wire.dumps({"event": "started", "limits": {"memory": "watchdog"}}))
+STARTED = wire.frame(wire.EVENT, 1, wire.dumps({"op": "started", "limits": {"memory": "watchdog"}}))
 
 
 def refusal(kind, message):
-    return wire.frame(wire.FAIL, 1, wire.dumps({"kind": kind, "message": message}))
+    return wire.frame(wire.FAIL, 1, wire.dumps({"kind": kind, "problem": message}))
 
 
 async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
@@ -53,14 +54,17 @@ async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
         (wire.frame(wire.DATA, 0, b"x"), "not open"),
         (wire.frame(wire.OPEN, 1), "not expected"),
         (wire.frame(wire.CREDIT, 1, b"x"), "not expected"),
-        (wire.frame(wire.EVENT, 1, b'{"event":"killed","count":-1}'), "wrong shape"),
-        (wire.frame(wire.EVENT, 1, b'{"event":"started","limits":{"memory":"\\u001b[2J"}}'), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, b'{"op":"killed","kills":-1}'), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, b'{"op":"started","limits":{"memory":"\\u001b[2J"}}'), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, wire.dumps({"op": "started", "limits": {"x" * 61: ""}})), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, wire.encode(Started({str(n): "" for n in range(21)}))), "wrong shape"),
+        (refusal("other", "x" * 5001), "wrong shape"),
         (wire.frame(wire.EVENT, 1, b"[" * 100_000), "not valid JSON"),
         (refusal("os.system", ""), "wrong shape"),
         (wire.frame(wire.DATA, 1, bytes(wire.CHUNK)) * 16, "credit"),
         (wire.frame(wire.DATA, 1, b"x") * 200_000, "credit"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_lie_ends_the_node_agent(lie, complaint):
     ending = runtime.run_blocking(start_against(STARTED + lie))

@@ -113,10 +113,10 @@ def test_a_sandbox_that_is_not_read_holds_up_no_other(nodes):
         on_loop(transport.pause_reading)
         for flood in floods:
             flood.write("\n")
-        lane = stuck._core._guest.instance._lane
-        assert eventually(lambda: lane._owed >= 1 << 19)
+        tunnel = stuck._core._guest.instance._tunnel
+        assert eventually(lambda: tunnel._owed >= 1 << 19)
         assert other.commands.run("head -c 4M /dev/zero").stdout == "\0" * (4 << 20)
-        assert lane._transport.get_write_buffer_size() < 2 << 20
+        assert tunnel._transport.get_write_buffer_size() < 2 << 20
         on_loop(transport.resume_reading)
         assert stuck.run_code("1").text == "1"
 
@@ -137,7 +137,7 @@ def test_a_node_without_our_files_refuses_mounts_and_packages(nodes, tmp_path):
 
 
 def test_a_mount_must_be_the_same_folder_on_the_node(tmp_path, monkeypatch):
-    describe, folder = caller.specs.describe, tmp_path / "in"
+    describe, folder = caller._describe, tmp_path / "in"
     folder.mkdir()
 
     async def describe_then_swap(*arguments):
@@ -148,24 +148,24 @@ def test_a_mount_must_be_the_same_folder_on_the_node(tmp_path, monkeypatch):
 
     with Nodes(shares_files=True) as nodes:
         nodes.box(mounts=[Mount(folder, "in")]).close()
-        monkeypatch.setattr(caller.specs, "describe", describe_then_swap)
+        monkeypatch.setattr(caller, "_describe", describe_then_swap)
         with pytest.raises(BackendUnavailable, match="the node does not see"):
             nodes.box(mounts=[Mount(folder, "in")])
 
 
 def test_it_runs_from_source_over_pipes(monkeypatch):
     """As under another version of Python, which cannot use our compiled code."""
-    monkeypatch.setattr(caller, "_parcel", caller._parcel.__wrapped__)
+    monkeypatch.setattr(caller, "_code", caller._code.__wrapped__)
     handshake._code(("stockade.protocol.wire", "stockade.guest", *caller._MODULES))
     with Nodes(pipes=True) as nodes:
-        parcel = caller._parcel
+        code = caller._code
 
         def foreign(*arguments):
             with monkeypatch.context() as patch:
                 patch.setattr("importlib.util.MAGIC_NUMBER", b"none")
-                return parcel(*arguments)
+                return code(*arguments)
 
-        monkeypatch.setattr(caller, "_parcel", foreign)
+        monkeypatch.setattr(caller, "_code", foreign)
         with nodes.box() as box:
             assert box.run_code("6 * 7").text == "42"
         on_loop(nodes.writers[0].close)

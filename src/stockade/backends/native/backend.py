@@ -54,6 +54,6 @@ class NativeBackend(Backend):
 
 def main(settings: dict[str, Any]) -> NoReturn:
     """On a cluster's node, this backend runs under the node agent, which arrives in the same bundle."""
-    from stockade.backends.shared.node_agent import host
+    from stockade.backends.shared.node_agent import node
 
-    host.run(NativeBackend(), settings)
+    node.run(NativeBackend(), settings)

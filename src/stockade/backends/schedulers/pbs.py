@@ -15,14 +15,13 @@ from typing import ClassVar
 from stockade import home
 from stockade.backends.base import Spec
 from stockade.backends.schedulers.backend import SchedulerBackend
-from stockade.backends.schedulers.job import Job, Status
-from stockade.backends.schedulers.keeper import Keeper, ask
+from stockade.backends.schedulers.job import MOST_OUTPUT, Job, Status, Submitter
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 from stockade.protocol import bundle
 
 # A site may have qsub print a notice ahead of the job's id.
-_KEEPER = """
+_SUBMITTER = """
 trap '' PIPE
 if id=$("$@" </dev/null); then id=${id##*[[:space:]]}; echo "stockade-submitted $id"; else echo "$id"; id=; fi
 exec >/dev/null 2>&1
@@ -33,7 +32,6 @@ rmdir "$PWD"
 """
 _SUBMITTED = re.compile(r"^stockade-submitted (\d[\w.@-]*)\n", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"^\s+([\w.]+) = (.*(?:\n\t(?![\w.]+ = ).*)*)", re.MULTILINE)
-_MOST_OUTPUT = 1 << 20
 _WAITING, _OVER = ("Q", "H", "W", "T"), ("E", "F", "C", "X")
 # A job's clock starts a little before it connects to us.
 _CLOCK_SLACK = 10
@@ -65,7 +63,7 @@ class PbsJob(Job):
         # PBS hands over a job's own output only once it has ended.
         self._folder = os.path.join(home.state_folder(), "jobs", self.name)
 
-    def submit(self, python: Sequence[str], port: int, fingerprint: str) -> Keeper:
+    def submit(self, python: Sequence[str], port: int, fingerprint: str) -> Submitter:
         options = self.options
         resources = f"select=1:ncpus={self.cores * self.count}:mem={self.megabytes * self.count}mb"
         if seconds := options.seconds:
@@ -84,29 +82,29 @@ class PbsJob(Job):
             for name, content in (("job.sh", script), ("output", "")):
                 with open(f"{self._folder}/{name}", "xb") as file:
                     file.write(os.fsencode(content))
-            return Keeper(_KEEPER, [str(word) for word in qsub], self.env, self._folder)
+            return Submitter(_SUBMITTER, [str(word) for word in qsub], self.env, self._folder)
         except BaseException:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
 
     def output(self) -> str:
-        printed = _SUBMITTED.sub("", self.keeper.output)
+        printed = _SUBMITTED.sub("", self.submitter.output)
         with contextlib.suppress(OSError), open(f"{self._folder}/output", "rb") as file:
-            printed += file.read(_MOST_OUTPUT).decode(errors="replace")
+            printed += file.read(MOST_OUTPUT).decode(errors="replace")
         return printed
 
     async def status(self) -> Status:
-        if not self.keeper.silent.done():
+        if not self.submitter.exited.done():
             return Status()
-        if not _SUBMITTED.search(self.keeper.output):
+        if not _SUBMITTED.search(self.submitter.output):
             return Status(has_ended=True)
-        record = await self._record()
-        if (state := record.get("job_state")) in _WAITING:
-            return Status(waits_for=record.get("comment", "PBS gives no reason"))
+        listed = await self._attributes()
+        if (state := listed.get("job_state")) in _WAITING:
+            return Status(waits_for=listed.get("comment", "PBS gives no reason"))
         return Status(has_ended=state in _OVER)
 
     def failure_to_start(self) -> BackendUnavailable:
-        if self.last_words():
+        if self.last_output():
             return super().failure_to_start()
         return BackendUnavailable(
             f"{self.label} ended without a word. Unless it was deleted, its node cannot write to {self._folder}: "
@@ -116,23 +114,23 @@ class PbsJob(Job):
     async def explain(self) -> SandboxClosed | None:
         ran = time.monotonic() - self.connected_at
         for pause in (0.2, 0.5, 1, 2, 4, 0):  # the server hears of the end later than we do
-            record = await self._record()
-            if record.get("job_state") not in ("R", "E"):
+            listed = await self._attributes()
+            if listed.get("job_state") not in ("R", "E"):
                 break
             await asyncio.sleep(pause)
-        ending = judge(record, ran, self.options.seconds, self.output())
+        ending = judge(listed, ran, self.options.seconds, self.output())
         return ending and SandboxClosed(ending[0], f"{self.label} {ending[1]}")
 
-    async def _record(self) -> dict[str, str]:
-        submitted = _SUBMITTED.search(self.keeper.output)
+    async def _attributes(self) -> dict[str, str]:
+        submitted = _SUBMITTED.search(self.submitter.output)
         if not submitted:
             return {}
         self.label = f"PBS job {submitted[1]}"
         # A finished job is shown only with -x, and only where the server keeps a history.
         for flags in (["-f"], ["-x", "-f"]):
-            if answer := await ask(["qstat", *flags, submitted[1]], self.env):
+            if answer := await self.ask("qstat", *flags, submitted[1]):
                 return attributes(answer)
-        is_server_up = await ask(["qstat", "-Q"], self.env) is not None
+        is_server_up = await self.ask("qstat", "-Q") is not None
         return {"job_state": "F"} if is_server_up else {}
 
 
@@ -141,14 +139,14 @@ def attributes(listing: str) -> dict[str, str]:
     return {name: one_line(value.replace("\n\t", ""), 500) for name, value in _ATTRIBUTE.findall(listing)}
 
 
-def judge(record: Mapping[str, str], ran: float, limit: int | None, output: str) -> tuple[CloseReason, str] | None:
+def judge(listed: Mapping[str, str], ran: float, limit: int | None, output: str) -> tuple[CloseReason, str] | None:
     """Why a job that had run for `ran` seconds was lost. PBS tells only managers that it pre-empted one."""
-    state, status = record.get("job_state"), record.get("Exit_status", "")
+    state, status = listed.get("job_state"), listed.get("Exit_status", "")
     if state in ("S", "U") or "stockade-suspended" in output:
         return CloseReason.PREEMPTED, "was suspended"
     if state in _WAITING:
         return _BY_EXIT_STATUS["-11"]
-    if granted := re.fullmatch(r"(\d{1,6}):(\d\d):(\d\d)", record.get("Resource_List.walltime", "")):
+    if granted := re.fullmatch(r"(\d{1,6}):(\d\d):(\d\d)", listed.get("Resource_List.walltime", "")):
         limit = int(granted[1]) * 3600 + int(granted[2]) * 60 + int(granted[3])
     if limit is not None and ran + _CLOCK_SLACK >= limit and not status.startswith("-"):
         return _BY_EXIT_STATUS["-29"]

@@ -10,14 +10,13 @@ from typing import ClassVar, NamedTuple
 
 from stockade.backends.base import Spec
 from stockade.backends.schedulers.backend import SchedulerBackend
-from stockade.backends.schedulers.job import Job, Status
-from stockade.backends.schedulers.keeper import Keeper, ask
+from stockade.backends.schedulers.job import Job, Status, Submitter
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import CloseReason, SandboxClosed
 from stockade.protocol import bundle
 
 # srun answers SIGTERM by giving up its job or step. scancel is for a job that it has not yet heard back about.
-_KEEPER = """
+_SUBMITTER = """
 name=$1; shift
 "$@" </dev/null &
 exec >/dev/null 2>&1
@@ -69,7 +68,7 @@ class SlurmBackend(SchedulerBackend):
         return SlurmJob(self, spec, count, self.job_id or around)
 
 
-class _Record(NamedTuple):
+class _QueueEntry(NamedTuple):
     number: str = ""
     state: str = ""
     preempt_time: str = ""
@@ -89,7 +88,7 @@ class SlurmJob(Job):
         else:  # an allocation outlasts its tasks if srun's whole machine is lost
             self.if_abandoned = ("/bin/sh", "-c", 'exec "$0" "$SLURM_JOB_ID"', shutil.which("scancel") or "scancel")
 
-    def submit(self, python: Sequence[str], port: int, fingerprint: str) -> Keeper:
+    def submit(self, python: Sequence[str], port: int, fingerprint: str) -> Submitter:
         options = self.options
         chosen = {
             "job-name": self.name,
@@ -109,31 +108,31 @@ class SlurmJob(Job):
             *("--cpu-bind=none", "--wait=0", "--kill-on-bad-exit=1"),
         ]
         task = ["/bin/sh", "-c", _TASK, "stockade", options.address or "", str(port), fingerprint]
-        return Keeper(_KEEPER, [self.name, *srun, *task, bundle.REMOTE_BOOTSTRAP, *python], self.env)
+        return Submitter(_SUBMITTER, [self.name, *srun, *task, bundle.REMOTE_BOOTSTRAP, *python], self.env)
 
     def output(self) -> str:
-        return self.keeper.output.replace("srun: cluster configuration lacks support for cpu binding\n", "")
+        return self.submitter.output.replace("srun: cluster configuration lacks support for cpu binding\n", "")
 
     async def status(self) -> Status:
-        if self.keeper.silent.done():
+        if self.submitter.exited.done():
             return Status(has_ended=True)
-        record = await self._record()
-        if record.state in ("PENDING", "CONFIGURING"):
-            return Status(waits_for=record.reason)
+        entry = await self._queue_entry()
+        if entry.state in ("PENDING", "CONFIGURING"):
+            return Status(waits_for=entry.reason)
         return Status(waits_for="the allocation has no room for it" if self._allocation else None)
 
     async def wait_for_exit(self) -> bool:
-        return bool((await asyncio.wait([self.keeper.silent], timeout=_EXIT_TIMEOUT))[0])
+        return bool((await asyncio.wait([self.submitter.exited], timeout=_EXIT_TIMEOUT))[0])
 
     async def explain(self) -> SandboxClosed | None:
         await self.wait_for_exit()
-        record = await self._record()
+        entry = await self._queue_entry()
         # With a grace time, the job is only signalled, and its state says nothing of why it ended.
-        was_chosen = record.preempt_time[:1].isdigit()
+        was_chosen = entry.preempt_time[:1].isdigit()
         for message, state, reason, what in _ENDINGS:
-            if message in self.output() or state == record.state or (state == "PREEMPTED" and was_chosen):
+            if message in self.output() or state == entry.state or (state == "PREEMPTED" and was_chosen):
                 return SandboxClosed(reason, f"{self.label} {what}")
-        return SandboxClosed(CloseReason.CRASHED, self.last_words()) if self.keeper.silent.done() else None
+        return SandboxClosed(CloseReason.CRASHED, self.last_output()) if self.submitter.exited.done() else None
 
     def _placement(self) -> list[str]:
         step = _number("SLURM_STEP_ID") if self._allocation == _number("SLURM_JOB_ID") else None
@@ -145,14 +144,14 @@ class SlurmJob(Job):
             room = ["--mem=0" if overlaps else f"--mem-per-cpu={math.ceil(self.megabytes / self.cores)}M"]
         return [*room, *(["--exact"] if self._allocation else []), *(["--overlap"] if overlaps else [])]
 
-    async def _record(self) -> _Record:
+    async def _queue_entry(self) -> _QueueEntry:
         which = [f"--jobs={self._allocation}"] if self._allocation else [f"--user={os.getuid()}", f"--name={self.name}"]
         columns = "--Format=JobID:30,State:30,PreemptTime:30,Reason:200"
-        answer = await ask(["squeue", "--noheader", "--all", "--states=all", columns, *which], self.env)
-        record = _Record(*one_line((answer or "").partition("\n")[0]).split(None, 3))
-        if record.number and not self._allocation:
-            self.label = f"Slurm job {record.number}"
-        return record
+        answer = await self.ask("squeue", "--noheader", "--all", "--states=all", columns, *which)
+        entry = _QueueEntry(*one_line((answer or "").partition("\n")[0]).split(None, 3))
+        if entry.number and not self._allocation:
+            self.label = f"Slurm job {entry.number}"
+        return entry
 
 
 def _number(variable: str) -> int | None:

@@ -1,18 +1,32 @@
-"""The caller's end: sends the code ahead, then starts and destroys sandboxes on the node."""
+"""The caller's end: sends the code ahead, then starts and destroys sandboxes on the node.
+
+What a node says is believed no more than what a guest says.
+"""
 
 import asyncio
 import contextlib
 import functools
+import os
+import re
 from collections.abc import Awaitable, Callable
 
 from stockade import home, runtime
-from stockade.backends.base import Spec
-from stockade.backends.shared import handshake
-from stockade.backends.shared.node_agent import messages, specs
-from stockade.backends.shared.node_agent.instance import END_TIMEOUT, START_TIMEOUT, RemoteInstance
-from stockade.backends.shared.node_agent.link import Link
-from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
+from stockade.backends.base import Instance, Spec
+from stockade.backends.shared import handshake, packages, streams
+from stockade.backends.shared.arguments import one_line
+from stockade.backends.shared.node_agent.protocol import (
+    AgentOrder,
+    Killed,
+    Multiplexer,
+    NotStarted,
+    SharedMount,
+    Start,
+    Started,
+    Tunnel,
+)
+from stockade.errors import BackendUnavailable, CannotIsolate, CloseReason, PolicyError, SandboxClosed, StockadeError
 from stockade.protocol import bundle, wire
+from stockade.protocol.channel import parse
 
 # What runs on the node, with the stream on stdin and stdout.
 COMMAND = ("python", "-I", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
@@ -29,18 +43,93 @@ _MODULES = (
         f"stockade.backends.shared.{name}"
         for name in ("anchor", "arguments", "desktops", "handshake", "limits", "packages")
     ),
-    *(f"stockade.backends.shared.node_agent.{name}" for name in ("host", "link", "specs")),
+    *(f"stockade.backends.shared.node_agent.{name}" for name in ("node", "protocol")),
 )
+_START_TIMEOUT = 180
+_END_TIMEOUT = 30
+_WORD = re.compile("[ -~]{0,60}")
 _NO_FOLDERS = ("/nonexistent", "/nonexistent")
 
 Explainer = Callable[[], Awaitable[SandboxClosed | None]]
 
 
+class RemoteInstance(Instance):
+    """One sandbox of a node agent."""
+
+    def __init__(self, mux: Multiplexer, number: int, backend: str) -> None:
+        self.backend = backend
+        self.was_requested = False
+        # For a backend that keeps a node agent for this sandbox alone.
+        self.after_destroy: Callable[[], Awaitable[None]] | None = None
+        self._mux = mux
+        self._number = number
+        self._tunnel = Tunnel(mux, number)
+        self._kills = 0
+        self._verdict: asyncio.Future[StockadeError | None] = asyncio.get_running_loop().create_future()
+        self._gone = asyncio.Event()
+
+    async def launch(self, request: bytes, agent_ended: asyncio.Task[SandboxClosed]) -> None:
+        self.stream, near = streams.pair()
+        await self._tunnel.attach(near)
+        if agent_ended.done():
+            self.finish(agent_ended.result())
+        self.was_requested = not self._gone.is_set()
+        self._mux.send(wire.OPEN, self._number, request)
+        if not (await asyncio.wait([self._verdict], timeout=_START_TIMEOUT))[0]:
+            raise BackendUnavailable(f"The node did not start the sandbox in {_START_TIMEOUT} s.")
+        if refusal := self._verdict.result():
+            raise refusal
+
+    def deliver(self, kind: int, payload: bytes) -> None:
+        if kind == wire.EOF:
+            self._tunnel.close()
+        elif kind != wire.EVENT:
+            self._tunnel.deliver(kind, payload)
+        elif isinstance(event := parse(payload, Started | Killed), Killed):
+            self._kills = event.kills
+        elif not all(map(_WORD.fullmatch, [*event.limits, *event.limits.values()])):
+            raise wire.WireError("a message has the wrong shape")
+        elif not self._verdict.done():
+            self.limits = event.limits
+            self._verdict.set_result(None)
+
+    def finish(self, ending: SandboxClosed | None, refusal: StockadeError | None = None) -> None:
+        self.ending = ending
+        if not self._verdict.done():
+            cause = f" ({ending.detail or ending.reason})" if ending else ""
+            self._verdict.set_result(refusal or BackendUnavailable(f"The sandbox was lost as it started{cause}."))
+        self._gone.set()
+        self._tunnel.close()
+
+    def abandon(self) -> None:
+        if hasattr(self, "stream"):
+            self.stream.close()
+        self._ask_to_destroy()
+
+    def memory_kills(self) -> int:
+        return self._kills
+
+    async def destroy(self) -> None:
+        self._ask_to_destroy()
+        try:
+            async with asyncio.timeout(_END_TIMEOUT):
+                await self._gone.wait()
+        except TimeoutError:  # a node that will not end one sandbox is made to end them all
+            self._mux.abort()
+        if self.after_destroy:
+            await self.after_destroy()
+
+    def _ask_to_destroy(self) -> None:
+        self._tunnel.abort()
+        if self.was_requested and not self._gone.is_set():
+            self._mux.send(wire.CONTROL, self._number)
+
+
 class NodeAgent:
     """Made by `over`. `ended` is done, with the reason, once all its sandboxes are closed."""
 
-    def __init__(self, link: Link, backend: str, shares_files: bool, explain: Explainer | None) -> None:
-        self._link = link
+    def __init__(self, mux: Multiplexer, backend: str, shares_files: bool, explain: Explainer | None) -> None:
+        self._mux = mux
         self._backend = backend
         self._shares_files = shares_files
         self._explain = explain
@@ -72,16 +161,16 @@ class NodeAgent:
         `if_abandoned` if it loses us.
         """
         folders = (home.state_folder(), home.cache_folder()) if shares_files else _NO_FOLDERS
-        writer.write(_parcel(folders, silence, if_abandoned))
-        self = cls(Link(reader, writer), backend, shares_files, explain)
+        writer.write(_code(AgentOrder(*folders, silence, if_abandoned)))
+        self = cls(Multiplexer(reader, writer), backend, shares_files, explain)
         self.ended = runtime.current().spawn(self._run(silence))
         greeting = asyncio.ensure_future(self._greeted.wait())
         try:
-            await asyncio.wait([greeting, self.ended], timeout=START_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([greeting, self.ended], timeout=_START_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
         finally:
             greeting.cancel()
             if not self._greeted.is_set():
-                self._link.abort()
+                self._mux.abort()
         if not self._greeted.is_set():
             cause = (await asyncio.shield(self.ended)).detail
             raise BackendUnavailable(f"Python did not start on the node ({cause}). It must be 3.11 or later.")
@@ -98,9 +187,9 @@ class NodeAgent:
     async def start(self, spec: Spec) -> RemoteInstance:
         self._last_number += 1
         number = self._last_number
-        instance = self._instances[number] = RemoteInstance(self._link, number, self._backend)
+        instance = self._instances[number] = RemoteInstance(self._mux, number, self._backend)
         try:
-            await instance.launch(await specs.describe(spec, self._shares_files), self.ended)
+            await instance.launch(await _describe(spec, self._shares_files), self.ended)
         except BaseException:
             instance.abandon()
             if not instance.was_requested:
@@ -112,16 +201,16 @@ class NodeAgent:
         """Ends the node's process, and with it every sandbox."""
         if self.is_open:
             self._dismissed = True
-            self._link.send(wire.END, 0)
-        if not (await asyncio.wait([self.ended], timeout=END_TIMEOUT))[0]:
-            self._link.abort()
+            self._mux.send(wire.END, 0)
+        if not (await asyncio.wait([self.ended], timeout=_END_TIMEOUT))[0]:
+            self._mux.abort()
             await asyncio.shield(self.ended)
         elif self._dismissed:
             self.left_when_asked = True
 
     async def _run(self, silence: float) -> SandboxClosed:
-        listening = asyncio.create_task(self._link.listen(self._deliver))
-        beating = asyncio.create_task(self._link.wait_for_silence(silence, lambda: self._link.send(wire.CONTROL, 0)))
+        listening = asyncio.create_task(self._mux.listen(self._deliver))
+        beating = asyncio.create_task(self._mux.wait_for_silence(silence, lambda: self._mux.send(wire.CONTROL, 0)))
         await asyncio.wait([listening, beating], return_when=asyncio.FIRST_COMPLETED)
         self._lost = True
         if not listening.done():
@@ -132,12 +221,12 @@ class NodeAgent:
             ending = SandboxClosed(CloseReason.CRASHED, "the connection to its node was lost")
         listening.cancel()
         beating.cancel()
-        self._link.abort()
+        self._mux.abort()
         if self._dismissed:
             ending = SandboxClosed(CloseReason.CLOSED)
         elif self._explain and ending.reason != CloseReason.PROTOCOL:
             with contextlib.suppress(Exception):  # the sandboxes must close, with or without a better reason
-                async with asyncio.timeout(END_TIMEOUT):
+                async with asyncio.timeout(_END_TIMEOUT):
                     ending = await self._explain() or ending
         if self.is_shared and ending.reason == CloseReason.MEMORY:
             ending = SandboxClosed(CloseReason.CRASHED, f"the memory that it shared ran out: {ending.detail}")
@@ -151,13 +240,38 @@ class NodeAgent:
         elif number not in self._instances:
             raise wire.WireError(f"it spoke of sandbox {number}, which is not open")
         elif kind in (wire.END, wire.FAIL):
-            refusal = messages.refusal(payload) if kind == wire.FAIL else None
+            refusal = _refusal(parse(payload, NotStarted)) if kind == wire.FAIL else None
             self._instances.pop(number).finish(None, refusal)
         else:
             self._instances[number].deliver(kind, payload)
 
 
+async def _describe(spec: Spec, shares_files: bool) -> bytes:
+    """A package set is built here, since a node often cannot reach an index."""
+    if not shares_files and (spec.mounts or spec.packages is not None):
+        key = "mounts" if spec.mounts else "packages"
+        raise BackendUnavailable(f"This backend cannot give `{key}`, because its nodes do not see this host's files.")
+    if spec.packages is not None:
+        await packages.ensure(spec.packages)
+    try:
+        mounts = [SharedMount(each.host, each.guest, each.writable, os.stat(each.host).st_ino) for each in spec.mounts]
+    except OSError as error:
+        raise PolicyError(f"mounts: cannot use {error.filename}: {error.strerror}.") from error
+    private = spec.private_folders if shares_files else ()
+    fields = {**vars(spec), "mounts": (), "private_folders": private, "image": None, "cgroup": None}
+    described = wire.encode(Start(fields, mounts))
+    if len(described) > wire.MAX_FROM_GUEST:
+        raise PolicyError("paths: together with `mounts` and `preload`, the names come to over 1 MB. List fewer.")
+    return described
+
+
+def _refusal(said: NotStarted) -> StockadeError:
+    if said.kind == "policy":
+        return PolicyError(one_line(said.problem))
+    kind = CannotIsolate if said.kind == "isolation" else BackendUnavailable
+    return kind(f"On the node: {one_line(said.problem)}")
+
+
 @functools.lru_cache(maxsize=4)
-def _parcel(folders: tuple[str, str], silence: float, if_abandoned: tuple[str, ...]) -> bytes:
-    settings = {"folders": folders, "silence": silence, "if_abandoned": if_abandoned}
-    return handshake.parcel(settings, "stockade.backends.native.backend", _MODULES)
+def _code(order: AgentOrder) -> bytes:
+    return handshake.parcel(order, "stockade.backends.native.backend", _MODULES)

@@ -1,4 +1,4 @@
-"""Spreads a batch's sandboxes over a few node agents, which are taken on first use and again if too few are left."""
+"""Spreads a batch's sandboxes over a few node agents. They are allocated on first use, and again if too few remain."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class Fleet:
         await asyncio.gather(*self._retiring)
 
     def _usable_shares(self) -> dict[NodeAgent, int]:
-        """Those that are left do not take on a lost one's work: crowded code would be blamed for its timeouts."""
+        """Once one is lost the others keep to their shares, since code on a crowded node would time out."""
         shares = self._allocation.shares if self._allocation else {}
         is_whole = all(each.is_open for each in shares)
         return {each: share for each, share in shares.items() if each.is_open and (is_whole or each.load < share)}

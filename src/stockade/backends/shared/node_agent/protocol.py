@@ -1,26 +1,62 @@
-"""The part that both ends share: many sockets carried over one stream, none of which can hold up another."""
+"""What both ends share: their messages, and the multiplexer that carries many sockets over one stream."""
 
 import asyncio
 import socket
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 from stockade.protocol import wire
+from stockade.protocol.messages import Amount, Bounds
 
+LONGEST_PROBLEM = 5000
 # A peer is silent once this many heartbeats have passed unheard. Counting them, and not seconds, keeps a pause
 # of our own from being blamed on the peer.
-BEATS = 8
+_BEATS = 8
 _MOST_UNSENT = 256 << 20
 _READ_BUFFER = memoryview(bytearray(wire.CHUNK))
 
 
-class Link:
+class AgentOrder(NamedTuple):
+    """To the node agent, with its code."""
+
+    state_folder: str
+    cache_folder: str
+    silence: float
+    if_abandoned: Sequence[str]
+
+
+class SharedMount(NamedTuple):
+    host: str
+    guest: str
+    writable: bool
+    inode: int
+
+
+class Start(NamedTuple):
+    spec: Mapping[str, Any]  # the fields of a Spec, without its mounts
+    mounts: list[SharedMount]
+
+
+class Started(NamedTuple):
+    limits: Annotated[dict[str, str], Bounds(max_length=20)]
+
+
+class Killed(NamedTuple):
+    kills: Amount  # by the memory limit, so far
+
+
+class NotStarted(NamedTuple):
+    kind: Literal["policy", "isolation", "other"]
+    problem: Annotated[str, Bounds(max_length=LONGEST_PROBLEM)]
+
+
+class Multiplexer:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
         self._unheard = 0
         self._draining: asyncio.Task[None] | None = None
-        self._held_up: list[Lane] = []
+        self._held_up: list[Tunnel] = []
 
     def send(self, kind: int, number: int, payload: bytes = b"") -> None:
         if not self._writer.is_closing():
@@ -43,17 +79,17 @@ class Link:
                 deliver(*frame)
 
     async def wait_for_silence(self, seconds: float, each_beat: Callable[[], None] = lambda: None) -> None:
-        while self._unheard < BEATS:
+        while self._unheard < _BEATS:
             self._unheard += 1
             each_beat()
-            await asyncio.sleep(seconds / BEATS)
+            await asyncio.sleep(seconds / _BEATS)
 
-    def holds_up(self, lane: "Lane") -> bool:
-        """Whether the lane must wait for the stream, in which case it is woken later. Credit alone is no proof."""
+    def holds_up(self, tunnel: "Tunnel") -> bool:
+        """Whether the tunnel must wait for the stream to drain. A peer can give credit and still not read."""
         if self._writer.transport.get_write_buffer_size() <= wire.WINDOW:
             return False
-        if lane not in self._held_up:
-            self._held_up.append(lane)
+        if tunnel not in self._held_up:
+            self._held_up.append(tunnel)
         self._draining = self._draining or asyncio.create_task(self._drain())
         return True
 
@@ -66,16 +102,16 @@ class Link:
             await self._writer.drain()
         except OSError:
             return
-        lanes, self._held_up, self._draining = self._held_up, [], None
-        for lane in lanes:
-            lane.regulate()
+        tunnels, self._held_up, self._draining = self._held_up, [], None
+        for tunnel in tunnels:
+            tunnel.regulate()
 
 
-class Lane(asyncio.BufferedProtocol):
-    """One sandbox's socket. Each direction has a window, so what waits in memory is bounded."""
+class Tunnel(asyncio.BufferedProtocol):
+    """One sandbox's socket. Each direction has a window, so it holds up no other and its memory is bounded."""
 
-    def __init__(self, link: Link, number: int) -> None:
-        self._link = link
+    def __init__(self, mux: Multiplexer, number: int) -> None:
+        self._mux = mux
         self._number = number
         self._transport: asyncio.Transport | None = None
         self._credit = wire.WINDOW
@@ -103,7 +139,7 @@ class Lane(asyncio.BufferedProtocol):
 
     def regulate(self) -> None:
         if self._transport and not self._transport.is_closing():
-            if self._credit > 0 and not self._link.holds_up(self):
+            if self._credit > 0 and not self._mux.holds_up(self):
                 self._transport.resume_reading()
             else:
                 self._transport.pause_reading()
@@ -131,7 +167,7 @@ class Lane(asyncio.BufferedProtocol):
         payload = bytes(_READ_BUFFER[:nbytes])
         self.before_sending()
         self._credit -= wire.cost(payload)
-        self._link.send(wire.DATA, self._number, payload)
+        self._mux.send(wire.DATA, self._number, payload)
         self.regulate()
 
     def pause_writing(self) -> None:
@@ -143,5 +179,5 @@ class Lane(asyncio.BufferedProtocol):
 
     def _repay(self) -> None:
         if self._owed >= wire.WINDOW // 4 and not self._is_congested:
-            self._link.send(wire.CREDIT, self._number, wire.COUNT.pack(self._owed))
+            self._mux.send(wire.CREDIT, self._number, wire.COUNT.pack(self._owed))
             self._owed = 0

@@ -1,4 +1,4 @@
-"""Where a job connects back to us. It is open only until the job has, and lets in only those it vouched for."""
+"""Listens for a job's nodes until they have connected. It admits only a token whose hash the job has printed."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,8 @@ from stockade.protocol import wire
 
 VOUCHER = re.compile(r"stockade-voucher ([0-9a-f]{64}) ([1-9][0-9]{0,6})$", re.MULTILINE)
 _TOKEN_SIZE = 32
-_MOST_STRANGERS = 64
-_STRANGER_TIMEOUT = 10
+_MOST_UNVERIFIED = 64
+_VERIFY_TIMEOUT = 10
 
 
 class Identity(NamedTuple):
@@ -28,7 +28,7 @@ class Identity(NamedTuple):
     fingerprint: str
 
 
-class Arrival(NamedTuple):
+class NodeConnection(NamedTuple):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     share: int  # how many sandboxes its node has room for
@@ -54,48 +54,48 @@ def identity() -> Identity:
         ) from error
 
 
-class Doorway:
+class JobListener:
     def __init__(
         self, context: ssl.SSLContext, address: str | None, ports: range | None, output: Callable[[], str]
     ) -> None:
         """`output` gives what the job has printed so far."""
         self._context = context
         self._output = output
-        self._listener = _listen(address, ports)
-        self.port: int = self._listener.getsockname()[1]
-        self.arrivals: dict[str, Arrival] = {}
+        self._socket = _listen(address, ports)
+        self.port: int = self._socket.getsockname()[1]
+        self.nodes: dict[str, NodeConnection] = {}
         self.changed = asyncio.Event()
-        self._strangers: set[asyncio.Task[None]] = set()
+        self._verifying: set[asyncio.Task[None]] = set()
         self._accepting = asyncio.create_task(self._accept())
 
     async def close(self) -> None:
-        """The arrivals stay connected."""
-        tasks = [self._accepting, *self._strangers]
+        """The nodes that were admitted stay connected."""
+        tasks = [self._accepting, *self._verifying]
         for task in tasks:
             task.cancel()
         try:
             await asyncio.wait(tasks)
         finally:
-            self._listener.close()
+            self._socket.close()
 
     async def _accept(self) -> None:
         while True:
-            if len(self._strangers) >= _MOST_STRANGERS:
-                await asyncio.wait(self._strangers, return_when=asyncio.FIRST_COMPLETED)
+            if len(self._verifying) >= _MOST_UNVERIFIED:
+                await asyncio.wait(self._verifying, return_when=asyncio.FIRST_COMPLETED)
             try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._socket)
             except OSError:  # it hung up, or we are out of descriptors for the moment
                 await asyncio.sleep(0.1)
                 continue
-            task = asyncio.create_task(self._examine(connection))
-            self._strangers.add(task)
-            task.add_done_callback(self._strangers.discard)
+            task = asyncio.create_task(self._verify(connection))
+            self._verifying.add(task)
+            task.add_done_callback(self._verifying.discard)
 
-    async def _examine(self, connection: socket.socket) -> None:
+    async def _verify(self, connection: socket.socket) -> None:
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(wire.WINDOW)
         with contextlib.suppress(OSError, EOFError), contextlib.ExitStack() as unless_vouched:
             unless_vouched.callback(connection.close)
-            async with asyncio.timeout(_STRANGER_TIMEOUT):
+            async with asyncio.timeout(_VERIFY_TIMEOUT):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 transport, protocol = await loop.connect_accepted_socket(
                     lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=self._context
@@ -106,8 +106,8 @@ class Doorway:
                 pause = 0.002
                 while not (share := dict(VOUCHER.findall(self._output())).get(digest)):
                     await asyncio.sleep(pause := min(pause * 2, 0.5))
-            if digest not in self.arrivals:
-                self.arrivals[digest] = Arrival(
+            if digest not in self.nodes:
+                self.nodes[digest] = NodeConnection(
                     reader, asyncio.StreamWriter(transport, protocol, reader, loop), int(share)
                 )
                 unless_vouched.pop_all()
