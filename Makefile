@@ -17,7 +17,7 @@ ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods 
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test test-native test-parts test-engines test-schedulers lint install
+.PHONY: demo test test-native test-parts test-engines test-schedulers lint filters install
 .PRECIOUS: $(BIN)/pip
 
 demo: $(VENV)/.installed-data
@@ -56,6 +56,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The system call filters that containers load, from the policy in linux/seccomp.py. A test fails while they are stale.
+filters: $(INSTALLED)
+	$(BIN)/python -c 'from stockade.backends.shared import filters; filters.generate()'
 
 install: $(INSTALLED)
 

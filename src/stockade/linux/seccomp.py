@@ -2,16 +2,18 @@
 
 The numbers are Linux's, written out because the host that reads them may run another system. Filters stack, and the
 strictest answer wins. The zygote loads the two large ones once, for all its descendants, and each later stage adds a
-small one that takes away what it no longer needs.
+small one that takes away what it no longer needs. After a change to the policy, run `make filters`.
 """
 
-import errno
 import functools
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from stockade.errors import CannotIsolate
+
+MACHINES = ("x86_64", "aarch64")
 
 EPERM, ENOSYS, EPROTONOSUPPORT, EAFNOSUPPORT = 1, 38, 93, 97
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
@@ -84,28 +86,98 @@ _REFUSED_IOCTLS = (0x5412, 0x541C, 0x5423)
 # A network namespace does not confine every family: vsock, for one, reaches the hypervisor.
 FAMILIES = (_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK)
 
-_SIGNALLING = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
+SIGNALLING = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
 
 # Conditions are (argument, comparison, value) or (argument, "MASKED_EQ", mask, value).
 Condition = tuple[int, str, int] | tuple[int, str, int, int]
-Rule = tuple[int | None, str, Sequence[Condition]]
+Rule = tuple[int | None, str, Sequence[Condition]]  # an errno or None to allow, the call, and when
+Filter = tuple[int | None, Sequence[Rule]]  # the answer to all other calls, and the rules
 
 
-def refuse(names: str) -> list[Rule]:
-    return [(EPERM, name, ()) for name in names.split()]
+@functools.cache
+def filters() -> dict[str, bytes]:
+    """The programs that a jail loads, compiled for this machine."""
+    if (machine := os.uname().machine) not in MACHINES:
+        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(MACHINES)} only.")
+    stages: dict[str, Filter] = {
+        "allowlist": (ENOSYS, [*_answer(None, *ALLOWED.values(), CONSTRUCTION, "setns"), *_answer(EPERM, REFUSED)]),
+        "refusals": (None, [*_refusals_by_argument()]),
+        "fork_server": (None, _answer(EPERM, CONSTRUCTION)),
+        "sandbox": (None, _sandbox_rules()),
+        # Where affinity holds the `cpus` limit, changing it would lift the limit.
+        "pinned": (None, [*_sandbox_rules(), *_answer(EPERM, "sched_setaffinity")]),
+        # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
+        "watched": (None, _answer(ENOSYS, "memfd_create shmget")),
+        "first_process": (None, _first_process_rules()),
+    }
+    return {name: compile_for(machine, *stage) for name, stage in stages.items()}
 
 
-def sandbox_rules() -> list[Rule]:
+def container_filters(is_gvisor: bool, has_ip: bool) -> list[Filter]:
+    """The whole policy, for a guest that builds no jail. The first filter that refuses a call gives the answer."""
+    refusals = [*_sandbox_rules(), *_refusals_by_argument(), *(_first_process_rules() if is_gvisor else ())]
+    no_ip: list[Rule] = [(EAFNOSUPPORT, "socket", [(0, "EQ", family)]) for family in (_AF_INET, _AF_INET6)]
+    allowlist = [*_answer(None, *ALLOWED.values()), *_answer(EPERM, REFUSED)]
+    return [(None, refusals), *([] if has_ip else [(None, no_ip)]), (ENOSYS, allowlist)]
+
+
+def compile_for(machine: str, default: int | None, rules: Iterable[Rule]) -> bytes:
+    """Classic BPF, which kills a process that makes a call of another architecture or of the x32 ABI."""
+    from stockade.linux import syscalls_unsafe  # not at the top, since this module also loads on other systems
+
+    pyseccomp = _library()
+
+    def action(answer: int | None) -> int:
+        return int(pyseccomp.ALLOW if answer is None else pyseccomp.ERRNO(answer))
+
+    program = pyseccomp.SyscallFilter(action(default))
+    if not program.exist_arch(architecture := getattr(pyseccomp.Arch, machine.upper())):
+        program.add_arch(architecture)
+        program.remove_arch(pyseccomp.Arch.NATIVE)
+    program.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+    for answer, name, conditions in rules:
+        # A call that this architecture lacks needs no rule, and one that libseccomp lacks is not allowlisted.
+        if number_of(name, machine) is not None:
+            arguments = [pyseccomp.Arg(index, getattr(pyseccomp, op), *data) for index, op, *data in conditions]
+            program.add_rule(action(answer), name, *arguments)
+    with open(syscalls_unsafe.memfd_create("seccomp"), "w+b", buffering=0) as file:
+        program.export_bpf(file)
+        file.seek(0)
+        return file.readall()
+
+
+def number_of(name: str, machine: str) -> int | None:
+    pyseccomp = _library()
+    number: int = pyseccomp.resolve_syscall(getattr(pyseccomp.Arch, machine.upper()), name)
+    return number if number >= 0 else None
+
+
+def _library() -> Any:
+    try:
+        import pyseccomp
+    except (ImportError, OSError, RuntimeError) as error:
+        raise CannotIsolate(
+            f"Stockade's system call filter needs libseccomp ({error}). Install it: `apt install libseccomp2` "
+            "or `dnf install libseccomp`."
+        ) from error
+    return pyseccomp
+
+
+def _answer(answer: int | None, *lists_of_names: str) -> list[Rule]:
+    return [(answer, name, ()) for names in lists_of_names for name in names.split()]
+
+
+def _sandbox_rules() -> list[Rule]:
     lower_supervisors_limits: Rule = (EPERM, "prlimit64", [_int_is(0, 1), (2, "NE", 0)])
-    return [*refuse(f"{CONSTRUCTION} setns"), lower_supervisors_limits]
+    return [*_answer(EPERM, CONSTRUCTION, "setns"), lower_supervisors_limits]
 
 
-def first_process_rules() -> list[Rule]:
+def _first_process_rules() -> list[Rule]:
     """Linux keeps signals from a PID namespace's first process. gVisor does not."""
-    return [(EPERM, name, [_int_is(0, 1)]) for name in _SIGNALLING.split()]
+    return [(EPERM, name, [_int_is(0, 1)]) for name in SIGNALLING.split()]
 
 
-def refusals_by_argument() -> Iterable[Rule]:
+def _refusals_by_argument() -> Iterable[Rule]:
     for flag in NAMESPACE_FLAGS:
         yield EPERM, "clone", [_has(0, flag)]
     for request in _REFUSED_IOCTLS:
@@ -116,7 +188,7 @@ def refusals_by_argument() -> Iterable[Rule]:
         for name, (flags, mode) in _FLAGS_AND_MODE_ARGUMENTS.items():
             for flag in _CREATING_FLAGS:
                 yield EPERM, name, [_has(flags, flag), _has(mode, bit)]
-    for family in set(range(max(FAMILIES))) - set(FAMILIES):
+    for family in sorted(set(range(max(FAMILIES))) - set(FAMILIES)):
         yield EAFNOSUPPORT, "socket", [(0, "EQ", family)]
     yield EAFNOSUPPORT, "socket", [(0, "GT", max(FAMILIES))]
     yield EAFNOSUPPORT, "socketpair", [(0, "NE", _AF_UNIX)]
@@ -132,52 +204,3 @@ def _has(argument: int, bits: int) -> Condition:
 def _int_is(argument: int, value: int) -> Condition:
     """The kernel reads only the low half of an int argument, so the high half must not matter here."""
     return argument, "MASKED_EQ", 0xFFFF_FFFF, value
-
-
-_ARCHITECTURES = ("x86_64", "aarch64")
-
-
-@functools.cache
-def filters() -> dict[str, bytes]:
-    if os.uname().machine not in _ARCHITECTURES:
-        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(_ARCHITECTURES)} only.")
-    allowed = " ".join([*ALLOWED.values(), CONSTRUCTION, "setns"]).split()
-    return {
-        "allowlist": _compile(errno.ENOSYS, [*((None, name, ()) for name in allowed), *refuse(REFUSED)]),
-        "refusals": _compile(None, refusals_by_argument()),
-        "fork_server": _compile(None, refuse(CONSTRUCTION)),
-        "sandbox": _compile(None, sandbox_rules()),
-        # Where affinity holds the `cpus` limit, changing it would lift the limit.
-        "pinned": _compile(None, [*sandbox_rules(), *refuse("sched_setaffinity")]),
-        # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
-        "watched": _compile(None, [(errno.ENOSYS, name, ()) for name in ("memfd_create", "shmget")]),
-        "first_process": _compile(None, first_process_rules()),
-    }
-
-
-def _compile(default: int | None, rules: Iterable[Rule]) -> bytes:
-    """An answer is an errno, or None to allow."""
-    try:
-        import pyseccomp
-    except (ImportError, OSError, RuntimeError) as error:
-        raise CannotIsolate(
-            f"Stockade's system call filter needs libseccomp ({error}). Install it: `apt install libseccomp2` "
-            "or `dnf install libseccomp`."
-        ) from error
-
-    def action(answer: int | None) -> int:
-        return int(pyseccomp.ALLOW if answer is None else pyseccomp.ERRNO(answer))
-
-    program = pyseccomp.SyscallFilter(action(default))
-    program.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
-    for answer, name, conditions in rules:
-        # A call that this architecture lacks needs no rule, and one that libseccomp lacks is not allowlisted.
-        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:
-            arguments = [pyseccomp.Arg(index, getattr(pyseccomp, op), *data) for index, op, *data in conditions]
-            program.add_rule(action(answer), name, *arguments)
-    from stockade.linux import syscalls_unsafe  # this module also loads on other systems
-
-    with open(syscalls_unsafe.memfd_create("seccomp"), "w+b", buffering=0) as file:
-        program.export_bpf(file)
-        file.seek(0)
-        return file.readall()
