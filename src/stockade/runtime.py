@@ -115,7 +115,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_creating._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class _Errand:
+class _Submission:
     """A coroutine on its way to the runtime, which any thread may cancel."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
@@ -182,7 +182,7 @@ class OwnThread:
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Waits for the coroutine and runs its callbacks meanwhile. Ctrl-C cancels it; a second one stops the wait."""
     caller = _BlockedThread()
-    call = _Errand(coroutine, caller, caller.inbox.put)
+    call = _Submission(coroutine, caller, caller.inbox.put)
     try:
         call.start()
         while not isinstance(item := caller.receive(), asyncio.Task):
@@ -206,7 +206,7 @@ async def run_awaiting(coroutine: Coroutine[Any, Any, T]) -> T:
     if _caller.get(None) and loop is current().loop:  # part of a call that is here already, such as a tool's
         return await coroutine
     done: asyncio.Future[asyncio.Task[T]] = loop.create_future()
-    call = _Errand(coroutine, _OtherLoop(loop), lambda task: _settle(done, task, None))
+    call = _Submission(coroutine, _OtherLoop(loop), lambda task: _settle(done, task, None))
     try:
         call.start()
         return (await asyncio.shield(done)).result()

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import importlib
+import logging
 import os
+from typing import ClassVar
 
-from stockade.backends.base import Backend
-from stockade.errors import BackendUnavailable, InvalidArgument
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument
 
 _CLASSES = {
-    "auto": "auto:AutoBackend",
     "native": "native.backend:NativeBackend",
     "docker": "docker.backend:DockerBackend",
     "podman": "docker.backend:PodmanBackend",
@@ -21,7 +22,12 @@ _CLASSES = {
     "pbs": "schedulers.pbs:PbsBackend",
     "e2b": "e2b.backend:E2BBackend",
 }
-NAMES = tuple(_CLASSES)
+NAMES = ("auto", *_CLASSES)
+
+_logger = logging.getLogger("stockade")
+# Filled once the native backend has turned this host down, which will not change while we run.
+_native_refusal: list[str] = []
+_used: set[Backend] = set()
 
 
 def choose(backend: str | Backend) -> Backend:
@@ -30,7 +36,7 @@ def choose(backend: str | Backend) -> Backend:
     if not isinstance(backend, str):
         raise InvalidArgument(f"backend must be a name or a Backend, not {type(backend).__name__}.")
     name = default_name() if backend == "auto" else backend
-    if name not in _CLASSES:
+    if name not in NAMES:
         origin = " (from STOCKADE_BACKEND)" if backend == "auto" else ""
         raise BackendUnavailable(f"There is no backend {name[:100]!r}{origin}. Choose from: {', '.join(NAMES)}.")
     return by_name(name)
@@ -47,6 +53,49 @@ def default_name() -> str:
 
 @functools.cache
 def by_name(name: str) -> Backend:
+    if name == "auto":
+        return AutoBackend()
     module, _, attribute = _CLASSES[name].partition(":")
     backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)()
     return backend
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoBackend(Backend):
+    """The default: the native backend, or Docker or Podman on a host that cannot isolate by itself."""
+
+    name: ClassVar[str] = "auto"
+
+    async def start(self, spec: Spec) -> Instance:
+        if spec.image is None and not _native_refusal:
+            try:
+                return await _start(choose("native"), spec)
+            except CannotIsolate as refusal:
+                _native_refusal.append(str(refusal))
+        if spec.desktop and spec.image is None:
+            spec = dataclasses.replace(spec, image="desktop")
+        engine = choose("docker")
+        try:
+            instance = await _start(engine, spec)
+        except BackendUnavailable as error:
+            why = "`image` needs Docker or Podman"
+            if _native_refusal:
+                why = f"{_native_refusal[0]}\nDocker or Podman cannot be used either"
+            raise BackendUnavailable(f"{why}: {error}") from error
+        if _native_refusal:
+            _announce(instance.backend)
+        return instance
+
+    async def shut_down(self) -> None:
+        for backend in _used:
+            await backend.shut_down()
+
+
+@functools.cache
+def _announce(name: str) -> None:
+    _logger.warning("Stockade is using %s, since this host cannot run the native backend.", name)
+
+
+async def _start(backend: Backend, spec: Spec) -> Instance:
+    _used.add(backend)
+    return await backend.start(spec)

@@ -1,4 +1,4 @@
-"""The backend seam. A backend starts the guest somewhere confined and destroys it; all else is written once."""
+"""What a backend is. It starts the guest somewhere confined and destroys it; all else is written once."""
 
 import socket
 from abc import ABC, abstractmethod

@@ -64,7 +64,7 @@ class RunningCommand(Running):
         if not stat.S_ISDIR(os.stat(cwd).st_mode):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
         if not self.request.cwd and not os.access(cwd, os.X_OK):
-            cwd = "/"  # or not even the chmod that would mend it could run
+            cwd = "/"  # /workspace is locked, and a chmod must still be able to run
         self.watch_files()
         given = self._open_terminal(*self.request.terminal) if self.request.terminal else self._open_pipes()
         try:

@@ -8,7 +8,7 @@ from stockade.jail.orders import Filters, Limits, MountPoint
 from stockade.jail.rootfs import SCRATCH, is_within
 from stockade.linux import landlock, processes, syscalls_unsafe
 
-# In the order in which they are joined. The user namespace is last: joining it gives up our say over the rest.
+# In the order in which they are joined. The user namespace is last: after it we lack the capability to join the rest.
 NAMESPACES = {
     "pid": syscalls_unsafe.CLONE_NEWPID,
     "cgroup": syscalls_unsafe.CLONE_NEWCGROUP,

@@ -101,7 +101,7 @@ def _confine_self(jail: JailOrder) -> None:
 
 
 def _share_inotify_with_the_host(limits: Mapping[str, int]) -> None:
-    """Sandboxes draw on the caller's quota, and must not leave its own programs without."""
+    """Sandboxes count against the caller's inotify limits, so they get half of each."""
     for name, limit in limits.items():
         write_file(f"/proc/sys/user/{name}", b"%d" % (limit // 2))
 

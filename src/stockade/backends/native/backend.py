@@ -9,10 +9,10 @@ from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, CannotIsolate
 
 if TYPE_CHECKING:
-    from stockade.backends.native.jails import Shelf
+    from stockade.backends.native.jails import JailCache
 
 # By process: a caller that forks must not touch its parent's jails, nor let them be collected.
-_shelves: dict[int, "Shelf"] = {}
+_caches: dict[int, "JailCache"] = {}
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,17 @@ class NativeBackend(Backend):
             raise CannotIsolate("The native backend needs Linux. Use Docker or Podman, or run Stockade in WSL 2.")
         from stockade.backends.native import view
         from stockade.backends.native.instance import NativeInstance
-        from stockade.backends.native.jails import Jail, Shelf
+        from stockade.backends.native.jails import Jail, JailCache
         from stockade.backends.shared import packages
 
         if spec.desktop:
             view.require_desktop()
-        shelf = _shelves.get(os.getpid()) or _shelves.setdefault(os.getpid(), Shelf())
+        cache = _caches.get(os.getpid()) or _caches.setdefault(os.getpid(), JailCache())
         hidden = view.to_hide(spec.private_folders)
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
         recipe = spec.preload, hidden, package_set, spec.desktop
         try:
-            instance = NativeInstance(await shelf.lease((recipe, spec.cgroup), lambda: Jail(*recipe)), spec)
+            instance = NativeInstance(await cache.lease((recipe, spec.cgroup), lambda: Jail(*recipe)), spec)
             try:
                 await instance.build()
             except BaseException:
@@ -48,8 +48,8 @@ class NativeBackend(Backend):
         return instance
 
     async def shut_down(self) -> None:
-        if shelf := _shelves.get(os.getpid()):
-            await shelf.clear()
+        if cache := _caches.get(os.getpid()):
+            await cache.clear()
 
 
 def main(settings: dict[str, Any]) -> NoReturn:

@@ -150,8 +150,8 @@ def _bundle() -> bytes:
 class Lease:
     """A jail that is loading or loaded, and a count of those who use it."""
 
-    def __init__(self, shelf: "Shelf", key: Hashable, jail: Jail) -> None:
-        self._shelf = shelf
+    def __init__(self, cache: "JailCache", key: Hashable, jail: Jail) -> None:
+        self._cache = cache
         self.key = key
         self.jail = jail
         self.loading = asyncio.create_task(jail.load())
@@ -168,10 +168,10 @@ class Lease:
         self.users -= 1
         if not self.users:
             delay = 0 if self.is_broken else _IDLE_SECONDS
-            self.expiry = asyncio.get_running_loop().call_later(delay, self._shelf.retire, self)
+            self.expiry = asyncio.get_running_loop().call_later(delay, self._cache.retire, self)
 
 
-class Shelf:
+class JailCache:
     def __init__(self) -> None:
         self._current: dict[Hashable, Lease] = {}
         self._all: set[Lease] = set()

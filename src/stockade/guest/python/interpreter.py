@@ -19,10 +19,9 @@ from typing import Any, NoReturn
 from stockade.guest import children
 from stockade.guest.interpreters import ScriptOrder, Setup
 from stockade.guest.python import guard, streams, warmup
-from stockade.guest.python.kernel import Kernel
+from stockade.guest.python.kernel import INLINE_FIGURES, Kernel, create_shell
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import run_script
-from stockade.guest.python.shell import INLINE_FIGURES, create_shell
 from stockade.guest.python.warmup import Footprint
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.linux.processes import limit_open_files
@@ -62,7 +61,7 @@ class LoadedInterpreter:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
         _reseed()
         limit_open_files(0)
-        with contextlib.suppress(PermissionError):  # the agent took its own rights away, and may want them back
+        with contextlib.suppress(PermissionError):  # the agent has locked itself out, and needs a kernel to undo that
             os.chdir("/workspace")
         reporter = self._reporter
         reporter.connect(control)

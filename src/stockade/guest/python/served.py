@@ -13,7 +13,7 @@ from typing import Any
 from IPython.core.display_functions import display
 from IPython.core.formatters import BaseFormatter
 
-from stockade.guest.python.shell import Shell
+from stockade.guest.python.kernel import Shell
 
 # A result that is over `max_output` is dropped whole, so these extra forms are left out well before that.
 _MOST_VALUES = 200_000

@@ -57,7 +57,7 @@ _PRESENT, _FROM_FILE, _EXCLUSIVE = 1 << 63, 1 << 61, 1 << 56
 _READ, _WRITE = 22, 23  # MADV_POPULATE_READ and MADV_POPULATE_WRITE
 _LARGEST_AREA = 256 << 20
 _MOST_COPIED = 12 << 20
-# Sandboxes that are taken sooner than this are in demand, and have no processor time to spare.
+# A kernel that gets work sooner than this skips the faulting in, which would only delay that work.
 _IDLE_SECONDS = 0.04
 _RUNS_BETWEEN_LOOKS = 32
 
