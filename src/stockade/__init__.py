@@ -18,7 +18,7 @@ _EXPORTS = {
     "batch.jobs": "Job JobResult",
     "batch.running": "run_many run_many_async",
     "desktop.facades": "AsyncDesktop Desktop",
-    "desktop.observation": "Observation",
+    "desktop.screen": "Observation",
     "errors": (
         "ApprovalDenied AuditError BackendUnavailable CloseReason DesktopError FileError InvalidArgument MissingExtra "
         "PolicyError PolicyViolation SandboxClosed StockadeError"

@@ -11,7 +11,7 @@ from stockade.backends.schedulers.slurm import SlurmBackend
 from stockade.batch.jobs import Job, JobResult
 from stockade.batch.running import run_many, run_many_async
 from stockade.desktop.facades import AsyncDesktop, Desktop
-from stockade.desktop.observation import Observation
+from stockade.desktop.screen import Observation
 from stockade.errors import (
     ApprovalDenied,
     AuditError,

@@ -8,12 +8,13 @@ import pytest
 from support.console import PASSWORD, Operator
 
 from stockade.server.console import sessions
-from stockade.server.console.routes import Routes
-from stockade.server.console.throttle import Throttle
-from stockade.server.operators import OperatorStore
+from stockade.server.console.app import Console
+from stockade.server.console.sessions import Throttle
+from stockade.server.credentials import OperatorStore
 from stockade.server.problems import Problem
 
-ROUTES = [(min(each.methods), re.sub("{.*}", "1", each.path)[1:]) for each in Routes(None, None, None, None).all()]
+API = Console.__new__(Console).api_routes()  # listing them needs no state
+ROUTES = [(min(each.methods), re.sub("{.*}", "1", each.path)[1:]) for each in API]
 OPEN = [("GET", "welcome"), ("POST", "setup"), ("POST", "session")]
 GUARDED = [each for each in ROUTES if each not in OPEN]
 

@@ -9,9 +9,7 @@ from support.console import PASSWORD
 
 from stockade import InvalidArgument
 from stockade.cli.app import app
-from stockade.server.keys import KeyStore
-from stockade.server.operators import OperatorStore
-from stockade.server.state_file import StateFileError
+from stockade.server.credentials import KeyStore, OperatorStore, StateFileError
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,8 @@ from stockade import (
     SandboxClosed,
 )
 from stockade.backends.shared import desktops
-from stockade.desktop import computer_use, link
+from stockade.desktop import client, computer_use
+from stockade.desktop.driver.messages import ListWindows
 from stockade.protocol import messages, wire
 from stockade.protocol.channel import Channel
 
@@ -83,8 +84,10 @@ def approving(approver):
 @pytest.fixture
 def requests(monkeypatch):
     """What reaches the driver."""
-    sent, exchange = [], link.Link._exchange
-    monkeypatch.setattr(link.Link, "_exchange", lambda *given: sent.append(given[2]["op"]) or exchange(*given))
+    sent, exchange = [], client.DriverClient._exchange
+    monkeypatch.setattr(
+        client.DriverClient, "_exchange", lambda *given: sent.append(type(given[2])) or exchange(*given)
+    )
     return sent
 
 
@@ -102,7 +105,7 @@ def test_a_refused_action_is_recorded_and_does_not_happen(guarded, approver, req
         getattr(guarded, verb)(*arguments)
     record = records_of(guarded, "desktop", "command")[-1]
     assert (approver.asked[-1], record.body["code"], record.body["decision"]["allow"]) == (line, line, False)
-    assert set(requests) <= {"windows"}
+    assert set(requests) <= {ListWindows}
 
 
 def test_an_action_that_cannot_be_recorded_does_not_happen(guarded, requests):
@@ -228,7 +231,7 @@ def test_a_driver_that_lies_or_hangs_harms_only_its_own_action(make_desktop, mon
         code = f"import os, struct, time; os.write(1, {output}); time.sleep(60)"
         liar = wire.encode(messages.Command(["python", "-c", code], None, {}, None, stdin=True))
         monkeypatch.setattr(Channel, "open", lambda channel, _, **keys: genuine(channel, liar, **keys))
-        desktop._part.link._stream = None
+        desktop._screen.driver._stream = None
 
     replace_driver("struct.pack('!BII', 2, 0, 1 << 30)")
     with pytest.raises(DesktopError, match="over the limit"):
@@ -245,7 +248,7 @@ def test_a_driver_that_lies_or_hangs_harms_only_its_own_action(make_desktop, mon
     replace_driver("struct.pack('!BII', 2, 0, 6) + b'<html>'")
     assert desktop.screenshot()[:24] == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + (400).to_bytes(4) + (300).to_bytes(4)
     replace_driver("b''")
-    monkeypatch.setattr(link.Link, "timeout", 0.2)
+    monkeypatch.setattr(client.DriverClient, "timeout", 0.2)
     with pytest.raises(DesktopError, match="did not answer"):
         desktop.click(1, 1)
     monkeypatch.undo()
@@ -271,6 +274,6 @@ async def test_cancelling_a_launch_ends_its_program(guarded, requests):
     async with AsyncDesktop(size=(400, 300)) as desktop:
         launching = asyncio.create_task(desktop.launch("echo $$ > pid; exec sleep 600", wait=300))
         await desktop.commands.run("until [ -s pid ]; do sleep 0.02; done")
-        assert await asyncio.to_thread(eventually, lambda: requests.count("windows") > 1)
+        assert await asyncio.to_thread(eventually, lambda: requests.count(ListWindows) > 1)
         launching.cancel()
         assert (await desktop.commands.run("while kill -0 $(cat pid); do sleep 0.02; done")).exit_code == 0

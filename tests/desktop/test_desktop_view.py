@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, MARGIN, PAD
 from stockade import BackendUnavailable, Desktop, DesktopError, SandboxClosed
-from stockade.desktop import link
+from stockade.desktop import client
 from stockade.desktop.view import assets, bridge, server
 from stockade.protocol import wire
 
@@ -236,9 +236,9 @@ def test_the_guest_cannot_write_in_the_bar_above_the_screen(desktop, monkeypatch
         await genuine(*given)
         return wire.FAIL, b"Sign in again at evil.test"
 
-    genuine = link.Link._read_answer
+    genuine = client.DriverClient._read_answer
     with monkeypatch.context() as patch:
-        patch.setattr(link.Link, "_read_answer", lie)
+        patch.setattr(client.DriverClient, "_read_answer", lie)
         with Client.of(desktop.watch("Ada")) as ada:
             problems = [ada.hears(problem=...)["problem"]]
             for button in ("take", "hand back"):

@@ -16,8 +16,8 @@ from stockade.gate.network.endpoints import Refused
 from stockade.policy import domains
 from stockade.protocol import wire
 from stockade.protocol.channel import Channel
-from stockade.server.api import rpc, uploads
-from stockade.server.api.command_models import Start, StreamInput
+from stockade.server.api import streaming, transfers
+from stockade.server.api.commands import Start, StreamInput
 from stockade.server.bodies import BoundedBodies
 from stockade.server.problems import Problem
 
@@ -113,7 +113,7 @@ async def posted(parts, headers, read):
             found.append(await read(Request(scope, receive)))
         except Problem as problem:
             assert problem.response().status_code in (400, 413)
-            rpc.last_frame(problem)
+            streaming.last_frame(problem)
             found.append(None)
 
     await BoundedBodies(app)({"type": "http", "headers": headers}, receive, None)
@@ -122,18 +122,18 @@ async def posted(parts, headers, read):
 
 async def envelopes(data):
     async def read_all(request):
-        return [message async for message in rpc.stream_of(request, StreamInput)]
+        return [message async for message in streaming.stream_of(request, StreamInput)]
 
-    headers = [(b"content-type", rpc.CONTENT_TYPE.encode())]
+    headers = [(b"content-type", streaming.CONTENT_TYPE.encode())]
     # As they are, and as the contents of well-formed envelopes.
     for body in (data, b"".join(b"\0" + len(line).to_bytes(4) + line for line in data.split(b"\n"))):
-        for read in (read_all, lambda request: rpc.only_message(request, Start)):
+        for read in (read_all, lambda request: streaming.only_message(request, Start)):
             assert await posted([body], headers, read) == await posted(pieces(body, 29), headers, read)
 
 
 async def upload(data):
     async def read(request):
-        form = uploads.Multipart("multipart/form-data; boundary=b", uploads.content_of(request, 4096))
+        form = transfers.Multipart("multipart/form-data; boundary=b", transfers.content_of(request, 4096))
         size = 0
         while await form.next_file() is not None:
             while piece := await form.pull():
@@ -163,7 +163,11 @@ TARGETS = {
     ),
     "envelopes": (
         lambda data: run(envelopes(data)),
-        [rpc.frame(START), rpc.frame(START)[5:], b'{"start":{"process":{"pid":1}}}\n{"data":{"input":{"pty":"aGk="}}}'],
+        [
+            streaming.frame(START),
+            streaming.frame(START)[5:],
+            b'{"start":{"process":{"pid":1}}}\n{"data":{"input":{"pty":"aGk="}}}',
+        ],
     ),
     "upload": (lambda data: run(upload(data)), [FORM, gzip.compress(FORM, mtime=0)]),
 }

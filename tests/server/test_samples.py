@@ -2,17 +2,17 @@
 
 from types import SimpleNamespace
 
-from stockade.server import samples
+from stockade.server import hosted
 
 
 async def test_a_client_that_asks_each_second_does_not_shorten_the_history(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(samples, "time", SimpleNamespace(time=lambda: clock.now))
+    monkeypatch.setattr(hosted, "time", SimpleNamespace(time=lambda: clock.now))
 
     async def usage():
         return SimpleNamespace(cpu_time=clock.now, memory=1, disk=2)
 
-    watched = samples.Samples(SimpleNamespace(usage=usage, policy=SimpleNamespace(cpus=2)))
+    watched = hosted.Samples(SimpleNamespace(usage=usage, policy=SimpleNamespace(cpus=2)))
     for _ in range(600):
         clock.now += 1
         history = await watched.up_to_now()

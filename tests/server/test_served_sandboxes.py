@@ -9,7 +9,7 @@ from e2b_code_interpreter import Sandbox
 from support.host import eventually
 
 from stockade.gate.network import routes
-from stockade.server.templates import domains_cover
+from stockade.server.config import domains_cover
 
 HOSTS_OWN = "11.22.33.44"  # stands for a public address of this host; nothing connects to it
 

@@ -13,7 +13,7 @@ from support.host import eventually, made_up_secret
 
 from stockade.gate.audit.trail import ClientTrail
 from stockade.server.bodies import Account, Body
-from stockade.server.keys import KeyStore
+from stockade.server.credentials import KeyStore
 from stockade.server.problems import Problem
 
 

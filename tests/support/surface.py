@@ -72,9 +72,8 @@ def commands():
 def routes():
     from stockade.server.app import create_app
     from stockade.server.config import load
-    from stockade.server.keys import KeyStore
-    from stockade.server.registry import Registry
-    from stockade.server.service import Service
+    from stockade.server.credentials import KeyStore
+    from stockade.server.registry import Registry, Service
 
     app = create_app(Service(config := load(), KeyStore(), Registry(config), "http://127.0.0.1"))
     found, schema = {route: {} for route in _paths_in(app.routes, "")}, app.openapi()
@@ -151,7 +150,7 @@ def _of_class(path, kind, has_constructor=True):
 def of_function(function):
     # A wrapper may give its first parameter another name, and nobody passes that one by name.
     parameters = list(inspect.signature(function).parameters.values())
-    if parameters and parameters[0].name in ("self", "session", "part"):
+    if parameters and parameters[0].name in ("self", "session", "screen"):
         del parameters[0]
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     optional = [each for each in named if each.default is not each.empty]

@@ -11,7 +11,7 @@ from stockade.agents.replies import Reply
 from stockade.agents.tools import Arguments, Tool, say_commands, say_network, say_review
 from stockade.desktop import computer_use, geometry, gestures
 from stockade.desktop.facades import AsyncDesktop
-from stockade.desktop.observation import Observation
+from stockade.desktop.screen import Observation
 from stockade.errors import ApprovalDenied, DesktopError
 from stockade.sandbox import arguments
 from stockade.sandbox.facades import AsyncSandbox

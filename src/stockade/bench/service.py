@@ -133,7 +133,7 @@ def _sdk() -> Any:
 @contextlib.contextmanager
 def _server(keys: int) -> Iterator[list[dict[str, str]]]:
     """The SDK's arguments for each key. The keys end up in the benchmark's temporary STOCKADE_HOME."""
-    from stockade.server.keys import KeyStore
+    from stockade.server.credentials import KeyStore
 
     made = [KeyStore().add(f"bench-{secrets.token_hex(8)}")[1] for _ in range(keys)]
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"

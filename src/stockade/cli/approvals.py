@@ -110,7 +110,7 @@ def _signed_in(server: Server) -> Iterator["ConsoleClient"]:
 
 
 def _only_operator() -> str:
-    from stockade.server.operators import OperatorStore
+    from stockade.server.credentials import OperatorStore
 
     if len(operators := OperatorStore().all()) != 1:
         raise exits.UsageError("Say who you are, with --operator NAME or STOCKADE_OPERATOR.")

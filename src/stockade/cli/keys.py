@@ -8,7 +8,7 @@ from stockade.cli import exits
 from stockade.cli.flags import flag
 
 if TYPE_CHECKING:
-    from stockade.server.keys import KeyStore
+    from stockade.server.credentials import KeyStore
 
 keys_app = typer.Typer(
     name="keys", help="Add and revoke the API keys of `stockade serve`.", no_args_is_help=True, rich_markup_mode=None
@@ -69,6 +69,6 @@ def revoke(name: Annotated[str, typer.Argument(metavar="NAME", help="The key's n
 
 
 def _store() -> "KeyStore":
-    from stockade.server.keys import KeyStore
+    from stockade.server.credentials import KeyStore
 
     return KeyStore()

@@ -13,7 +13,7 @@ from stockade.cli.printing import Printer
 from stockade.cli.terminal import code_line, one_line
 from stockade.cli.uploads import uploader
 from stockade.desktop.facades import AsyncDesktop
-from stockade.desktop.session import with_desktop_limits
+from stockade.desktop.screen import with_desktop_limits
 from stockade.gate.approval import ApprovalRequest, Decision
 from stockade.gate.audit.store import user_name
 from stockade.mcp_server.clients import AsyncApprover, Offer

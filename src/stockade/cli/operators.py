@@ -9,7 +9,7 @@ from stockade.cli import exits
 from stockade.cli.flags import flag
 
 if TYPE_CHECKING:
-    from stockade.server.operators import OperatorStore
+    from stockade.server.credentials import OperatorStore
 
 operators_app = typer.Typer(
     name="operators",
@@ -81,7 +81,7 @@ def read_password(prompt: str) -> str:
 
 
 def _new_password(name: str) -> str:
-    from stockade.server.operators import SHORTEST_PASSWORD
+    from stockade.server.credentials import SHORTEST_PASSWORD
 
     typed = read_password(f"New password for {name} ({SHORTEST_PASSWORD} characters or more): ")
     if _on_terminal() and read_password("Again: ") != typed:
@@ -94,6 +94,6 @@ def _on_terminal() -> bool:
 
 
 def _store() -> "OperatorStore":
-    from stockade.server.operators import OperatorStore
+    from stockade.server.credentials import OperatorStore
 
     return OperatorStore()

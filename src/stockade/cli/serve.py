@@ -8,7 +8,7 @@ import typer
 from stockade.cli.exits import UsageError, reporting_failures
 
 if TYPE_CHECKING:
-    from stockade.server.service import Service
+    from stockade.server.registry import Service
 
 Option = typer.Option
 
@@ -38,7 +38,7 @@ def serve(
             require_extra(module, "server")
         from stockade.server import config as configuration
         from stockade.server import running
-        from stockade.server.keys import KeyStore
+        from stockade.server.credentials import KeyStore
 
         if tls_key and not tls_cert:
             raise UsageError("--tls-key needs --tls-cert.")
@@ -52,7 +52,7 @@ def serve(
 
 def _announce(service: "Service") -> None:
     """The first key is made only now, so that a start that fails cannot lose it."""
-    from stockade.server.keys import ENVIRONMENT, VARIABLE
+    from stockade.server.credentials import ENVIRONMENT, VARIABLE
 
     if secret := service.keys.ensure_one():
         key = f"{secret}  # shown only this once"

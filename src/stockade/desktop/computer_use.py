@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from stockade.desktop import gestures
-from stockade.desktop.geometry import Space
+from stockade.desktop.geometry import Space, size_for_models
 from stockade.desktop.gestures import Gesture
-from stockade.desktop.observation import Observation
-from stockade.desktop.screen import Screen
+from stockade.desktop.screen import Observation, Screen
 from stockade.errors import InvalidArgument
 from stockade.policy import values
 from stockade.sandbox import arguments
@@ -39,7 +38,20 @@ ACTIONS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 }
 
 
-async def act(screen: Screen, space: Space, action: object) -> Observation:
+async def act(screen: Screen, action: Mapping[str, Any], *, screenshot: bool = False) -> Observation:
+    """Takes the input of Anthropic's computer-use tool. Its pictures and coordinates are in `scaled_size`.
+
+    With `screenshot`, an action that gives no picture of its own is followed by one.
+    """
+    arguments.flag("screenshot", screenshot)
+    space = Space(size_for_models(screen.size), screen.size)
+    seen = await _perform(screen, space, action)
+    if seen.png or not screenshot:
+        return seen
+    return Observation(seen.text, await screen.capture(None, space.size), seen.denials)
+
+
+async def _perform(screen: Screen, space: Space, action: object) -> Observation:
     name, fields = _read(action)
     if name == "screenshot":
         return Observation("The screen, {}x{}.".format(*space.size), await screen.capture(None, space.size))

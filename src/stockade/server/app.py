@@ -1,16 +1,36 @@
-"""Puts the web application together."""
+"""Puts the web application together, and turns whatever stops a request into the error format of the SDK's call."""
 
-from fastapi import FastAPI, Request
+import logging
+import re
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import RedirectResponse
 
 from stockade import __version__
+from stockade.errors import StockadeError
 from stockade.server import metrics
-from stockade.server.api import access, commands, failures, filesystem, interpreter, sandboxes, schema, transfers
+from stockade.server.api import access, commands, filesystem, interpreter, sandboxes, streaming, transfers
 from stockade.server.bodies import BoundedBodies
 from stockade.server.console.app import Console
-from stockade.server.console.web import PREFIX
-from stockade.server.problems import Problem
-from stockade.server.service import Service
+from stockade.server.console.sessions import PREFIX
+from stockade.server.problems import PHRASE, Problem, no_such_sandbox, not_offered, not_valid, problem_for
+from stockade.server.registry import Service
+
+# The SDKs' other calls, by their paths. They get a 400, since the SDKs take a 404 for a missing sandbox.
+_NOT_OFFERED = {
+    r"/sandboxes/[^/]+/(pause|resume|paused-retention)": ("pausing", "Put the sandbox's end off with set_timeout()."),
+    r"/sandboxes/[^/]+/(fork|snapshots)|/snapshots": ("snapshots or forks", ""),
+    r"/sandboxes/[^/]+/network": ("changing a running sandbox's network", "Narrow it as you create the sandbox."),
+    r"/sandboxes/[^/]+/(logs|refreshes)": ("that call", ""),
+    r"/(default-)?templates(/.*)?": ("template builds", "The operator defines templates in the server's --config."),
+    r"/(volumes|volumecontent)(/.*)?": ("volumes", "The operator can give a template `mounts`."),
+    r"/secrets(/.*)?": ("secrets", ""),
+}
+_LONGEST_PHRASE = 1000
+_logger = logging.getLogger("stockade")
 
 
 def create_app(service: Service) -> FastAPI:
@@ -24,12 +44,13 @@ def create_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    failures.install(app)
-    schema.describe_security(app)
+    for kind in (Problem, StockadeError, HTTPException, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _answer)
+    access.describe_security(app)
     for module in (sandboxes, interpreter, commands, filesystem, transfers):
         app.include_router(module.routes)
 
-    @app.get("/health", responses={"default": {"model": schema.Error}})
+    @app.get("/health", responses={"default": {"model": access.Error}})
     async def health(request: Request) -> dict[str, str]:
         """The server's, which fails while it drains. With a sandbox's id and token, that sandbox's."""
         if "e2b-sandbox-id" in request.headers:
@@ -51,3 +72,46 @@ def create_app(service: Service) -> FastAPI:
 
 async def _to_the_console(request: Request) -> RedirectResponse:
     return RedirectResponse(f"{PREFIX}/")
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    problem, path = _problem(request, error), request.scope["path"]
+    if problem.reason == "sandbox_ended" and (sandbox_id := request.path_params.get("sandbox_id")):
+        problem = no_such_sandbox(sandbox_id, 404, str(error))
+    if problem.reason == "unavailable":  # only the operator can mend it
+        _logger.error("%s", problem.message)
+    for observer in request.app.state.service.registry.observers:
+        observer.refused(problem)
+    is_rpc = path.startswith(("/process.", "/filesystem."))
+    # A client reads a streaming call's message only from its last frame.
+    is_stream = (
+        is_rpc and request.headers.get("content-type") == streaming.CONTENT_TYPE and hasattr(request.state, "hosted")
+    )
+    if is_stream and problem.reason not in ("malformed", "too_large"):
+        return Response(streaming.last_frame(problem), media_type=streaming.CONTENT_TYPE)
+    response = problem.response(for_rpc=is_rpc)
+    if path.startswith(("/execute", "/contexts")):  # the JavaScript SDK shows the status line, and not the body
+        response.headers[PHRASE] = re.sub("[^ -~]", "?", problem.message[:_LONGEST_PHRASE]).strip()
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _problem(request: Request, error: Exception) -> Problem:
+    if isinstance(error.__cause__, Problem):  # FastAPI wraps what is raised while it reads a body
+        return error.__cause__
+    if isinstance(error, Problem | StockadeError):
+        return problem_for(error)
+    if isinstance(error, RequestValidationError):
+        return not_valid(error.errors())
+    if not isinstance(error, HTTPException):
+        return Problem(400, "The client hung up before the end of its request.")
+    path = request.scope["path"]
+    if error.status_code in (404, 405):
+        if problem := access.port_refusal(request):
+            return problem
+        for pattern, refusal in _NOT_OFFERED.items():
+            if re.fullmatch(f"(/v[23])?({pattern})", path):
+                return not_offered(*refusal)
+        return Problem(error.status_code, f"{error.detail}: {request.method} {path[:200]}")
+    return Problem(error.status_code, str(error.detail))

@@ -1,21 +1,31 @@
-"""The operator's TOML file: backends, templates and quotas."""
+"""The operator's TOML file: backends, templates and quotas.
+
+A template is the operator's name for a policy and a backend. A client can narrow it, and never widen it.
+"""
 
 import dataclasses
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from stockade import backends
 from stockade.backends.base import Backend
+from stockade.desktop.screen import with_desktop_limits
 from stockade.errors import PolicyError, StockadeError
-from stockade.policy import Policy, loading, values
+from stockade.gate.network import routes
+from stockade.gate.screening import runs_code
+from stockade.policy import Policy, domains, loading, values
 from stockade.policy.model import KEYS
-from stockade.server.templates import Template
+from stockade.policy.values import format_size
+from stockade.rules import variable_refusal
+from stockade.server.problems import Problem, not_offered
 
+_SDK_LIFETIME = 300  # what the SDKs expect where they ask for none
+_EVERYTHING = "0.0.0.0/0"
 T = TypeVar("T")
-
 _VERSION = 1
 _SECTIONS = ("version", "backend", "backends", "templates", "quota", "key_quota")
 _TEMPLATE_KEYS = ("policy", "backend", "image", "desktop")
@@ -24,6 +34,108 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _USUAL_TEMPLATES: dict[str, Any] = {"base": {}, "code-interpreter-v1": {}}
 # A client sets its own time limit for each call, and hangs up when that is over.
 _SERVER_DEFAULTS = {"strict_limits": True, "timeout": 86400}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Narrowing:
+    """What a client asks of a new sandbox. None leaves it to the template."""
+
+    lifetime: float | None = None
+    cpus: float | None = None
+    memory: int | None = None
+    internet: bool | None = None
+    allow_out: Sequence[str] | None = None
+    deny_out: Sequence[str] = ()
+    variables: Sequence[str] = ()  # the names in its `env`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    name: str
+    policy: Policy
+    backend: Backend
+    image: str | None = None
+    desktop: bool = False
+
+    @property
+    def usual_lifetime(self) -> float:
+        return min(_SDK_LIFETIME, self.policy.lifetime)
+
+    def narrowed(self, asked: Narrowing) -> Policy:
+        policy = self.policy
+        keys: dict[str, Any] = {"lifetime": self.usual_lifetime}
+        if asked.lifetime is not None:
+            self._check("timeout", asked.lifetime, policy.max_lifetime, f"{policy.max_lifetime:g} s")
+            keys["lifetime"] = asked.lifetime
+        if asked.cpus is not None:
+            self._check("cpuCount", asked.cpus, math.ceil(policy.cpus), f"{policy.cpus:g}")
+            keys["cpus"] = min(asked.cpus, policy.cpus)
+        if asked.memory is not None:
+            self._check("memoryMB", asked.memory, policy.memory, format_size(policy.memory))
+            keys["memory"] = asked.memory
+        keys["allowed_domains"] = self._domains(asked)
+        self._check_variables(asked.variables)
+        return policy.replace(**keys)
+
+    def _check_variables(self, names: Sequence[str]) -> None:
+        """The gate judges a call's variables. It trusts the sandbox's own, which here come from the client too."""
+        for name in filter(runs_code, names):
+            message = f"envVars cannot hold {name[:60]!r}, which would run code that is neither reviewed nor recorded."
+            raise Problem(400, f"{message} Give it in the `envs` of a call.", reason="policy")
+        if self.policy.commands is not None and (refusal := variable_refusal(names, self.policy.commands)):
+            raise Problem(400, f"envVars: {refusal[1]}", reason="policy")
+
+    def _check(self, field: str, value: float, most: float, shown: str) -> None:
+        if value > most:
+            raise self._too_wide(f"{field} can be at most {shown}")
+
+    def _domains(self, asked: Narrowing) -> Sequence[str]:
+        """`internet=True` is the SDKs' default, so it means whatever the template allows."""
+        if any(entry != _EVERYTHING for entry in asked.deny_out):
+            instead = f"Deny {_EVERYTHING}, and list what the sandbox needs in allow_out."
+            raise not_offered("denying single addresses", instead)
+        if asked.internet is False:
+            return ()
+        if not asked.allow_out:
+            return () if asked.deny_out else self.policy.allowed_domains
+        return [self._allowed(entry) for entry in asked.allow_out]
+
+    def _allowed(self, asked: str) -> str:
+        try:
+            entry = domains.read_entry(asked)
+        except ValueError as error:
+            raise Problem(400, f"network.allowOut: {str(error)[:400]}.") from None
+        if not domains_cover(self.policy.allowed_domains, entry):
+            allowed = ", ".join(self.policy.allowed_domains) or "no network"
+            if routes.has_upstream() and any(map(domains.is_any_host, self.policy.allowed_domains)):
+                allowed += " (behind this host's proxy, `*` covers no name: the operator has to list it)"
+            raise self._too_wide(f"network.allowOut cannot hold {entry}, since the template allows {allowed}")
+        return entry
+
+    def _too_wide(self, what: str) -> Problem:
+        message = f"A client can narrow the template {self.name!r} but not widen it: {what}."
+        return Problem(400, message, reason="wider_than_template")
+
+
+def domains_cover(allowed: Sequence[str], entry: str) -> bool:
+    """Whether all that `entry` lets a sandbox reach could be reached under `allowed` too."""
+    host, colon, port = entry.rpartition(":")
+    if not colon or not port.isdigit():
+        host, port = entry, ""
+    host = host.strip("[]")
+    address = domains.address_of(host)
+    for each in (int(port),) if port else (80, 443):
+        # Listing a private address, or the host's own, is what opens it, so a wildcard does not cover one.
+        if address is not None and not routes.may_connect(allowed, address, each):
+            return False
+        # A wildcard is matched as a name, which only the same wildcard or a wider one covers.
+        covering = domains.matching_entry(allowed, domains.Target(host, each))
+        if covering is None:
+            return False
+        # A listed name that we cannot resolve goes to an upstream proxy unchecked, which `*` does not allow.
+        if address is None and host != "*" and domains.is_any_host(covering) and routes.has_upstream():
+            return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -61,9 +173,8 @@ def _read(table: dict[str, Any], folder: str, backend: str | None) -> Config:
         return _template(name, keys, folder, _chosen(keys.get("backend", default), configured))
 
     return Config(
-        templates=_named(
-            "templates", _USUAL_TEMPLATES if (given := table.get("templates", {})) == {} else given, template
-        ),
+        templates=_named("templates", table.get("templates", {}), template)
+        or _named("templates", _USUAL_TEMPLATES, template),
         quota=_within("quota", _quota, table.get("quota", {}), Quota(256, 256 << 30)),
         key_quota=_within("key_quota", _quota, table.get("key_quota", {}), Quota(64, 64 << 30)),
     )
@@ -82,9 +193,8 @@ def _backend(name: str, options: dict[str, Any]) -> Backend:
     kind = type(_chosen(options.get("type", name), {}))
     _check_keys(options, ["type", *(field.name for field in dataclasses.fields(kind) if field.init)])
     # Spares are kept by backend, so it must be hashable.
-    given: Any = {
-        key: tuple(each) if isinstance(each, list) else each for key, each in options.items() if key != "type"
-    }
+    given: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in options.items()}
+    given.pop("type", None)
     return kind(**given)
 
 
@@ -112,8 +222,6 @@ def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -
     policy.require_tools()
     desktop = _within("desktop", values.flag, table.get("desktop", False))
     if desktop:
-        from stockade.desktop.session import with_desktop_limits
-
         policy = with_desktop_limits(policy)
     return Template(name=name, policy=policy, backend=backend, image=image, desktop=desktop)
 

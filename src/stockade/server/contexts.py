@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from stockade.results import Execution
 from stockade.sandbox.served import ServedCell, ServedSandbox
-from stockade.server.privilege import sudo_refusal
-from stockade.server.problems import Problem, not_offered
+from stockade.server.problems import Problem, not_offered, sudo_refusal
 
 HOME = "/home/user"
 
@@ -23,7 +22,7 @@ def _state_file() -> str:
 
 
 @dataclass(eq=False)
-class Context:
+class CodeContext:
     language: str
     cwd: str
     kernel: int  # for Python
@@ -37,36 +36,36 @@ class Context:
 class Contexts:
     def __init__(self, box: ServedSandbox) -> None:
         self._box = box
-        self._all = [Context("python", HOME, 0)]
+        self._all = [CodeContext("python", HOME, 0)]
         self._defaults = {"python": self._all[0]}
         self._kernels = itertools.cycle(_KERNELS)
 
-    def all(self) -> list[Context]:
+    def all(self) -> list[CodeContext]:
         return list(self._all)
 
-    def find(self, context_id: str) -> Context:
+    def find(self, context_id: str) -> CodeContext:
         for context in self._all:
             if context.id == context_id:
                 return context
         raise Problem(404, f"There is no context {context_id[:100]!r}.")
 
-    def default_for(self, language: str | None) -> Context:
+    def default_for(self, language: str | None) -> CodeContext:
         language = _known(language)
         if self._defaults.get(language) not in self._all:
             self._defaults[language] = self.add(language, HOME)
         return self._defaults[language]
 
-    def add(self, language: str | None, cwd: str) -> Context:
+    def add(self, language: str | None, cwd: str) -> CodeContext:
         language = _known(language)
         if len(self._all) >= _MOST_CONTEXTS:
             raise Problem(429, f"The sandbox has {_MOST_CONTEXTS} contexts. Remove one first.", reason="busy")
         kernel = next(number for number in self._kernels if all(each.kernel != number for each in self._all))
-        self._all.append(Context(language, cwd, kernel))
+        self._all.append(CodeContext(language, cwd, kernel))
         return self._all[-1]
 
-    async def run(self, context: Context, make_cell: Callable[[int], ServedCell]) -> Execution:
+    async def run(self, context: CodeContext, make_cell: Callable[[int], ServedCell]) -> Execution:
         """`make_cell` is given the cell's number when its turn comes."""
-        self.find(context.id)
+        self.find(context.id)  # it may have been removed since
         task = asyncio.create_task(self._run(context, make_cell))
         context.cells.add(task)
         try:
@@ -78,31 +77,30 @@ class Contexts:
         finally:
             context.cells.discard(task)
 
-    async def restart(self, context: Context) -> None:
+    async def restart(self, context: CodeContext) -> None:
         _end_cells(context)
         async with context.turn:
             context.count, context.state_file = 0, _state_file()
             if context.language == "python":
                 await self._box.restart(context.kernel)
 
-    async def remove(self, context: Context) -> None:
+    async def remove(self, context: CodeContext) -> None:
         self._all.remove(context)
         _end_cells(context)
         async with context.turn:
             if context.language == "python":
                 await self._box.stop_kernel(context.kernel)
 
-    async def _run(self, context: Context, make_cell: Callable[[int], ServedCell]) -> Execution:
+    async def _run(self, context: CodeContext, make_cell: Callable[[int], ServedCell]) -> Execution:
         async with context.turn:
             context.count += 1
             cell = make_cell(context.count)
             if context.language == "python":
                 return await self._box.run_python_cell(cell, context.kernel)
-            refusal = sudo_refusal(cell.code)
-            return await self._box.run_bash_cell(cell, context.state_file, refusal)
+            return await self._box.run_bash_cell(cell, context.state_file, sudo_refusal(cell.code))
 
 
-def _end_cells(context: Context) -> None:
+def _end_cells(context: CodeContext) -> None:
     for task in context.cells:
         if not task.cancelling():
             task.cancel()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -9,36 +10,35 @@ from prometheus_client.exposition import choose_encoder
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stockade.server.console.web import PREFIX
+from stockade.server.console.sessions import PREFIX
 from stockade.server.hosted import Hosted
 from stockade.server.problems import Problem
-from stockade.server.registry import Observer
-from stockade.server.service import Service
+from stockade.server.registry import Service
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
-class _Metrics(Observer):
+class _Metrics:
     def __init__(self, service: Service, waiting: Callable[[], int]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         running, quota = service.registry.all, service.config.quota
-        self._gauge("sandboxes", "Sandboxes that are running.", lambda: len(running()))
-        self._gauge("sandboxes_quota", "The most that may run at once.", lambda: quota.sandboxes)
-        self._gauge(
-            "memory_reserved_bytes",
-            "The sum of the running sandboxes' memory limits.",
-            lambda: sum(each.box.policy.memory for each in running()),
-        )
-        self._gauge("memory_quota_bytes", "The most that this sum may be.", lambda: quota.memory)
-        self._gauge("approvals_waiting", "Requests that wait for an operator.", waiting)
-        self._created = self._counter("sandboxes_created", "Sandboxes that started.", "template")
-        self._ended = self._counter("sandboxes_ended", "Sandboxes that ended.", "reason")
-        self._refused = self._counter("refusals", "Requests that the API refused.", "reason")
-        self._requests = self._counter("http_requests", "Requests that were answered.", "method", "route", "status")
-        self._starts = self._histogram("sandbox_start_seconds", "The time that a sandbox took to start.", "template")
-        self._answers = self._histogram("http_response_seconds", "The time until an answer's headers.", "route")
+        gauge = partial(Gauge, namespace="stockade", registry=self.registry)
+        counter = partial(Counter, namespace="stockade", registry=self.registry)
+        histogram = partial(Histogram, namespace="stockade", registry=self.registry, buckets=_BUCKETS)
+        gauge("sandboxes", "Sandboxes that are running.").set_function(lambda: len(running()))
+        gauge("sandboxes_quota", "The most that may run at once.").set(quota.sandboxes)
+        reserved = gauge("memory_reserved_bytes", "The sum of the running sandboxes' memory limits.")
+        reserved.set_function(lambda: sum(each.box.policy.memory for each in running()))
+        gauge("memory_quota_bytes", "The most that this sum may be.").set(quota.memory)
+        gauge("approvals_waiting", "Requests that wait for an operator.").set_function(waiting)
+        self._created = counter("sandboxes_created", "Sandboxes that started.", ["template"])
+        self._ended = counter("sandboxes_ended", "Sandboxes that ended.", ["reason"])
+        self._refused = counter("refusals", "Requests that the API refused.", ["reason"])
+        self._requests = counter("http_requests", "Requests that were answered.", ["method", "route", "status"])
+        self._starts = histogram("sandbox_start_seconds", "The time that a sandbox took to start.", ["template"])
+        self._answers = histogram("http_response_seconds", "The time until an answer's headers.", ["route"])
         for name in service.config.templates:
             self._created.labels(name)  # a series that appears at 1 hides that first rise from rate()
 
@@ -56,15 +56,6 @@ class _Metrics(Observer):
         route = PREFIX if scope["path"].startswith(PREFIX) else getattr(scope.get("route"), "path", "other")
         self._requests.labels(scope["method"] if scope["method"] in _METHODS else "other", route, status).inc()
         self._answers.labels(route).observe(seconds)
-
-    def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        Gauge(name, meaning, namespace="stockade", registry=self.registry).set_function(read)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace="stockade", registry=self.registry)
-
-    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(name, meaning, labels, namespace="stockade", registry=self.registry, buckets=_BUCKETS)
 
 
 class _Counting:

@@ -8,8 +8,12 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 
 from stockade import errors
-from stockade.server.state_file import StateFileError
+from stockade.results import Denial
+from stockade.server.credentials import StateFileError
+from stockade.shell import ShellSyntaxError, invocations
 
+# A reply's header that becomes the phrase after its status, which ASGI has no other way to set.
+PHRASE = "x-status-phrase"
 # The SDKs look for these phrases to tell a sandbox that has ended from a fault.
 _GONE = "was not found"
 _ENDED_MEANWHILE = "The sandbox was killed or reached its end of life while the request was in flight."
@@ -37,6 +41,8 @@ _FILE_STATUSES = {
     errno.ENOSPC: 507,
     errno.EDQUOT: 507,
 }
+NO_ROOT = "Everything runs as `user`. The operator can put what you need into the template."
+_LONGEST_COMMAND = 8000
 
 
 class Problem(Exception):
@@ -96,3 +102,16 @@ def problem_for(error: Problem | errors.StockadeError) -> Problem:
         cure = "`stockade keys list` or `stockade operators list` there says why."
         return Problem(503, f"The server cannot read its credentials. {cure}", reason="unavailable")
     return Problem(400, str(error))
+
+
+def sudo_refusal(command: str | list[str]) -> Denial | None:
+    """Only gives a clearer error: sudo works in E2B but never here. A script that may have a fallback is let run."""
+    text = command if isinstance(command, str) else " ".join(command)
+    if "sudo" not in text or len(text) > _LONGEST_COMMAND or any(word in text for word in ("||", "if ", "command -v")):
+        return None
+    try:
+        if not any(each.name == "sudo" for each in invocations(command)):
+            return None
+    except ShellSyntaxError:
+        return None
+    return Denial("root", "sudo", f"This server does not offer root or sudo. {NO_ROOT}")

@@ -53,7 +53,7 @@ class Process:
         self.has_stdin = has_stdin
         self.pid = 0
         self._listeners: list[Listener] = []
-        self._hurry_left = 0
+        self._allowance = 0  # once it is being killed: how much more output is passed on without waiting
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[Listener]:
@@ -64,15 +64,9 @@ class Process:
             self._listeners.remove(listener)
             listener.has_room.set()
 
-    async def on_stdout(self, data: bytes) -> None:
-        await self._pass_on("pty" if self.is_terminal else "stdout", data)
-
-    async def on_stderr(self, data: bytes) -> None:
-        await self._pass_on("stderr", data)
-
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         """It is being killed, which must not wait for a client that has stopped reading."""
-        self._hurry_left = self._hurry_left or _IN_FLIGHT
+        self._allowance = self._allowance or _IN_FLIGHT
         for listener in self._listeners:
             listener.has_room.set()
 
@@ -80,10 +74,10 @@ class Process:
         for listener in self._listeners:
             listener.add(event)
 
-    async def _pass_on(self, name: str, data: bytes) -> None:
-        if self._hurry_left:
-            self._hurry_left = max(1, self._hurry_left - wire.cost(data))
-            if self._hurry_left > 1:  # past that, the guest is not playing by the rules
+    async def pass_on(self, name: str, data: bytes) -> None:
+        if self._allowance:
+            self._allowance = max(1, self._allowance - wire.cost(data))
+            if self._allowance > 1:  # only a hostile guest sends more
                 self.tell((name, data))
             return
         self.tell((name, data))
@@ -114,13 +108,13 @@ class Processes:
             del self._all[process]
             raise
         process.pid = process.handle.pid or 0
-        self._all[process] = asyncio.create_task(self._see_out(process))
+        self._all[process] = asyncio.create_task(self._report_end(process))
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         for process in self._all:
-            process.hurry()
+            process.stop_waiting()
 
-    async def _see_out(self, process: Process) -> None:
+    async def _report_end(self, process: Process) -> None:
         try:
             process.tell(await process.handle.wait())
         except StockadeError as error:

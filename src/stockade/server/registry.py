@@ -1,30 +1,32 @@
-"""The live sandboxes of all keys, and the quotas that they count against. Used from the server's event loop only."""
+"""The server's state: the live sandboxes of all keys and their quotas. Used from the server's event loop only."""
 
 import asyncio
-from collections import OrderedDict
+import contextlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
 
+from stockade.errors import StockadeError
+from stockade.gate.approval import Approver
 from stockade.policy.values import format_size
+from stockade.server.bodies import Account
 from stockade.server.config import Config, Quota
+from stockade.server.credentials import Key, KeyStore
 from stockade.server.hosted import Hosted
-from stockade.server.keys import Key
 from stockade.server.problems import Problem
 
-SERVER = "server"  # who killed a sandbox, where no person or key did
+_SERVER = "server"  # who killed a sandbox, where no person or key did
 _ENDINGS_REMEMBERED = 2000
+_SWEEP_SECONDS = 0.5
 
 
-class Observer:
-    """Told what happens, on the server's event loop. A subclass overrides what it cares about, and must not block."""
+class Observer(Protocol):
+    """Called on the server's event loop, so it must not block."""
 
-    def created(self, hosted: Hosted, seconds: float) -> None:
-        pass
-
-    def ended(self, hosted: Hosted) -> None:
-        """`hosted.box.info().close_reason` says why."""
-
-    def refused(self, problem: Problem) -> None:
-        pass
+    def created(self, hosted: Hosted, seconds: float) -> None: ...
+    def ended(self, hosted: Hosted) -> None: ...
+    def refused(self, problem: Problem) -> None: ...
 
 
 class Registry:
@@ -90,11 +92,12 @@ class Registry:
                 self.begin_kill(hosted)
 
     async def kill_all(self, why: str) -> None:
-        await asyncio.gather(*(self.kill(hosted, SERVER, why) for hosted in list(self._held.values())))
+        await asyncio.gather(*(self.kill(hosted, _SERVER, why) for hosted in list(self._held.values())))
 
     def ending_of(self, sandbox_id: str, *, key: Key | None = None, token: str = "") -> str:
         """Why a sandbox ended, for whoever has its key or its access token."""
-        key_id, own_token, ending = self._endings.get(sandbox_id) or _ending(self._held.get(sandbox_id))
+        held = self._held.get(sandbox_id)
+        key_id, own_token, ending = self._endings.get(sandbox_id, held.ending if held else ("", "", ""))
         return ending if (key_id == key.id if key else own_token == token) else ""
 
     async def _destroy(self, hosted: Hosted, by: str | None, why: str | None) -> None:
@@ -103,17 +106,11 @@ class Registry:
             await hosted.destroy(by, why)
         finally:
             del self._held[hosted.id], self._kills[hosted.id]
-        self._endings[hosted.id] = _ending(hosted)
+        self._endings[hosted.id] = hosted.ending
         if len(self._endings) > _ENDINGS_REMEMBERED:
             self._endings.popitem(last=False)
         for observer in self.observers if had_started else ():
             observer.ended(hosted)
-
-
-def _ending(hosted: Hosted | None) -> tuple[str, str, str]:
-    if hosted is None:
-        return "", "", ""
-    return hosted.key.id, hosted.access_token, str(hosted.box.ending or "")
 
 
 def _check(quota: Quota, held: Iterable[Hosted], new: Hosted, whose: str, reason: str) -> None:
@@ -126,3 +123,30 @@ def _check(quota: Quota, held: Iterable[Hosted], new: Hosted, whose: str, reason
     if sum(sizes) + wanted > quota.memory:
         message = f"{whose} quota of {format_size(quota.memory)} of memory has no room for {format_size(wanted)} more."
         raise Problem(429, f"{message} Kill a sandbox first, or ask for less with memoryMB.", reason=reason)
+
+
+@dataclass
+class Service:
+    """What the API, the console and the metrics share."""
+
+    config: Config
+    keys: KeyStore
+    registry: Registry
+    url: str  # as a client on this machine reaches it
+    approver: Approver | None = None  # for sandboxes made from now on
+    banner: list[str] = field(default_factory=list)  # lines to print once the server listens
+    accounts: defaultdict[str, Account] = field(default_factory=lambda: defaultdict(Account))  # by key id
+    work: int = 0  # requests under way that a drain waits for
+    last_work: float = 0  # when the last of them ended, by time.monotonic()
+
+    async def sweep_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self.registry.release_ended()
+            for hosted in self.registry.all():
+                hosted.samples.take_if_due()
+            with contextlib.suppress(StockadeError):  # while the keys cannot be read, every request is refused
+                valid = {key.id for key in self.keys.all()}
+                for hosted in self.registry.all():
+                    if hosted.key.id not in valid:
+                        self.registry.begin_kill(hosted, _SERVER, "its key was revoked")

@@ -1,8 +1,9 @@
-"""Listens, serves and drains."""
+"""Listens, bounds each connection, serves and drains."""
 
 import asyncio
 import contextlib
 import ipaddress
+import itertools
 import logging
 import resource
 import signal
@@ -11,23 +12,89 @@ import ssl
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import h11
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stockade.errors import InvalidArgument
 from stockade.server.app import create_app
 from stockade.server.config import Config
-from stockade.server.connections import Connection, is_worth_logging
-from stockade.server.keys import KeyStore
-from stockade.server.registry import Registry
-from stockade.server.service import Service
+from stockade.server.credentials import KeyStore
+from stockade.server.problems import PHRASE
+from stockade.server.registry import Registry, Service
 
+_HEADERS_TIMEOUT = 30
+_MOST_IDLE = 4096
+_ARRIVALS_BETWEEN_COUNTS = 128
+_arrivals = itertools.count()
 _BACKLOG = 2048
 _QUIET_SECONDS = 1
-_LAST_ANSWERS = 2  # seconds for requests to end once their sandboxes are gone
+_LAST_ANSWERS_TIMEOUT = 2  # seconds for requests to end once their sandboxes are gone
 # Longer than the SDKs keep an idle connection, or one could be closed just as it is used again.
 _IDLE_SECONDS = 310
 _MOST_OPEN_FILES = 65536
+
+
+class _WithStatusPhrase(h11.Connection):
+    def send(self, event: Any) -> Any:
+        if isinstance(event, h11.Response) and event.status_code >= 400:
+            headers = [each for each in event.headers if each[0] != PHRASE.encode()]
+            phrase = dict(event.headers).get(PHRASE.encode(), event.reason)
+            event = h11.Response(status_code=event.status_code, headers=headers, reason=phrase)
+        return super().send(event)
+
+
+class _BoundedConnection(H11Protocol):
+    """Hangs up on a client that starts a request and does not get to the end of its headers."""
+
+    _deadline: asyncio.TimerHandle | None = None
+    _last_asked: float  # when it was made, or its latest request began
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.conn = _WithStatusPhrase(h11.SERVER)
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(_HEADERS_TIMEOUT, transport.abort)
+        self._last_asked = self.loop.time()
+        if next(_arrivals) % _ARRIVALS_BETWEEN_COUNTS == 0:
+            self._make_room()
+
+    def data_received(self, data: bytes) -> None:
+        before = self.cycle
+        super().data_received(data)
+        if self.cycle is not before:
+            self._last_asked = self.loop.time()
+        is_under_way = self.cycle is not None and not self.cycle.response_complete
+        if self.cycle is not before or is_under_way or self.transport.get_protocol() is not self:
+            self._cancel_deadline()
+        elif self._deadline is None:  # headers so far, or the rest of a body that was refused
+            self._deadline = self.loop.call_later(_HEADERS_TIMEOUT, self.transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_deadline()
+        super().connection_lost(exc)
+
+    def _make_room(self) -> None:
+        """Closes the oldest idle connections, or a stranger could take the file descriptors that sandboxes need."""
+        idle = [
+            each for each in self.connections if isinstance(each, _BoundedConnection) and not each._works_for_a_key()
+        ]
+        for each in sorted(idle, key=lambda each: each._last_asked)[:-_MOST_IDLE]:
+            each.transport.abort()
+
+    def _works_for_a_key(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete and "key" in self.cycle.scope["state"]
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """We cut a reply short on purpose, since that is how a client learns that its sandbox died."""
+    return "returned without completing response" not in str(record.msg)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,14 +106,14 @@ class Listening:
     drain: float
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would stop listening at once, but a command under way still needs its input and its signals."""
         yield
 
     def hang_up(self) -> None:
-        """On the clients that have stopped reading."""
+        """Drops the clients that have stopped reading."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
@@ -66,7 +133,7 @@ def listen(where: Listening) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket, where: Listening) -> str:
+def _url_of(listener: socket.socket, where: Listening) -> str:
     address, port = listener.getsockname()[:2]
     host = where.host
     if ipaddress.ip_address(address).is_unspecified:
@@ -79,23 +146,23 @@ async def serve(
 ) -> None:
     """Until SIGTERM or SIGINT. A second signal cuts the drain short."""
     _raise_limit_on_open_files()
-    service = Service(config, keys, Registry(config), url_of(listener, where))
-    server = _Server(
+    service = Service(config, keys, Registry(config), _url_of(listener, where))
+    server = _DrainingServer(
         uvicorn.Config(
             create_app(service),
-            http=Connection,
+            http=_BoundedConnection,
             log_level="warning",
             access_log=False,  # a signed URL is a credential
             server_header=False,
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=5 * _LAST_ANSWERS,
+            timeout_graceful_shutdown=5 * _LAST_ANSWERS_TIMEOUT,
             ssl_certfile=where.certificate,
             ssl_keyfile=where.private_key,
         )
     )
-    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -107,7 +174,7 @@ async def serve(
         await _drain(service, where.drain, signals)
         sweeping.cancel()
         server.should_exit = True
-        asyncio.get_running_loop().call_later(_LAST_ANSWERS, server.hang_up)
+        asyncio.get_running_loop().call_later(_LAST_ANSWERS_TIMEOUT, server.hang_up)
 
 
 async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None]) -> None:

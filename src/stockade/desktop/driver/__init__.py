@@ -12,9 +12,13 @@ import shutil
 import sys
 from typing import Any
 
+from stockade.desktop.driver.messages import Settings
+from stockade.protocol import wire
 
-def main(settings: dict[str, Any]) -> None:
-    if missing := [name for name in settings["programs"] if not shutil.which(name)]:
+
+def main(plain: Any) -> None:
+    settings = wire.from_plain(Settings, plain)
+    if missing := [name for name in settings.programs if not shutil.which(name)]:
         sys.exit(f"{', '.join(missing)} is not installed")
     try:
         from stockade.desktop.driver import serving  # loads libraries that come with those programs

@@ -1,17 +1,20 @@
 """Opens pages in Chromium through its DevTools pipe, which is how it can tell when one has loaded."""
 
+import errno
 import fcntl
 import itertools
 import json
 import os
 import select
 import socket
+import struct
 import subprocess
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from stockade.desktop.driver import online, programs
+from stockade.desktop.driver import programs
+from stockade.linux import syscalls_unsafe
 
 Message = dict[str, Any]
 
@@ -24,6 +27,10 @@ _LOADED_AND_DRAWN = """new Promise(done => {
     const drawn = () => requestAnimationFrame(() => requestAnimationFrame(() => done(document.title)));
     document.readyState === "complete" ? drawn() : addEventListener("load", drawn);
 })"""
+_SOCKET_CALL = {"x86_64": 41, "aarch64": 198}
+_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_NUMBER, _FIRST_ARGUMENT = 0, 16  # offsets in struct seccomp_data
+_ALLOW, _FAIL_WITH = 0x7FFF_0000, 0x5_0000
 
 
 class _Refused(OSError):
@@ -62,10 +69,10 @@ class Browser:
 
     def _load(self, session: str, url: str) -> str:
         navigation = self._call("Page.navigate", session, url=url)
-        self._insist("Page.bringToFront", session)  # which also takes the focus from the address bar
+        self._retry("Page.bringToFront", session)  # which also takes the focus from the address bar
         if navigation.get("isDownload"):
             return "The browser is downloading it to /workspace."
-        loaded = self._insist("Runtime.evaluate", session, expression=_LOADED_AND_DRAWN, awaitPromise=True)
+        loaded = self._retry("Runtime.evaluate", session, expression=_LOADED_AND_DRAWN, awaitPromise=True)
         if problem := navigation.get("errorText"):
             return f"The page did not load: {problem}."
         # A character's escape may be ten long, and the host refuses a remark of over 1,000.
@@ -80,7 +87,7 @@ class Browser:
                 self._process.wait(_START_TIMEOUT)
         process = self._start()
         try:
-            while not (tabs := [each for each in self._call("Target.getTargets")["targetInfos"] if _is_tab(each)]):
+            while not (tabs := [t for t in self._call("Target.getTargets")["targetInfos"] if t["type"] == "page"]):
                 time.sleep(0.02)
         except ConnectionError:
             if process.wait() == 0:
@@ -89,7 +96,7 @@ class Browser:
         return str(tabs[0]["targetId"])
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        online.refuse_netlink()  # each open() has a thread of its own
+        _refuse_netlink()  # each open() has a thread of its own
         self._pipe, theirs = socket.socketpair()
         self._unread = b""
         with theirs:
@@ -116,8 +123,8 @@ class Browser:
             raise _Refused(f"the browser refused: {message['error'].get('message')}")
         return dict(message["result"])
 
-    def _insist(self, method: str, session: str, **params: object) -> Message:
-        """A call fails while one page gives way to the next."""
+    def _retry(self, method: str, session: str, **params: object) -> Message:
+        """Calls until it succeeds, since calls fail while one page replaces another."""
         while True:
             try:
                 return self._call(method, session, **params)
@@ -136,5 +143,20 @@ class Browser:
         return dict(json.loads(message))
 
 
-def _is_tab(target: Message) -> bool:
-    return bool(target["type"] == "page")
+def _refuse_netlink() -> None:
+    """Keeps Chromium from telling pages that they are offline. It holds for the calling thread and what that starts.
+
+    Chromium lists the network devices over netlink, finds only loopback, and sets navigator.onLine to false although
+    the proxy works. Where it cannot open a netlink socket it assumes that it is online. This filter allows nothing new.
+    """
+    if (call := _SOCKET_CALL.get(os.uname().machine)) is None:
+        return
+    program = [
+        (_LOAD, 0, 0, _NUMBER),
+        (_JUMP_IF_EQUAL, 0, 3, call),
+        (_LOAD, 0, 0, _FIRST_ARGUMENT),
+        (_JUMP_IF_EQUAL, 0, 1, socket.AF_NETLINK),
+        (_RETURN, 0, 0, _FAIL_WITH | errno.EAFNOSUPPORT),
+        (_RETURN, 0, 0, _ALLOW),
+    ]
+    syscalls_unsafe.load_seccomp(b"".join(struct.pack("HBBI", *instruction) for instruction in program))

@@ -6,17 +6,16 @@ A person believes what the page shows outside the screen, so that never quotes t
 
 import asyncio
 import contextlib
-import functools
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from stockade import runtime
-from stockade.desktop.control import Seat
-from stockade.desktop.session import DesktopPart
+from stockade.desktop.driver.messages import Share, Type
+from stockade.desktop.screen import Screen, Seat, action_by, wait_at_most
 from stockade.desktop.view import rfb
 from stockade.errors import DesktopError, StockadeError
-from stockade.gate.actions import Action
 from stockade.gate.gate import Permit
 from stockade.gate.network.endpoints import GuestEndpoint
 from stockade.protocol import messages, wire
@@ -34,28 +33,21 @@ _MOST_PIECES_WAITING = 1000
 _logger = logging.getLogger("stockade")
 
 
-async def serve(part: DesktopPart, name: str, receive: Receive, send: Send) -> None:
+async def serve(screen: Screen, name: str, receive: Receive, send: Send) -> None:
     """Serves a person whom the caller has authenticated, until they or the desktop go. `receive` gives None at the end.
 
-    `receive` and `send` run where the caller is.
+    `receive` and `send` run on the caller's event loop.
     """
-
-    async def receive_there() -> bytes | str | None:
-        message: bytes | str | None = await runtime.call_back(receive)
-        return message
-
-    async def send_there(message: bytes | str) -> None:
-        await runtime.call_back(functools.partial(send, message))
-
-    await Bridge(part, arguments.label("name", name), receive_there, send_there).run()
+    name, receive_there = arguments.label("name", name), partial(runtime.call_back, receive)
+    await Bridge(screen, name, receive_there, lambda message: runtime.call_back(partial(send, message))).run()
 
 
 class Bridge:
     """Runs on the runtime's thread. The buttons work even while the guest withholds its picture."""
 
-    def __init__(self, part: DesktopPart, name: str, receive: Receive, send: Send) -> None:
-        self._part = part
-        self._control = part.control
+    def __init__(self, screen: Screen, name: str, receive: Receive, send: Send) -> None:
+        self._screen = screen
+        self._control = screen.control
         self._seat = Seat(name)
         self._receive = receive
         self._send_to_page = send
@@ -65,21 +57,16 @@ class Bridge:
         self._wanted = asyncio.Event()
 
     async def run(self) -> None:
-        action = Action(
-            kind="desktop",
-            code="watch the screen",
-            by=self._seat.name,
-            requests=[_DIAL],
-            details={"operation": "watch"},
-        )
         try:
-            async with await self._part.admit(action) as permit:
+            async with await self._screen.admit(
+                action_by(self._seat.name, "watch", "watch the screen", _DIAL)
+            ) as permit:
                 self._control.join(self._seat)
                 try:
-                    await _until_one_ends(self._listen(), self._report(), self._show(permit), self._part.ended.wait())
+                    await _until_one_ends(self._listen(), self._report(), self._show(permit), self._screen.ended.wait())
                 finally:
                     self._control.leave(self._seat)
-            await self._part.session.gate()  # raises with the reason, if it is the sandbox that has ended
+            await self._screen.session.gate()  # raises with the reason, if it is the sandbox that has ended
         except StockadeError as error:
             await self._tell(problem=str(error), ended=True)
 
@@ -97,20 +84,19 @@ class Bridge:
     async def _press(self, button: str) -> None:
         try:
             if button == "take":
-                await self._control.take(await self._part.session.gate(), self._seat)
+                await self._control.take(await self._screen.session.gate(), self._seat)
             elif button == "hand back":
-                with contextlib.suppress(TimeoutError):  # their last keys go first, unless the guest stalls
-                    await asyncio.wait_for(self._caught_up.wait(), _INPUT_TIMEOUT)
-                await self._control.hand_back(await self._part.session.gate(), self._seat.name)
+                await wait_at_most(_INPUT_TIMEOUT, self._caught_up)  # their last keys go first, unless the guest stalls
+                await self._control.hand_back(await self._screen.session.gate(), self._seat.name)
         except StockadeError as error:
             await self._tell(problem=str(error))
 
     async def _report(self) -> None:
         control, seat = self._control, self._seat
-        while await seat.news.wait():
-            seat.news.clear()
+        while await seat.changed.wait():
+            seat.changed.clear()
             await self._tell(
-                sandbox=self._part.session.record.sandbox_id,
+                sandbox=self._screen.session.record.sandbox_id,
                 holder=control.holder.name if control.holder else None,
                 mine=control.holder is seat,
                 abandoned=control.is_abandoned,
@@ -119,15 +105,16 @@ class Bridge:
 
     async def _show(self, permit: Permit) -> None:
         try:
-            with contextlib.closing(await self._dial(permit)) as guest:
+            await self._screen.driver.send(permit, Share(VNC_PORT))
+            with contextlib.closing(GuestEndpoint(permit.open(_DIAL, may_idle=True))) as guest:
                 await self._relay(guest, permit)
         except rfb.BadMessage as error:
             problem = f"The picture was cut off, because the view was sent {error}."
         except (EOFError, OSError):
             problem = "The picture has stopped. Reload the page to start it again."
         except DesktopError as error:
-            _logger.warning("The live view of %s has no picture. %s", self._part.session.record.sandbox_id, error)
-            problem = f"The desktop could not share its screen. {self._part.cure(str(error))}"
+            _logger.warning("The live view of %s has no picture. %s", self._screen.session.record.sandbox_id, error)
+            problem = f"The desktop could not share its screen. {self._screen.cure(str(error))}"
         await self._tell(problem=problem)
         while True:
             await self._next_from_page()
@@ -137,12 +124,8 @@ class Bridge:
             self._caught_up.set()
         return await self._from_page.get()
 
-    async def _dial(self, permit: Permit) -> GuestEndpoint:
-        await self._part.link.tell(permit, "share", port=VNC_PORT)
-        return GuestEndpoint(permit.open(_DIAL, may_idle=True))
-
     async def _relay(self, guest: GuestEndpoint, permit: Permit) -> None:
-        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._next_from_page), self._part.size
+        server, viewer, size = rfb.Reader(guest.read), rfb.Reader(self._next_from_page), self._screen.size
         async with asyncio.timeout(_GREETING_TIMEOUT):
             await rfb.greet_server(server, guest.write, size)
             await rfb.greet_viewer(viewer, self._send, size)
@@ -157,11 +140,11 @@ class Bridge:
             if (foreign := rfb.foreign_key(message)) is None:
                 await guest.write(message)
             elif foreign[1]:
-                await self._part.link.tell(permit, "type_for_person", keysym=foreign[0])
+                await self._screen.driver.send(permit, Type([foreign[0]], for_person=True))
 
     async def _pass_pictures(self, server: rfb.Reader) -> None:
         """One for each request, since a browser would store all that a guest cared to send."""
-        while update := await rfb.update_from_server(server, self._part.size):
+        while update := await rfb.update_from_server(server, self._screen.size):
             await self._wanted.wait()
             self._wanted.clear()
             await self._send(update)

@@ -11,7 +11,7 @@ from websockets.datastructures import Headers
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from stockade.desktop.session import DesktopPart
+from stockade.desktop.screen import Screen
 from stockade.desktop.view import assets
 from stockade.desktop.view.bridge import Bridge
 from stockade.errors import SandboxClosed
@@ -20,12 +20,12 @@ _LOOPBACK = "127.0.0.1"
 _OUR_NAMES = (_LOOPBACK, "localhost")
 _LONGEST_MESSAGE = 1 << 16
 # At its usual levels the library would log each URL, with its token, and what a person types.
-_unheard = logging.Logger("stockade.view", logging.CRITICAL + 1)
+_silent_logger = logging.Logger("stockade.view", logging.CRITICAL + 1)
 
 
-class Server:
-    def __init__(self, part: DesktopPart) -> None:
-        self._part = part
+class ViewServer:
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
         self._tokens: dict[str, str] = {}  # by person
         self._starting = asyncio.Lock()
         self._listener: websockets.Server | None = None
@@ -34,7 +34,7 @@ class Server:
         """The token is in the path, not in a cookie, which every other port of this machine would be sent too."""
         assets.novnc_folder()
         async with self._starting:
-            await self._part.session.gate()
+            await self._screen.session.gate()
             self._listener = self._listener or await websockets.serve(
                 self._serve,
                 _LOOPBACK,
@@ -44,10 +44,10 @@ class Server:
                 max_size=_LONGEST_MESSAGE,
                 close_timeout=1,
                 server_header=None,
-                logger=_unheard,
+                logger=_silent_logger,
             )
         try:
-            await self._part.session.gate()
+            await self._screen.session.gate()
         except SandboxClosed:  # it ended before there was a listener to close
             self.close()
             raise
@@ -81,10 +81,9 @@ class Server:
             except ConnectionClosed:
                 return None
 
-        assert connection.request
-        name, _ = self._read_path(connection.request)
+        name = connection.request and self._read_path(connection.request)[0]
         assert name
-        await Bridge(self._part, name, receive, connection.send).run()
+        await Bridge(self._screen, name, receive, connection.send).run()
 
     def _read_path(self, request: Request) -> tuple[str | None, str]:
         """The person whose token it starts with, and the rest of it."""

@@ -1,4 +1,7 @@
-"""Who is asking. It is settled before a byte of the body is read, so a stranger can make us hold nothing."""
+"""What all routes share: who is asking, the base of their models, and their part of the OpenAPI document.
+
+The caller is identified before a byte of the body is read, so a stranger can make us hold nothing.
+"""
 
 import base64
 import hashlib
@@ -8,22 +11,35 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, ClassVar
 
-from fastapi import Depends, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
 from starlette.types import Receive, Scope, Send
 
 from stockade.server.bodies import USUAL_LIMIT, Body, check_json
+from stockade.server.credentials import Key
 from stockade.server.hosted import ID_PATTERN, Hosted
-from stockade.server.keys import Key
-from stockade.server.privilege import NO_ROOT
-from stockade.server.problems import Problem, no_such_sandbox, not_offered
-from stockade.server.service import Service
-
-USER = "user"
+from stockade.server.problems import NO_ROOT, Problem, no_such_sandbox, not_offered
+from stockade.server.registry import Service
 
 _MOST_REQUESTS_OF_A_KEY = 2048
 _OWN_PORTS = ("49983", "49999")  # of envd and the interpreter, in E2B's sandboxes
 _ENDLESS = ("/WatchDir", "/StreamInput")  # a drain does not wait for these
+_SCHEMES = {
+    "apiKey": ("header", "X-API-Key"),
+    "sandboxId": ("header", "E2b-Sandbox-Id"),
+    "accessToken": ("header", "X-Access-Token"),
+    "signature": ("query", "signature"),
+}
+_BY_TOKEN: dict[str, list[str]] = {"sandboxId": [], "accessToken": []}
+_SECURITY: dict[str, list[dict[str, list[str]]]] = {
+    "sandboxes": [{"apiKey": []}],
+    "commands": [_BY_TOKEN],
+    "filesystem": [_BY_TOKEN],
+    "interpreter": [_BY_TOKEN],
+    "transfers": [_BY_TOKEN, {"signature": []}],
+}
 
 
 class _CheckedRequest(Request):
@@ -50,7 +66,7 @@ class _Guarded(APIRoute):
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, body = Request(scope), Body.of(scope)
-        service: Service = request.app.state.service
+        service = request.state.service = request.app.state.service
         key = request.state.key = self.identify(request, service)
         body.limit, body.account = self.body_limit, service.accounts[key.id]
         if body.account.requests >= _MOST_REQUESTS_OF_A_KEY:
@@ -67,7 +83,7 @@ class _Guarded(APIRoute):
             service.last_work = time.monotonic()
 
 
-class KeyRoute(_Guarded):
+class _KeyRoute(_Guarded):
     """The control plane."""
 
     def identify(self, request: Request, service: Service) -> Key:
@@ -76,7 +92,7 @@ class KeyRoute(_Guarded):
         raise Problem(401, "The X-API-Key header holds no key of this server. `stockade keys add` makes one.")
 
 
-class SandboxRoute(_Guarded):
+class _SandboxRoute(_Guarded):
     """A sandbox's own routes, which take a token that was issued with it."""
 
     body_limit = 16 << 20  # the most code that the core takes, with room for JSON's escapes
@@ -93,7 +109,7 @@ class SandboxRoute(_Guarded):
         return sandbox_of(request, service)
 
 
-class FileRoute(SandboxRoute):
+class _FileRoute(_SandboxRoute):
     """These also take a signed URL, which does not name its sandbox."""
 
     def find(self, request: Request, service: Service) -> Hosted:
@@ -144,7 +160,7 @@ def _check_user(request: Request) -> None:
         except ValueError:
             raise Problem(400, "The Authorization header must hold a user's name and a colon, in base64.") from None
     for name in names:
-        if name not in ("", USER):
+        if name not in ("", "user"):
             raise not_offered(f"root or other users, such as {name[:50]!r}", NO_ROOT)
 
 
@@ -152,21 +168,53 @@ def _same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+def _from_state(name: str) -> Any:
+    async def read(request: Request) -> Any:
+        return getattr(request.state, name)
+
+    return Depends(read)
 
 
-async def _key(request: Request) -> Key:
-    key: Key = request.state.key
-    return key
+TheService = Annotated[Service, _from_state("service")]
+TheKey = Annotated[Key, _from_state("key")]
+TheSandbox = Annotated[Hosted, _from_state("hosted")]
 
 
-async def _sandbox(request: Request) -> Hosted:
-    hosted: Hosted = request.state.hosted
-    return hosted
+class Model(BaseModel):
+    # A limit on strings also makes pydantic refuse one that is not valid Unicode.
+    model_config = ConfigDict(str_max_length=16 << 20, strict=True)
 
 
-TheService = Annotated[Service, Depends(_service)]
-TheKey = Annotated[Key, Depends(_key)]
-TheSandbox = Annotated[Hosted, Depends(_sandbox)]
+class CamelModel(Model):
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+
+
+class Empty(Model):
+    pass
+
+
+class Error(Model):
+    code: int | str  # the HTTP status; for an RPC, the Connect protocol's word for it
+    message: str
+
+
+def router(tag: str, prefix: str = "") -> APIRouter:
+    guard = {"sandboxes": _KeyRoute, "transfers": _FileRoute}.get(tag, _SandboxRoute)
+    failure = {"model": Error, "description": "The message names the cause."}
+    return APIRouter(prefix=prefix, tags=[tag], route_class=guard, responses={"default": failure})
+
+
+def describe_security(app: FastAPI) -> None:
+    """FastAPI knows only of credentials that a dependency reads, which would be after the body."""
+    generate = app.openapi
+
+    def document() -> dict[str, Any]:
+        whole = generate()
+        schemes = whole.setdefault("components", {}).setdefault("securitySchemes", {})
+        schemes |= {key: {"type": "apiKey", "in": place, "name": name} for key, (place, name) in _SCHEMES.items()}
+        for operation in (each for path in whole["paths"].values() for each in path.values()):
+            if security := _SECURITY.get(operation.get("tags", [""])[0]):
+                operation["security"] = security
+        return whole
+
+    app.openapi = document  # type: ignore[method-assign]

@@ -2,56 +2,105 @@
 
 import base64
 import signal
-from collections.abc import Awaitable
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from fastapi import Request, Response
+from pydantic import Field
 
 from stockade.errors import StockadeError
 from stockade.results import Execution, Outcome
-from stockade.sandbox.facades import AsyncProcess
-from stockade.server.api import rpc, schema
-from stockade.server.api.access import TheSandbox
-from stockade.server.api.command_models import (
-    Input,
-    Program,
-    Selection,
-    SendInput,
-    SendSignal,
-    Start,
-    StreamInput,
-    Update,
-)
-from stockade.server.api.schema import Empty
+from stockade.server.api import access, streaming
+from stockade.server.api.access import CamelModel, Empty, TheSandbox
 from stockade.server.api.streaming import Emit
-from stockade.server.hosted import absolute
-from stockade.server.privilege import sudo_refusal
-from stockade.server.problems import Problem, malformed
+from stockade.server.hosted import Hosted, absolute
+from stockade.server.problems import Problem, malformed, sudo_refusal
 from stockade.server.processes import Listener, Process
 
-routes = schema.router("commands", "/process.Process")
+Side = Annotated[int, Field(ge=1, le=9999)]
+routes = access.router("commands", "/process.Process")
 
 
-@routes.post("/Start", **rpc.DESCRIPTION)
+class Size(CamelModel):
+    cols: Side
+    rows: Side
+
+
+class Terminal(CamelModel):
+    size: Size
+
+
+class Program(CamelModel):
+    cmd: str
+    args: list[str] = Field(default_factory=list)
+    envs: dict[str, str] = Field(default_factory=dict)
+    cwd: Annotated[str, Field(max_length=4095)] | None = None  # it is kept as given, for List
+
+
+class Start(CamelModel):
+    process: Program
+    pty: Terminal | None = None
+    tag: Annotated[str, Field(max_length=200)] | None = None
+    stdin: bool = True
+
+
+class Selector(CamelModel):
+    pid: int | None = None
+    tag: str | None = None
+
+
+class Selection(CamelModel):
+    process: Selector
+
+    def within(self, hosted: Hosted) -> Process:
+        return hosted.processes.find(self.process.pid, self.process.tag)
+
+
+class Input(CamelModel):
+    stdin: str | None = None  # in base64
+    pty: str | None = None
+
+
+class Data(CamelModel):
+    input: Input
+
+
+class SendInput(Selection, Data):
+    pass
+
+
+class StreamInput(CamelModel):
+    start: Selection | None = None
+    data: Data | None = None
+
+
+class SendSignal(Selection):
+    signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL", 15, 9]
+
+
+class Update(Selection):
+    pty: Terminal | None = None
+
+
+@routes.post("/Start", **streaming.DESCRIPTION)
 async def start(request: Request, hosted: TheSandbox) -> Response:
-    asked = await rpc.only_message(request, Start)
+    asked = await streaming.only_message(request, Start)
     program, size, longest = asked.process, asked.pty and asked.pty.size, hosted.box.policy.timeout
-    timeout, keepalive = min(rpc.timeout_of(request) or longest, longest), rpc.keepalive_of(request)
+    timeout, keepalive = min(streaming.timeout_of(request) or longest, longest), streaming.keepalive_of(request)
     process = Process(program.model_dump(), asked.tag, is_terminal=size is not None, has_stdin=asked.stdin)
     command = _command(program)
-
-    def launch() -> Awaitable[AsyncProcess]:
-        return hosted.box.start_command(
-            command,
-            process.on_stdout,
-            process.on_stderr,
-            cwd=absolute(program.cwd or ""),
-            env=program.envs,
-            timeout=timeout,
-            has_stdin=asked.stdin,
-            terminal=(size.cols, size.rows) if size else None,
-            refusal=sudo_refusal(command),
-        )
+    launch = partial(
+        hosted.box.start_command,
+        command,
+        partial(process.pass_on, "pty" if size else "stdout"),
+        partial(process.pass_on, "stderr"),
+        cwd=absolute(program.cwd or ""),
+        env=program.envs,
+        timeout=timeout,
+        has_stdin=asked.stdin,
+        terminal=(size.cols, size.rows) if size else None,
+        refusal=sudo_refusal(command),
+    )
 
     async def produce(emit: Emit) -> bytes:
         with process.listening() as listener:
@@ -61,32 +110,32 @@ async def start(request: Request, hosted: TheSandbox) -> Response:
                 raise Problem(400, f"cwd {error.filename!r}: {error.strerror}.") from None
             return await _relay(process, listener, emit, keepalive)
 
-    return rpc.reply(produce)
+    return streaming.reply(produce)
 
 
-@routes.post("/Connect", **rpc.DESCRIPTION)
+@routes.post("/Connect", **streaming.DESCRIPTION)
 async def connect(request: Request, hosted: TheSandbox) -> Response:
-    asked, keepalive = await rpc.only_message(request, Selection), rpc.keepalive_of(request)
+    asked, keepalive = await streaming.only_message(request, Selection), streaming.keepalive_of(request)
 
     async def produce(emit: Emit) -> bytes:
         process = asked.within(hosted)
         with process.listening() as listener:
             return await _relay(process, listener, emit, keepalive)
 
-    return rpc.reply(produce)
+    return streaming.reply(produce)
 
 
-@routes.post("/StreamInput", **rpc.DESCRIPTION)
+@routes.post("/StreamInput", **streaming.DESCRIPTION)
 async def stream_input(request: Request, hosted: TheSandbox) -> Response:
     process = None
-    async for message in rpc.stream_of(request, StreamInput):
+    async for message in streaming.stream_of(request, StreamInput):
         if message.start:
             process = message.start.within(hosted)
         elif message.data and process is None:
             raise malformed("data", "A `start` must come before it")
         elif message.data and process:
             await _write(process, message.data.input)
-    return Response(rpc.frame({}) + rpc.last_frame(), media_type=rpc.CONTENT_TYPE)
+    return Response(streaming.frame({}) + streaming.last_frame(), media_type=streaming.CONTENT_TYPE)
 
 
 @routes.post("/List")
@@ -114,7 +163,7 @@ async def close_stdin(asked: Selection, hosted: TheSandbox) -> Empty:
 async def send_signal(asked: SendSignal, hosted: TheSandbox) -> Empty:
     process = asked.within(hosted)
     if asked.signal in ("SIGNAL_SIGKILL", 9):
-        process.hurry()
+        process.stop_waiting()
         await process.handle.kill()
     else:
         await process.handle.send_signal(signal.SIGTERM)
@@ -159,9 +208,8 @@ async def _relay(process: Process, listener: Listener, emit: Emit, keepalive: fl
     while not isinstance(event := await listener.next(keepalive), Execution):
         if isinstance(event, StockadeError):
             raise event
-        await emit(
-            _event("data", {event[0]: base64.b64encode(event[1]).decode()}) if event else _event("keepalive", {})
-        )
+        data = {event[0]: base64.b64encode(event[1]).decode()} if event else {}
+        await emit(_event("data" if event else "keepalive", data))
     if event.outcome == Outcome.TIMEOUT and event.error:
         raise Problem(408, event.error.value)
     status = -1 if event.exit_code is None else event.exit_code
@@ -172,8 +220,8 @@ async def _relay(process: Process, listener: Listener, emit: Emit, keepalive: fl
     }
     if causes := [*([event.error.value] if event.error else []), *(denial.message for denial in event.denials)]:
         end["error"] = " ".join(causes).encode(errors="replace").decode()
-    return _event("end", end) + rpc.last_frame()
+    return _event("end", end) + streaming.last_frame()
 
 
 def _event(name: str, content: object) -> bytes:
-    return rpc.frame({"event": {name: content}})
+    return streaming.frame({"event": {name: content}})

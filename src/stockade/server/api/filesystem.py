@@ -12,15 +12,13 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from stockade.protocol.messages import Change, Entry
-from stockade.server.api import rpc, schema
-from stockade.server.api.access import TheSandbox
-from stockade.server.api.schema import CamelModel, Empty
+from stockade.server.api import access, streaming
+from stockade.server.api.access import CamelModel, Empty, TheSandbox
 from stockade.server.api.streaming import Emit
-from stockade.server.hosted import Hosted, absolute
+from stockade.server.hosted import Hosted, Watcher, absolute
 from stockade.server.problems import Problem
-from stockade.server.watchers import Watcher
 
-routes = schema.router("filesystem", "/filesystem.Filesystem")
+routes = access.router("filesystem", "/filesystem.Filesystem")
 
 METADATA = "user.e2b."  # the extended attributes that hold a file's metadata
 _TYPES = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY", stat.S_IFLNK: "SYMLINK"}
@@ -95,26 +93,28 @@ async def list_folder(asked: ListDir, hosted: TheSandbox) -> Response:
         return answer(found) if len(found) < 1000 else await asyncio.to_thread(answer, found)
 
 
-@routes.post("/WatchDir", **rpc.DESCRIPTION)
+@routes.post("/WatchDir", **streaming.DESCRIPTION)
 async def watch(request: Request, hosted: TheSandbox) -> Response:
-    asked, keepalive = await rpc.only_message(request, WatchDir), rpc.keepalive_of(request)
+    asked, keepalive = await streaming.only_message(request, WatchDir), streaming.keepalive_of(request)
 
     async def produce(emit: Emit) -> bytes:
         watcher = await _watch(hosted, asked)
         fetching = asyncio.create_task(watcher.fetch(wait=True))
         try:
-            await emit(rpc.frame({"start": {}}))
+            await emit(streaming.frame({"start": {}}))
             while True:
                 if (await asyncio.wait([fetching], timeout=keepalive))[0]:
-                    await emit(b"".join(rpc.frame({"filesystem": _event(each, watcher)}) for each in fetching.result()))
+                    await emit(
+                        b"".join(streaming.frame({"filesystem": _event(each, watcher)}) for each in fetching.result())
+                    )
                     fetching = asyncio.create_task(watcher.fetch(wait=True))
                 else:
-                    await emit(rpc.frame({"keepalive": {}}))
+                    await emit(streaming.frame({"keepalive": {}}))
         finally:
             fetching.cancel()
             await asyncio.gather(fetching, hosted.watchers.stop(watcher), return_exceptions=True)
 
-    return rpc.reply(produce)
+    return streaming.reply(produce)
 
 
 @routes.post("/CreateWatcher")

@@ -12,15 +12,14 @@ from fastapi import Response
 
 from stockade.results import Execution, Result
 from stockade.sandbox.served import ServedCell
-from stockade.server.api import schema
-from stockade.server.api.access import TheSandbox
-from stockade.server.api.schema import Model
+from stockade.server.api import access
+from stockade.server.api.access import Model, TheSandbox
 from stockade.server.api.streaming import Emit, Streamed
-from stockade.server.contexts import Context
+from stockade.server.contexts import CodeContext
 from stockade.server.hosted import absolute
 from stockade.server.problems import Problem
 
-routes = schema.router("interpreter")
+routes = access.router("interpreter")
 
 _LINES = "application/x-ndjson"
 _TEXT_FORMS = {
@@ -119,7 +118,7 @@ async def remove_context(context_id: str, hosted: TheSandbox) -> None:
     await hosted.contexts.remove(hosted.contexts.find(context_id))
 
 
-def _info(context: Context) -> ContextInfo:
+def _info(context: CodeContext) -> ContextInfo:
     return ContextInfo(id=context.id, language=context.language, cwd=context.cwd)
 
 
@@ -144,7 +143,7 @@ def _result(result: Result) -> bytes:
         return _line("result", is_main_result=result.is_last_expression, text=forms.get("text"))
 
 
-def _ending(execution: Execution, context: Context) -> bytes:
+def _ending(execution: Execution, context: CodeContext) -> bytes:
     """The SDKs have no field for what else we know, so it goes to stderr, where a model will see it."""
     error = execution.error
     notes = [each.message for each in execution.denials if not (error and each.message in error.value)]

@@ -1,20 +1,30 @@
-"""The content of files, streamed both ways."""
+"""The content of files, streamed both ways. An upload is read one piece at a time: raw or multipart, plain or gzip."""
 
+import asyncio
 import posixpath
-from collections.abc import Awaitable, Callable
+import zlib
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import Query, Request, Response
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+from starlette.requests import ClientDisconnect
 
-from stockade.server.api import schema, uploads
+from stockade.protocol import wire
+from stockade.server.api import access
 from stockade.server.api.access import TheSandbox
 from stockade.server.api.filesystem import METADATA
 from stockade.server.api.streaming import Emit, Streamed
+from stockade.server.bodies import Body, too_large
 from stockade.server.hosted import absolute
 from stockade.server.problems import Problem
 
-routes = schema.router("transfers")
+routes = access.router("transfers")
 
 _RAW, _MULTIPART = "application/octet-stream", "multipart/form-data"
 _BINARY = {"type": "string", "format": "binary"}
@@ -30,6 +40,19 @@ _INERT = {
     "Content-Security-Policy": "sandbox; default-src 'none'",
     "Cache-Control": "no-store",
 }
+_GZIP = 16 + zlib.MAX_WBITS
+_MOST_PARTS = 10_000
+_MOST_HEADER_BYTES = 32 << 10  # of one part
+_EVENTS = (
+    "part_begin",
+    "header_field",
+    "header_value",
+    "header_end",
+    "headers_finished",
+    "part_data",
+    "part_end",
+    "end",
+)
 
 
 @routes.get("/files", response_class=Streamed, status_code=200, responses={200: {"content": {_RAW: {}}}})
@@ -51,7 +74,7 @@ async def upload(request: Request, hosted: TheSandbox, path: str = "") -> list[d
     is_multipart = content_type.lower().startswith(_MULTIPART)
     # Several files can share a body. The limit on each one is checked as it is written.
     most = max(policy.disk, policy.max_file_size) if is_multipart else policy.max_file_size
-    pieces = uploads.content_of(request, most + _ROOM_FOR_FRAMING)
+    pieces = content_of(request, most + _ROOM_FOR_FRAMING)
     written: list[dict[str, Any]] = []
 
     async def write(name: str, pull: Callable[[], Awaitable[bytes]]) -> None:
@@ -65,7 +88,7 @@ async def upload(request: Request, hosted: TheSandbox, path: str = "") -> list[d
         if not is_multipart:
             await write(path, lambda: anext(pieces, b""))
             return written
-        form = uploads.Multipart(content_type, pieces)
+        form = Multipart(content_type, pieces)
         while (name := await form.next_file()) is not None:
             if path and written:
                 raise Problem(400, "With a `path` an upload can hold one file only, so only the first was written.")
@@ -81,3 +104,104 @@ def _metadata(request: Request) -> dict[str, str]:
     if "" in found or sum(len(name) + len(value) for name, value in found.items()) > _MOST_METADATA:
         raise Problem(400, f"A file's metadata needs a name for each value, and may be {_MOST_METADATA} bytes in all.")
     return found
+
+
+async def content_of(request: Request, limit: int) -> AsyncIterator[bytes]:
+    """No piece is empty, and `limit` holds both before and after unpacking."""
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "gzip"):
+        raise Problem(415, "Content-Encoding must be gzip, or be left out.")
+    pieces, size = _arriving(request, limit), 0
+    async for piece in _unpacked(pieces) if encoding == "gzip" else pieces:
+        size += len(piece)
+        if size > limit:
+            raise too_large(limit)
+        if piece:
+            yield piece
+
+
+async def _arriving(request: Request, limit: int) -> AsyncIterator[bytes]:
+    body = Body.of(request.scope)
+    body.limit = limit
+    try:
+        async for piece in request.stream():
+            yield piece
+            body.release()
+    except ClientDisconnect:
+        raise Problem(400, "The client hung up in the middle of the upload.") from None
+
+
+async def _unpacked(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    member = zlib.decompressobj(_GZIP)
+    try:
+        async for rest in pieces:
+            while rest:
+                member = zlib.decompressobj(_GZIP) if member.eof else member
+                yield member.decompress(rest, wire.CHUNK)
+                rest = member.unused_data if member.eof else member.unconsumed_tail
+                await asyncio.sleep(0)  # one piece can unpack to a thousand, and other clients must not wait for all
+    except zlib.error as error:
+        raise Problem(400, f"The body is not valid gzip ({error}).") from None
+    if not member.eof:
+        raise Problem(400, "The body ends in the middle of its gzip data.")
+
+
+class Multipart:
+    """Call next_file(), then pull() until it gives b"", and so on."""
+
+    def __init__(self, content_type: str, pieces: AsyncIterator[bytes]) -> None:
+        self._pieces = pieces
+        self._parsed: deque[tuple[str, bytes]] = deque()
+        self._parts = 0
+        callbacks = {f"on_{name}": partial(self._keep, name) for name in _EVENTS}
+        boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
+        if not 0 < len(boundary) <= 200:
+            raise Problem(400, "A multipart Content-Type needs a boundary, of at most 200 characters.")
+        self._parser = MultipartParser(boundary, callbacks)  # type: ignore[arg-type]
+
+    async def next_file(self) -> str | None:
+        """The file name of the next part that is called `file`, or None after the last."""
+        while (name := (await self._event())[0]) != "end":
+            if name == "part_begin":
+                options = parse_options_header(await self._disposition())[1]
+                if options.get(b"name") == b"file":
+                    # Forms escape these three, and nothing else.
+                    filename = options.get(b"filename", b"").decode(errors="replace")
+                    return filename.replace("%22", '"').replace("%0D", "\r").replace("%0A", "\n")
+        return None
+
+    async def pull(self) -> bytes:
+        while (event := await self._event())[0] != "part_end":
+            if event[1]:
+                return event[1]
+        return b""
+
+    async def _disposition(self) -> bytes:
+        self._parts += 1
+        if self._parts > _MOST_PARTS:
+            raise Problem(413, f"An upload may have at most {_MOST_PARTS:,} parts.")
+        header, found, size = {"header_field": b"", "header_value": b""}, b"", 0
+        while (event := await self._event())[0] != "headers_finished":
+            size += len(event[1]) + 1
+            if size > _MOST_HEADER_BYTES:
+                raise Problem(413, "The headers of one part of the upload are too long.")
+            if event[0] in header:
+                header[event[0]] += event[1]
+            else:
+                found = header["header_value"] if header["header_field"].lower() == b"content-disposition" else found
+                header = dict.fromkeys(header, b"")
+        return found
+
+    async def _event(self) -> tuple[str, bytes]:
+        while not self._parsed:
+            piece = await anext(self._pieces, None)
+            if piece is None:
+                raise Problem(400, "The multipart body ends before its closing boundary.")
+            try:
+                self._parser.write(piece)
+            except FormParserError as error:
+                raise Problem(400, f"The body is not valid multipart ({str(error)[:200]}).") from None
+        return self._parsed.popleft()
+
+    def _keep(self, name: str, data: bytes = b"", start: int = 0, end: int = 0) -> None:
+        self._parsed.append((name, bytes(data[start:end])))

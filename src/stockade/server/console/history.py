@@ -19,17 +19,17 @@ PAGE = 50
 # A search reads so many records at a time, and once its time is up says where to go on from.
 _STRIDE = 5000
 _SEARCH_SECONDS = 1.5
-_LONGEST_READ = 15
+_READ_TIMEOUT = 15
 
-_Text = Annotated[str, Meta(max_length=256)]
+Text = Annotated[str, Meta(max_length=256)]
 _Seq = Annotated[int, Meta(ge=1, le=1 << 62)]
 _Moment = Annotated[datetime, Meta(tz=True)]
 
 
 class Search(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    text: _Text | None = None
-    sandbox: _Text | None = None
-    kind: _Text | None = None
+    text: Text | None = None
+    sandbox: Text | None = None
+    kind: Text | None = None
     since: _Moment | None = None
     until: _Moment | None = None
     refused: bool = False
@@ -130,7 +130,7 @@ def _first(log: AuditLog, **filters: Any) -> AuditRecord | None:
 
 def _log() -> AuditLog | None:
     """None until the first sandbox has made it."""
-    log = AuditLog(timeout=_LONGEST_READ)
+    log = AuditLog(timeout=_READ_TIMEOUT)
     with contextlib.suppress(FileNotFoundError):
         if os.stat(log.path).st_size:
             return log

@@ -8,9 +8,10 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from stockade.server.console import web
+from stockade.desktop.view import assets
+from stockade.server.console import sessions
 from stockade.server.console.sessions import Session, Sessions
-from stockade.server.hosted import Hosted
+from stockade.server.hosted import Hosted, ServedDesktop
 from stockade.server.problems import Problem
 from stockade.server.registry import Registry
 
@@ -26,8 +27,6 @@ class Screens:
 
     async def admit(self, session: Session, hosted: Hosted) -> str:
         """The address of the view, from the console's page."""
-        from stockade.desktop.view import assets
-
         if not hosted.template.desktop:
             raise Problem(400, "This sandbox has no desktop. A template gets one with `desktop = true`.")
         await asyncio.to_thread(assets.novnc_folder)  # a host that lacks the viewer says so here, not inside the frame
@@ -38,8 +37,6 @@ class Screens:
         return f"view/{ticket}/"
 
     async def asset(self, request: Request) -> Response:
-        from stockade.desktop.view import assets
-
         self._redeem(request)
         found = await asyncio.to_thread(assets.find, request.path_params["path"])
         if found is None:
@@ -48,7 +45,7 @@ class Screens:
 
     async def socket(self, socket: WebSocket) -> None:
         try:
-            web.require_own_origin(socket)
+            sessions.require_own_origin(socket)
             session, hosted = self._redeem(socket)
         except Problem:
             await socket.close()
@@ -64,7 +61,7 @@ class Screens:
 
     def _redeem(self, connection: HTTPConnection) -> tuple[Session, Hosted]:
         session, sandbox_id = self._tickets.get(connection.path_params["ticket"], (None, ""))
-        if not (session and session.has_cookie(web.cookie_of(connection)) and self._sessions.is_open(session)):
+        if not (session and session.has_cookie(sessions.cookie_of(connection)) and self._sessions.is_open(session)):
             raise Problem(401, "Open the live view from the console.")
         if hosted := self._registry.get(sandbox_id):
             return session, hosted
@@ -72,8 +69,6 @@ class Screens:
 
 
 async def _relay(socket: WebSocket, hosted: Hosted, operator: str) -> None:
-    from stockade.server.desktops import ServedDesktop
-
     async def receive() -> bytes | str | None:
         message = await socket.receive()
         data: bytes | None = message.get("bytes")

@@ -1,14 +1,14 @@
-"""The host's line to the driver, which it starts whenever there is none. Nothing that the driver says is believed."""
+"""The host's client of the driver, which it starts whenever there is none. The driver's answers are hostile."""
 
 import asyncio
 import contextlib
 import struct
 import zlib
-from collections.abc import Mapping
 from typing import TypeVar
 
 from stockade import runtime
 from stockade.backends.shared import desktops, handshake
+from stockade.desktop.driver.messages import Capture, Request, Settings
 from stockade.desktop.geometry import Region, Size
 from stockade.errors import DesktopError, FileError
 from stockade.gate.gate import Permit
@@ -25,46 +25,42 @@ _LONGEST_JSON = 1 << 16  # it is parsed on the thread that every sandbox shares
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
-class Link:
+class DriverClient:
     timeout: float = 100  # seconds for an answer; it covers the start of the X server and the window manager
 
     def __init__(self, size: Size, has_terminal: bool) -> None:
-        browser = ["chromium", *desktops.BROWSER_FLAGS]
-        self._settings = {"size": size, "browser": browser, "terminal": has_terminal, "programs": desktops.PROGRAMS}
+        self._settings = Settings(size, ["chromium", *desktops.BROWSER_FLAGS], has_terminal, desktops.PROGRAMS)
         self._longest_picture = size[0] * size[1] * 4  # noise, which does not compress, takes a little over 3
         self._stream: Stream | None = None
         self._turn = asyncio.Lock()
 
-    async def ask(self, permit: Permit, shape: type[T], op: str, **details: object) -> T:
+    async def ask(self, permit: Permit, request: Request, shape: type[T]) -> T:
         try:
-            return parse(await self._ask(permit, {"op": op, **details}), shape)
+            return parse(await self.send(permit, request), shape)
         except wire.WireError as error:
             raise DesktopError(f"The desktop gave a wrong answer: {error}.") from None
 
-    async def tell(self, permit: Permit, op: str, **details: object) -> None:
-        await self._ask(permit, {"op": op, **details})
-
     async def capture(self, permit: Permit, region: Region, size: Size) -> bytes:
         """A PNG whose header is ours, so that whoever opens it finds the size that was asked for and no other chunk."""
-        pixels = await self._ask(permit, {"op": "capture", "region": region, "size": size})
+        pixels = await self.send(permit, Capture(region, size))
         header = struct.pack("!IIBBBBB", *size, 8, 2, 0, 0, 0)  # 8 bits each of red, green and blue
         return b"".join([_PNG_SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", pixels), _chunk(b"IEND", b"")])
 
-    async def _ask(self, permit: Permit, request: Mapping[str, object]) -> bytes:
+    async def send(self, permit: Permit, request: Request) -> bytes:
         """Once sent, a request runs to its end even if the caller gives up, or answers would get out of step."""
         await self._turn.acquire()
         exchange = runtime.current().spawn(self._exchange(permit, request))
         exchange.add_done_callback(lambda _: self._turn.release())
         return await asyncio.shield(exchange)
 
-    async def _exchange(self, permit: Permit, request: Mapping[str, object]) -> bytes:
-        message = wire.frame(wire.DATA, 0, wire.dumps(request))
+    async def _exchange(self, permit: Permit, request: Request) -> bytes:
+        message = wire.frame(wire.DATA, 0, wire.encode(request))
         if self._stream is None or self._stream.ended:
             self._stream = permit.open(START_DRIVER, may_idle=True)
             self._stream.listener = lambda kind, payload: None  # its process id is of no use to us
             message = handshake.parcel(self._settings, _DRIVER, also=(_DRIVER,)) + message
         stream = self._stream
-        longest = self._longest_picture if request["op"] == "capture" else _LONGEST_JSON
+        longest = self._longest_picture if isinstance(request, Capture) else _LONGEST_JSON
         try:
             async with asyncio.timeout(self.timeout):
                 await stream.write(message)
