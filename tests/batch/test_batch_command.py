@@ -14,7 +14,7 @@ import pytest
 from support.host import eventually
 
 from stockade import Policy
-from stockade.bench import grading
+from stockade.bench import workloads
 from stockade.bench.work import WrongOutput
 from stockade.cli.app import app
 
@@ -184,13 +184,13 @@ def test_the_example_and_the_manuals_program_run():
 
 
 def test_the_benchmark_grades_all_of_human_eval_and_notices_a_wrong_grade():
-    answers = grading.answers()
+    answers = workloads.answers()
     assert sum(each.is_right for each in answers) == 164
 
     def run(given):
-        return grading.in_sandboxes(Policy(), 2, given)
+        return workloads.in_sandboxes(Policy(), 2, given)
 
-    grading.grade(answers, run)
+    workloads.grade(answers, run)
     broken = next(each for each in answers if not each.is_right)
     with pytest.raises(WrongOutput, match="should exit with 0, not 1"):
-        grading.grade([broken._replace(is_right=True)], run)
+        workloads.grade([broken._replace(is_right=True)], run)

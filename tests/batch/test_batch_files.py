@@ -8,18 +8,16 @@ import tracemalloc
 import pytest
 
 from stockade import InvalidArgument, Job, JobResult, StockadeError
-from stockade.batch import reading
+from stockade.batch import files
+from stockade.batch.files import IdIndex, ResultsFile, encode, read_jobs
 from stockade.batch.jobs import NoAnswer
-from stockade.batch.ledger import Ledger
-from stockade.batch.reading import read_jobs
-from stockade.batch.writing import Results, encode
 
 GOOD = b'{"id": "good", "code": "1"}\n'
 
 
 @pytest.fixture
-def ledger():
-    with contextlib.closing(Ledger()) as made:
+def index():
+    with contextlib.closing(IdIndex()) as made:
         yield made
 
 
@@ -28,18 +26,18 @@ def line_of(job_id, outcome=NoAnswer.REFUSED):
 
 
 def resumed(path):
-    with contextlib.closing(Ledger()) as ledger:
-        Results(str(path), "resume", ledger).close()
+    with contextlib.closing(IdIndex()) as index:
+        ResultsFile(str(path), "resume", index).close()
     return path.read_bytes()
 
 
-def test_jobs_are_read_as_people_and_tools_write_them(ledger):
+def test_jobs_are_read_as_people_and_tools_write_them(index):
     text = (
         '\ufeff{"id": 1, "code": "a\u2028é", "stdin": null, "args": null, "files": null, "timeout": null}\r\n'
         '\r\n  \n{"code": "", "id": "1", "stdin": {"base64": "/w=="}, "args": ["-x"], "timeout": 2.5}\n'
         '\ufeff {"id": "\\ud800", "code": "", "files": {"a/b": "text", "c": {"base64": "AA\\nE="}}} '
     )
-    assert list(read_jobs(io.BytesIO(text.encode()), ledger)) == [
+    assert list(read_jobs(io.BytesIO(text.encode()), index)) == [
         Job(1, "a\u2028é"),
         Job("1", "", stdin=b"\xff", args=["-x"], timeout=2.5),
         Job("\ud800", "", files={"a/b": "text", "c": b"\0\1"}),
@@ -76,9 +74,9 @@ def test_jobs_are_read_as_people_and_tools_write_them(ledger):
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_a_bad_line_is_named_and_costs_no_other(ledger, monkeypatch, line, problem):
-    monkeypatch.setattr(reading, "LONGEST_LINE", 4096)
-    first, bad, last = read_jobs(io.BytesIO(b'{"id": "first", "code": ""}\n\n%s\n%s' % (line, GOOD)), ledger)
+def test_a_bad_line_is_named_and_costs_no_other(index, monkeypatch, line, problem):
+    monkeypatch.setattr(files, "LONGEST_LINE", 4096)
+    first, bad, last = read_jobs(io.BytesIO(b'{"id": "first", "code": ""}\n\n%s\n%s' % (line, GOOD)), index)
     assert (first.id, bad.number, last.id) == ("first", 3, "good")
     assert problem in bad.problem
 
@@ -86,9 +84,9 @@ def test_a_bad_line_is_named_and_costs_no_other(ledger, monkeypatch, line, probl
 @pytest.mark.parametrize(
     ("content", "problem"), [(GOOD.decode().encode("utf-16"), "UTF-16"), (b"\x1f\x8b\x08", "gzip")]
 )
-def test_a_file_of_another_kind_is_refused_whole(ledger, content, problem):
+def test_a_file_of_another_kind_is_refused_whole(index, content, problem):
     with pytest.raises(InvalidArgument, match=problem):
-        list(read_jobs(io.BytesIO(content), ledger))
+        list(read_jobs(io.BytesIO(content), index))
 
 
 @pytest.mark.parametrize("before", [b"", line_of("a"), line_of("u", NoAnswer.UNAVAILABLE) + line_of("a")])
@@ -102,18 +100,18 @@ def test_resuming_mends_a_last_line_that_is_torn_anywhere(tmp_path, before):
     assert resumed(path) == kept + last
 
 
-def test_resuming_takes_out_only_the_unavailable_and_keeps_the_files_link_mode_and_lock(tmp_path, ledger):
+def test_resuming_takes_out_only_the_unavailable_and_keeps_the_files_link_mode_and_lock(tmp_path, index):
     real, link = tmp_path / "real", tmp_path / "link"
     real.write_bytes(line_of(1) + line_of(2, NoAnswer.UNAVAILABLE) + line_of("1"))
     real.chmod(0o640)
     link.symlink_to(real)
     (tmp_path / ".real.resuming").write_text("left by a resume that was killed")
-    with contextlib.closing(Results(str(link), "resume", ledger)) as results:
+    with contextlib.closing(ResultsFile(str(link), "resume", index)) as results:
         results.write(line_of(2))
         for mode in ("refuse", "resume", "overwrite"):
             with pytest.raises(StockadeError, match="Another batch is writing"):
-                Results(str(real), mode, ledger)
-    assert [ledger.outcome_of(each) for each in (1, 2, "1")] == ["refused", None, "refused"]
+                ResultsFile(str(real), mode, index)
+    assert [index.outcome_of(each) for each in (1, 2, "1")] == ["refused", None, "refused"]
     assert real.read_bytes() == line_of(1) + line_of("1") + line_of(2)
     assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["link", "real"]
@@ -137,15 +135,15 @@ def test_a_file_that_cannot_be_resumed_is_left_as_it_is(tmp_path, content, probl
     assert (tmp_path / "out").read_bytes() == content
 
 
-def test_neither_file_is_held_in_memory(tmp_path, ledger):
+def test_neither_file_is_held_in_memory(tmp_path, index):
     names = [f"{number:0500}" for number in range(3000)]
     (tmp_path / "out").write_bytes(b"".join(map(line_of, names)) + line_of("u", NoAnswer.UNAVAILABLE))
     (tmp_path / "in").write_text("".join(json.dumps({"id": name, "code": ""}) + "\n" for name in names))
     tracemalloc.start()
     try:
-        Results(str(tmp_path / "out"), "resume", ledger).close()
+        ResultsFile(str(tmp_path / "out"), "resume", index).close()
         with open(tmp_path / "in", "rb") as file:
-            assert sum(ledger.outcome_of(job.id) == "refused" for job in read_jobs(file, ledger)) == 3000
+            assert sum(index.outcome_of(job.id) == "refused" for job in read_jobs(file, index)) == 3000
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -10,13 +10,13 @@ import typer
 from typer.testing import CliRunner
 
 from stockade import Sandbox
-from stockade.bench import density, peers, processes, rivals, rows, scale, speed, suite, table, worker
-from stockade.bench.bars import TimesAsLong, TimesFaster, Under
-from stockade.bench.report import Measurement, PeerFigure
+from stockade.bench import memory, rows, speed, suite, work
+from stockade.bench.report import QUICK, Measurement, PeerFigure, Scale
+from stockade.bench.rows import TimesAsLong, TimesFaster, Under
 from stockade.bench.work import PRINT_ONE, Program, WrongOutput
 from stockade.cli.bench import bench
 
-TINY = scale.Scale(rounds=2, batch_seconds=0, open_sandboxes=3, file_mebibytes=1)
+TINY = Scale(rounds=2, batch_seconds=0, open_sandboxes=3, file_mebibytes=1)
 
 
 def invoke(*arguments):
@@ -50,14 +50,14 @@ def test_timed_rows_carry_their_rounds_and_their_peer(report):
 
 def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
-    table.show(report)
+    suite.show(report)
     shown = capsys.readouterr().out
     for part in (
         "Ratio",
         "each of 3 open sandboxes",
         "< 10 MB",
         "p99",
-        "Template start",
+        "Fork server start",
         "Machine:",
         "held by",
         "short run",
@@ -67,9 +67,9 @@ def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
 
 def test_only_chooses_rows_and_json_is_all_that_is_printed(report, monkeypatch):
     asked = []
-    monkeypatch.setattr(suite, "run", lambda chosen, size, _: asked.extend([*chosen, size]) or report)
+    monkeypatch.setattr(suite, "run", lambda chosen, size: asked.extend([*chosen, size]) or report)
     result = invoke("--only", "density", "--only", "start", "--quick", "--json")
-    assert asked == [rows.ROWS["start"], rows.ROWS["density"], scale.QUICK]
+    assert asked == [rows.ROWS["start"], rows.ROWS["density"], QUICK]
     assert result.exit_code == 0
     assert set(json.loads(result.stdout)) == {"machine", "scale", "rows"}
 
@@ -96,7 +96,7 @@ def test_a_row_that_cannot_run_fails_the_command_and_leaves_nothing(monkeypatch,
 
 def test_a_missing_pandas_skips_its_row_and_names_the_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    result = worker.measure(rows.ROWS["pandas"], TINY)
+    result = rows.measure(rows.ROWS["pandas"], TINY)
     assert result.verdict == "skipped"
     assert "pip install pandas" in result.problem
 
@@ -104,7 +104,7 @@ def test_a_missing_pandas_skips_its_row_and_names_the_install(monkeypatch):
 def test_wrong_output_is_never_timed():
     wrong = Program("print(2)", "1\n")
     with pytest.raises(WrongOutput, match="subprocess"):
-        peers.BARE.run(wrong)
+        work.BARE.run(wrong)
     with Sandbox() as box, pytest.raises(WrongOutput, match="sandbox"):
         wrong.run_in(box)
 
@@ -117,7 +117,7 @@ def test_background_work_is_charged_to_us_and_never_to_the_peer(monkeypatch):
 
     monkeypatch.setattr(speed.time, "perf_counter", lambda: clock[-1])
     monkeypatch.setattr(speed, "settle", taking(4))
-    measured = speed.compare(taking(1), PRINT_ONE, [peers.Peer("peer", taking(10))], TINY)
+    measured = speed.compare(taking(1), PRINT_ONE, [work.Peer("peer", taking(10))], TINY)
     assert (measured.figure, measured.peers[0].figure) == (5000, 10_000)
 
 
@@ -125,10 +125,10 @@ def test_a_process_whose_pss_is_hidden_counts_in_full(monkeypatch):
     def hidden(pid):
         raise PermissionError
 
-    monkeypatch.setattr(processes, "proportional_size", hidden)
-    measured = density.share_of([os.getpid()], 1)
+    monkeypatch.setattr(memory, "proportional_size", hidden)
+    measured = memory.share_of([os.getpid()], 1)
     assert measured.is_upper_bound and "upper bound" in measured.note
-    assert measured.figure == pytest.approx(processes.resident_size(os.getpid()) / 1e6, rel=0.1)
+    assert measured.figure == pytest.approx(memory.resident_size(os.getpid()) / 1e6, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_speed_bar(ratio, verdict):
 
 def test_the_bars_with_a_second_condition():
     def against(*ratios):
-        names = ["bare", rivals.JUPYTER]
+        names = ["bare", work.JUPYTER]
         found = [
             PeerFigure(name=name, figure=1, ratio=ratio, rounds=[]) for name, ratio in zip(names, ratios, strict=False)
         ]
@@ -160,9 +160,9 @@ def test_the_bars_with_a_second_condition():
 
 
 def test_a_rival_that_gives_wrong_output_is_named_and_not_timed():
-    makers = {"good": lambda _: peers.BARE, "bad": lambda _: peers.Peer("bad", lambda it: peers.check(it, "it", b""))}
-    with rivals.installed(makers, PRINT_ONE) as (found, note):
-        assert (found, note.endswith(": bad.")) == ([peers.BARE], True)
+    makers = {"good": lambda _: work.BARE, "bad": lambda _: work.Peer("bad", lambda it: it.check("it", b""))}
+    with work.installed(makers, PRINT_ONE) as (found, note):
+        assert (found, note.endswith(": bad.")) == ([work.BARE], True)
 
 
 def test_importing_the_command_does_not_load_the_machinery():

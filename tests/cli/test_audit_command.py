@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from stockade import ApprovalDenied, Sandbox
-from stockade.cli.audit.times import parse_day, parse_moment
+from stockade.cli.audit import parse_day, parse_moment
 from stockade.gate.approval import Decision
 from stockade.gate.audit import store
 from stockade.gate.audit.log import AuditLog

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stockade.cli.terminal import TerminalFilter, one_line
+from stockade.cli.printing import TerminalFilter, one_line
 
 
 def filtered(*pieces):

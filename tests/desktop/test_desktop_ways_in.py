@@ -18,8 +18,8 @@ from desktop import pages
 from desktop.pages import BUTTON, FIELD, GREEN, MARGIN, picture
 from stockade import Policy
 from stockade.backends.shared import desktops
-from stockade.bench import desktop as bench
-from stockade.bench.scale import Scale
+from stockade.bench import workloads as bench
+from stockade.bench.report import Scale
 
 ROOT = Path(__file__).parents[2]
 

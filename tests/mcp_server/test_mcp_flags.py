@@ -7,7 +7,7 @@ from support.host import made_up_secret
 
 from stockade import ApprovalRequest, Finding, Severity
 from stockade.cli.app import app
-from stockade.cli.mcp_offer import word_question
+from stockade.cli.mcp import word_question
 from stockade.mcp_server.server import can_ask
 
 

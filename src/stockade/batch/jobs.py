@@ -1,26 +1,49 @@
-"""What a batch takes and what it gives."""
+"""One job: its shape, its result, and its run in a new sandbox.
 
+A failure that cannot be pinned on the job's code counts as Stockade's, so that it is never graded as a wrong answer.
+"""
+
+import asyncio
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+import errno
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self, TypeGuard
 
-from stockade.errors import InvalidArgument
-from stockade.policy import values
+from stockade.backends.base import Backend
+from stockade.errors import (
+    ApprovalDenied,
+    CloseReason,
+    FileError,
+    InvalidArgument,
+    PolicyError,
+    PolicyViolation,
+    SandboxClosed,
+)
+from stockade.gate.approval import Approver
+from stockade.policy import Policy, values
 from stockade.results import Execution, ExecutionError, Outcome
 from stockade.sandbox import arguments
+from stockade.sandbox.facades import AsyncFiles, AsyncSandbox
+from stockade.sandbox.run import KILLED
 
 JobId = str | int
 
 _LONGEST_ID = 1000
 _KEYS = ("id", "code", "stdin", "args", "files", "timeout")
+# Errors that a job's own files cause, by breaking the policy's limits or by clashing with each other.
+_OWN_FILE_ERRORS = {
+    *(errno.EACCES, errno.EFBIG, errno.ENOSPC, errno.EPERM, errno.EROFS),
+    *(errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR),
+}
 
 
 class NoAnswer(enum.StrEnum):
     """The outcomes that say nothing about the code."""
 
-    REFUSED = "refused"  # it would be again
+    REFUSED = "refused"  # a retry would be refused too
     UNAVAILABLE = "unavailable"  # our failure, so it is worth another try
 
 
@@ -123,3 +146,99 @@ def job_or_refusal(given: object) -> Job | JobResult:
     except InvalidArgument as error:
         named = given.get("id") if isinstance(given, Mapping) else None
         return JobResult.of_error(named if is_id(named) else None, NoAnswer.REFUSED, type(error).__name__, str(error))
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    """The checked arguments that all the sandboxes of a batch share."""
+
+    policy: Policy
+    backend: Backend
+    env: dict[str, str]
+    metadata: dict[str, Any]
+    approver: Approver | None
+    image: str | None
+    prepare: Callable[[AsyncFiles], Awaitable[None]] | None = None  # uploads the files that every job gets
+
+
+async def run_job(job: Job, settings: BatchSettings) -> JobResult:
+    """Raises only PolicyError, which every other job would meet too."""
+    result = await _attempt(job, settings)
+    if _may_have_been_killed_from_outside(result, settings.policy) and _is_safe_to_repeat(settings.policy):
+        return await _attempt(job, settings)
+    return result
+
+
+async def _attempt(job: Job, settings: BatchSettings) -> JobResult:
+    box = AsyncSandbox(
+        settings.policy,
+        backend=settings.backend,
+        env=settings.env,
+        metadata=settings.metadata,
+        approver=settings.approver,
+        image=settings.image,
+    )
+    box.metadata["job"] = job.id  # if that makes the metadata too large, the start fails and the job is refused
+    try:
+        return await _run_in(box, job, settings)
+    finally:
+        try:
+            await box.close()
+        except asyncio.CancelledError:  # the batch was stopped during the close, and must leave no sandbox open
+            await box.close()
+            raise
+
+
+async def _run_in(box: AsyncSandbox, job: Job, settings: BatchSettings) -> JobResult:
+    has_begun = False
+    try:
+        if settings.prepare:
+            await settings.prepare(box.files)
+        for path, content in job.files.items():
+            await box.files.write(path, content)
+        has_begun = True
+        execution = await box.run_script(job.code, args=job.args, stdin=job.stdin, timeout=job.timeout)
+    except PolicyError:
+        raise
+    except Exception as error:
+        outcome = _outcome_of(error, has_begun)
+        name = "MemoryError" if outcome == Outcome.MEMORY else type(error).__name__
+        return JobResult.of_error(job.id, outcome, name, str(error))
+    if failure := execution.error:
+        never_started = execution.outcome == Outcome.CRASHED and failure.name == "StartError"
+        # A timeout that the guest did not report itself may be a stalled host or a lost connection.
+        fell_silent = execution.outcome == Outcome.TIMEOUT and box.info().close_reason == CloseReason.UNRESPONSIVE
+        if never_started or fell_silent:
+            name = failure.name if never_started else SandboxClosed.__name__
+            return JobResult.of_error(job.id, NoAnswer.UNAVAILABLE, name, failure.value)
+    return JobResult.of(job.id, execution)
+
+
+def _outcome_of(error: Exception, has_begun: bool) -> Outcome | NoAnswer:
+    if isinstance(error, PolicyViolation | ApprovalDenied | InvalidArgument):
+        return NoAnswer.REFUSED
+    if isinstance(error, FileError) and error.errno in _OWN_FILE_ERRORS:
+        return NoAnswer.REFUSED
+    if isinstance(error, SandboxClosed) and error.reason == CloseReason.LIFETIME:
+        return NoAnswer.REFUSED
+    if isinstance(error, SandboxClosed) and error.reason == CloseReason.MEMORY:
+        # On some backends, the code's memory kill takes the whole sandbox.
+        return Outcome.MEMORY if has_begun else NoAnswer.REFUSED
+    return NoAnswer.UNAVAILABLE
+
+
+def _may_have_been_killed_from_outside(result: JobResult, policy: Policy) -> bool:
+    """A host that is short of memory kills our processes first, and that looks like the job's own limit.
+
+    A scheduler that ends an allocation signals each process in turn, and the script may come first.
+    """
+    if result.exit_code == 128 + signal.SIGTERM and result.outcome == Outcome.CRASHED:
+        return True
+    if result.exit_code not in KILLED:
+        return False
+    is_far_from_its_limit = result.peak_memory < policy.memory // 2
+    return result.outcome == Outcome.CRASHED or (result.outcome == Outcome.MEMORY and is_far_from_its_limit)
+
+
+def _is_safe_to_repeat(policy: Policy) -> bool:
+    return not policy.allowed_domains and not any(mount.writable for mount in policy.mounts)

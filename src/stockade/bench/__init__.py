@@ -1,10 +1,9 @@
 """Measures Stockade against its peers.
 
-rows        what is measured, against which peers and bar; add a row here
-peers       what the bars are set against
-rivals      other sandboxes, timed where they are installed; add one here
-suite       gives each row a fresh process (`worker`) and a temporary STOCKADE_HOME
-report, table    the figures, and how they are shown
-
-Each of the other modules is a kind of measurement.
+suite        runs each row in a fresh process with a temporary STOCKADE_HOME, and shows the table
+rows         what is measured, and against which bar; add a row here
+workloads, memory, service    the rows' measurements
+speed        how two contenders are timed fairly
+work         the programs that are timed, and the peers that run them; add a peer here
+report       the figures, as `--json` prints them
 """

@@ -1,4 +1,4 @@
-"""The figures of a run. `--json` prints these classes as they are."""
+"""How much work a run does, and the figures that it gives. `--json` prints these classes as they are."""
 
 import enum
 from dataclasses import dataclass, field
@@ -6,9 +6,21 @@ from typing import Literal
 
 import msgspec
 
-from stockade.bench.scale import Scale
-
 MEGABYTE = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale:
+    rounds: int
+    batch_seconds: float  # a batch repeats its work until this much time has passed
+    open_sandboxes: int
+    file_mebibytes: int
+    with_rivals: bool = False
+
+
+FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=1000, file_mebibytes=256, with_rivals=True)
+# The file stays larger than its bar, so that holding it in memory would still show.
+QUICK = Scale(rounds=3, batch_seconds=0.2, open_sandboxes=30, file_mebibytes=64)
 
 
 class Verdict(enum.StrEnum):
@@ -50,7 +62,7 @@ class RowResult:
     bar: str
     verdict: Verdict
     measurement: Measurement | None = None
-    template_start_ms: float | None = None  # the first sandbox of a process, which loads the template
+    template_start_ms: float | None = None  # the first sandbox of a process, which starts the fork server
     limits: dict[str, str] = field(default_factory=dict)
     problem: str = ""
 
@@ -67,7 +79,7 @@ class Machine:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class BenchReport:
     machine: Machine
     scale: Scale
     rows: list[RowResult]

@@ -1,17 +1,82 @@
-"""What is measured, and the bar for each."""
+"""What is measured, and the bar for each row.
+
+Run as a program, with a row's name and the scale, it measures that row and prints the result as JSON.
+"""
 
 import dataclasses
+import importlib.util
+import math
+import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from stockade import Policy
-from stockade.bench import clusters, density, desktop, engines, grading, rivals, service, speed, startup, transfer
-from stockade.bench.bars import Bar, NoBar, TimesAsLong, TimesFaster, Under
-from stockade.bench.peers import BARE
-from stockade.bench.report import Measurement, RowResult, Verdict
-from stockade.bench.scale import Scale
-from stockade.bench.work import PANDAS_SUM, PRINT_ONE
+import msgspec
+
+from stockade import BackendUnavailable, Policy, Sandbox, StockadeError
+from stockade.backends import without_spares
+from stockade.bench import memory, service, speed, work, workloads
+from stockade.bench.report import Measurement, RowResult, Scale, Verdict
+from stockade.bench.work import BARE, PANDAS_SUM, PRINT_ONE, WrongOutput
+
+
+@dataclass(frozen=True)
+class TimesFaster:
+    ratio: float
+    ahead_of: str | None = None  # a second peer, where it is installed
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        is_behind = any(peer.name == self.ahead_of and peer.ratio <= 1 for peer in measurement.peers)
+        return Verdict.MET if measurement.peers[0].ratio >= self.ratio and not is_behind else Verdict.MISSED
+
+    def __str__(self) -> str:
+        return f">= {self.ratio:g}x"
+
+
+@dataclass(frozen=True)
+class TimesAsLong:
+    most: float
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        return Verdict.MET if measurement.peers[0].ratio * self.most >= 1 else Verdict.MISSED
+
+    def __str__(self) -> str:
+        return f">= 1/{self.most:g}x"
+
+
+@dataclass(frozen=True)
+class Under:
+    megabytes: float
+    most_slowdown: float = math.inf
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        if (measurement.slowdown or 0) > self.most_slowdown:
+            return Verdict.MISSED
+        if measurement.figure < self.megabytes:
+            return Verdict.MET
+        return Verdict.UNKNOWN if measurement.is_upper_bound else Verdict.MISSED
+
+    def __str__(self) -> str:
+        return f"< {self.megabytes:g} MB"
+
+
+@dataclass(frozen=True)
+class FixedVerdict:
+    """For a row whose figure is not judged."""
+
+    verdict: Verdict
+    text: str = ""
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        return self.verdict
+
+    def __str__(self) -> str:
+        return self.text
+
+
+_NO_BAR = FixedVerdict(Verdict.MEASURED)
+_NO_ERRORS = FixedVerdict(Verdict.MET, "no errors")  # one error or wrong output has already failed the row
 
 
 @dataclass(frozen=True)
@@ -19,7 +84,7 @@ class Row:
     name: str
     work: str  # may name the fields of Scale in braces
     measure: Callable[[Policy, Scale], Measurement]
-    bar: Bar
+    bar: TimesFaster | TimesAsLong | Under | FixedVerdict = _NO_BAR
     preload: tuple[str, ...] = ()  # from the `data` extra
     backend: str = "native"
     needs: tuple[str, ...] = ()  # other modules
@@ -31,11 +96,11 @@ class Row:
 
 
 _ROWS = (
-    Row("start", "create, print(1), close", partial(speed.in_new_sandboxes, PRINT_ONE), TimesFaster(1.5)),
+    Row("start", "create, print(1), close", partial(workloads.in_new_sandboxes, PRINT_ONE), TimesFaster(1.5)),
     Row(
         "pandas",
         "create, pandas sum, close",
-        partial(speed.in_new_sandboxes, PANDAS_SUM),
+        partial(workloads.in_new_sandboxes, PANDAS_SUM),
         TimesFaster(25),
         preload=("pandas",),
     ),
@@ -49,34 +114,33 @@ _ROWS = (
     Row(
         "cell",
         "print(1) in an open sandbox",
-        partial(speed.in_an_open_sandbox, PRINT_ONE),
-        TimesFaster(20, ahead_of=rivals.JUPYTER),
+        partial(workloads.in_an_open_sandbox, PRINT_ONE),
+        TimesFaster(20, ahead_of=work.JUPYTER),
     ),
-    Row("density", "each of {open_sandboxes} open sandboxes", density.memory_per_sandbox, Under(10, most_slowdown=1.5)),
-    Row("transfer", "{file_mebibytes} MiB file in and out", transfer.host_growth, Under(50)),
-    Row("import", "import stockade", partial(startup.against_a_bare_start, startup.IMPORT), TimesAsLong(6)),
-    Row("help", "stockade --help", partial(startup.against_a_bare_start, startup.HELP), TimesAsLong(15)),
-    Row("human-eval", "grade HumanEval in a batch", grading.human_eval, TimesFaster(1), needs=("human_eval",)),
+    Row("density", "each of {open_sandboxes} open sandboxes", memory.memory_per_sandbox, Under(10, most_slowdown=1.5)),
+    Row("transfer", "{file_mebibytes} MiB file in and out", memory.host_growth, Under(50)),
+    Row("import", "import stockade", partial(workloads.against_a_bare_start, workloads.IMPORT), TimesAsLong(6)),
+    Row("help", "stockade --help", partial(workloads.against_a_bare_start, workloads.HELP), TimesAsLong(15)),
+    Row("human-eval", "grade HumanEval in a batch", workloads.human_eval, TimesFaster(1), needs=("human_eval",)),
     Row("service", "E2B SDK: create, print(1), kill", service.against_docker_run, TimesFaster(2), backend="docker"),
     Row(
         "service-crowd",
         f"{service.CLIENTS} E2B clients at once",
         service.many_clients,
-        service.NoErrors(),
+        _NO_ERRORS,
         needs=("fastapi", "e2b_code_interpreter"),
     ),
     Row(
         "desktop-start",
         "desktop, to the first screenshot",
-        desktop.first_screenshot,
-        NoBar(),
-        precondition=desktop.require_programs,
+        workloads.desktop_start,
+        precondition=workloads.require_desktop,
     ),
-    Row("desktop-action", "click on a page", desktop.per_action, NoBar(), precondition=desktop.require_programs),
+    Row("desktop-action", "click on a page", workloads.per_action, precondition=workloads.require_desktop),
     Row(
         "docker-spare",
         "first result, spare ready",
-        engines.first_result_with_a_spare,
+        lambda policy, scale: speed.with_a_spare(PRINT_ONE, policy, "docker", work.docker_run(), scale),
         TimesFaster(10),
         backend="docker",
     ),
@@ -84,26 +148,57 @@ _ROWS = (
         Row(
             f"{name}-cell",
             "print(1) in an open sandbox",
-            partial(engines.cell_against_docker_exec, name),
+            partial(workloads.engine_cell, name),
             TimesFaster(20),
             backend=name,
         )
         for name in ("docker", "gvisor")
     ),
-    Row(
-        "qemu-snapshot", "first result, from a snapshot", engines.snapshot_against_boot, TimesFaster(5), backend="qemu"
-    ),
+    Row("qemu-snapshot", "first result, from a snapshot", workloads.qemu_snapshot, TimesFaster(5), backend="qemu"),
     Row(
         "kubernetes-spare",
         "first result, spare ready",
-        clusters.spare_against_new_pod,
+        workloads.kubernetes_spare,
         TimesFaster(20),
         backend="kubernetes",
-        precondition=clusters.require_a_chosen_cluster,
+        precondition=workloads.require_cluster,
     ),
     *(
-        Row(f"{name}-cold", "first result, no spare", partial(engines.start_and_memory, name), NoBar(), backend=name)
+        Row(f"{name}-cold", "first result, no spare", partial(workloads.cold_start, name), backend=name)
         for name in ("native", "docker", "podman", "gvisor", "qemu")
     ),
 )
 ROWS = {row.name: row for row in _ROWS}
+
+
+def measure(row: Row, scale: Scale) -> RowResult:
+    for module in (*row.preload, *row.needs):
+        if importlib.util.find_spec(module) is None:
+            cure = f"It needs {module}. Run `pip install {module.replace('_', '-')}`."
+            return row.result(scale, Verdict.SKIPPED, cure)
+    policy = Policy(preload=row.preload)
+    try:
+        row.precondition()
+    except BackendUnavailable as error:
+        return row.result(scale, Verdict.SKIPPED, str(error))
+    try:
+        first_start_ms, limits = _first_start(policy, row.backend)
+        measurement = row.measure(policy, scale)
+    except BackendUnavailable as error:
+        return row.result(scale, Verdict.FAILED if row.backend == "native" else Verdict.SKIPPED, str(error))
+    except (StockadeError, WrongOutput, OSError) as error:
+        return row.result(scale, Verdict.FAILED, str(error))
+    result = row.result(scale, row.bar.judge(measurement))
+    return dataclasses.replace(result, measurement=measurement, template_start_ms=first_start_ms, limits=limits)
+
+
+def _first_start(policy: Policy, backend: str) -> tuple[float, dict[str, str]]:
+    began = time.perf_counter()
+    with Sandbox(policy, backend=without_spares(backend)) as box:
+        PRINT_ONE.run_in(box)
+        return (time.perf_counter() - began) * 1000, dict(box.info().limits)
+
+
+if __name__ == "__main__":
+    measured = measure(ROWS[sys.argv[1]], msgspec.json.decode(sys.argv[2], type=Scale))
+    sys.stdout.buffer.write(msgspec.json.encode(measured))

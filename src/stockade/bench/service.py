@@ -13,33 +13,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from stockade import BackendUnavailable, Policy
 from stockade.bench import speed
-from stockade.bench.peers import docker_run
-from stockade.bench.report import Measurement, Verdict
-from stockade.bench.scale import FULL, Scale
-from stockade.bench.work import PRINT_ONE, Program, WrongOutput
+from stockade.bench.report import FULL, Measurement, Scale
+from stockade.bench.work import PRINT_ONE, Program, WrongOutput, docker_run
 from stockade.errors import require_extra
 
 CLIENTS = 50
 
 _CROWD_SECONDS = 60
 _FAILED_REQUESTS = re.compile(r'^stockade_http_requests_total\{.*status="[45]\d\d"\} .*', re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class NoErrors:
-    """One error or wrong output fails the row, so whatever is left to judge has met the bar."""
-
-    def judge(self, measurement: Measurement) -> Verdict:
-        return Verdict.MET
-
-    def __str__(self) -> str:
-        return "no errors"
 
 
 def against_docker_run(policy: Policy, scale: Scale) -> Measurement:
@@ -103,9 +89,9 @@ def _check(program: Program, execution: Any) -> None:
 
 def _require_no_failed_request(connection: dict[str, str]) -> None:
     """The SDK tries some requests again, which would hide their errors."""
-    with contextlib.closing(http.client.HTTPConnection(urlsplit(connection["api_url"]).netloc, timeout=60)) as link:
-        link.request("GET", "/metrics", headers={"X-API-Key": connection["api_key"]})
-        counted = link.getresponse().read().decode()
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(connection["api_url"]).netloc, timeout=60)) as client:
+        client.request("GET", "/metrics", headers={"X-API-Key": connection["api_key"]})
+        counted = client.getresponse().read().decode()
     if "stockade_http_requests_total{" not in counted:
         raise WrongOutput(f"/metrics counted no requests: {counted[:200]}")
     if failed := _FAILED_REQUESTS.findall(counted):

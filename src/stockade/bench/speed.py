@@ -4,9 +4,11 @@ One call cannot be timed honestly: it takes a ready spare and leaves the making 
 So a batch starts with the spares full, and its clock stops only when they are full again and teardown is over.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,38 +16,26 @@ from dataclasses import dataclass, field
 
 from stockade import Policy, Sandbox
 from stockade.backends.base import Backend
-from stockade.bench import processes, rivals
-from stockade.bench.peers import BARE, Peer
-from stockade.bench.report import Measurement, PeerFigure
-from stockade.bench.scale import Scale
-from stockade.bench.work import Program, settle
+from stockade.bench.report import Measurement, PeerFigure, Scale
+from stockade.bench.work import Peer, Program, settle
 
 # Linux frees namespaces on its own threads, which nothing can wait for. They must not slow the next batch.
 _PAUSE_SECONDS = 0.05
-# A spare that is ready has been so for a while, as between two of a model's turns.
+# Seconds that a spare sits idle before it is used, as it would between two of a model's turns.
 _SPARE_AGE = 0.2
 
 
-def in_new_sandboxes(program: Program, policy: Policy, scale: Scale) -> Measurement:
-    def create_run_close() -> None:
-        with Sandbox(policy) as box:
-            program.run_in(box)
-
-    return _against_all(create_run_close, program, rivals.NEW_EACH_TIME, scale)
-
-
-def in_an_open_sandbox(program: Program, policy: Policy, scale: Scale) -> Measurement:
-    with Sandbox(policy) as box:
-        return _against_all(functools.partial(program.run_in, box), program, rivals.KEPT_OPEN, scale)
+def timed(action: Callable[[], object], calls: int = 1) -> float:
+    """Milliseconds for each call."""
+    began = time.perf_counter()
+    for _ in range(calls):
+        action()
+    return (time.perf_counter() - began) / calls * 1000
 
 
 def with_a_spare(program: Program, policy: Policy, backend: str | Backend, peer: Peer, scale: Scale) -> Measurement:
-    def theirs() -> float:
-        began = time.perf_counter()
-        peer.run(program)
-        return (time.perf_counter() - began) * 1000
-
-    return alternate(lambda: to_first_result(program, policy, backend), peer.name, theirs, scale)
+    ours = functools.partial(to_first_result, program, policy, backend)
+    return alternate(ours, peer.name, lambda: timed(lambda: peer.run(program)), scale)
 
 
 def to_first_result(program: Program, policy: Policy, backend: str | Backend) -> float:
@@ -70,7 +60,7 @@ def alternate(ours: Callable[[], float], peer: str, theirs: Callable[[], float],
 
 @dataclass
 class _Contender:
-    run_once: Callable[[], None]
+    run_once: Callable[[], object]
     finish: Callable[[], None] = lambda: None
     rounds: list[float] = field(default_factory=list)
     calls: list[float] = field(default_factory=list)
@@ -82,7 +72,7 @@ class _Contender:
         time.sleep(_PAUSE_SECONDS)
 
     def time_batch(self, seconds: float) -> None:
-        cpu_before, earlier_calls = processes.host_cpu_time(), len(self.calls)
+        cpu_before, earlier_calls = _host_cpu_time(), len(self.calls)
         began = now = time.perf_counter()
         while len(self.calls) == earlier_calls or now - began < seconds:
             self.run_once()
@@ -91,7 +81,7 @@ class _Contender:
         self.finish()
         self.rounds.append((time.perf_counter() - began) / (len(self.calls) - earlier_calls) * 1000)
         time.sleep(_PAUSE_SECONDS)
-        if cpu_before is not None and (cpu_after := processes.host_cpu_time()) is not None:
+        if cpu_before is not None and (cpu_after := _host_cpu_time()) is not None:
             self.cpu_time = (self.cpu_time or 0) + cpu_after - cpu_before
 
     def measurement(self) -> Measurement:
@@ -124,8 +114,9 @@ def compare(run_once: Callable[[], None], program: Program, peers: Sequence[Peer
     return dataclasses.replace(own, peers=figures)
 
 
-def _against_all(
-    run_once: Callable[[], None], program: Program, makers: dict[str, rivals.Maker], scale: Scale
-) -> Measurement:
-    with rivals.installed(makers if scale.with_rivals else {}, program) as (found, note):
-        return dataclasses.replace(compare(run_once, program, [BARE, *found], scale), note=note)
+def _host_cpu_time() -> float | None:
+    """Seconds that all the cores have worked. Only this takes in daemons, and the kernel's own clean-up threads."""
+    with contextlib.suppress(OSError), open("/proc/stat") as file:
+        user, nice, system, _, _, irq, softirq = map(int, file.readline().split()[1:8])
+        return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+    return None

@@ -1,4 +1,4 @@
-"""`stockade bench`. Importing this is cheap: the machinery loads when the command runs."""
+"""`stockade bench`."""
 
 from typing import Annotated
 
@@ -23,18 +23,18 @@ def bench(
 
     Exits with 1 if a row fails to run or gives wrong output. A missed bar is only reported.
     """
-    from stockade.bench import rows, scale, suite, table
-    from stockade.bench.report import Verdict
+    from stockade.bench import rows, suite
+    from stockade.bench.report import FULL, QUICK, Verdict
     from stockade.policy.values import suggestion
 
     for name in only or ():
         if name not in rows.ROWS:
             raise typer.BadParameter(f"There is no row {name!r}. {suggestion(name, rows.ROWS)}", param_hint="--only")
     chosen = [row for name, row in rows.ROWS.items() if not only or name in only]
-    report = suite.run(chosen, scale.QUICK if quick else scale.FULL, table.announce)
+    report = suite.run(chosen, QUICK if quick else FULL)
     if as_json:
         typer.echo(report.to_json())
     else:
-        table.show(report)
+        suite.show(report)
     if any(row.verdict == Verdict.FAILED for row in report.rows):
         raise typer.Exit(1)

@@ -6,11 +6,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-import typer
-
-from stockade import runtime
 from stockade.cli.exits import UsageError, reporting_failures
-from stockade.cli.terminal import one_line
+from stockade.cli.flags import JsonList, flag
+from stockade.cli.printing import one_line
 from stockade.errors import BackendUnavailable
 
 if TYPE_CHECKING:
@@ -19,11 +17,10 @@ if TYPE_CHECKING:
     from stockade.backends.shared.owners import Listed
 
 _KINDS: "tuple[Kind, ...]" = ("docker", "podman")
+_UNITS = (86400, "d"), (3600, "h"), (60, "m"), (1, "s")
 
-Backend = Annotated[
-    str | None, typer.Option("--backend", metavar="NAME", help="docker, podman (both of those) or kubernetes.")
-]
-Host = Annotated[str | None, typer.Option("--host", metavar="URL", help="The engine's address, if not the usual one.")]
+Backend = Annotated[str | None, flag("--backend", "NAME", "docker, podman (both of those) or kubernetes.")]
+Host = Annotated[str | None, flag("--host", "URL", "The engine's address, if not the usual one.")]
 
 
 class _Found(NamedTuple):
@@ -32,11 +29,7 @@ class _Found(NamedTuple):
     remove: Callable[[], None]
 
 
-def ps(
-    backend: Backend = None,
-    host: Host = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list.")] = False,
-) -> None:
+def ps(backend: Backend = None, host: Host = None, as_json: JsonList = False) -> None:
     """List the sandboxes that run in Docker, Podman or Kubernetes, and whose they are."""
     with reporting_failures(as_json) as printer, _finding(backend, host) as everything:
         found = [(each.engine, each.listed) for each in everything]
@@ -45,11 +38,10 @@ def ps(
                 [{"engine": kind, **dataclasses.asdict(each), "leftover": each.is_leftover} for kind, each in found]
             )
             return
-        rows = [("NAME", "ENGINE", "STATE", "AGE", "OWNER")]
-        rows += [
+        rows = [
             (each.name, kind, each.state, _age(each.age), f"{each.owner} ({each.owner_is})") for kind, each in found
         ]
-        printer.table(rows)
+        printer.table(("NAME", "ENGINE", "STATE", "AGE", "OWNER"), rows)
         if count := sum(each.is_leftover for _, each in found):
             flags = "".join(f" --{name} {value}" for name, value in (("backend", backend), ("host", host)) if value)
             printer.notice(f"{count} left over. Remove with `stockade prune{flags}`.")
@@ -58,7 +50,7 @@ def ps(
 def prune(
     backend: Backend = None,
     host: Host = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", None, "Only say what would be removed.")] = False,
 ) -> None:
     """Remove the containers and pods that dead processes left in Docker, Podman or Kubernetes."""
     with reporting_failures() as printer, _finding(backend, host) as everything:
@@ -76,6 +68,8 @@ def _finding(backend: str | None, host: str | None) -> Iterator[list[_Found]]:
     if backend == "kubernetes":
         if host:
             raise UsageError("--host is for Docker and Podman. Choose a cluster with KUBECONFIG.")
+        from stockade import runtime
+
         yield runtime.run_blocking(_pods())
         return
     with _talking_to(backend, host) as engines:
@@ -89,6 +83,7 @@ def _finding(backend: str | None, host: str | None) -> Iterator[list[_Found]]:
 
 
 async def _pods() -> list[_Found]:
+    from stockade import runtime
     from stockade.backends.kubernetes.backend import KubernetesBackend, load_library
 
     await load_library()
@@ -128,7 +123,5 @@ def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]
 
 
 def _age(seconds: float) -> str:
-    size, unit = next(
-        (size, unit) for size, unit in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if max(seconds, 1) >= size
-    )
+    size, unit = next((size, unit) for size, unit in _UNITS if max(seconds, 1) >= size)
     return f"{seconds // size:.0f}{unit}"

@@ -23,7 +23,7 @@ CLOSED_PIPE = 141
 
 _LONGEST_QUOTE = 500
 _CURES = {"timeout": "Raise --timeout to allow more.", "memory": "Raise --memory to allow more.", "crashed": ""}
-# The library's advice, and what it comes to on a command line.
+# The library's advice names Python arguments, so it is replaced with advice that names flags.
 _NO_APPROVER = 'there is no approver to ask; pass `approver`, or set review="log"'
 _NO_TERMINAL = "there is no terminal to ask on; run it in the foreground of one, or pass --review log"
 
@@ -70,7 +70,7 @@ def reporting_failures(as_json: bool = False) -> Iterator[Printer]:
     except OSError as error:
         fail(printer, type(error).__name__, describe(error), OWN_FAILURE, as_json)
     finally:
-        printer.settle()
+        printer.flush()
 
 
 def fail(printer: Printer, name: str, message: str, status: int, as_json: bool) -> NoReturn:

@@ -1,9 +1,10 @@
-"""Lets several commands share the flags that one dataclass declares."""
+"""The flags that several commands share. A field added here, or a policy key with a flag, becomes a flag of each."""
 
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -17,28 +18,64 @@ def flag(name: str, metavar: str | None, explanation: str) -> Any:
     return typer.Option(name, metavar=metavar, help=explanation, show_default=False)
 
 
+def command_group(explanation: str) -> typer.Typer:
+    return typer.Typer(help=explanation, no_args_is_help=True, rich_markup_mode=None)
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+JsonList = Annotated[bool, flag("--json", None, "Print one JSON list.")]
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """What a sandbox starts with."""
+
+    policy: Annotated[
+        str | None, flag("--policy", "NAME_OR_FILE", "A profile or a .toml file. The other flags override it.")
+    ] = None
+    policy_keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that were given as flags
+    metadata: Annotated[
+        list[str] | None, flag("--metadata", "KEY=VALUE", "Record this with the sandbox in the audit log. Repeatable.")
+    ] = None
+    upload: Annotated[
+        list[str] | None, flag("--upload", "HOST[:GUEST]", "Copy a file or folder into /workspace. Repeatable.")
+    ] = None
+    env: Annotated[
+        list[str] | None, flag("--env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable.")
+    ] = None
+    backend: Annotated[str, flag("--backend", "NAME", "Where the sandbox runs (STOCKADE_BACKEND, or auto).")] = "auto"
+    image: Annotated[str | None, flag("--image", "NAME", "The image, for a backend that runs one.")] = None
+
+
+@dataclass(frozen=True)
+class SandboxOptions(LaunchOptions):
+    """For `run` and `shell`, which can also save what the code made."""
+
+    output: Annotated[str | None, flag("--output", "DIR", "Save figures and new or changed files here.")] = None
+    overwrite: Annotated[
+        bool, flag("--overwrite", None, "Let --output replace files, instead of saving under a numbered name.")
+    ] = False
+
+
 def with_options(group: type[Any]) -> Callable[[Command], Command]:
-    """Shows Typer one parameter for each field of `group`, and hands the command all of them as `options`."""
+    """Shows Typer the fields of `group` as flags, and hands the command their values as `options`."""
+    fields = dataclasses.fields(group)
+    policy_flags = _policy_parameters() if issubclass(group, LaunchOptions) else []
     shared: list[inspect.Parameter] = []
-    keys: list[inspect.Parameter] = []
-    for field in dataclasses.fields(group):
-        if field.name == "keys":
-            shared += (keys := _policy_parameters())
-        else:
-            shared.append(_parameter(field.name, field.default, field.type))
+    for field in fields:
+        shared += policy_flags if field.name == "policy_keys" else [_parameter(field.name, field.default, field.type)]
 
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
 
         @functools.wraps(command)
         def gather(**given: Any) -> None:
-            fields = {each.name: given.pop(each.name) for each in shared}
-            if keys:
-                chosen = {each.name: fields.pop(each.name) for each in keys}
-                fields["keys"] = {
-                    key: value for key, value in chosen.items() if value is not None and value is not False
+            if policy_flags:
+                given["policy_keys"] = {
+                    each.name: value for each in policy_flags if (value := given.pop(each.name)) is not each.default
                 }
-            command(options=group(**fields), **given)
+            options = group(**{field.name: given.pop(field.name) for field in fields})
+            command(options=options, **given)
 
         gather.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
         gather.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
@@ -72,3 +109,17 @@ def parse_metadata(settings: list[str] | None) -> dict[str, str]:
         if metadata.setdefault(key, value) != value:
             raise UsageError(f"--metadata {setting}: {key} has a value already.")
     return metadata
+
+
+def read_source(name: str) -> bytes:
+    """The program that a FILE argument names, where - means stdin."""
+    from stockade.sandbox.arguments import MAX_CODE
+
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            source = file.read(MAX_CODE + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the script {name}: {error.strerror}.") from error
+    if len(source) > MAX_CODE:
+        raise UsageError(f"The script {name} is over {MAX_CODE >> 20} MiB. Keep its data in a file of its own.")
+    return source

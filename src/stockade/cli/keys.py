@@ -5,22 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stockade.cli import exits
-from stockade.cli.flags import flag
+from stockade.cli.flags import JsonList, Name, command_group, flag
 
 if TYPE_CHECKING:
     from stockade.server.credentials import KeyStore
 
-keys_app = typer.Typer(
-    name="keys", help="Add and revoke the API keys of `stockade serve`.", no_args_is_help=True, rich_markup_mode=None
-)
+keys_app = command_group("Add and revoke the API keys of `stockade serve`.")
 
-_Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
 _Sandboxes = Annotated[int | None, flag("--max-sandboxes", "NUMBER", "How many sandboxes it may have at once.")]
 _Memory = Annotated[str | None, flag("--max-memory", "SIZE", "The memory of all its sandboxes together, such as 8g.")]
 
 
 @keys_app.command()
-def add(name: _Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = None) -> None:
+def add(name: Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = None) -> None:
     """Make a key and print it. A running server accepts it at once."""
     with exits.reporting_failures() as printer:
         _, secret = _store().add(name, max_sandboxes=max_sandboxes, max_memory=max_memory)
@@ -29,7 +26,7 @@ def add(name: _Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = Non
 
 
 @keys_app.command("list")
-def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON list.")] = False) -> None:
+def list_keys(as_json: JsonList = False) -> None:
     """Show the keys' names and quotas."""
     with exits.reporting_failures(as_json) as printer:
         import msgspec
@@ -39,20 +36,18 @@ def list_keys(as_json: Annotated[bool, flag("--json", None, "Print one JSON list
         keys = _store().all()
         if as_json:
             printer.json([{k: v for k, v in msgspec.to_builtins(key).items() if k != "sha256"} for key in keys])
-        elif not keys:
-            printer.notice("There are no keys. Make one with: stockade keys add NAME")
-        else:
-            rows = [("NAME", "CREATED", "SANDBOXES", "MEMORY")]
-            for key in keys:
-                memory = format_size(key.max_memory) if key.max_memory else "default"
-                created = f"{key.created.astimezone():%Y-%m-%d %H:%M}"
-                sandboxes = "default" if key.max_sandboxes is None else str(key.max_sandboxes)
-                rows.append((key.name, created, sandboxes, memory))
-            printer.table(rows)
+            return
+        rows = []
+        for key in keys:
+            memory = format_size(key.max_memory) if key.max_memory else "default"
+            sandboxes = "default" if key.max_sandboxes is None else str(key.max_sandboxes)
+            rows.append((key.name, f"{key.created.astimezone():%Y-%m-%d %H:%M}", sandboxes, memory))
+        headings = "NAME", "CREATED", "SANDBOXES", "MEMORY"
+        printer.table(headings, rows, "There are no keys. Make one with: stockade keys add NAME")
 
 
 @keys_app.command()
-def quota(name: _Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = None) -> None:
+def quota(name: Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = None) -> None:
     """Change a key's quota. Its running sandboxes stay."""
     with exits.reporting_failures() as printer:
         if max_sandboxes is None and max_memory is None:

@@ -1,22 +1,33 @@
-"""Makes the sandbox that the shared options describe."""
+"""Makes the sandbox that the shared flags describe, and copies the uploads into it."""
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import posixpath
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from stockade import backends
 from stockade.backends.base import Backend
 from stockade.backends.shared import packages
-from stockade.cli.exits import UsageError
-from stockade.cli.flags import parse_metadata
-from stockade.cli.options import LaunchOptions
+from stockade.cli.exits import UsageError, describe
+from stockade.cli.flags import LaunchOptions, parse_metadata
 from stockade.cli.printing import Printer
 from stockade.cli.prompt import Prompt
-from stockade.cli.uploads import Upload, upload_all, uploads_of
+from stockade.errors import FileError, InvalidArgument, StockadeError
 from stockade.policy import Policy
-from stockade.policy.model import FLAGS
-from stockade.sandbox.facades import Sandbox
+from stockade.policy.model import FLAGS, Flag
+from stockade.policy.mounts import split_paths
+from stockade.results import Transfer
+from stockade.sandbox.facades import AsyncFiles, Sandbox
+
+WORKSPACE = "/workspace"
+
+
+class Upload(NamedTuple):
+    host: str
+    guest: str  # absolute
+    was_redirected: bool = False  # its usual place is read-only
 
 
 class Launch(NamedTuple):
@@ -32,7 +43,7 @@ class Launch(NamedTuple):
 
 def read_options(options: LaunchOptions, printer: Printer) -> Launch:
     policy, env, metadata = _policy(options), _environment(options), parse_metadata(options.metadata)
-    uploads, backend = uploads_of(options, policy), backends.without_spares(options.backend)
+    uploads, backend = _uploads(options, policy), backends.without_spares(options.backend)
     if policy.packages and not packages.is_built(policy.packages):
         printer.notice(f"Preparing {', '.join(policy.packages)}. A first build takes a while; later runs reuse it.")
     return Launch(policy, env, metadata, uploads, backend, options.image)
@@ -43,22 +54,76 @@ def open_sandbox(options: LaunchOptions, printer: Printer, prompt: Prompt) -> It
     policy, env, metadata, uploads, backend, image = read_options(options, printer)
     with (
         Sandbox(policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver) as box,
-        prompt.attending(),
+        prompt.taking_answers(),
     ):
-        upload_all(uploads, box, printer)
+        for upload in uploads:
+            with _naming_failure(upload):
+                _report(upload, box.files.upload(upload.host, upload.guest), printer)
         yield box
 
 
+def uploader(uploads: list[Upload], printer: Printer) -> Callable[[AsyncFiles], Awaitable[None]]:
+    """For commands that start many sandboxes. Each upload's notices are printed only once."""
+    unreported = set(uploads)
+
+    async def upload_to(files: AsyncFiles) -> None:
+        for upload in uploads:
+            with _naming_failure(upload):  # not a FileError then, so a batch's job counts as unavailable
+                transfer = await files.upload(upload.host, upload.guest)
+            if upload in unreported:
+                unreported.remove(upload)
+                _report(upload, transfer, printer)
+
+    return upload_to
+
+
+def script_path(file: Path, box: Sandbox, options: LaunchOptions) -> str | None:
+    """Beside its siblings if they came along, or else in /workspace or /tmp. None means a temporary file."""
+    real, uploads = Path(os.path.realpath(file)), _uploads(options, box.policy)
+    for mount in box.policy.mounts:
+        if real.is_relative_to(mount.host):
+            return _joined(mount.guest, real.relative_to(mount.host).as_posix())
+    for host, guest, _ in uploads:
+        if real.is_relative_to(top := os.path.realpath(host)):
+            path = _joined(guest, real.relative_to(top).as_posix())
+            return posixpath.join(path, Path(host).name) if box.files.stat(path).is_dir else path
+    path = posixpath.join(WORKSPACE, file.name)
+    if not _is_within_paths(box.policy, path):
+        path = posixpath.join("/tmp", file.name)
+    # Saving it there must neither write to the host nor replace an upload.
+    may_be_taken = any(PurePosixPath(path).is_relative_to(upload.guest) for upload in uploads)
+    return None if is_mounted(box.policy, path) or (may_be_taken and box.files.exists(path)) else path
+
+
+def is_mounted(policy: Policy, guest_path: str) -> bool:
+    return any(PurePosixPath(WORKSPACE, guest_path).is_relative_to(mount.guest) for mount in policy.mounts)
+
+
+def _is_within_paths(policy: Policy, guest_path: str) -> bool:
+    path = PurePosixPath(WORKSPACE, guest_path)
+    return policy.paths is None or any(path.is_relative_to(f"{WORKSPACE}/{folder}") for folder in policy.paths)
+
+
+def _joined(folder: str, path: str) -> str:
+    return posixpath.normpath(posixpath.join(folder, path))
+
+
 def _policy(options: LaunchOptions) -> Policy:
-    keys: dict[str, Any] = {}
-    for key, given in options.keys.items():
-        keys[key] = [item for text in given for item in FLAGS[key].split(text)] if isinstance(given, list) else given
+    keys = {key: _value(FLAGS[key], given) for key, given in options.policy_keys.items()}
     if options.policy is not None:
         return Policy.load(options.policy).replace(**keys)
     policy = Policy(**keys)
     # The sandbox ends with the command, so the usual hour must not cut short a shell or a long --timeout.
     lifetime = max(policy.max_lifetime, policy.timeout)
     return policy.replace(lifetime=lifetime, max_lifetime=lifetime)
+
+
+def _value(declared: Flag, given: object) -> object:
+    """A policy key's value. Each use of a repeatable flag may give several items."""
+    try:
+        return [item for text in given for item in declared.split(text)] if isinstance(given, list) else given
+    except InvalidArgument as error:
+        raise UsageError(str(error)) from None
 
 
 def _environment(options: LaunchOptions) -> dict[str, str]:
@@ -69,3 +134,44 @@ def _environment(options: LaunchOptions) -> dict[str, str]:
             raise UsageError(f"--env {name}: that variable is not set here. Give it as {name}=VALUE.")
         env[name] = value if has_value else os.environ[name]
     return env
+
+
+def _uploads(options: LaunchOptions, policy: Policy) -> list[Upload]:
+    return [_parse_upload(each, policy) for each in options.upload or ()]
+
+
+def _parse_upload(text: str, policy: Policy) -> Upload:
+    host, guest = (text, "") if os.path.exists(text) else split_paths(text)
+    path = Path(os.path.expanduser(host))
+    if not host or not path.exists():
+        raise UsageError(f"--upload {text}: there is no such file or folder on the host.")
+    if not guest:
+        guest = "." if path.name == ".." else path.name
+        if not (_is_within_paths(policy, guest) or is_mounted(policy, guest)):
+            return Upload(str(path), posixpath.normpath(f"{_first_folder(text, policy)}/{guest}"), True)
+    elif not path.is_dir() and posixpath.basename(guest) in ("", "."):
+        guest = posixpath.join(guest, path.name)
+    return Upload(str(path), _joined(WORKSPACE, guest))
+
+
+def _first_folder(text: str, policy: Policy) -> str:
+    for folder in policy.paths or ():
+        if not is_mounted(policy, folder):
+            return f"{WORKSPACE}/{folder}"
+    raise UsageError(f"--upload {text}: the policy's `paths` leaves no folder for it. Name a place, as in HOST:/tmp/.")
+
+
+@contextlib.contextmanager
+def _naming_failure(upload: Upload) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise StockadeError(f"--upload {upload.host}: {describe(error)}") from error
+
+
+def _report(upload: Upload, transfer: Transfer, printer: Printer) -> None:
+    if upload.was_redirected:
+        printer.notice(f"--upload {upload.host} is at {upload.guest}, since only the policy's `paths` are writable.")
+    if skipped := transfer.skipped:
+        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+        printer.notice(f"--upload {upload.host} left out {skipped[0]}{more}: special files, or links that lead out.")

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from stockade.cli.terminal import code_line
+from stockade.cli.printing import code_line
 from stockade.results import Finding
 
 _CONTEXT = 2  # lines on each side of a flagged one, not counting blank ones

@@ -1,28 +1,19 @@
 """`stockade operators`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from stockade.cli import exits
-from stockade.cli.flags import flag
+from stockade.cli.flags import JsonList, Name, command_group
 
 if TYPE_CHECKING:
     from stockade.server.credentials import OperatorStore
 
-operators_app = typer.Typer(
-    name="operators",
-    help="Manage who may sign in to the console and approve.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
-
-_Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+operators_app = command_group("Manage who may sign in to the console and approve.")
 
 
 @operators_app.command()
-def add(name: _Name) -> None:
+def add(name: Name) -> None:
     """Add an operator. The password is asked for, or read from a pipe."""
     with exits.reporting_failures() as printer:
         store = _store()
@@ -32,21 +23,21 @@ def add(name: _Name) -> None:
 
 
 @operators_app.command("list")
-def list_operators(as_json: Annotated[bool, flag("--json", None, "Print one JSON list.")] = False) -> None:
+def list_operators(as_json: JsonList = False) -> None:
     """Show the operators."""
     with exits.reporting_failures(as_json) as printer:
         operators = _store().all()
         if as_json:
             printer.json([{"name": each.name, "created": f"{each.created:%Y-%m-%dT%H:%M:%SZ}"} for each in operators])
-        elif operators:
-            rows = [(each.name, f"{each.created.astimezone():%Y-%m-%d %H:%M}") for each in operators]
-            printer.table([("NAME", "CREATED"), *rows])
         else:
-            printer.notice("There are no operators. Add one with: stockade operators add NAME")
+            rows = [(each.name, f"{each.created.astimezone():%Y-%m-%d %H:%M}") for each in operators]
+            printer.table(
+                ("NAME", "CREATED"), rows, "There are no operators. Add one with: stockade operators add NAME"
+            )
 
 
 @operators_app.command()
-def password(name: _Name) -> None:
+def password(name: Name) -> None:
     """Change an operator's password, which signs them out everywhere."""
     with exits.reporting_failures() as printer:
         store = _store()
@@ -56,7 +47,7 @@ def password(name: _Name) -> None:
 
 
 @operators_app.command()
-def remove(name: _Name) -> None:
+def remove(name: Name) -> None:
     """Remove an operator, which signs them out everywhere."""
     with exits.reporting_failures() as printer:
         _store().remove(name)

@@ -1,18 +1,87 @@
-"""The command's two output streams. Nothing is buffered, so a closed pipe is noticed at once and never at exit."""
+"""The command's stdout and stderr.
 
+A terminal would obey the control sequences in a sandbox's text, so they are spelled out. Nothing is buffered, so a
+closed pipe is noticed at once and never at exit.
+"""
+
+import codecs
 import contextlib
 import json
 import os
+import re
 import select
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from stockade.cli.columns import aligned
-from stockade.cli.terminal import RESET, TerminalFilter, one_line
+RESET = "\x1b[0m"
+
+# Weight, italics, underline and colours. Concealed and blinking text are left out.
+_STYLE = r"(?:0?[0-4]?|2[2-4]|[34][0-79]|9[0-7]|10[0-7]|[34]8;5;[0-9]{1,3}|[34]8;2(?:;[0-9]{1,3}){3})"
+_STYLE_OR_CONTROL = re.compile(
+    rf"(?P<style>\x1b\[(?=[0-9;]{{0,64}}m)(?:{_STYLE};)*{_STYLE}m)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+_UNFINISHED_STYLE = re.compile(r"\x1b(?:\[[0-9;]{0,64})?\Z")
+
+# Unicode calls these printable, yet they draw nothing: fillers, the blank Braille cell and variation selectors.
+_BLANK_GLYPH = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 
 
-class Outlet:
+def one_line(text: str) -> str:
+    """For a name or a message inside a line of our own: no colour, line break or invisible character survives."""
+    if not text.isprintable():
+        text = "".join(each if each.isprintable() else _spelled_out(each) for each in text)
+    return _BLANK_GLYPH.sub(lambda match: _spelled_out(match[0]), text)
+
+
+def code_line(text: str) -> str:
+    """The same for a line of code or of output, where a tab is only indentation."""
+    return one_line(text.replace("\t", "    "))
+
+
+class TerminalFilter:
+    """For a stream: lets through text, newline, tab, carriage return and plain colours, and spells out the rest."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._held = ""
+        self._styled = False
+
+    def feed(self, data: bytes) -> str:
+        text = self._held + self._decoder.decode(data)
+        unfinished = _UNFINISHED_STYLE.search(text)
+        end = unfinished.start() if unfinished else len(text)
+        self._held = text[end:]
+        return _STYLE_OR_CONTROL.sub(self._replacement, text[:end])
+
+    def finish(self) -> str:
+        """What was held back, and a reset if colours were used. The filter can then be fed again."""
+        rest = one_line(self._held + self._decoder.decode(b"", final=True)) + (RESET if self._styled else "")
+        self._held, self._styled = "", False
+        return rest
+
+    def _replacement(self, match: re.Match[str]) -> str:
+        if match["style"]:
+            self._styled = True
+            return match[0]
+        return _spelled_out(match[0])
+
+
+def _spelled_out(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The lines of a plain table."""
+    table = [tuple(map(one_line, cells)) for cells in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        yield "  ".join(map(str.ljust, cells, widths)).rstrip()
+
+
+class OutputStream:
     """Passes bytes on as they are, unless a terminal would receive them."""
 
     def __init__(self, stream: TextIO | None, name: str) -> None:
@@ -33,13 +102,13 @@ class Outlet:
         self.end_line()
         self.write(text.removesuffix("\n").encode(errors="backslashreplace") + b"\n")
 
-    def settle(self) -> None:
-        """Leaves a terminal in its own colours, with nothing held back."""
+    def flush(self) -> None:
+        """Writes what the filter held back, and resets a terminal's colours."""
         if self._filter:
             self._send(self._encoded(self._filter.finish()))
 
     def end_line(self) -> None:
-        self.settle()
+        self.flush()
         if self._mid_line:
             self._send(b"\n")
 
@@ -62,33 +131,36 @@ class Outlet:
 
 class Printer:
     def __init__(self) -> None:
-        self.stdout = Outlet(sys.stdout, "stdout")
-        self.stderr = Outlet(sys.stderr, "stderr")
+        self.stdout = OutputStream(sys.stdout, "stdout")
+        self.stderr = OutputStream(sys.stderr, "stderr")
 
     def notice(self, message: str) -> None:
-        """A line in Stockade's own voice. It may quote the sandbox."""
+        """One line on stderr, marked as Stockade's. It may safely quote the sandbox."""
         if self.stdout.is_terminal and self.stderr.is_terminal:
             self.stdout.end_line()
         self.stderr.write_line(f"stockade: {one_line(message)}")
 
-    def table(self, rows: Sequence[Sequence[str]]) -> None:
-        self.stdout.write_line("\n".join(aligned(rows)))
+    def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]], if_empty: str = "") -> None:
+        if if_empty and not rows:
+            self.notice(if_empty)
+        else:
+            self.stdout.write_line("\n".join(aligned([headings, *rows])))
 
     def json(self, value: object) -> None:
         self.stdout.write_line(json.dumps(value))
 
-    def settle(self) -> None:
-        for outlet in (self.stdout, self.stderr):
+    def flush(self) -> None:
+        for stream in (self.stdout, self.stderr):
             with contextlib.suppress(OSError):
-                outlet.settle()
+                stream.flush()
 
 
 class LimitedStream:
     """A callback that prints one stream of one execution, as far as `max_output`."""
 
-    def __init__(self, printer: Printer, outlet: Outlet, limit: int) -> None:
+    def __init__(self, printer: Printer, stream: OutputStream, limit: int) -> None:
         self._printer = printer
-        self._outlet = outlet
+        self._stream = stream
         self._limit = limit
         self._size = 0
 
@@ -100,10 +172,10 @@ class LimitedStream:
         if self.was_cut:
             return
         data = piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece
-        self._outlet.write(data[: self._limit - self._size])
+        self._stream.write(data[: self._limit - self._size])
         self._size += len(data)
         if self.was_cut:
-            name = self._outlet.name
+            name = self._stream.name
             self._printer.notice(f"{name} was truncated at {self._limit:,} bytes. Raise --max-output for more.")
 
 

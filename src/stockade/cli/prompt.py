@@ -1,7 +1,7 @@
 """Asks the person at the terminal whether an action may run.
 
 The gate calls the approver on a thread of its own, and abandons that thread on a timeout or Ctrl-C. So a question
-reads the terminal only inside `attending`, and never changes the terminal's modes.
+reads the terminal only inside `taking_answers`, and never changes the terminal's modes.
 """
 
 import contextlib
@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from stockade.cli.listing import Listing, Row
-from stockade.cli.printing import Outlet
-from stockade.cli.terminal import RESET, one_line
+from stockade.cli.printing import RESET, OutputStream, one_line
 from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
 from stockade.gate.audit.store import user_name
 
@@ -45,7 +44,7 @@ class Prompt:
         return None
 
     @contextlib.contextmanager
-    def attending(self) -> Iterator[None]:
+    def taking_answers(self) -> Iterator[None]:
         """Leaving this withdraws a question that is still open, and waits until it has let go of the terminal."""
         self._withdrawn.clear()
         try:
@@ -72,7 +71,7 @@ class _Question:
     def __init__(self, request: ApprovalRequest, terminal: TextIO, withdrawn: threading.Event) -> None:
         self._request = request
         self._descriptor = terminal.fileno()
-        self._outlet = Outlet(terminal, _TERMINAL)
+        self._stream = OutputStream(terminal, _TERMINAL)
         self._withdrawn = withdrawn
         self._flagged = [finding for finding in request.findings if finding.is_flagged]
         size = os.get_terminal_size(self._descriptor)
@@ -156,7 +155,7 @@ class _Question:
         termios.tcflush(self._descriptor, termios.TCIFLUSH)
 
     def _write(self, text: str) -> None:
-        self._outlet.write(text.encode())
+        self._stream.write(text.encode())
 
 
 def _open_terminal() -> TextIO:

@@ -1,24 +1,28 @@
 """`stockade run`."""
 
-from typing import Annotated
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperCommand
 
 from stockade.cli import exits
-from stockade.cli.flags import with_options
-from stockade.cli.options import SandboxOptions
-from stockade.cli.printing import limited_streams
-from stockade.cli.script_arguments import ScriptCommand
+from stockade.cli.flags import SandboxOptions, flag, read_source, with_options
+from stockade.cli.printing import Printer, limited_streams
 
-COMMAND_CLASS = ScriptCommand
+# Click's UsageError, whether Typer depends on Click or carries its own copy.
+_ParserError: Any = typer.BadParameter.__base__
 
 
 @with_options(SandboxOptions)
 def run(
     options: SandboxOptions,
     words: Annotated[list[str] | None, typer.Argument(metavar="FILE_AND_ARGS", hidden=True)] = None,
-    code: Annotated[str | None, typer.Option("-c", metavar="CODE", help="Run this code instead of a file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+    code: Annotated[str | None, flag("-c", "CODE", "Run this code instead of a file.")] = None,
+    as_json: Annotated[bool, flag("--json", None, "Print the result as one JSON object.")] = False,
 ) -> None:
     """Run a Python script in a new sandbox.
 
@@ -29,18 +33,16 @@ def run(
     refused it, and 125 if Stockade failed.
     """
     with exits.reporting_failures(as_json) as printer:
-        from stockade.cli.launch import open_sandbox
+        from stockade.cli import launch
         from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
-        from stockade.cli.script import Script
-        from stockade.cli.uploads import WORKSPACE, uploads_of
 
-        script = Script.read(code, words or [])
-        with open_sandbox(options, printer, Prompt()) as box:
+        script = _read_script(code, words or [])
+        with launch.open_sandbox(options, printer, Prompt()) as box:
             saver = Saver(box, options, printer)
-            filename = script.path_in(box, uploads_of(options, box.policy))
+            filename = launch.script_path(script.file, box, options) if script.file else None
             if filename:
-                saver.script = filename.removeprefix(f"{WORKSPACE}/")
+                saver.script = filename.removeprefix(f"{launch.WORKSPACE}/")
             stdout, stderr = limited_streams(printer, box.policy.max_output)
             execution = box.run_script(
                 script.source,
@@ -58,4 +60,88 @@ def run(
                 saver.save(execution)
         if as_json:
             printer.json(execution.to_dict())
-    raise typer.Exit(exits.status_of(execution) or (exits.OWN_FAILURE if saver.lost_something else 0))
+    raise typer.Exit(exits.status_of(execution) or (exits.OWN_FAILURE if saver.has_failed else 0))
+
+
+class _RunCommand(TyperCommand):
+    """Tells Stockade's flags from the script's arguments, which Typer alone would refuse or take apart."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
+        own, script = _split_arguments(args, {name: not each.is_flag for each in options for name in each.opts})
+        try:
+            return super().parse_args(ctx, [*own, "--", *script] if script else [*own])
+        except _ParserError as error:
+            message = f"{error.format_message().rstrip('.')}. See `stockade run --help`.".replace("?.", "?")
+            exits.fail(Printer(), "UsageError", message, exits.USAGE, as_json="--json" in own)
+
+
+COMMAND_CLASS = _RunCommand
+
+
+def _split_arguments(args: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str], list[str]]:
+    """Gives Stockade's words, and FILE with the script's.
+
+    Until FILE or -c names the program, every flag is ours. After that only our long flags are, apart from --help.
+    """
+    own: list[str] = []
+    script: list[str] = []
+    program_is_named = False
+    words = iter(args)
+    for word in words:
+        name = word.partition("=")[0]
+        if word == "--":
+            script += words
+        elif (name in takes_value and name != "-c") if program_is_named else (word.startswith("-") and word != "-"):
+            own.append(word)
+            program_is_named |= word.startswith("-c")
+            if takes_value.get(word):
+                if (value := next(words, None)) is None:
+                    return own, []  # for the parser to report
+                own.append(value)
+        else:
+            script.append(word)
+            program_is_named = True
+    return own, script
+
+
+class _Script(NamedTuple):
+    source: bytes
+    args: list[str]
+    stdin: IO[bytes] | None
+    file: Path | None = None
+
+
+def _read_script(code: str | None, words: list[str]) -> _Script:
+    if code is not None:
+        return _Script(code.encode(errors="surrogateescape"), words, _own_stdin())
+    if not words:
+        raise exits.UsageError("Nothing to run. Give a FILE, -c CODE, or - to read the script from stdin.")
+    name, *args = words
+    source = read_source(name)
+    return _Script(source, args, None) if name == "-" else _Script(source, args, _own_stdin(), Path(name))
+
+
+def _own_stdin() -> IO[bytes] | None:
+    """Unbuffered, since a thread that waits on a buffered file holds a lock that the interpreter needs to exit."""
+    if sys.stdin is None or _is_background_job():
+        return None
+    stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+    return stdin if _is_open_for_reading(stdin.fileno()) else None
+
+
+def _is_background_job() -> bool:
+    """Reading the terminal would suspend such a job, even if the script never asks for input."""
+    try:
+        return sys.platform != "win32" and os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
+
+
+def _is_open_for_reading(descriptor: int) -> bool:
+    """`nohup` leaves stdin open for writing only."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stockade.cli.exits import UsageError, describe
-from stockade.cli.options import SandboxOptions
+from stockade.cli.flags import SandboxOptions
+from stockade.cli.launch import WORKSPACE, is_mounted
 from stockade.cli.printing import Printer
-from stockade.cli.uploads import WORKSPACE, is_mounted
 from stockade.errors import SandboxClosed, StockadeError
 from stockade.policy.values import format_size
 from stockade.results import Execution, FileInfo, Result
@@ -34,8 +34,8 @@ class Saver:
         self._written: set[Path] = set()
         self._figure_numbers = itertools.count(1)
         self._room = 0
-        self.script: str | None = None  # put there by us, so a search must not take it for a new file
-        self.lost_something = False
+        self.script: str | None = None  # `run` put it there, so a search must not count it as a new file
+        self.has_failed = False
 
     def save(self, execution: Execution) -> None:
         figures = [figure for figure in map(_image, execution.results) if figure]
@@ -68,16 +68,16 @@ class Saver:
                     else:
                         saved.append(self._save_file(name))
                 except OSError as error:
-                    self._lose(name, f"{error.strerror}.")
+                    self._fail(name, f"{error.strerror}.")
         except SandboxClosed as error:
-            self._lose("the changed files", describe(error))
+            self._fail("the changed files", describe(error))
         return saved
 
     def _search(self) -> dict[str, bool]:
         try:
             listed = list(self._workspace())
         except OSError as error:
-            self._lose("all of the changed files", describe(error))
+            self._fail("all of the changed files", describe(error))
             return {}
         changed = {info.path: info.is_dir for info in listed if self._known.get(info.path) != info}
         self._known = {info.path: info for info in listed}
@@ -117,7 +117,7 @@ class Saver:
             with open(path, "xb") as file:
                 file.write(content)
         except OSError as error:
-            self._lose(path.name, f"{error.strerror}.")
+            self._fail(path.name, f"{error.strerror}.")
             return None
         self._written.add(path)
         return path
@@ -133,8 +133,8 @@ class Saver:
             return True
         return self._overwrite and path not in self._written and not os.path.isdir(path)
 
-    def _lose(self, what: str, why: str) -> None:
-        self.lost_something = True
+    def _fail(self, what: str, why: str) -> None:
+        self.has_failed = True
         self._printer.notice(f"Could not save {what}: {why}")
 
     def _announce(self, saved: list[Path]) -> None:

@@ -6,33 +6,27 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stockade.cli.exits import UsageError, reporting_failures
+from stockade.cli.flags import flag
+from stockade.errors import require_extra
 
 if TYPE_CHECKING:
     from stockade.server.registry import Service
 
-Option = typer.Option
-
 
 def serve(
-    host: Annotated[str, Option("--host", metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any free one.")] = 8900,
-    config: Annotated[
-        str | None, Option("--config", metavar="FILE", help="A TOML file of templates, backends and quotas.")
-    ] = None,
-    backend: Annotated[
-        str | None, Option("--backend", metavar="NAME", help="For the templates that name none.")
-    ] = None,
-    tls_cert: Annotated[str | None, Option("--tls-cert", metavar="FILE", help="A PEM certificate chain.")] = None,
-    tls_key: Annotated[str | None, Option("--tls-key", metavar="FILE", help="Its private key.")] = None,
+    host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any free one.")] = 8900,
+    config: Annotated[str | None, flag("--config", "FILE", "A TOML file of templates, backends and quotas.")] = None,
+    backend: Annotated[str | None, flag("--backend", "NAME", "For the templates that name none.")] = None,
+    tls_cert: Annotated[str | None, flag("--tls-cert", "FILE", "A PEM certificate chain.")] = None,
+    tls_key: Annotated[str | None, flag("--tls-key", "FILE", "Its private key.")] = None,
     drain: Annotated[
-        int, Option("--drain", metavar="SECONDS", min=0, help="How long running calls get after SIGTERM.")
+        int, typer.Option("--drain", metavar="SECONDS", min=0, help="How long running calls get after SIGTERM.")
     ] = 20,
 ) -> None:
     """Serve sandboxes to the E2B SDKs, with a console for people."""
     with reporting_failures() as printer:
         import asyncio
-
-        from stockade.errors import require_extra
 
         for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "websockets"):
             require_extra(module, "server")

@@ -5,19 +5,19 @@ from typing import Annotated
 import typer
 
 from stockade.cli import exits
+from stockade.cli.flags import flag
 
 
 def doctor(
     backend: Annotated[str, typer.Option("--backend", metavar="NAME", help="The backend to check.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    as_json: Annotated[bool, flag("--json", None, "Print the report as one JSON object.")] = False,
 ) -> None:
     """Check what works on this host, and prove it on canaries.
 
     Exits with 1 if a sandbox cannot start or a live check fails.
     """
     with exits.reporting_failures(as_json) as printer:
-        from stockade.cli.doctor.examination import examine
-        from stockade.cli.doctor.report import show
+        from stockade.cli.doctor.report import examine, show
 
         report = examine(backend)
         if as_json:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stockade.backends.base import Backend
-from stockade.cli.doctor.report import Verdict
+from stockade.cli.doctor.host import Verdict
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.policy import Policy
 from stockade.results import Execution

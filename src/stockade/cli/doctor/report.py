@@ -1,31 +1,33 @@
-"""What the doctor found, and how it is shown."""
+"""Runs the doctor's checks in order (the host, a sandbox, then its walls and limits), and shows what they found."""
 
 import dataclasses
 import io
 import shutil
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stockade.cli.printing import Printer
-from stockade.cli.terminal import one_line
+from stockade.backends import without_spares
+from stockade.cli.doctor import canaries, host
+from stockade.cli.doctor.host import Verdict
+from stockade.cli.printing import Printer, one_line
+from stockade.errors import StockadeError
+from stockade.sandbox.facades import Sandbox
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "off": "dim"}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    name: str
-    status: Literal["ok", "warn", "fail", "off"]
-    detail: str
-    fix: str | None = None
+_HOLDERS = {
+    "affinity": "the kernel, by pinning the sandbox to its cores",
+    "rlimit": "the kernel, by an rlimit",
+    "tmpfs": "the kernel, by the size of a tmpfs",
+}
+_CGROUP_FIX = "Run in a systemd user session, or set STOCKADE_CGROUP to a cgroup v2 folder that is delegated to you."
 
 
 @dataclass
-class Report:
+class Diagnosis:
     host: list[Verdict]
     sandbox: Verdict
     limits: list[Verdict] = field(default_factory=list)
@@ -41,7 +43,41 @@ class Report:
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
 
-def show(report: Report, printer: Printer) -> None:
+def examine(backend_name: str) -> Diagnosis:
+    verdicts = host.verdicts()
+    # Planted before any sandbox starts, or there would be nothing for it to inherit.
+    with canaries.planted() as planted:
+        try:
+            backend = without_spares(backend_name)
+            box = Sandbox(backend=backend)
+        except StockadeError as error:
+            failed = Verdict("sandbox", "fail", "it cannot start", str(error))
+            return Diagnosis(verdicts, failed, backends=host.backend_verdicts())
+        with box:
+            info = box.info()
+            checks = canaries.check_walls(box, planted) + canaries.check_limits(box, backend)
+    if info.backend == "native":
+        verdicts.append(_cgroups(set(info.limits.values())))
+    limits = [_limit(name, holder) for name, holder in info.limits.items()]
+    limits += [Verdict(name, "ok", "Stockade, on the host") for name in ("max_output", "timeout")]
+    started = Verdict("sandbox", "ok", f"starts on the {info.backend} backend")
+    return Diagnosis(verdicts, started, limits, checks, host.backend_verdicts())
+
+
+def _cgroups(holders: set[str]) -> Verdict:
+    if used := sorted(each for each in holders if each.startswith("cgroup")):
+        return Verdict("cgroups", "ok", ", ".join(used))
+    return Verdict("cgroups", "warn", "none that Stockade may use", _CGROUP_FIX)
+
+
+def _limit(name: str, holder: str) -> Verdict:
+    if holder == "watchdog":
+        return Verdict(name, "warn", "a watchdog, which samples, so a burst can overshoot", _CGROUP_FIX)
+    detail = f"the kernel, by {holder}" if holder.startswith("cgroup") else _HOLDERS.get(holder, holder)
+    return Verdict(name, "ok", detail)
+
+
+def show(report: Diagnosis, printer: Printer) -> None:
     page = io.StringIO()
     console = Console(file=page, force_terminal=printer.stdout.is_terminal, width=shutil.get_terminal_size((120, 0))[0])
     sections = {
