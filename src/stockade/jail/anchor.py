@@ -7,7 +7,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from stockade.jail import mount_helper, zygote
+from stockade.jail import mount_helper
 from stockade.jail.orders import Anchored, JailOrder, Refused
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.linux.descriptors import read_whole
@@ -15,16 +15,22 @@ from stockade.linux.processes import fork
 from stockade.protocol import wire
 
 
-def main() -> NoReturn:
-    control, helper_line = (socket.socket(fileno=int(each)) for each in sys.argv[3:5])
-    order = wire.from_plain(JailOrder, marshal.loads(read_whole(int(sys.argv[5]))))
-    owner = int(sys.argv[6])
+def start_mount_helper(line: int, owner: int) -> tuple[int, int]:
+    """The first step of any anchor, which from now on dies with `owner`. Gives our pidfd and the helper's pid."""
     syscalls_unsafe.die_with(owner)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a caller that ignores it would pass that on
     own_pidfd = syscalls_unsafe.pidfd_open(os.getpid())
+    with socket.socket(fileno=line) as helper_line:
+        return own_pidfd, fork(lambda: mount_helper.serve(helper_line, own_pidfd), keep=[line, own_pidfd])
 
-    helper_pid = fork(lambda: mount_helper.serve(helper_line, own_pidfd), keep=[helper_line.fileno(), own_pidfd])
-    helper_line.close()
+
+def main() -> NoReturn:
+    from stockade.jail import zygote  # gVisor's anchor imports this module too, once for each sandbox
+
+    control_line, helper_line, order_file, owner = map(int, sys.argv[3:])
+    control = socket.socket(fileno=control_line)
+    order = wire.from_plain(JailOrder, marshal.loads(read_whole(order_file)))
+    own_pidfd, helper_pid = start_mount_helper(helper_line, owner)
     try:
         syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWUSER | syscalls_unsafe.CLONE_NEWPID)
     except OSError as error:

@@ -43,7 +43,7 @@ class SentryWatchdog(Watchdog):
             self._signal("1", signal.SIGKILL)
 
     def _hold_cpu(self, resident: dict[str, int], spent: float, cpus: float) -> float:
-        """The boot is free: a pause in it would catch runsc's helpers, and processes that are not yet traced."""
+        """The boot is not counted: a pause in it would catch runsc's helpers, and processes that are not yet traced."""
         return super()._hold_cpu(resident, spent if self._has_loaded else 0, cpus)
 
     def _taken_by_gvisor(self, pids: Iterable[str]) -> int:

@@ -16,8 +16,7 @@ from stockade.protocol import bundle, wire
 
 # systemd-run needs these to find its bus, and drops them before our interpreter starts.
 _FOR_THE_LAUNCHER = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
-
-
+TEARDOWN_TIMEOUT = 10
 _ANSWERS = wire.Reader[Fetched | Refused](Fetched | Refused)
 
 
@@ -71,6 +70,15 @@ async def readable(descriptor: int) -> None:
     """asyncio's streams cannot wait on a pidfd, or on a socket that carries descriptors."""
     loop = asyncio.get_running_loop()
     await _ready(descriptor, loop.add_reader, loop.remove_reader)
+
+
+async def wait_for_exit(pidfd: int) -> bool:
+    """False if the process still runs after TEARDOWN_TIMEOUT."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(TEARDOWN_TIMEOUT):
+            await readable(pidfd)
+            return True
+    return False
 
 
 async def receive(through: socket.socket, limit: int = 65536) -> tuple[bytes, list[int]]:

@@ -18,7 +18,7 @@ _NOBODY = 65534
 _UNWANTED_DEVICES = ("/dev/fuse", "/dev/net/tun")
 
 
-def main(settings: dict[str, Any]) -> NoReturn:
+def main(order: dict[str, Any]) -> NoReturn:
     # Given one socket as both stdin and stdout, gVisor makes one of the two non-blocking, at random.
     os.dup2(0, 1)
     try:
@@ -28,7 +28,7 @@ def main(settings: dict[str, Any]) -> NoReturn:
     except OSError as error:
         os.write(1, wire.encode(NotLoaded(f"gVisor refused a step of the lockdown: {error}")) + b"\n")
         os._exit(1)
-    standalone.run(wire.from_plain(Standalone, settings["order"]))
+    standalone.run(wire.from_plain(Standalone, order))
 
 
 def _hide_supervisor() -> None:
