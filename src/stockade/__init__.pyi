@@ -3,8 +3,7 @@ from stockade.backends.docker.backend import DockerBackend, PodmanBackend
 from stockade.backends.e2b.backend import E2BBackend
 from stockade.backends.gvisor.backend import GvisorBackend
 from stockade.backends.kubernetes.backend import KubernetesBackend
-from stockade.backends.microvm.firecracker import FirecrackerBackend
-from stockade.backends.microvm.qemu import QemuBackend
+from stockade.backends.microvm.backend import FirecrackerBackend, QemuBackend
 from stockade.backends.native.backend import NativeBackend
 from stockade.backends.schedulers.pbs import PbsBackend
 from stockade.backends.schedulers.slurm import SlurmBackend

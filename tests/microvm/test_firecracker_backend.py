@@ -8,9 +8,9 @@ from support.host import alive, descendants, eventually, proc_text, running_clie
 
 from microvm import firecracker_stand_in
 from stockade import BackendUnavailable, Sandbox
-from stockade.backends.microvm import cache, plan
-from stockade.backends.microvm.firecracker import FirecrackerBackend
-from stockade.backends.microvm.qemu_command import emulation_options
+from stockade.backends.microvm import boot, cache
+from stockade.backends.microvm.backend import FirecrackerBackend
+from stockade.backends.microvm.qemu import emulation_options
 from stockade.errors import CannotIsolate
 
 NO_VSOCK = "import socket; socket.socket(socket.AF_VSOCK)"
@@ -74,7 +74,7 @@ def test_a_jailed_vm_dies_with_its_owner(stand_in):
             Sandbox(backend=stand_in.backend(jailer=stand_in.jailer))
         return
     code = """
-        from stockade.backends.microvm.firecracker import FirecrackerBackend
+        from stockade.backends.microvm.backend import FirecrackerBackend
         box = Sandbox(backend=FirecrackerBackend(binary=sys.argv[1], jailer=sys.argv[2], spares=0))
         print(box.run_code("6 * 7").text, flush=True)
         sys.stdin.read()
@@ -120,7 +120,7 @@ def test_without_seccomp_the_vsock_cannot_be_closed_off(stand_in, monkeypatch):
     def missing():
         raise CannotIsolate("no libseccomp")
 
-    monkeypatch.setattr(plan.seccomp, "filters", missing)
+    monkeypatch.setattr(boot.seccomp, "filters", missing)
     with pytest.raises(BackendUnavailable, match="libseccomp"):
         Sandbox(backend=stand_in.backend())
 

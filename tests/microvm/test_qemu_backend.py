@@ -8,9 +8,9 @@ import pytest
 from support.host import alive, status_of
 
 from stockade import BackendUnavailable, InvalidArgument, Mount, Sandbox, runtime
-from stockade.backends.microvm import kernels, qemu_start
-from stockade.backends.microvm.firecracker import FirecrackerBackend
-from stockade.backends.microvm.qemu import QemuBackend
+from stockade.backends.microvm import qemu
+from stockade.backends.microvm.backend import FirecrackerBackend, QemuBackend
+from stockade.backends.microvm.boot import obtain_kernel
 
 FRESH = QemuBackend(spares=0)
 
@@ -21,13 +21,13 @@ def monitor_of(box):
 
 @pytest.fixture
 def snapshots_used(monkeypatch):
-    used, restore = [], qemu_start._restore
+    used, restore = [], qemu._restore
 
-    async def watched(qemu, folder, spec):
+    async def watched(launcher, folder, spec):
         used.append(folder)
-        return await restore(qemu, folder, spec)
+        return await restore(launcher, folder, spec)
 
-    monkeypatch.setattr(qemu_start, "_restore", watched)
+    monkeypatch.setattr(qemu, "_restore", watched)
     return used
 
 
@@ -54,7 +54,7 @@ def test_policies_that_differ_in_late_limits_share_a_snapshot(make_box, snapshot
 
 
 def test_without_snapshots_it_boots_and_takes_the_callers_kernel(make_box, snapshots_used, tmp_path):
-    for path in runtime.run_blocking(kernels.obtain(None, None)):
+    for path in runtime.run_blocking(obtain_kernel(None, None)):
         Path(shutil.copy(path, tmp_path)).chmod(0o600)
     own = QemuBackend(kernel=tmp_path / "kernel", initrd=tmp_path / "initrd", snapshots=False, spares=0)
     used = len(snapshots_used)
@@ -123,15 +123,15 @@ def test_a_kvm_that_hangs_is_given_up_once_and_for_all(make_box, open_folder, mo
     program.chmod(0o755)
     (open_folder / "kvm").touch()
     monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
-    monkeypatch.setattr(qemu_start, "KVM", str(open_folder / "kvm"))
-    monkeypatch.setattr(qemu_start, "_PROBE_TIMEOUT", 2)
+    monkeypatch.setattr(qemu, "KVM", str(open_folder / "kvm"))
+    monkeypatch.setattr(qemu, "_PROBE_TIMEOUT", 2)
     chosen = []
 
-    async def boot(qemu, spec):
-        chosen.append(qemu.kvm)
+    async def boot(launcher, spec):
+        chosen.append(launcher.kvm)
         raise BackendUnavailable("far enough")
 
-    monkeypatch.setattr(qemu_start, "_boot", boot)
+    monkeypatch.setattr(qemu, "_boot", boot)
     for _ in range(2):
         with pytest.raises(BackendUnavailable, match="far enough"):
             make_box(backend=QemuBackend(snapshots=False))

@@ -1,6 +1,6 @@
-"""A virtual machine for each sandbox: one core, and two monitors (`qemu`, `firecracker`).
+"""A virtual machine for each sandbox: one `Machine`, under either of two monitors (`qemu`, `firecracker`).
 
-    owner ── channel ──────────► supervisor ─ template ─ kernel     uid 1000, a PID namespace, a cgroup, seccomp
+    owner ── channel ──────────► supervisor ─ fork server ─ kernel  uid 1000, a PID namespace, a cgroup, seccomp
       │   ── control line ─────► init                               root in the VM; runs none of the agent's code
       └─ monitor                 unprivileged on the host; killed by the kernel when its owner dies
 

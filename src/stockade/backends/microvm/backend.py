@@ -1,4 +1,4 @@
-"""What the two monitors' backends share. It imports on every system; what it starts needs Linux on x86-64."""
+"""The QEMU and Firecracker backends. They import on every system; what they start needs Linux on x86-64."""
 
 import os
 import platform
@@ -50,3 +50,40 @@ class MicrovmBackend(Backend):
             if (path := getattr(self, name)) is not None:
                 require(is_path(path), name, "a file's path", path)
                 object.__setattr__(self, name, os.path.abspath(path))
+
+
+@dataclass(frozen=True)
+class QemuBackend(MicrovmBackend):
+    """A QEMU microVM, on KVM where that works and emulated elsewhere. Without `snapshots` every sandbox boots."""
+
+    name: ClassVar[str] = "qemu"
+    most_vcpus: ClassVar[int] = 255
+    snapshots: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(type(self.snapshots) is bool, "snapshots", "True or False", self.snapshots)
+
+    async def _start(self, spec: Spec) -> Instance:
+        from stockade.backends.microvm import qemu
+
+        return await qemu.start(spec, self.kernel, self.initrd, self.snapshots)
+
+
+@dataclass(frozen=True)
+class FirecrackerBackend(MicrovmBackend):
+    """A Firecracker microVM, booted for each sandbox. `binary` is found on PATH unless given; `jailer` needs root."""
+
+    name: ClassVar[str] = "firecracker"
+    most_vcpus: ClassVar[int] = 32
+    binary: str | None = None
+    jailer: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle_paths("binary", "jailer")
+
+    async def _start(self, spec: Spec) -> Instance:
+        from stockade.backends.microvm import firecracker
+
+        return await firecracker.start(spec, self.binary, self.jailer, self.kernel, self.initrd)

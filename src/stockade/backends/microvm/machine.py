@@ -1,24 +1,120 @@
-"""A running VM, whichever monitor runs it."""
+"""A running VM, and the process of its monitor, whichever that is."""
 
 import asyncio
 import contextlib
 import os
 import socket
+import subprocess
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
 from stockade.backends.base import Instance, Spec
-from stockade.backends.microvm.init.connect import BOOTED
-from stockade.backends.microvm.monitor import Monitor
-from stockade.backends.microvm.plan import Plan
-from stockade.backends.shared import handshake
+from stockade.backends.microvm.boot import Plan, find_program
+from stockade.backends.microvm.lines import BOOTED, Applied, GuestEnded, LateLimits, NotApplied, Renewal
+from stockade.backends.shared import anchor, handshake
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
+from stockade.jail.orders import Scratch
+from stockade.linux import host
 from stockade.protocol import wire
+from stockade.protocol.channel import parse
 
+KVM = "/dev/kvm"
 TIMEOUT = 300  # an emulated boot that preloads pandas, on a busy host
 _LONGEST_ANSWER = 4096
+_KEPT_OUTPUT = 16384
+_QUOTED_OUTPUT = 1200
+_MOST_OUTPUT = 1 << 20
+
+
+class Monitor:
+    """Its process on the host: unprivileged, with an empty environment, and unable to outlive its owner.
+
+    Make it on the runtime's thread: the kernel kills the process when the thread that started it ends.
+    """
+
+    def __init__(
+        self, command: Sequence[str], given: Sequence[int] = (), folder: Path | None = None, keep_root: bool = False
+    ) -> None:
+        setpriv = find_program("setpriv", "Install util-linux 2.33 or later.")
+        # A change of user clears the death signal, so one program must do both, in that order.
+        launcher = [setpriv, *([] if keep_root else _leaving_root()), "--no-new-privs", "--pdeathsig", "KILL", "--"]
+        self._process = subprocess.Popen(
+            [*launcher, *command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=given,
+            cwd=folder or "/",
+            env={},
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        self.pid = self._process.pid
+        self._pipe = self._process.stdout
+        self._output = b""
+        self._received = 0
+        try:
+            from stockade.linux import syscalls_unsafe  # this module also loads on other systems
+
+            self._pidfd = syscalls_unsafe.pidfd_open(self.pid)
+        except OSError:
+            with self._process:
+                self._process.kill()
+            raise
+        host.make_room_for_descriptors(self._pidfd)
+        os.set_blocking(self._pipe.fileno(), False)
+        asyncio.get_running_loop().add_reader(self._pipe, self._read)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    @contextlib.asynccontextmanager
+    async def starting(self, timeout: float = TIMEOUT) -> AsyncIterator[None]:
+        """Gives the steps inside a deadline, and kills the process if they fail."""
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+        except BaseException as error:
+            await self.kill()
+            if isinstance(error, TimeoutError):
+                problem = f"The VM did not start in {timeout:g} s."
+            elif isinstance(error, OSError):
+                problem = f"The VM's monitor failed: {error}."
+            elif isinstance(error, BackendUnavailable):
+                problem = str(error)
+            else:
+                raise
+            raise BackendUnavailable(f"{problem} Its last output: {self._last_output() or 'none'}") from error
+
+    def _last_output(self) -> str:
+        """From the monitor and the VM's console, without the dump that the kernel adds when its init has ended."""
+        before, panic, after = self._output.partition(b"Kernel panic")
+        return one_line((before + panic + after.partition(b"\n")[0])[-_QUOTED_OUTPUT:])
+
+    async def kill(self) -> None:
+        if self._pipe.closed:
+            return
+        self._process.kill()
+        try:
+            await anchor.wait_for_exit(self._pidfd)
+        finally:
+            self._process.poll()
+            self._read()
+            asyncio.get_running_loop().remove_reader(self._pipe)
+            self._pipe.close()
+            os.close(self._pidfd)
+
+    def _read(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._pipe.fileno(), 65536)
+            self._output = (self._output + data)[-_KEPT_OUTPUT:]
+            self._received += len(data)
+            # A VM that floods its console stalls itself, and not our loop.
+            if not data or self._received > _MOST_OUTPUT:
+                asyncio.get_running_loop().remove_reader(self._pipe)
 
 
 class Machine(Instance):
@@ -42,13 +138,13 @@ class Machine(Instance):
 
     async def load(self, plan: Plan) -> None:
         await self.await_boot()
-        await handshake.load(self.stream, plan.parcel, TIMEOUT)
+        await handshake.load(self.stream, plan.code, TIMEOUT)
 
     async def release(self, spec: Spec) -> None:
-        limits = {"cpus": spec.cpus, "processes": spec.processes, "max_file_size": spec.max_file_size}
-        await self._order(**limits, disk=(spec.room_for_files, spec.most_files), paths=spec.paths)
+        scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
+        await self._order(LateLimits(spec.cpus, spec.processes, spec.max_file_size, scratch))
         # Only now is the VM known to be running, so that the time is not stale when it arrives.
-        await self._order(entropy=os.urandom(64).hex(), now=time.time_ns())
+        await self._order(Renewal(os.urandom(64).hex(), time.time_ns()))
         await handshake.release(self.stream)
         self.limits = {
             "memory": "VM size, guest kernel",
@@ -60,8 +156,8 @@ class Machine(Instance):
 
     def memory_kills(self) -> int:
         """While the supervisor lives it does the counting. Init speaks only once the supervisor has died."""
-        with contextlib.suppress(OSError):
-            self._ended_by_memory |= _parsed(self._control.recv(_LONGEST_ANSWER)).get("memory_kill") is True
+        with contextlib.suppress(OSError, wire.WireError):
+            self._ended_by_memory |= parse(self._control.recv(_LONGEST_ANSWER), GuestEnded).by_memory
         return int(self._ended_by_memory)
 
     async def destroy(self) -> None:
@@ -72,40 +168,22 @@ class Machine(Instance):
 
     @contextlib.asynccontextmanager
     async def starting(self, timeout: float = TIMEOUT) -> AsyncIterator[None]:
-        """Gives the steps inside a deadline, and destroys the VM if they fail."""
+        """As the monitor's, and it closes the lines too."""
         try:
-            async with guarded(self._monitor, timeout):
+            async with self._monitor.starting(timeout):
                 yield
         except BaseException:
             self.stream.close()
             self._control.close()
             raise
 
-    async def _order(self, **order: object) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.sock_sendall(self._control, wire.dumps(order) + b"\n")
-        answer = _parsed(await read_line(self._control))
-        if "done" not in answer:
-            problem = one_line(answer.get("problem", "it ended"))
-            raise BackendUnavailable(f"The VM could not apply the policy: {problem}.")
-
-
-@contextlib.asynccontextmanager
-async def guarded(monitor: Monitor, timeout: float = TIMEOUT) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(timeout):
-            yield
-    except BaseException as error:
-        await monitor.kill()
-        if isinstance(error, TimeoutError):
-            problem = f"The VM did not start in {timeout:g} s."
-        elif isinstance(error, OSError):
-            problem = f"The VM's monitor failed: {error}."
-        elif isinstance(error, BackendUnavailable):
-            problem = str(error)
-        else:
-            raise
-        raise BackendUnavailable(f"{problem} Its last output: {monitor.last_words() or 'none'}") from error
+    async def _order(self, order: LateLimits | Renewal) -> None:
+        await asyncio.get_running_loop().sock_sendall(self._control, wire.encode(order) + b"\n")
+        answer: Applied | NotApplied = NotApplied("it ended")
+        with contextlib.suppress(wire.WireError):
+            answer = parse(await read_line(self._control), Applied | NotApplied)
+        if isinstance(answer, NotApplied):
+            raise BackendUnavailable(f"The VM could not apply the policy: {one_line(answer.problem)}.")
 
 
 async def read_line(line: socket.socket) -> bytes:
@@ -118,8 +196,10 @@ async def read_line(line: socket.socket) -> bytes:
     return text
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
-    try:
-        return dict(wire.loads(line))
-    except (TypeError, ValueError):
-        return {}
+def _leaving_root() -> list[str]:
+    user = host.guest_id()
+    if user is None:
+        return []
+    kvm_group = os.stat(KVM).st_gid if os.path.exists(KVM) else 0
+    groups = f"--groups={kvm_group}" if kvm_group else "--clear-groups"
+    return [f"--reuid={user}", f"--regid={user}", groups, "--inh-caps=-all"]
