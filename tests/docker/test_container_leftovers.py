@@ -12,7 +12,6 @@ from support.host import bystander, eventually, running_client
 
 from stockade import AsyncSandbox, Mount
 from stockade.backends import images
-from stockade.backends.docker import leftovers
 from stockade.backends.shared import owners
 
 COMMANDS = """
@@ -96,7 +95,7 @@ def test_prune_takes_only_what_a_dead_owner_left(backend, box, client):
     [("running", 1e6, False), ("created", 5, False), ("created", 1e3, True), ("exited", 5, True)],
 )
 def test_an_unseen_owner_loses_only_what_it_cannot_use(state, age, is_leftover):
-    assert leftovers.Listed("name", state, age, "1@far", "unknown").is_leftover == is_leftover
+    assert owners.Listed("name", state, age, "1@far", "unknown").is_leftover == is_leftover
 
 
 def test_a_missing_engine_is_one_line(machine):

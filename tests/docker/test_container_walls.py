@@ -11,7 +11,7 @@ from support.host import made_up_secret, run_client
 
 from stockade import BackendUnavailable, Sandbox, SandboxClosed
 from stockade.backends import images
-from stockade.backends.docker import facts, request
+from stockade.backends.docker import api, request
 
 
 @pytest.fixture
@@ -79,14 +79,14 @@ def test_the_clients_proxy_settings_stay_behind(cold, client, machine):
     [("MemoryLimit", "memory"), ("SwapLimit", "memory"), ("CpuCfsQuota", "cpus"), ("PidsLimit", "processes")],
 )
 def test_a_limit_that_the_engine_lacks_is_refused_by_name(cold, key, limit):
-    facts.look_up(cold.name, cold.host).info[key] = False
+    api.look_up(cold.name, cold.host).info[key] = False
     with pytest.raises(BackendUnavailable, match=f"cannot enforce `{limit}`"):
         Sandbox(backend=cold)
-    assert facts.look_up(cold.name, cold.host).info[key]
+    assert api.look_up(cold.name, cold.host).info[key]
 
 
 def test_a_warning_about_a_limit_is_a_refusal_and_leaves_nothing(cold, client, monkeypatch):
-    own, made = facts.look_up(cold.name, cold.host).client, []
+    own, made = api.look_up(cold.name, cold.host).client, []
     create = own.create_container_from_config
 
     def create_with_warning(config, name):

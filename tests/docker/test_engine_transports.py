@@ -17,7 +17,8 @@ from support import backends
 
 from stockade import BackendUnavailable, Sandbox
 from stockade.backends.docker import attachment
-from stockade.backends.docker.pump import Frames, Pump
+from stockade.backends.docker.attachment import Frames
+from stockade.backends.shared.streams import Pump
 
 DATA = random.Random(0).randbytes(2 << 20)
 
@@ -79,16 +80,18 @@ def framed(stream, data):
 
 @given(st.lists(st.tuples(st.sampled_from([1, 2]), st.binary(max_size=40)), max_size=20), st.integers(1, 50))
 def test_frames_are_read_however_they_are_cut(parts, step):
-    frames, data = Frames(), b"".join(framed(*part) for part in parts)
+    stderr = bytearray()
+    frames, data = Frames(stderr.extend), b"".join(framed(*part) for part in parts)
     stdout = b"".join(frames.stdout_in(data[at : at + step]) for at in range(0, len(data), step))
-    assert [stdout, frames.stderr] == [b"".join(data for stream, data in parts if stream == n) for n in (1, 2)]
+    assert [stdout, stderr] == [b"".join(data for stream, data in parts if stream == n) for n in (1, 2)]
 
 
 @pytest.mark.parametrize("direction", ["out", "in"])
 async def test_a_side_that_does_not_read_holds_the_other_back(direction):
-    loop, pump, (near, far) = asyncio.get_running_loop(), Pump(lambda: None), socket.socketpair()
+    loop, pump, (near, far) = asyncio.get_running_loop(), Pump(), socket.socketpair()
     far.setblocking(False)
-    with far, await pump.join(near) as stream:
+    await pump.splice(near, Frames(pump.keep_stderr).stdout_in, lambda: None)
+    with far, pump.stream as stream:
         flood = bytes(16 << 20)
         source, sink, sent = (far, stream, framed(1, flood)) if direction == "out" else (stream, far, flood)
         sending = asyncio.ensure_future(loop.sock_sendall(source, sent))
@@ -98,13 +101,13 @@ async def test_a_side_that_does_not_read_holds_the_other_back(direction):
             received += len(await loop.sock_recv(sink, 1 << 20))
         await sending
         assert received == len(flood)
-        pump.abort()
+        pump.close()
 
 
 async def test_a_container_near_the_soft_limit_on_open_files_raises_it(monkeypatch):
-    pump, (near, far), asked = Pump(lambda: None), socket.socketpair(), []
+    asked = []
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8, 100))
     monkeypatch.setattr(resource, "setrlimit", lambda _, limits: asked.append(limits))
-    with far, await pump.join(near):
-        pump.abort()
+    with (pump := Pump()).stream:
+        pump.close()
     assert (32, 100) in asked

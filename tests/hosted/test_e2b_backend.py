@@ -13,7 +13,8 @@ from support.engines.hosted import on_our_server, server
 from support.host import eventually, made_up_secret, running_client
 
 from stockade import AuditLog, BackendUnavailable, InvalidArgument, Mount, PolicyViolation, Sandbox, SandboxClosed
-from stockade.backends.e2b.tunnel import GREETING, Tunnel
+from stockade.backends.e2b.inside import GREETING
+from stockade.backends.e2b.instance import CommandPump
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,11 +34,11 @@ def hosted_ids():
 
 
 def id_of(box):
-    return box._core._guest.instance.rental.sandbox.sandbox_id
+    return box._core._guest.instance.lease.sandbox.sandbox_id
 
 
 def refusal_of(backend=None, **keys):
-    """Also checks that nothing stays rented."""
+    """Also checks that no hosted sandbox is left."""
     before = hosted_ids()
     with pytest.raises(BackendUnavailable) as caught:
         Sandbox(backend=backend or on_our_server(), **keys)
@@ -122,7 +123,7 @@ def test_a_template_without_python_is_named(monkeypatch):
     assert "no-python3: not found. The template needs `python3`" in refusal_of()
 
 
-def test_a_start_that_has_no_descriptor_left_rents_nothing(monkeypatch):
+def test_a_start_that_has_no_descriptor_left_makes_nothing(monkeypatch):
     def used_up():
         raise BackendUnavailable("no descriptor")
 
@@ -185,7 +186,7 @@ def test_closing_kills_the_hosted_sandbox_and_a_kill_by_the_service_is_explained
 def test_the_lease_is_renewed_while_the_owner_lives_and_no_longer():
     code = """
         box = Sandbox(backend=sys.argv[1])
-        print(box._core._guest.instance.rental.sandbox.sandbox_id, flush=True)
+        print(box._core._guest.instance.lease.sandbox.sandbox_id, flush=True)
         sys.stdin.read()
     """
     with running_client(code, on_our_server(lease=5)) as owner, server().client() as client:
@@ -212,14 +213,14 @@ def test_a_lease_that_cannot_be_renewed_is_the_reason_given(monkeypatch):
             box.run_code("import time; time.sleep(60)")
 
 
-async def test_the_tunnel_skips_a_login_banner_joins_split_lines_and_bounds_them():
-    tunnel = Tunnel(lambda error: None)
+async def test_the_pump_skips_a_login_banner_joins_split_lines_and_bounds_them():
+    pump = CommandPump(lambda error: None)
     text = f"Welcome!\nno newline{GREETING}\n{base64.b64encode(bytes(range(256))).decode()}\n"
     for start in range(0, len(text), 7):
-        await tunnel._deliver(text[start : start + 7])
-    assert await asyncio.get_running_loop().sock_recv(tunnel.stream, 999) == bytes(range(256))
+        await pump._decode(text[start : start + 7])
+    assert await asyncio.get_running_loop().sock_recv(pump.stream, 999) == bytes(range(256))
     for garbage in ("not base64!\n", "A" * (2 << 20)):
         with pytest.raises(ValueError, match=r"base64|too long"):
-            await tunnel._deliver(garbage)
-    await tunnel.close()
-    tunnel.stream.close()
+            await pump._decode(garbage)
+    await pump.stop()
+    pump.stream.close()

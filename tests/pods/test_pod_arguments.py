@@ -10,7 +10,7 @@ import pytest
 from support.host import made_up_secret
 
 from stockade import BackendUnavailable, InvalidArgument, KubernetesBackend, Sandbox
-from stockade.backends.kubernetes import manifest, network_policies, reasons
+from stockade.backends.kubernetes import manifest
 
 KUBECONFIG = """
 current-context: {0}
@@ -97,7 +97,7 @@ def test_a_broken_kubeconfig_is_named_and_not_quoted(tmp_path, content):
 
 @pytest.mark.parametrize(("context", "chosen"), [(None, "first"), ("second", "second")])
 async def test_of_several_kubeconfigs_the_first_chooses_the_cluster_as_for_kubectl(tmp_path, context, chosen):
-    from stockade.backends.kubernetes.credentials import Credentials
+    from stockade.backends.kubernetes.api import Credentials
 
     for name in ("first", "second"):
         (tmp_path / name).write_text(KUBECONFIG.format(name))
@@ -107,7 +107,7 @@ async def test_of_several_kubeconfigs_the_first_chooses_the_cluster_as_for_kubec
 
 
 async def test_plain_http_is_only_for_this_machine_and_carries_no_token(tmp_path):
-    from stockade.backends.kubernetes.credentials import Credentials
+    from stockade.backends.kubernetes.api import Credentials
 
     async def headers_for(server):
         (tmp_path / "config").write_text(KUBECONFIG.format("a").replace("https://a.test", server))
@@ -140,14 +140,14 @@ def test_any_policy_that_opens_a_way_undoes_the_deny_all(selector, applies):
     }
     if applies:
         with pytest.raises(BackendUnavailable, match="'dns' lets traffic"):
-            network_policies.check([{"spec": DENY_ALL}, opening], {"app": "box"})
+            manifest.check_network_policies([{"spec": DENY_ALL}, opening], {"app": "box"})
     else:
-        network_policies.check([{"spec": DENY_ALL}, opening], {"app": "box"})
+        manifest.check_network_policies([{"spec": DENY_ALL}, opening], {"app": "box"})
 
 
 def test_a_policy_for_one_direction_is_not_enough():
     with pytest.raises(BackendUnavailable, match="no NetworkPolicy denies"):
-        network_policies.check([{"spec": {**DENY_ALL, "policyTypes": ["Ingress"]}}], {})
+        manifest.check_network_policies([{"spec": {**DENY_ALL, "policyTypes": ["Ingress"]}}], {})
 
 
 @pytest.mark.parametrize(
@@ -194,8 +194,10 @@ def test_a_container_may_repeat_the_pods_security_context_but_not_override_it(ke
     ],
 )
 def test_only_a_memory_kill_of_its_own_is_blamed_on_the_sandbox(status, state, reason):
+    from stockade.backends.kubernetes.pod import why_it_ended
+
     status = {"phase": "Failed", "containerStatuses": [{"state": {"terminated": state}}], **status}
-    ending = reasons.ending({"metadata": {}, "status": status})
+    ending = why_it_ended({"metadata": {}, "status": status})
     assert (ending.reason, ending.detail.isprintable()) == (reason, True)
 
 
@@ -210,8 +212,8 @@ def test_only_a_memory_kill_of_its_own_is_blamed_on_the_sandbox(status, state, r
     ],
 )
 def test_a_strangers_pod_is_left_over_only_once_it_is_of_no_use(phase, age, is_leftover):
-    from stockade.backends.kubernetes import leftovers
+    from stockade.backends.kubernetes import cluster
 
     metadata = {"name": "a", "creationTimestamp": "1970-01-01T00:00:00Z", "annotations": {"stockade.owner.pid": "1"}}
     pod = {"metadata": metadata, "spec": {"activeDeadlineSeconds": 1000}, "status": {"phase": phase}}
-    assert leftovers.describe(pod, now=age).is_leftover == is_leftover
+    assert cluster.describe(pod, now=age).is_leftover == is_leftover

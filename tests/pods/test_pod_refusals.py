@@ -92,7 +92,7 @@ def test_the_options_reach_the_pod_and_a_pod_that_waits_starts_once_a_node_fits(
         assert eventually(lambda: "Unschedulable" in str(live_pods(namespace)))
         kubectl("label", "node/node", f"{name}=yes")
         with starting.result() as box:
-            spec = pod_of(box).record["spec"]
+            spec = pod_of(box).latest["spec"]
             assert box.commands.run("git --version").outcome == "ok"
     assert (spec["runtimeClassName"], spec["imagePullSecrets"]) == (name, [{"name": "registry"}])
     assert {"key": "dedicated", "operator": "Exists"} in spec["tolerations"]

@@ -24,14 +24,14 @@ CALL = """
         except OSError as error:
             print(errno.errorcode[error.errno])
 """
-# The courier is the one process whose parent is outside the container, besides the first.
-FIND_THE_COURIER = """
+# The handover process is the one process whose parent is outside the container, besides the first.
+FIND_THE_HANDOVER = """
     import contextlib, os
     stats = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             stats[int(pid)] = open(f"/proc/{pid}/stat").read().split()
-    (courier,) = (pid for pid, fields in stats.items() if fields[3] == "0" and pid != 1)
+    (handover,) = (pid for pid, fields in stats.items() if fields[3] == "0" and pid != 1)
 """
 
 
@@ -56,14 +56,14 @@ def test_the_pod_is_restricted_bounded_and_has_no_token(boxes, kind):
 
 def test_paths_need_no_volume_on_a_prepared_node(make_box):
     box = make_box(paths=["out", "out/inner"])
-    assert "volumes" not in pod_of(box).record["spec"]
+    assert "volumes" not in pod_of(box).latest["spec"]
     assert box.commands.run("id -u; touch out/inner/a top").stdout == "1000\n"
     assert box.files.exists("out/inner/a") and not box.files.exists("top")
 
 
 def test_no_network_is_true_although_the_cluster_ignores_its_deny_all_policy(boxes):
     neighbour = boxes["declared"]
-    address = pod_of(neighbour).record["status"]["podIP"]
+    address = pod_of(neighbour).latest["status"]["podIP"]
     port = neighbour.run_code("import socket; mock = socket.create_server(('', 0)); mock.getsockname()[1]").text
     assert confined(boxes["prepared"], CALL, address, port).stdout.split() == ["ENETUNREACH"] * 2
     assert confined(boxes["stock"], CALL, address, port).stdout.split() == ["EAFNOSUPPORT"] * 2
@@ -101,21 +101,21 @@ def test_the_operators_word_is_not_taken_where_the_policy_is_missing(cluster):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_courier_is_of_no_use_to_the_agent(boxes, kind):
+def test_the_handover_process_is_of_no_use_to_the_agent(boxes, kind):
     code = """
     for name in ("mem", "environ", "fd"):
         with contextlib.suppress(PermissionError):
-            os.close(os.open(f"/proc/{courier}/{name}", os.O_RDONLY))
+            os.close(os.open(f"/proc/{handover}/{name}", os.O_RDONLY))
             print("opened", name)
-    filters = [open(f"/proc/{pid}/status").read().split("Seccomp_filters:")[1].split()[0] for pid in (courier, "self")]
+    filters = [open(f"/proc/{pid}/status").read().split("Seccomp_filters:")[1].split()[0] for pid in (handover, "self")]
     print(filters[0] == filters[1])
     """
-    assert confined(boxes[kind], FIND_THE_COURIER + code).stdout == "True\n"
+    assert confined(boxes[kind], FIND_THE_HANDOVER + code).stdout == "True\n"
 
 
-async def test_a_kubernetes_sandbox_survives_the_couriers_death(backend):
+async def test_a_kubernetes_sandbox_survives_the_death_of_the_handover_process(backend):
     async with KubernetesSandbox(backend=backend) as box:
-        run = await confined(box, FIND_THE_COURIER + "    os.kill(courier, 9)")
+        run = await confined(box, FIND_THE_HANDOVER + "    os.kill(handover, 9)")
         assert run.outcome == "ok"
         assert (await box.commands.run("sleep 0.5; echo on")).stdout == "on\n"
 
@@ -123,7 +123,7 @@ async def test_a_kubernetes_sandbox_survives_the_couriers_death(backend):
 @pytest.mark.parametrize("kind", KINDS)
 def test_nothing_of_the_sandboxs_reaches_the_nodes_disk(boxes, kind):
     box, secret = boxes[kind], made_up_secret()
-    log = pod_of(box).record["spec"]["containers"][0]["terminationMessagePath"]
+    log = pod_of(box).latest["spec"]["containers"][0]["terminationMessagePath"]
     run = box.commands.run(f"echo {secret}; chmod 700 /dev/shut; test -e {log} || touch /dev/mqueue/queue")
     assert (run.stdout, run.exit_code) == (f"{secret}\n", 1)
     assert kubectl("logs", pod_of(box).name) == ""

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from stockade import BackendUnavailable, Desktop, Policy, QemuBackend, Sandbox
 from stockade.backends import without_spares
 from stockade.backends.base import Backend
-from stockade.backends.kubernetes import discovery
+from stockade.backends.kubernetes import options
 from stockade.backends.kubernetes.backend import KubernetesBackend
 from stockade.batch.jobs import Job
 from stockade.batch.running import run_many, usable_cores
@@ -92,7 +92,7 @@ def _host_memory() -> int:
 
 
 def require_cluster() -> None:
-    if not discovery.is_chosen():
+    if not options.is_chosen():
         raise BackendUnavailable("No cluster is chosen. Set STOCKADE_KUBERNETES_NAMESPACE to make pods there.")
 
 

@@ -12,7 +12,7 @@ from stockade.cli.printing import one_line
 from stockade.errors import BackendUnavailable
 
 if TYPE_CHECKING:
-    from stockade.backends.docker.facts import Engine
+    from stockade.backends.docker.api import Engine
     from stockade.backends.shared.engine import Kind
     from stockade.backends.shared.owners import Listed
 
@@ -73,12 +73,12 @@ def _finding(backend: str | None, host: str | None) -> Iterator[list[_Found]]:
         yield runtime.run_blocking(_pods())
         return
     with _talking_to(backend, host) as engines:
-        from stockade.backends.docker import container, leftovers
+        from stockade.backends.docker import api
 
         yield [
-            _Found(engine.kind, each, functools.partial(container.remove, engine, each.name))
+            _Found(engine.kind, each, functools.partial(api.remove, engine, each.name))
             for engine in engines
-            for each in leftovers.containers(engine)
+            for each in api.containers(engine)
         ]
 
 
@@ -87,19 +87,18 @@ async def _pods() -> list[_Found]:
     from stockade.backends.kubernetes.backend import KubernetesBackend, load_library
 
     await load_library()
-    from stockade.backends.kubernetes import cluster, leftovers
+    from stockade.backends.kubernetes import cluster
 
     api = (await cluster.connect(KubernetesBackend())).api
 
     def remove(name: str) -> None:
         runtime.run_blocking(api.delete_pod(name))
 
-    return [_Found("kubernetes", each, functools.partial(remove, each.name)) for each in await leftovers.pods(api)]
+    return [_Found("kubernetes", each, functools.partial(remove, each.name)) for each in await cluster.pods(api)]
 
 
 @contextlib.contextmanager
 def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]]":
-    from stockade.backends.docker import facts
     from stockade.backends.shared import engine
 
     if backend not in (None, *_KINDS):
@@ -107,11 +106,13 @@ def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]
     engine.require_library()
     from docker.errors import DockerException
 
+    from stockade.backends.docker import api
+
     engines, problems = {}, []
     try:
         for kind in (kind for kind in _KINDS if backend in (None, kind)):
             try:
-                found = facts.look_up(kind, host)
+                found = api.look_up(kind, host)
                 engines[found.endpoint.url] = found
             except BackendUnavailable as problem:
                 problems.append(problem)

@@ -1,25 +1,30 @@
-"""Attaches to a container's stdin, stdout and stderr, and gives one plain socket whatever the transport."""
+"""Attaches to a container's stdin, stdout and stderr, and gives one plain socket whatever the transport.
+
+The engine wraps output in frames: a stream number, three zeros and a length. Input goes as it is.
+"""
 
 import contextlib
 import selectors
 import socket
 import ssl
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from stockade.backends.docker.facts import Engine
 from stockade.backends.shared.streams import keep_from_forks
 
 _CHUNK = 65536
+_HEADER = struct.Struct(">BxxxI")
+_STDOUT = 1
 
 
-def attach(engine: Engine, container: str) -> socket.socket:
+def attach(client: Any, container: str, is_podman: bool) -> socket.socket:
     """Blocks. Call it before the start, so that no output can be left behind in the HTTP library's buffer."""
     streams: dict[str, object] = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-    if engine.kind == "podman":
+    if is_podman:
         streams["detachKeys"] = ""  # it looks for them even without a terminal
-    hijacked = engine.client.attach_socket(container, streams)
+    hijacked = client.attach_socket(container, streams)
     response, connection = hijacked._response, getattr(hijacked, "_sock", hijacked)
     if isinstance(connection, socket.socket) and connection.family != getattr(socket, "AF_UNIX", None):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -89,3 +94,28 @@ def carry_pipe(pipe: Any, local: socket.socket) -> None:
     with contextlib.suppress(Exception):
         while data := local.recv(_CHUNK):
             pipe.sendall(data)
+
+
+class Frames:
+    def __init__(self, on_stderr: Callable[[bytes], object]) -> None:
+        self._on_stderr = on_stderr
+        self._header = b""
+        self._stream = self._left = 0
+
+    def stdout_in(self, data: bytes) -> bytes:
+        pieces, at = [], 0
+        while at < len(data):
+            piece = data[at : at + (self._left or _HEADER.size - len(self._header))]
+            at += len(piece)
+            if self._left:
+                self._left -= len(piece)
+                if self._stream == _STDOUT:
+                    pieces.append(piece)
+                else:
+                    self._on_stderr(piece)
+            elif len(header := self._header + piece) == _HEADER.size:
+                self._header = b""
+                self._stream, self._left = _HEADER.unpack(header)
+            else:
+                self._header = header
+        return b"".join(pieces)

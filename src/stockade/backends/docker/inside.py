@@ -1,49 +1,72 @@
-"""Runs first in the container: reports what the engine really built, and waits for the host's word to go on.
-
-This is guest code, so it takes nothing from the host side.
-"""
+"""The container's first process, until the host has accepted its report. It uses the standard library alone."""
 
 import contextlib
 import os
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from stockade.backends.shared import surroundings
-from stockade.jail import standalone
-from stockade.jail.orders import Standalone
+from stockade.backends.shared import first_process
 from stockade.protocol import wire
 
-_GO_ON = b"+"
+
+class Shim(NamedTuple):
+    """The library that an old release of gVisor needs."""
+
+    folder: str
+    library: bytes
 
 
-def main(settings: dict[str, Any]) -> NoReturn:
-    order = wire.from_plain(Standalone, settings["order"])
-    probes = [f"{path}/{settings['probe']}" for path, writable in settings["mounts"] if writable]
-    report: dict[str, Any] = {
-        "machine": os.uname().machine,
-        "boot": surroundings.read("/proc/sys/kernel/random/boot_id").strip(),
-        "routes": surroundings.read("/proc/net/route").splitlines()[1:],
-        "capabilities": surroundings.capabilities(),
-        "mounts": [_look_at(path) for path, _ in settings["mounts"]],
-        "is_old_gvisor": bool(settings["shim"]) and _ls_fails(),
-        "writable_mount_points": surroundings.writable_mount_points(),
-    }
+class ContainerOrder(NamedTuple):
+    mounts: list[str]
+    probes: list[str]  # a file to make in each writable mount, for the host to find
+    shim: Shim | None  # under gVisor
+
+
+class SeenMount(NamedTuple):
+    file: tuple[int, int] | None = None  # its device and inode
+    times: tuple[int, int] | None = None  # of its last modification and its last change
+    readable: bool = False
+    writable: bool = False
+
+
+class ContainerReport(NamedTuple):
+    machine: str
+    boot_id: str
+    has_routes: bool
+    has_capabilities: bool
+    mounts: list[SeenMount]
+    writable_mount_points: list[str]
+    is_old_gvisor: bool
+
+
+def main(plain: dict[str, Any]) -> NoReturn:
+    from stockade.jail import standalone  # needs Linux, and any host imports this module for its messages
+
+    mounts, probes, shim = wire.from_plain(ContainerOrder, plain)
+    report = ContainerReport(
+        machine=os.uname().machine,
+        boot_id=first_process.read("/proc/sys/kernel/random/boot_id").strip(),
+        has_routes=len(first_process.read("/proc/net/route").splitlines()) > 1,
+        has_capabilities=first_process.has_capabilities(),
+        mounts=[_look_at(path) for path in mounts],
+        writable_mount_points=first_process.writable_mount_points(),
+        is_old_gvisor=bool(shim) and _ls_fails(),
+    )
     for probe in probes:
         with contextlib.suppress(OSError):
             os.close(os.open(probe, os.O_CREAT | os.O_EXCL, 0o600))
     try:
-        os.write(1, wire.dumps(report) + b"\n")
-        word = os.read(0, 1)
+        order = first_process.send_report(report)
     finally:
         for probe in probes:
             with contextlib.suppress(OSError):
                 os.unlink(probe)
-    if word != _GO_ON:
-        os._exit(1)
-    if report["is_old_gvisor"] and report["machine"] == "x86_64":
-        _mend_statx(order.settings.env, *settings["shim"])
-    if settings["shim"]:
-        os.chmod(settings["shim"][0], 0o555)
-    standalone.run(order._replace(filters=[settings["programs"][report["machine"]]]))
+    if shim:
+        if report.is_old_gvisor and report.machine == "x86_64":
+            order.settings.env["LD_PRELOAD"] = path = f"{shim.folder}/statx.so"
+            with open(path, "wb") as file:
+                file.write(shim.library)
+        os.chmod(shim.folder, 0o555)
+    standalone.run(order)
 
 
 def _ls_fails() -> bool:
@@ -55,20 +78,12 @@ def _ls_fails() -> bool:
         return False
 
 
-def _mend_statx(env: dict[str, str], folder: str, library: bytes) -> None:
-    env["LD_PRELOAD"] = f"{folder}/statx.so"
-    with open(env["LD_PRELOAD"], "wb") as file:
-        file.write(library)
-
-
-def _look_at(path: str) -> dict[str, Any]:
+def _look_at(path: str) -> SeenMount:
     try:
         info = os.stat(path)
     except OSError:
-        return {"file": None, "times": None, "readable": False, "writable": False}
-    return {
-        "file": [info.st_dev, info.st_ino],
-        "times": [info.st_mtime_ns, info.st_ctime_ns],
-        "readable": os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)),
-        "writable": os.access(path, os.W_OK),
-    }
+        return SeenMount()
+    readable = os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0))
+    return SeenMount(
+        (info.st_dev, info.st_ino), (info.st_mtime_ns, info.st_ctime_ns), readable, os.access(path, os.W_OK)
+    )

@@ -17,21 +17,19 @@ from docker.errors import DockerException, NotFound
 from stockade import runtime
 from stockade.backends import images
 from stockade.backends.base import Instance, Spec
-from stockade.backends.docker import facts, mounts, request
-from stockade.backends.docker.container import Container
-from stockade.backends.docker.facts import Engine
-from stockade.backends.docker.pump import Pump
-from stockade.backends.shared import filters, handshake, layout, statx_shim
+from stockade.backends.docker import api, request
+from stockade.backends.docker.api import Container, Engine
+from stockade.backends.docker.attachment import Frames
+from stockade.backends.docker.inside import ContainerOrder, ContainerReport, Shim
+from stockade.backends.shared import filters, handshake, layout, statx_shim, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.engine import Kind, describe
 from stockade.errors import BackendUnavailable
-from stockade.protocol import wire
+from stockade.jail.orders import Standalone
 
 T = TypeVar("T")
 
 _logger = logging.getLogger("stockade")
-_INSIDE, _SURROUNDINGS = "stockade.backends.docker.inside", "stockade.backends.shared.surroundings"
-_GO_ON, _GIVE_UP = b"+", b"-"
 _NO_CTRL_C = (
     "Ctrl-C does nothing on a terminal under the engine's release of runsc. Send the signal to the process instead, "
     "or upgrade runsc to 20230227 or later."
@@ -41,17 +39,18 @@ _NO_CTRL_C = (
 async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spec) -> Instance:
     engine = None
     try:
-        engine = await runtime.in_thread(lambda: facts.look_up(kind, host))
+        engine = await runtime.in_thread(lambda: api.look_up(kind, host))
         creation = await runtime.in_thread(functools.partial(_prepare, engine, oci_runtime, spec))
         instance = ContainerInstance(engine, spec, engine.is_gvisor(oci_runtime))
         try:
             await instance.build(creation)
         except BaseException:
+            instance.stream.close()
             await instance.destroy()
             raise
     except (BackendUnavailable, DockerException, OSError) as error:
         if engine:
-            facts.forget(engine)  # it may be repaired or restarted before the next try
+            api.forget(engine)  # it may be repaired or restarted before the next try
         if isinstance(error, BackendUnavailable):
             raise
         problem, title = describe(error), engine.title if engine else kind.title()
@@ -65,7 +64,7 @@ async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spe
 
 def _prepare(engine: Engine, oci_runtime: str | None, spec: Spec) -> dict[str, Any]:
     engine.check(spec, oci_runtime)
-    mounts.check_before_start(engine, spec)
+    request.check_mounts(engine, spec)
     reference = images.in_engine(engine.client, spec.image, spec.packages)
     try:
         image = engine.client.inspect_image(reference)
@@ -84,8 +83,9 @@ class ContainerInstance(Instance):
         self._spec = spec
         self._is_gvisor = is_gvisor
         self._container = Container(engine)
-        self._pump = Pump(self._on_container_end)
-        self._running: asyncio.Future[socket.socket] | None = None
+        self._pump = streams.Pump()
+        self.stream = self._pump.stream
+        self._running: asyncio.Future[socket.socket] | None = None  # until the pump has the attachment
         self._is_built = self._is_destroyed = self._died_for_memory = False
         in_cgroup = f"cgroup v{engine.info.get('CgroupVersion') or 1}"
         self.limits = {
@@ -97,25 +97,39 @@ class ContainerInstance(Instance):
         }
 
     async def build(self, creation: Mapping[str, Any]) -> None:
+        spec, pump = self._spec, self._pump
         self._running = runtime.in_thread(lambda: self._container.run(creation))
-        self.stream = await self._pump.join(await asyncio.shield(self._running))
+        await pump.splice(await asyncio.shield(self._running), Frames(pump.keep_stderr).stdout_in, self._on_end)
+        self._running = None
         probe = f".stockade-{secrets.token_hex(8)}"
-        before = await self._off_the_loop(lambda: mounts.look_at(self._spec.mounts))
-        report = await self._ask_for_report(probe)
-        try:
-            self._check_walls(report)
-            await self._off_the_loop(lambda: mounts.check_seen(self._engine, self._spec.mounts, before, report, probe))
-        except BackendUnavailable:
-            await handshake.exchange(self.stream, _GIVE_UP)  # so that it takes its probes away
-            raise
-        if report["is_old_gvisor"]:
-            self.no_ctrl_c = _NO_CTRL_C
-        try:
-            await handshake.load(self.stream, _GO_ON)
-        except BackendUnavailable:
-            self._raise_if_out_of_memory()
-            raise
-        await handshake.release(self.stream)
+        before = await self._off_the_loop(lambda: request.stat_mounts(spec.mounts))
+
+        async def judge(report: ContainerReport) -> Standalone:
+            try:
+                self._check_walls(report)
+                await self._off_the_loop(
+                    lambda: request.check_seen_mounts(self._engine, spec.mounts, before, report, probe)
+                )
+            except BackendUnavailable:
+                await handshake.exchange(self.stream, handshake.REFUSAL)  # so that it removes its probes
+                raise
+            self.no_ctrl_c = _NO_CTRL_C if report.is_old_gvisor else None
+            # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
+            rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
+            programs = [filters.programs(self._is_gvisor)[report.machine]]
+            return handshake.standalone_order(
+                spec, rlimits=rlimits, filters=programs, kill_counters=handshake.KILL_COUNTERS
+            )
+
+        def no_report(line: bytes) -> str:
+            return f"The container's Python did not start: {one_line(pump.stderr or line) or 'it said nothing'}"
+
+        order = ContainerOrder(
+            mounts=[mount.guest for mount in spec.mounts],
+            probes=[f"{mount.guest}/{probe}" for mount in spec.mounts if mount.writable],
+            shim=Shim(layout.SHIM_FOLDER, statx_shim.library()) if self._is_gvisor else None,
+        )
+        await handshake.shake_hands(self.stream, order, ContainerReport, judge, no_report, self._explain)
         self._is_built = True
 
     @property
@@ -127,14 +141,12 @@ class ContainerInstance(Instance):
 
     async def destroy(self) -> None:
         self._is_destroyed = True
-        self._pump.abort()
-        if self._running and not hasattr(self, "stream"):
+        self._pump.close()
+        if self._running:
             with contextlib.suppress(Exception):
                 (await self._running).close()
-        elif self._running and not self._is_built:
-            self.stream.close()
         try:
-            await runtime.in_thread(self._container.remove)
+            await runtime.in_thread(lambda: api.remove(self._engine, self._container.id))
         except (DockerException, OSError) as error:
             if self._is_built:
                 _logger.warning("%s may be left (%s). Run `stockade prune`.", self._container.name, describe(error))
@@ -142,41 +154,24 @@ class ContainerInstance(Instance):
     async def _off_the_loop(self, look_at_mounts: Callable[[], T]) -> T:
         return await runtime.in_thread(look_at_mounts) if self._spec.mounts else look_at_mounts()
 
-    async def _ask_for_report(self, probe: str) -> dict[str, Any]:
-        spec = self._spec
-        # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
-        rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
-        settings = {
-            "order": handshake.standalone_order(spec, rlimits=rlimits, kill_counters=handshake.KILL_COUNTERS),
-            "programs": filters.programs(self._is_gvisor),
-            "mounts": [(mount.guest, mount.writable) for mount in spec.mounts],
-            "probe": probe,
-            "shim": (layout.SHIM_FOLDER, statx_shim.library()) if self._is_gvisor else None,
-        }
-        line = await handshake.exchange(self.stream, handshake.parcel(settings, _INSIDE, (_INSIDE, _SURROUNDINGS)))
-        with contextlib.suppress(TypeError, ValueError):
-            return dict(wire.loads(line))
-        self._raise_if_out_of_memory()
-        said = one_line(self._pump.frames.stderr or line) or "it said nothing"
-        raise BackendUnavailable(f"The container's Python did not start: {said}. {handshake.NEEDS_PYTHON}")
-
-    def _check_walls(self, report: Mapping[str, Any]) -> None:
+    def _check_walls(self, report: ContainerReport) -> None:
         """An engine's configuration can add to a request without saying so."""
         title = self._engine.title
-        if report["machine"] not in filters.AUDIT_ARCHITECTURES:
+        if report.machine not in filters.AUDIT_ARCHITECTURES:
             raise BackendUnavailable(f"{title} must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
-        if report["routes"]:
+        if report.has_routes:
             raise BackendUnavailable(
                 f"{title} gave the container a network, so `allowed_domains` cannot hold. Check its configuration."
             )
-        if any(int(held, 16) for held in report["capabilities"]):
+        if report.has_capabilities:
             raise BackendUnavailable(f"{title} left the container some capabilities. Check its configuration.")
 
-    def _raise_if_out_of_memory(self) -> None:
+    def _explain(self, problem: BackendUnavailable) -> BackendUnavailable:
         if self._died_for_memory:
-            raise BackendUnavailable("The container ran out of memory as it started. Raise `memory`.") from None
+            return BackendUnavailable("The container ran out of memory as it started. Raise `memory`.")
+        return problem
 
-    def _on_container_end(self) -> None:
+    def _on_end(self) -> None:
         if not self._is_destroyed:
             runtime.current().spawn(self._learn_the_cause())
 

@@ -11,6 +11,7 @@ from stockade.backends.shared.arguments import is_text, require
 from stockade.errors import BackendUnavailable, InvalidArgument, require_extra
 
 _INSTANCE = "stockade.backends.e2b.instance"
+_CONNECTION = ("api_key", "api_url", "sandbox_url", "domain")
 _first_user: list[int] = []  # the process that first used the SDK
 
 
@@ -30,7 +31,7 @@ class E2BBackend(Backend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("template", "api_key", "api_url", "sandbox_url", "domain"):
+        for name in ("template", *_CONNECTION):
             value = getattr(self, name)
             if not (is_text(value) and value.strip()) and (value is not None or name == "template"):
                 raise InvalidArgument(f"{name} must be a line of text.")  # without the value, which may be the key
@@ -50,11 +51,12 @@ class E2BBackend(Backend):
             )
         from stockade.backends.e2b.instance import start
 
-        return await start(self, spec)
+        connection = {name: getattr(self, name) for name in _CONNECTION}
+        return await start(spec, spec.image or self.template, self.lease, connection)
 
 
 def _check_possible(spec: Spec) -> None:
-    """Before anything is rented."""
+    """Before the service is asked for anything."""
     cures = {
         "`mounts`, since it is on another machine. Use files.upload() and files.download()": spec.mounts,
         "`paths`, since it may mount nothing. Set `paths` to None": spec.paths is not None,

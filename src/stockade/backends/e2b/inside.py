@@ -1,6 +1,8 @@
-"""The command that runs in the hosted sandbox. This is guest code, so it takes nothing from the host side.
+"""The command that runs in the hosted sandbox. It uses the standard library alone.
 
-It forks the supervisor, which keeps stdin, and stays behind as the courier, which encodes what that writes.
+It forks the supervisor, which keeps stdin, and stays behind to encode what that writes: the SDK decodes a command's
+output as text, so it goes in base64, a line at a time. Any host imports this module for its messages, so what needs
+Linux is imported late.
 """
 
 import binascii
@@ -9,28 +11,44 @@ import errno
 import os
 import signal
 import struct
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from stockade.jail import standalone
-from stockade.jail.orders import Standalone
-from stockade.linux import syscalls_unsafe
+from stockade.backends.shared import first_process
 from stockade.protocol import wire
+from stockade.protocol.messages import Amount
+
+GREETING = "stockade channel"  # whatever a login shell prints comes before this line
+DIED_FOR_MEMORY = 99  # our exit code
 
 _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _REFUSE = 0x7FFF_0000, 0x0005_0000 | errno.EPERM
 _NUMBER, _FIRST_ARGUMENT = 0, 16  # offsets in struct seccomp_data
 
 
-def main(settings: dict[str, Any]) -> NoReturn:
+class HostedOrder(NamedTuple):
+    kill_counters: Sequence[str]
+    aimed_calls: dict[str, list[int]]  # by machine: the system calls whose first argument is a pid
+
+
+class HostedReport(NamedTuple):
+    machine: str
+    disk: Amount | None  # None without a /workspace to write to
+
+
+def main(plain: dict[str, Any]) -> NoReturn:
+    from stockade.linux import syscalls_unsafe
+
+    order = wire.from_plain(HostedOrder, plain)
     syscalls_unsafe.set_dumpable(False)  # or the agent could open the channel through /proc
-    os.write(1, settings["greeting"].encode() + b"\n")
-    kills_before = _memory_kills(settings)
+    os.write(1, GREETING.encode() + b"\n")
+    kills_before = _memory_kills(order)
     reader, writer = os.pipe()
     if not (supervisor := os.fork()):
         os.dup2(writer, 1)
         os.close(reader)
         os.close(writer)
-        _become_supervisor(settings)
+        _become_supervisor(order)
     os.close(writer)
     os.close(0)
     with open(1, "wb") as output:
@@ -38,33 +56,29 @@ def main(settings: dict[str, Any]) -> NoReturn:
             output.write(binascii.b2a_base64(data))
             output.flush()
     was_killed = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]) == -signal.SIGKILL
-    os._exit(settings["died_for_memory"] if was_killed and _memory_kills(settings) > kills_before else 0)
+    os._exit(DIED_FOR_MEMORY if was_killed and _memory_kills(order) > kills_before else 0)
 
 
-def _become_supervisor(settings: dict[str, Any]) -> NoReturn:
-    machine, courier, couriers_group = os.uname().machine, os.getppid(), os.getpgrp()
+def _become_supervisor(order: HostedOrder) -> NoReturn:
+    from stockade.jail import standalone
+    from stockade.linux import syscalls_unsafe
+
+    machine, parent, parents_group, disk = os.uname().machine, os.getppid(), os.getpgrp(), None
     os.setsid()
-    report: dict[str, Any] = {"machine": machine, "disk": None}
     with contextlib.suppress(OSError):
         if os.access("/workspace", os.W_OK | os.X_OK):
-            disk = os.statvfs("/workspace")
-            report["disk"] = disk.f_blocks * disk.f_frsize
-    os.write(1, wire.dumps(report) + b"\n")
-    if not os.read(0, 1):
-        os._exit(1)
-    shield = _shield(settings["aimed_calls"][machine], [os.getpid(), -os.getpid(), courier, -couriers_group, -1])
+            room = os.statvfs("/workspace")
+            disk = room.f_blocks * room.f_frsize
+    guest = first_process.send_report(HostedReport(machine, disk))
+    shield = _shield(order.aimed_calls[machine], [os.getpid(), -os.getpid(), parent, -parents_group, -1])
     syscalls_unsafe.set_dumpable(True)  # to open our oom_score_adj; nothing of the agent's runs yet
-    standalone.run(
-        wire.from_plain(Standalone, settings["order"])._replace(
-            is_nested=True, filters=[shield, settings["programs"][machine]]
-        )
-    )
+    standalone.run(guest._replace(is_nested=True, filters=[shield, *guest.filters]))
 
 
 def _shield(calls: list[int], targets: list[int]) -> bytes:
     """A filter that refuses these calls where the first argument is one of the targets.
 
-    Only process 1 is spared signals by Linux. This spares us a careless `pkill python`, though not a determined agent.
+    Linux protects only process 1 from signals. This stops a careless `pkill python`, though not a determined agent.
     """
     code = [(_LOAD, 0, 0, _NUMBER)]
     code += [(_IF_EQUAL, len(calls) - place, 0, call) for place, call in enumerate(calls)]
@@ -74,8 +88,8 @@ def _shield(calls: list[int], targets: list[int]) -> bytes:
     return b"".join(struct.pack("<HBBI", *instruction) for instruction in code)
 
 
-def _memory_kills(settings: dict[str, Any]) -> int:
-    for path in wire.from_plain(Standalone, settings["order"]).settings.kill_counters:
+def _memory_kills(order: HostedOrder) -> int:
+    for path in order.kill_counters:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
     return 0

@@ -5,23 +5,20 @@ import contextlib
 import dataclasses
 import logging
 import math
-from typing import TYPE_CHECKING
 
 from stockade import runtime
 from stockade.backends.base import Instance, Spec
 from stockade.backends.images.definition import SITE_PACKAGES
 from stockade.backends.kubernetes import cluster, instance, manifest
+from stockade.backends.kubernetes.options import Options
 from stockade.backends.kubernetes.pod import Pod
 from stockade.backends.shared.node_agent import caller
 from stockade.backends.shared.node_agent.caller import NodeAgent
 from stockade.backends.shared.node_agent.fleet import Allocation, Fleet
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
-if TYPE_CHECKING:
-    from stockade.backends.kubernetes.backend import KubernetesBackend
-
 _logger = logging.getLogger("stockade")
-_FOR_THE_TEMPLATE = 256 << 20
+_FOR_THE_FORK_SERVER = 256 << 20
 # Only a backstop: the pod ends when its owner falls silent, and a batch that lasts longer takes new ones.
 _LONGEST_USE = 7 * 86400
 # The native backend shows a sandbox only the usual folders of packages, so ours takes the place of the user's.
@@ -34,7 +31,7 @@ class _CannotFork(BackendUnavailable):
 
 
 class Batch:
-    def __init__(self, backend: "KubernetesBackend", concurrency: int) -> None:
+    def __init__(self, backend: Options, concurrency: int) -> None:
         self._backend = backend
         self._pod_count = math.ceil(concurrency / backend.jobs_per_pod)
         self._share = math.ceil(concurrency / self._pod_count)
@@ -55,7 +52,7 @@ class Batch:
         shared = await cluster.connect(self._backend)
         whole = dataclasses.replace(
             spec,
-            memory=spec.memory * self._share + _FOR_THE_TEMPLATE,
+            memory=spec.memory * self._share + _FOR_THE_FORK_SERVER,
             cpus=spec.cpus * self._share,
             max_lifetime=max(spec.max_lifetime, _LONGEST_USE),
         )

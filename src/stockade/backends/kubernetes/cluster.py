@@ -1,19 +1,25 @@
-"""What all of a process's sandboxes in one namespace share."""
+"""What all of a process's sandboxes in one namespace share: the connection, the watch, and the sweep of leftovers."""
 
 import asyncio
 import contextlib
+import secrets
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
 
 from stockade import runtime
-from stockade.backends.kubernetes import credentials, discovery, leftovers, options
-from stockade.backends.kubernetes.api import Api
-from stockade.backends.kubernetes.watching import Watcher
+from stockade.backends.kubernetes import manifest, options
+from stockade.backends.kubernetes.api import Api, Credentials
+from stockade.backends.kubernetes.manifest import OWNER_LABEL, ApiObject
+from stockade.backends.kubernetes.options import Options
+from stockade.backends.shared import owners
+from stockade.backends.shared.owners import Listed
 from stockade.errors import BackendUnavailable
 
-if TYPE_CHECKING:
-    from stockade.backends.kubernetes.backend import KubernetesBackend
-
+_PAUSE = 1
+# Allows for clocks that differ, and lets a living owner learn why its pod ended.
+_MARGIN = 60
 _SWEEP_EVERY = 60
 
 
@@ -39,7 +45,7 @@ class Cluster:
 
     async def _sweep(self) -> None:
         with contextlib.suppress(BackendUnavailable):  # the start that is under way reports it
-            for pod in await leftovers.pods(self.api, fieldSelector="status.phase!=Running"):
+            for pod in await pods(self.api, fieldSelector="status.phase!=Running"):
                 if pod.is_leftover:
                     await self.api.delete_pod(pod.name)
 
@@ -55,14 +61,114 @@ class _Clusters:
             await cluster.close()
 
 
-async def connect(backend: "KubernetesBackend") -> Cluster:
+async def connect(backend: Options) -> Cluster:
     clusters = runtime.current().local(_Clusters)
-    paths = discovery.find(backend.kubeconfig, backend.context)
+    paths = options.find_kubeconfig(backend.kubeconfig, backend.context)
     key = paths, backend.context, backend.namespace
     async with clusters.connecting:
         if key not in clusters.known:
-            found = credentials.Credentials(paths, backend.context)
+            found = Credentials(paths, backend.context)
             await found.refresh()
-            namespace = options.check_namespace("namespace", backend.namespace or found.namespace)
+            namespace = backend.namespace or found.namespace
+            options.check_namespace(namespace)
             clusters.known[key] = Cluster(Api(found, namespace))
     return clusters.known[key]
+
+
+class Watcher:
+    """Follows all of this process's pods over one connection. Asking afterwards would miss why a deleted pod ended."""
+
+    def __init__(self, api: Api) -> None:
+        self.owner = secrets.token_hex(8)
+        self._api = api
+        self._followers: dict[str, Callable[[ApiObject], None]] = {}
+        self._last_seen: dict[str, ApiObject] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._is_watching = asyncio.Event()
+
+    async def follow(self, name: str, on_change: Callable[[ApiObject], None]) -> None:
+        """Call it before the pod is made. Raises if we cannot watch."""
+        self._followers[name] = on_change
+        if self._task is None or self._task.done():
+            self._is_watching.clear()
+            self._task = runtime.current().spawn(self._run())
+        task, watching = self._task, asyncio.ensure_future(self._is_watching.wait())
+        try:
+            await asyncio.wait([task, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+        if task.done():
+            task.result()
+
+    def forget(self, name: str) -> None:
+        self._followers.pop(name, None)
+        self._last_seen.pop(name, None)
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        while self._followers:
+            with contextlib.suppress(BackendUnavailable) if self._is_watching.is_set() else contextlib.nullcontext():
+                await self._list_and_watch()
+            await asyncio.sleep(_PAUSE)
+
+    async def _list_and_watch(self) -> None:
+        ours = f"{OWNER_LABEL}={self.owner}"
+        listing = await self._api.list("pods", labelSelector=ours)
+        present = {pod["metadata"]["name"]: pod for pod in listing["items"]}
+        for name, pod in (self._last_seen | present).items():
+            self._tell(pod, is_gone=name not in present)
+        version = listing["metadata"]["resourceVersion"]
+        async with self._api.watch_pods(labelSelector=ours, resourceVersion=version) as events:
+            self._is_watching.set()
+            async for event in events:
+                if event["type"] == "ERROR":
+                    return
+                self._tell(event["object"], is_gone=event["type"] == "DELETED")
+
+    def _tell(self, pod: ApiObject, is_gone: bool) -> None:
+        name = pod["metadata"]["name"]
+        if is_gone:
+            pod["metadata"].setdefault("deletionTimestamp", "")
+        if on_change := self._followers.get(name):
+            self._last_seen[name] = pod
+            on_change(pod)
+
+
+@dataclass(frozen=True)
+class ListedPod(Listed):
+    is_useless: bool  # even to an owner that lives
+
+    @property
+    def is_leftover(self) -> bool:
+        return self.is_useless or self.owner_is == "gone"
+
+
+async def pods(api: Api, **query: str) -> list[ListedPod]:
+    """Stockade's, whichever process made them."""
+    listing = await api.list("pods", labelSelector=f"{manifest.NAME_LABEL}={manifest.NAME}", **query)
+    ours = (pod for pod in listing["items"] if owners.PID in pod["metadata"].get("annotations", ()))
+    return [describe(pod, time.time()) for pod in ours if "deletionTimestamp" not in pod["metadata"]]
+
+
+def describe(pod: ApiObject, now: float) -> ListedPod:
+    notes, phase = pod["metadata"]["annotations"], pod["status"]["phase"]
+    age = now - _moment(pod["metadata"]["creationTimestamp"])
+    if is_finished(pod):
+        changes = (each.get("lastTransitionTime") for each in pod["status"].get("conditions", ()))
+        is_useless = now - max(map(_moment, filter(None, changes)), default=now - age) > _MARGIN
+    else:
+        # No owner waits longer than that for a start.
+        is_useless = phase == "Pending" and age > pod["spec"].get("activeDeadlineSeconds", age)
+    return ListedPod(pod["metadata"]["name"], phase.lower(), max(0, age), *owners.identify(notes), is_useless)
+
+
+def is_finished(pod: ApiObject) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def _moment(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()

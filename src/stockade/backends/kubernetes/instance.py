@@ -1,30 +1,22 @@
 """One sandbox in a pod.
 
-The channel runs: our socket pair, the tunnel, the API server, the kubelet, the runtime's `exec`, and then process 1.
+The channel runs: our socket pair, the pump, the API server, the kubelet, the runtime's `exec`, and then process 1.
 """
 
 import contextlib
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
 from stockade.backends.base import Instance, Spec
-from stockade.backends.kubernetes import cluster, manifest, network_policies, reasons
+from stockade.backends.kubernetes import cluster, manifest
+from stockade.backends.kubernetes.api import plain
 from stockade.backends.kubernetes.cluster import Cluster
-from stockade.backends.kubernetes.pod import Pod
+from stockade.backends.kubernetes.inside import PodOrder, PodReport
+from stockade.backends.kubernetes.options import Options
+from stockade.backends.kubernetes.pod import Pod, container_of
 from stockade.backends.shared import filters, handshake, layout
 from stockade.errors import BackendUnavailable, SandboxClosed
-from stockade.protocol import wire
+from stockade.jail.orders import Scratch, Standalone
 
-if TYPE_CHECKING:
-    from stockade.backends.kubernetes.backend import KubernetesBackend
-
-_FIRST = "stockade.backends.kubernetes.inside.first"
-_MODULES = (
-    *(_FIRST, "stockade.backends.kubernetes.inside.namespaces"),
-    *("stockade.backends.shared.surroundings", "stockade.jail.rootfs"),
-)
-_WITH_IP, _WITHOUT_IP = b"+", b"-"
 _SMALLEST_CPUS = 0.01
 _HOLDS_NO_DATA = "/dev/mqueue"  # RLIMIT_MSGQUEUE is 0
 
@@ -33,7 +25,7 @@ class _CannotMount(Exception):
     """The pod was given no volume, and turns out to need one."""
 
 
-async def start(backend: "KubernetesBackend", spec: Spec) -> Instance:
+async def start(backend: Options, spec: Spec) -> Instance:
     check_possible(spec)
     shared = await cluster.connect(backend)
     # A volume takes an init container, and so twice the time. Under the runtime's own profile it is always needed.
@@ -61,7 +53,7 @@ def check_possible(spec: Spec) -> None:
 
 
 class PodInstance(Instance):
-    def __init__(self, shared: Cluster, backend: "KubernetesBackend", spec: Spec, has_volume: bool) -> None:
+    def __init__(self, shared: Cluster, backend: Options, spec: Spec, has_volume: bool) -> None:
         self.backend = backend.name
         self._api = shared.api
         self._options = backend
@@ -78,12 +70,18 @@ class PodInstance(Instance):
 
     @property
     def container_id(self) -> str:
-        return str(reasons.container_of(self.pod.record)["containerID"]).rpartition("/")[2]
+        return str(container_of(self.pod.latest)["containerID"]).rpartition("/")[2]
 
     async def build(self) -> "PodInstance":
+        spec = self._spec
+        order = PodOrder(
+            None if self._has_volume else Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
+        )
         try:
             self.stream = await self.pod.open(self._options)
-            await self._settle_in()
+            await handshake.shake_hands(
+                self.stream, order, PodReport, self._judge, _no_report, self.pod.explain, also=("stockade.jail.rootfs",)
+            )
         except BaseException:
             await self.destroy()
             if hasattr(self, "stream"):
@@ -94,20 +92,13 @@ class PodInstance(Instance):
     async def destroy(self) -> None:
         await self.pod.delete()
 
-    async def _settle_in(self) -> None:
-        report = await self._ask_for_report()
-        if not (report["has_namespaces"] or self._has_volume):
+    async def _judge(self, report: PodReport) -> Standalone:
+        if not (report.has_namespaces or self._has_volume):
             raise _CannotMount
         self._check_walls(report)
-        word, network = await self._cut_off(report["has_namespaces"])
-        try:
-            await handshake.load(self.stream, word)
-        except BackendUnavailable as problem:
-            raise self.pod.explain(problem) from None
-        with contextlib.suppress(ConnectionError):  # the channel reports it
-            await handshake.release(self.stream)
+        has_ip, network = await self._cut_off(report.has_namespaces)
         runtime_class = self._options.runtime_class
-        holder = f"the runtime of {runtime_class}" if runtime_class else f"cgroup v{report['cgroup_version']}"
+        holder = f"the runtime of {runtime_class}" if runtime_class else f"cgroup v{report.cgroup_version}"
         self.limits = {
             "memory": holder,
             "cpus": holder,
@@ -116,49 +107,41 @@ class PodInstance(Instance):
             "max_file_size": "rlimit",
             "network": network,
         }
+        rlimits = {"RLIMIT_NPROC": self._spec.processes, "RLIMIT_MSGQUEUE": 0}
+        programs = [filters.programs(runtime_class is not None, has_ip)[report.machine]]  # any class may be gVisor
+        return handshake.standalone_order(
+            self._spec, rlimits=rlimits, filters=programs, kill_counters=handshake.KILL_COUNTERS
+        )
 
-    async def _ask_for_report(self) -> dict[str, Any]:
+    def _check_walls(self, report: PodReport) -> None:
+        """A node's configuration, or an image's volumes, can undo a pod's manifest without saying so."""
         spec = self._spec
-        may_be_gvisor = self._options.runtime_class is not None
-        rlimits = {"RLIMIT_NPROC": spec.processes, "RLIMIT_MSGQUEUE": 0}
-        folders = {"room": (spec.room_for_files, spec.most_files), "paths": spec.listed_folders}
-        settings = {
-            "order": handshake.standalone_order(spec, rlimits=rlimits, kill_counters=handshake.KILL_COUNTERS),
-            "programs": {word: filters.programs(may_be_gvisor, word == _WITH_IP) for word in (_WITH_IP, _WITHOUT_IP)},
-            "folders": None if self._has_volume else folders,
-        }
-        line = await handshake.exchange(self.stream, handshake.parcel(settings, _FIRST, _MODULES))
-        with contextlib.suppress(TypeError, ValueError):
-            return dict(wire.loads(line))
-        raise self.pod.explain(BackendUnavailable(f"The pod's Python did not start. {handshake.NEEDS_PYTHON}"))
-
-    def _check_walls(self, report: Mapping[str, Any]) -> None:
-        """A node's configuration, or an image's volumes, can undo a pod's record without saying so."""
-        spec = self._spec
-        if any(int(held, 16) for held in report["capabilities"]):
+        if report.machine not in filters.AUDIT_ARCHITECTURES:
+            raise BackendUnavailable(f"The node must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
+        if report.has_capabilities:
             raise BackendUnavailable("The node left the pod some capabilities. Check its runtime's configuration.")
         expected = {*layout.writable_folders(spec), *(spec.listed_folders or ()), _HOLDS_NO_DATA}
-        if others := sorted(set(report["writable"]) - expected):
+        if others := sorted(set(report.writable) - expected):
             raise BackendUnavailable(
-                f"`disk` cannot hold, since the pod can also write to {reasons.plain(', '.join(others))}. Use an image "
+                f"`disk` cannot hold, since the pod can also write to {plain(', '.join(others))}. Use an image "
                 "with no VOLUME, and check the node's runtime."
             )
         if self._options.runtime_class:
             return  # a kernel of the pod's own does not show the node's cgroups
-        memory, quota = report["limits"].get("memory", "0"), report["limits"].get("cpus")
+        memory, quota = report.memory or "0", report.cpu_quota
         if not memory.isdecimal() or int(memory) > spec.memory:
             raise BackendUnavailable("The node does not enforce `memory` as it was asked. Check its memory cgroup.")
-        if quota in ("max", "-1") and report["cores"] > math.ceil(spec.cpus):
+        if quota in ("max", "-1") and report.cores > math.ceil(spec.cpus):
             raise BackendUnavailable("The node does not enforce `cpus`. Turn on its kubelet's cpuCFSQuota.")
 
-    async def _cut_off(self, has_own_network: bool) -> tuple[bytes, str]:
-        """The word for the guest, and what then keeps it off the cluster's network."""
+    async def _cut_off(self, has_own_network: bool) -> tuple[bool, str]:
+        """Whether the guest may have IP sockets, and what then keeps it off the cluster's network."""
         if has_own_network:
-            return _WITH_IP, "network namespace"
+            return True, "network namespace"
         if self._options.network_policy_enforced:
             policies = await self._api.list("networkpolicies")
-            network_policies.check(policies["items"], self.pod.record["metadata"]["labels"])
-            return _WITH_IP, "NetworkPolicy, on the operator's word"
+            manifest.check_network_policies(policies["items"], self.pod.latest["metadata"]["labels"])
+            return True, "NetworkPolicy, on the operator's word"
         if self._spec.uses_network or self._spec.desktop:
             raise BackendUnavailable(
                 f"Kubernetes cannot give {'a desktop' if self._spec.desktop else '`allowed_domains`'} here: the pod "
@@ -166,4 +149,8 @@ class PodInstance(Instance):
                 "deploy/kubernetes/node/stockade.json and set `seccomp_profile`, or set `network_policy_enforced` if "
                 "the cluster enforces deploy/kubernetes/20-deny-all.yaml."
             )
-        return _WITHOUT_IP, "seccomp, with no IP sockets"
+        return False, "seccomp, with no IP sockets"
+
+
+def _no_report(line: bytes) -> str:
+    return "The pod's Python did not start"

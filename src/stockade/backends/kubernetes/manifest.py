@@ -1,21 +1,20 @@
-"""The pod that we ask for. This is security code: every wall that the cluster builds is a line of it."""
+"""The pod that we ask for, and the checks that the cluster kept to it. This is security code."""
 
 import math
 import os
 import re
 import secrets
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stockade.backends.base import Spec
-from stockade.backends.kubernetes.inside import commands
-from stockade.backends.kubernetes.reasons import Record
+from stockade.backends.kubernetes.handover import RECEIVE_CHANNEL
+from stockade.backends.kubernetes.options import Options
 from stockade.backends.shared import handshake, layout, owners
 from stockade.errors import BackendUnavailable
 from stockade.protocol.wire import GUEST_ID
 
-if TYPE_CHECKING:
-    from stockade.backends.kubernetes.backend import KubernetesBackend
+ApiObject = dict[str, Any]
 
 NAME_LABEL, NAME = "app.kubernetes.io/name", "stockade-sandbox"
 OWNER_LABEL = "stockade.owner"
@@ -31,9 +30,25 @@ _KEPT_IN_THE_POD = ("securityContext", "runtimeClassName", "restartPolicy")
 # Such a process would run beside the agent and as its user, but in the pod's network and without our filter.
 _RUN_BY_THE_KUBELET = ("lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
 _NO_SIDECARS = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
+_DIRECTIONS = {"Ingress", "Egress"}
+# Run by an init container, in the volume: folders that the kubelet made would be root's. The arguments are in hex,
+# since the kubelet expands $(NAME) in them.
+_MAKE_FOLDERS = """
+import os, sys
+os.umask(0o022)
+for folder in sys.argv[1:]:
+    os.makedirs(bytes.fromhex(folder), exist_ok=True)
+os.chmod("tmp", 0o1777)
+with open("/etc/passwd", "rb") as theirs, open("passwd", "wb") as ours:
+    ours.write(b"user:x:%d:%d:user:/home/user:/bin/bash\\n" % (os.getuid(), os.getgid()))
+    ours.writelines(line for line in theirs if not line.startswith(b"user:"))
+os.mkdir("shut")
+open("shut/log", "w").close()
+os.chmod("shut", 0)
+"""
 
 
-def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str, bootstrap: Sequence[str]) -> Record:
+def for_pod(backend: Options, spec: Spec, owner: str, bootstrap: Sequence[str]) -> ApiObject:
     """Nothing in it is writable: the guest mounts its own folders, or add_volume() does. `bootstrap` ends in code."""
     profile = {"type": "Localhost", "localhostProfile": backend.seccomp_profile}
     before_its_lifetime = backend.start_timeout + _WAIT_OF_A_SPARE * backend.spares
@@ -43,7 +58,7 @@ def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str, bootstrap: Seq
             {
                 **_container(backend, spec),
                 "name": CONTAINER,
-                "command": [*bootstrap[:-1], commands.WAIT_FOR_THE_COURIER + bootstrap[-1]],
+                "command": [*bootstrap[:-1], RECEIVE_CHANNEL + bootstrap[-1]],
                 "workingDir": "/",
                 "terminationMessagePath": f"{_COVERED}/log",
             }
@@ -77,7 +92,7 @@ def for_pod(backend: "KubernetesBackend", spec: Spec, owner: str, bootstrap: Seq
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
-def add_volume(pod: Record, spec: Spec) -> None:
+def add_volume(pod: ApiObject, spec: Spec) -> None:
     """Cuts the writable folders from one tmpfs, so that `disk` holds for all of them together."""
     writable = layout.writable_folders(spec)
     read_only = {"/etc/passwd": "passwd", _SHUT: "shut"}
@@ -85,10 +100,10 @@ def add_volume(pod: Record, spec: Spec) -> None:
         read_only["/workspace"] = "workspace"
     folders = ["/workspace", *writable, *(spec.listed_folders or ())]
     container = pod["spec"]["containers"][0]
-    furnisher = {
+    init_container = {
         **container,
-        "name": "furnish",
-        "command": [*handshake.COMMAND[:-1], commands.FURNISH, *(os.fsencode(folder[1:]).hex() for folder in folders)],
+        "name": "make-folders",
+        "command": [*handshake.COMMAND[:-1], _MAKE_FOLDERS, *(os.fsencode(folder[1:]).hex() for folder in folders)],
         "workingDir": "/mnt",
         "volumeMounts": [{"name": "scratch", "mountPath": "/mnt"}],
     }
@@ -100,10 +115,31 @@ def add_volume(pod: Record, spec: Spec) -> None:
     # Whole pages, or a full one would be over its limit and the kubelet would evict the pod. One more is for passwd.
     size = (spec.room_for_files // _PAGE + 1) * _PAGE
     pod["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}}]
-    pod["spec"]["initContainers"] = [furnisher]
+    pod["spec"]["initContainers"] = [init_container]
 
 
-def image_for(backend: "KubernetesBackend", spec: Spec) -> str:
+def _container(backend: Options, spec: Spec) -> ApiObject:
+    image = image_for(backend, spec)
+    return {
+        "image": image,
+        **({"imagePullPolicy": "Never"} if image.startswith("localhost/") else {}),
+        "resources": {
+            "limits": _amounts(spec.cpus, spec.memory),
+            "requests": _amounts(spec.cpus * backend.cpu_request, spec.memory * backend.memory_request),
+        },
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _amounts(cpus: float, memory: float) -> dict[str, str]:
+    return {"cpu": f"{max(1, round(cpus * 1000))}m", "memory": str(math.ceil(memory))}
+
+
+def image_for(backend: Options, spec: Spec) -> str:
     """A bare name, such as "dev", is another tag in the repository of the backend's image."""
     name = spec.image or ("desktop" if spec.desktop else None)
     if name is None:
@@ -115,7 +151,7 @@ def image_for(backend: "KubernetesBackend", spec: Spec) -> str:
     return name if re.search("[/:@]", name) else f"{re.sub(r'(:[^/:@]*)?(@.*)?$', '', backend.image)}:{name}"
 
 
-def check_kept(asked: Record, made: Record) -> None:
+def check_kept(asked: ApiObject, made: ApiObject) -> None:
     """A cluster's admission webhooks may change a pod: add a sidecar that shares its network, or mount a token."""
     ours, theirs = asked["spec"], made["spec"]
     changed = [key for key in ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace") if theirs.get(key)]
@@ -140,22 +176,29 @@ def _holds(made: object, asked: object) -> bool:
     return asked is None or made == asked
 
 
-def _container(backend: "KubernetesBackend", spec: Spec) -> Record:
-    image = image_for(backend, spec)
-    return {
-        "image": image,
-        **({"imagePullPolicy": "Never"} if image.startswith("localhost/") else {}),
-        "resources": {
-            "limits": _amounts(spec.cpus, spec.memory),
-            "requests": _amounts(spec.cpus * backend.cpu_request, spec.memory * backend.memory_request),
-        },
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
-    }
+def check_network_policies(policies: Sequence[ApiObject], labels: Mapping[str, str]) -> None:
+    """Checks that they would cut a pod off. Whether the cluster enforces them is the operator's claim."""
+    applying = [each for each in policies if _selects(each["spec"].get("podSelector", {}), labels)]
+    for policy in applying:
+        # Policies add up, so a single rule anywhere is a way through.
+        if any(policy["spec"].get(direction.lower()) for direction in policy["spec"]["policyTypes"]):
+            raise BackendUnavailable(
+                f"network_policy_enforced: the NetworkPolicy {policy['metadata']['name']!r} lets traffic in or out of "
+                "sandboxes. Narrow its podSelector, or use a namespace of their own."
+            )
+    if {direction for policy in applying for direction in policy["spec"]["policyTypes"]} != _DIRECTIONS:
+        raise BackendUnavailable(
+            "network_policy_enforced: no NetworkPolicy denies sandboxes all traffic. Apply "
+            "deploy/kubernetes/20-deny-all.yaml to their namespace."
+        )
 
 
-def _amounts(cpus: float, memory: float) -> dict[str, str]:
-    return {"cpu": f"{max(1, round(cpus * 1000))}m", "memory": str(math.ceil(memory))}
+def _selects(selector: ApiObject, labels: Mapping[str, str]) -> bool:
+    def meets(condition: ApiObject) -> bool:
+        is_there = labels.get(condition["key"]) in condition["values"] if "values" in condition else None
+        has_key = condition["key"] in labels
+        answers = {"In": is_there, "NotIn": not is_there, "Exists": has_key, "DoesNotExist": not has_key}
+        return bool(answers[condition["operator"]])
+
+    has_labels = selector.get("matchLabels", {}).items() <= labels.items()
+    return has_labels and all(map(meets, selector.get("matchExpressions", ())))

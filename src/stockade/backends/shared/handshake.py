@@ -1,4 +1,14 @@
-"""Starts the guest inside an image's Python. Its code always comes from this package, never from the image."""
+"""Starts the guest inside an image's Python. Its code always comes from this package, never from the image.
+
+    host                                  first process
+    the code, and a backend's order  ->
+                                     <-   a report on the walls that the engine built
+    the Standalone order, or REFUSAL ->
+                                     <-   Loaded or NotLoaded, from the fork server
+    one byte, to release the guest   ->
+
+A backend that builds the walls itself needs no report, and sends its Standalone order with the code.
+"""
 
 import asyncio
 import contextlib
@@ -8,8 +18,8 @@ import marshal
 import math
 import socket
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from stockade.backends.base import Spec
 from stockade.backends.shared.arguments import one_line
@@ -18,15 +28,19 @@ from stockade.jail.orders import Standalone
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import Loaded, NotLoaded, Settings
 
+R = TypeVar("R")
+
 # What a backend runs as process 1, as uid 1000, with the channel on stdin and stdout.
 # Without `site`, so that no .pth file runs before the guest has confined itself.
 COMMAND = ("python", "-S", "-s", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
 # Where a container sees its own count of memory kills.
 KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+REFUSAL = wire.COUNT.pack(0)  # an empty order
 
 NEEDS_PYTHON = (
     "The image needs Python 3.11 or later and IPython; `stockade image build --from IMAGE` adds what is missing."
 )
+_FOR_THE_REPORT = "stockade.backends.shared.first_process"
 _LONGEST_VERDICT = 16384
 _REPORT_TIMEOUT = 120
 _LONGEST_REPORT = 1 << 20
@@ -86,6 +100,38 @@ def bare_parcel(settings: wire.Message | Mapping[str, Any], main: str, modules: 
     return wire.COUNT.pack(len(packed)) + packed
 
 
+async def shake_hands(
+    stream: socket.socket,
+    order: wire.Message,
+    shape: type[R],
+    judge: Callable[[R], Awaitable[Standalone]],
+    no_report: Callable[[bytes], str],
+    explain: Callable[[BackendUnavailable], BackendUnavailable] = lambda problem: problem,
+    cure: str = NEEDS_PYTHON,
+    also: tuple[str, ...] = (),
+) -> None:
+    """The whole handshake. `order` goes to the main() of the module that defines it, which may import `also`.
+
+    `judge` raises if the report shows a wall missing, and otherwise gives the guest's own order.
+    `no_report` words the failure from what came instead. `explain` may swap a failure for a cause that the engine gave.
+    """
+    from stockade.protocol.channel import parse  # needs msgspec, and the node agent imports this module without it
+
+    main = type(order).__module__
+    line = await exchange(stream, parcel(order, main, (main, _FOR_THE_REPORT, *also)))
+    try:
+        report = parse(line, shape)
+    except wire.WireError:
+        raise explain(BackendUnavailable(f"{no_report(line)}. {cure}")) from None
+    answer = marshal.dumps(wire.to_plain(await judge(report)), 4)
+    try:
+        await load(stream, wire.COUNT.pack(len(answer)) + answer, cure=cure)
+    except BackendUnavailable as problem:
+        raise explain(problem) from None
+    with contextlib.suppress(ConnectionError):  # the channel reports it
+        await release(stream)
+
+
 async def exchange(stream: socket.socket, message: bytes) -> bytes:
     """The answer is one line, or whatever came before the other side ended. It is empty if that took too long."""
     try:
@@ -95,7 +141,7 @@ async def exchange(stream: socket.socket, message: bytes) -> bytes:
 
 
 async def load(stream: socket.socket, content: bytes, timeout: float = 120, cure: str = NEEDS_PYTHON) -> None:
-    """Sends the parcel over a non-blocking socket, and waits until the guest's fork server has loaded."""
+    """Sends `content` over a non-blocking socket, and waits until the guest's fork server has loaded."""
     try:
         line = await _ask(stream, content, timeout, _LONGEST_VERDICT)
     except TimeoutError:

@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Literal
 
 PID, STARTED, HOST, PLACE = (f"stockade.owner.{name}" for name in ("pid", "started", "host", "place"))
-
-Liveness = Literal["alive", "gone", "unknown"]
-
-
 # No owner takes this long between creating a container and starting it.
 _LONGEST_START = 600
+
+Liveness = Literal["alive", "gone", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Listed:
 
     @property
     def is_leftover(self) -> bool:
-        """Of an owner that we cannot see, only a container that is of no use to it."""
+        """If we cannot see the owner, only a container that has ended or never started is left over."""
         if self.owner_is != "unknown":
             return self.owner_is == "gone"
         never_started = self.state in ("created", "initialized") and self.age > _LONGEST_START
@@ -40,7 +38,12 @@ def labels() -> dict[str, str]:
     return {PID: str(os.getpid()), STARTED: _started(os.getpid()), HOST: socket.gethostname(), PLACE: _place()}
 
 
-def liveness(labels: Mapping[str, str]) -> Liveness:
+def identify(labels: Mapping[str, str]) -> tuple[str, Liveness]:
+    """The owner's name, and whether it lives."""
+    return f"{labels[PID]}@{labels.get(HOST)}", _liveness(labels)
+
+
+def _liveness(labels: Mapping[str, str]) -> Liveness:
     """Unknown for an owner on another machine or in another PID namespace."""
     pid = labels.get(PID, "")
     if labels.get(PLACE) != _place() or not pid.isdecimal() or not 0 < int(pid) < 1 << 31:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from stockade.backends.images import store
-from stockade.backends.kubernetes import discovery
+from stockade.backends.kubernetes import options
 from stockade.backends.kubernetes.backend import KubernetesBackend
 from stockade.backends.shared import engine
 from stockade.backends.shared.engine import Kind
@@ -173,7 +173,7 @@ def _firecracker() -> str:
 def _kubernetes() -> str:
     require_extra("kubernetes_asyncio", "kubernetes")
     backend = KubernetesBackend()
-    found = discovery.find(backend.kubeconfig, backend.context)
+    found = options.find_kubeconfig(backend.kubeconfig, backend.context)
     return f"would use {found or 'the service account of this pod'}; the cluster was not asked"
 
 
