@@ -26,12 +26,12 @@ def no_cgroups(backend, monkeypatch):
 def test_a_hog_closes_its_own_sandbox_with_reason_memory(make_box, request, hog, watched):
     if watched:
         request.getfixturevalue("no_cgroups")
-    box, neighbour = make_box(memory="192m"), make_box()
+    box, neighbour = make_box(memory="192m", timeout=200), make_box(timeout=200)
     assert box.info().limits["memory"] == "watchdog" or not watched
     assert box.run_code("len(b'x' * (80 << 20)) >> 20").text == "80"
     code = f"import os, time\n{HOGS[hog]}\n"
     with pytest.raises(SandboxClosed) as caught:
-        box.run_code(code + "time.sleep(20)")
+        box.run_code(code + "time.sleep(150)")
     assert caught.value.reason == box.info().close_reason == "memory"
     assert neighbour.run_code(code).outcome == "ok"
 

@@ -5,12 +5,13 @@ import time
 from pathlib import Path
 
 import pytest
-from support.host import alive, status_of
+from support.host import alive, eventually, status_of
 
 from stockade import BackendUnavailable, InvalidArgument, Mount, Sandbox, runtime
 from stockade.backends.microvm import qemu
 from stockade.backends.microvm.backend import FirecrackerBackend, QemuBackend
 from stockade.backends.microvm.boot import obtain_kernel
+from stockade.backends.microvm.machine import Machine
 
 FRESH = QemuBackend(spares=0)
 
@@ -31,7 +32,15 @@ def snapshots_used(monkeypatch):
     return used
 
 
-def test_clones_of_a_snapshot_draw_different_numbers_and_know_the_time(make_box, snapshots_used):
+def test_clones_of_a_snapshot_draw_different_numbers_and_know_the_time(make_box, snapshots_used, monkeypatch):
+    delays, send = {}, Machine._order
+
+    async def timed(machine, order):
+        began = time.monotonic()
+        await send(machine, order)
+        delays[machine.host_pid] = time.monotonic() - began  # the last order has the time, and is stale by this much
+
+    monkeypatch.setattr(Machine, "_order", timed)
     preload = ["numpy.random", "random", "ssl", "tempfile", "uuid"]
     draw = "import numpy, os, random; print(os.urandom(16).hex(), random.random(), numpy.random.rand())"
     draws = []
@@ -40,7 +49,7 @@ def test_clones_of_a_snapshot_draw_different_numbers_and_know_the_time(make_box,
         draws += box.run_code(draw).stdout.split()
         before = time.time()
         inside = float(box.run_code("import time; time.time()").text)
-        assert before - 1 < inside < time.time() + 1
+        assert before - delays[monitor_of(box)] - 1 < inside < time.time() + 1
         time.sleep(2)  # so that the snapshot's own time is wrong for the second clone at least
     assert len(set(draws)) == 6
     assert snapshots_used[-1] == snapshots_used[-2]
@@ -125,7 +134,14 @@ def test_a_kvm_that_hangs_is_given_up_once_and_for_all(make_box, open_folder, mo
     monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
     monkeypatch.setattr(qemu, "KVM", str(open_folder / "kvm"))
     monkeypatch.setattr(qemu, "_PROBE_TIMEOUT", 2)
-    chosen = []
+    chosen, launch = [], qemu.Qemu.launch
+
+    def launch_until_it_hangs(launcher):
+        machine = launch(launcher)
+        assert eventually((open_folder / "tries").exists)
+        return machine
+
+    monkeypatch.setattr(qemu.Qemu, "launch", launch_until_it_hangs)
 
     async def boot(launcher, spec):
         chosen.append(launcher.kvm)

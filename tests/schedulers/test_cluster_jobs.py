@@ -89,6 +89,13 @@ async def test_super_sandbox_is_a_slurm_job():
 
 @both
 def test_a_wait_in_the_queue_is_reported_and_bounded(cluster, label, kind, caplog, monkeypatch):
+    wait = jobs.Job._wait_in_queue
+
+    async def wait_once_queued(job, listener):
+        await asyncio.to_thread(cluster.job, label, "pending")
+        await wait(job, listener)
+
+    monkeypatch.setattr(jobs.Job, "_wait_in_queue", wait_once_queued)
     monkeypatch.setattr(jobs, "_FIRST_LOOK", 0.3)
     monkeypatch.setattr(jobs, "_REPORT_AFTER", 0)
     with pytest.raises(BackendUnavailable, match=r"job \d+ did not start in 6 s.*queue_timeout") as caught:

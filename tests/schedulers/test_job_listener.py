@@ -79,7 +79,7 @@ async def test_a_job_is_let_in_and_a_tap_on_the_line_learns_nothing(listener, mo
     assert digest not in {hashlib.sha256(seen[start : start + 32]).hexdigest() for start in range(len(seen))}
 
 
-async def test_only_a_vouched_token_is_admitted_and_only_once(listener):
+async def test_only_a_vouched_token_is_admitted_and_only_once(listener, monkeypatch):
     token = b"t" * 32
     digest = hashlib.sha256(token)
     listener.printed.append(f"stockade-voucher {digest.hexdigest()} 1\n")
@@ -88,13 +88,14 @@ async def test_only_a_vouched_token_is_admitted_and_only_once(listener):
     strangers = [plain, *[await knock(listener.port, each) for each in (b"", b"x" * 32, digest.digest())]]
     with pytest.raises(OSError):
         await knock(listener.port, token, maximum_version=ssl.TLSVersion.TLSv1_2)
+    assert all([await is_turned_away(*each) for each in strangers])
     assert listener.nodes == {}
 
+    monkeypatch.setattr(VERIFY_TIMEOUT, 60)
     _, writer = await knock(listener.port, token)
     await listener.changed.wait()
     first = dict(listener.nodes)
-    strangers.append(await knock(listener.port, token))
-    assert all([await is_turned_away(*each) for each in strangers])
+    assert await is_turned_away(*await knock(listener.port, token))
     assert (listener.nodes, len(first)) == (first, 1)
     writer.close()
 

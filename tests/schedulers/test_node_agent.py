@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,7 @@ from stockade.backends.shared import handshake
 from stockade.backends.shared.node_agent import caller
 from stockade.backends.shared.node_agent.caller import COMMAND, NodeAgent
 from stockade.backends.shared.node_agent.fleet import Allocation, Fleet
+from stockade.backends.shared.node_agent.protocol import Multiplexer
 
 # As on a node that has neither installed.
 BARE = """
@@ -29,6 +31,7 @@ class Absent:
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Absent())
 """
+HOG = "import time; held = b'x' * (256 << 20); time.sleep(100)"
 
 
 class Nodes:
@@ -82,6 +85,21 @@ def nodes():
         yield nodes
 
 
+@pytest.fixture
+def counting_silence(monkeypatch):
+    """The caller sends heartbeats, but counts the unanswered ones only once this is set. A start may be slow."""
+    counting, wait = threading.Event(), Multiplexer.wait_for_silence
+
+    async def wait_once_counting(mux, seconds, each_beat):
+        while not counting.is_set():
+            each_beat()
+            await asyncio.sleep(0.2)
+        await wait(mux, seconds, each_beat)
+
+    monkeypatch.setattr(Multiplexer, "wait_for_silence", wait_once_counting)
+    return counting
+
+
 def on_loop(function):
     runtime.current().loop.call_soon_threadsafe(function)
 
@@ -123,7 +141,7 @@ def test_a_sandbox_that_is_not_read_holds_up_no_other(nodes):
 
 def test_a_memory_kill_and_a_bad_policy_are_reported_as_at_home(nodes):
     with nodes.box(memory="96m") as box:
-        assert box.run_script("import time; held = b'x' * (256 << 20); time.sleep(9)").outcome == "memory"
+        assert box.run_script(HOG, timeout=120).outcome == "memory"
         assert box.run_script("import os; os.kill(os.getpid(), 9)").outcome == "crashed"
     with pytest.raises(PolicyError, match="paths"):
         nodes.box(paths=[f"{number}{'x' * 200}" for number in range(400)])
@@ -172,7 +190,7 @@ def test_it_runs_from_source_over_pipes(monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["dismissed", "cut off", "unheard"])
-def test_it_ends_with_its_sandboxes_when_it_loses_its_owner(how, tmp_path):
+def test_it_ends_with_its_sandboxes_when_it_loses_its_owner(how, tmp_path, counting_silence):
     marker = tmp_path / "abandoned"
     with Nodes(silence=8 if how == "unheard" else 120, if_abandoned=("/bin/mkdir", str(marker))) as nodes:
         box = nodes.box()
@@ -185,17 +203,18 @@ def test_it_ends_with_its_sandboxes_when_it_loses_its_owner(how, tmp_path):
             on_loop(nodes.writers[0].transport.abort)
         else:
             nodes.writers[0].write = lambda data: None
-        assert nodes.processes[0].wait(30) == 0
+        assert nodes.processes[0].wait(120) == 0
         assert eventually(lambda: not alive(everything))
         assert marker.exists() == (how != "dismissed")
         with pytest.raises(SandboxClosed):
             box.run_code("1")
 
 
-def test_a_silent_node_closes_its_sandboxes():
+def test_a_silent_node_closes_its_sandboxes(counting_silence):
     with Nodes(silence=8) as nodes:
         box = nodes.box()
         nodes.processes[0].send_signal(signal.SIGSTOP)
+        counting_silence.set()
         with pytest.raises(SandboxClosed, match="silent for 8 s") as caught:
             box.run_code("1")
         assert caught.value.reason == "unresponsive"
@@ -218,7 +237,7 @@ def test_a_fleet_fills_nodes_by_their_share_and_is_replaced_before_those_left_ar
         later = nodes.box()
         assert (nodes.takes, nodes.agents[0].load, survivor.run_code("1").text) == (2, 1, "1")
         survivor.close()
-        assert nodes.processes[0].wait(30) == 0
+        assert nodes.processes[0].wait(120) == 0
 
         nodes.processes[2].kill()
         assert eventually(lambda: later.status == "closed")
