@@ -1,12 +1,12 @@
 import subprocess
 import sys
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.effort import at_most_lines
 
 from stockade.analysis import analyze, inspect
 from stockade.errors import InvalidArgument
@@ -111,23 +111,24 @@ def test_a_script_has_no_magics_and_may_declare_its_encoding():
 
 
 @pytest.mark.parametrize(
-    "code",
+    ("code", "why"),
     [
-        "x" * 10_000_000,
-        "(" * 5000,
-        "-" * 50_000 + "1",
-        "a" + ".b" * 50_000,
-        "!ls\n" * 20_000,
-        "%%time\n" * 20_000,
-        "a" * 100_000 + " ?",
+        ("x" * 10_000_000, "over 256 KB"),
+        ("(" * 5000, "nested"),
+        ("-" * 50_000 + "1", "nested"),
+        ("a" + ".b" * 50_000, "nested"),
+        ("!ls\n" * 20_000, "too many `!`"),
+        ("%%time\n" * 20_000, "nested"),
+        ("a" * 100_000 + " ?", "very long word"),
     ],
-    ids=lambda code: ascii(code[:8]),
+    ids=lambda text: ascii(text[:8]),
 )
-def test_refuses_too_much_quickly(code):
+def test_too_much_is_refused_by_a_bound_on_the_work(code, why):
     inspect("!ls", "cell")
-    start = time.process_time()
-    assert rules(inspect(code, "cell")) == ["unreadable"]
-    assert time.process_time() - start < 5
+    with at_most_lines(3_000_000):
+        report = inspect(code, "cell")
+    assert rules(report) == ["unreadable"]
+    assert why in report.findings[0].message
 
 
 def test_messages_are_short_and_escaped():

@@ -2,11 +2,11 @@ import contextlib
 import random
 import shutil
 import subprocess
-import time
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.effort import at_most_lines
 
 from stockade.shell import ShellSyntaxError, invocations
 
@@ -138,11 +138,12 @@ def test_an_error_has_its_line():
 @pytest.mark.parametrize(
     "piece", ["a;", "a|", "a ", "1", "a[", "x='a[' ", "{", "'a'", "eval ", "! ", "a <<E\nE\n", "-a"]
 )
-def test_long_input_is_read_quickly(piece):
-    start = time.process_time()
+def test_long_input_is_read_in_linear_time(piece):
+    with at_most_lines(250 * 4000), contextlib.suppress(ShellSyntaxError):
+        invocations("env " + piece * (4000 // len(piece)))
+    # Lines do not count a pattern's backtracking. At this size, a quadratic one would run past pytest's timeout.
     with contextlib.suppress(ShellSyntaxError):
-        invocations("env " + piece * (60_000 // len(piece)))
-    assert time.process_time() - start < 3
+        invocations("env " + piece * (400_000 // len(piece)))
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -23,9 +23,11 @@ def scripted(neighbour, caplog):
     with contextlib.ExitStack() as stack:
 
         def open_sandbox(script, **policy):
-            return stack.enter_context(Sandbox(backend=ScriptedBackend(script=script, guests=guests), **policy))
+            box = stack.enter_context(Sandbox(backend=ScriptedBackend(script=script, guests=guests), **policy))
+            box._core._guest.channel.timeout = open_sandbox.timeout
+            return box
 
-        open_sandbox.guests = guests
+        open_sandbox.guests, open_sandbox.timeout = guests, Channel.timeout
         yield open_sandbox
     assert all(guest.destroyed.is_set() for guest in guests)
     assert neighbour.run_code("still here").stdout == "still here"
@@ -34,9 +36,9 @@ def scripted(neighbour, caplog):
 
 
 @pytest.fixture
-def impatient(neighbour, monkeypatch):
-    """Shortens the waits after which the host gives a guest up."""
-    monkeypatch.setattr(Channel, "timeout", 0.25)
+def impatient(scripted, monkeypatch):
+    """Shortens the waits after which the host gives up a guest that has started."""
+    scripted.timeout = 0.25
     monkeypatch.setattr(run, "_BACKSTOP", 0.1)
     monkeypatch.setattr(channel, "_CANCEL_TIMEOUT", 0.1)
     monkeypatch.setattr(commands, "_TIMEOUT", 0.1)

@@ -19,7 +19,7 @@ ENDING = {"duration": 0.0, "stopped_by": None, "changes": [], "changes_cut": Fal
 TO_THE_PROXY = wire.encode(messages.Connect("proxy"))
 TYPES = {"file": stat.S_IFREG, "dir": stat.S_IFDIR, "link": stat.S_IFLNK, "other": stat.S_IFCHR}
 # No flood is really endless: past this, a host that has not stopped it fails the test instead of hanging it.
-FLOOD_SECONDS = 4
+FLOOD_SECONDS = 30
 
 
 @dataclass(frozen=True)

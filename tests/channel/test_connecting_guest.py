@@ -6,6 +6,7 @@ import pytest
 from gate.logs import records_of
 from gate.web import GREETING, Resolver, Site
 from scripted_guest import ENDING, TO_THE_PROXY, raw, replies
+from support.effort import allowances
 from support.host import eventually
 
 from stockade import Mount, SandboxClosed
@@ -125,7 +126,7 @@ def test_a_connection_that_says_nothing_is_hung_up_on(scripted, monkeypatch):
         guest.read_to_end(guest.connect())
         guest.end(request, ENDING)
 
-    assert scripted({"cell": cell}).run_code("1", timeout=5).outcome == "ok"
+    assert scripted({"cell": cell}).run_code("1").outcome == "ok"
 
 
 def test_connections_that_end_at_once_leave_nothing_behind(scripted):
@@ -144,12 +145,15 @@ def test_a_guest_that_never_reads_is_not_buffered_for(scripted, site):
         guest.connect(get(f"{site.url}/big"))
         guest.destroyed.wait()
 
-    box = scripted({"cell": cell}, allowed_domains=[site.target], lifetime=1)
-    with pytest.raises(SandboxClosed, match="lifetime"):
-        box.run_code("1")
-    box.close()
-    (connection,) = records_of(box, "connection")
-    (outcome,) = records_of(box, "outcome", id=connection.id)
+    for seconds in allowances(1):
+        box = scripted({"cell": cell}, allowed_domains=[site.target], lifetime=seconds)
+        with pytest.raises(SandboxClosed, match="lifetime"):
+            box.run_code("1")
+        box.close()
+        outcomes = [each for made in records_of(box, "connection") for each in records_of(box, "outcome", id=made.id)]
+        if any(each.body.get("received", 0) >= wire.WINDOW // 2 for each in outcomes):
+            break
+    (outcome,) = outcomes
     assert 0 < outcome.body["received"] <= 2 * wire.WINDOW
 
 

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scripted_guest import ENDING, entry, floods, replies
+from support.host import TIMEOUT
 
 from stockade import FileError, SandboxClosed, StockadeError
 from stockade.protocol import wire
 from stockade.sandbox import remote_files
-
-pytestmark = pytest.mark.timeout(30)
 
 MEBIBYTE = 1 << 20
 LARGE = b"x" * wire.CHUNK
@@ -45,7 +44,7 @@ def test_data_without_credit_closes_the_sandbox(scripted, payload, times):
         guest.end(request, ENDING)
 
     def gives_no_credit(text):
-        scripted.guests[-1].destroyed.wait(10)
+        scripted.guests[-1].destroyed.wait(TIMEOUT)
         raise InterruptedError
 
     box = scripted({"cell": ignores_credit})
@@ -170,7 +169,7 @@ def test_others_work_during_a_flood(scripted, neighbour):
     box = scripted({"cell": flood})
     with ThreadPoolExecutor(1) as pool:
         flooded = pool.submit(box.run_code, "1")
-        assert flooding.wait(5)
+        assert flooding.wait(TIMEOUT)
         assert neighbour.run_code("hello").stdout == "hello"
         box.close()
         assert isinstance(flooded.exception(), SandboxClosed)

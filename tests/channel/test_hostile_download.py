@@ -2,11 +2,13 @@
 
 import os
 import stat
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from scripted_guest import entry, floods, lists
+from support.host import eventually
 
 from stockade import FileError, StockadeError
 from stockade.protocol import wire
@@ -141,12 +143,20 @@ def test_files_larger_than_listed_stop_at_the_limit(scripted, target):
     assert [path.stat().st_size for path in target.iterdir()] == [300_000] * 3
 
 
-def test_others_work_while_a_large_tree_is_made(scripted, neighbour, target):
+def test_others_work_while_a_large_tree_is_made(scripted, neighbour, target, monkeypatch):
+    served, made_before, real_mkdir = threading.Event(), [], Path.mkdir
+
+    def mkdir(path, **keys):
+        if path.parent == target and not served.wait(0.01):  # slow, until the neighbour has been served
+            made_before.append(path.name)
+        real_mkdir(path, **keys)
+
+    monkeypatch.setattr(Path, "mkdir", mkdir)
     box = scripted({"list": lists([entry(f"d{number}", "dir") for number in range(5000)])})
     with ThreadPoolExecutor(1) as pool:
-        downloading = pool.submit(box.files.download, "out", target)
-        while not (target / "d0").exists() and not downloading.done():
-            time.sleep(0.001)
+        pool.submit(box.files.download, "out", target)
+        assert eventually(lambda: made_before)
         assert neighbour.run_code("hello").stdout == "hello"
-        assert not (target / "d4999").exists()
+        served.set()
+        assert len(made_before) < 5000
         box.close()

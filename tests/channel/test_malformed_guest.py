@@ -5,6 +5,7 @@ import random
 
 import pytest
 from scripted_guest import ENDING, entry, raw, replies, sends
+from support.host import TIMEOUT
 
 from stockade import BackendUnavailable, FileError, SandboxClosed, StockadeError
 from stockade.protocol import wire
@@ -57,7 +58,7 @@ def test_a_wrong_answer_to_any_call_closes_the_sandbox(scripted, answer):
         with pytest.raises(SandboxClosed) as caught:
             call(box)
         assert caught.value.reason == box.info().close_reason == "protocol", operation
-        assert scripted.guests[-1].destroyed.wait(5)
+        assert scripted.guests[-1].destroyed.wait(TIMEOUT)
         assert len(str(caught.value)) < 500
 
 

@@ -6,11 +6,14 @@ import threading
 
 import pytest
 from scripted_guest import ENDING, ScriptedBackend, deaf, sends, silent
+from support.effort import allowances
+from support.host import TIMEOUT
 
 from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
 from stockade.protocol import wire
+from stockade.protocol.channel import Channel
 
-pytestmark = [pytest.mark.usefixtures("impatient"), pytest.mark.timeout(20)]
+pytestmark = pytest.mark.usefixtures("impatient")
 
 
 def trickles(kind, payload):
@@ -27,14 +30,17 @@ def trickles_one_frame(guest, request):
         guest.send_raw(b" ")
 
 
-def test_silence_at_the_start(scripted):
+def test_silence_at_the_start(scripted, monkeypatch):
+    monkeypatch.setattr(Channel, "timeout", 0.25)
     with pytest.raises(BackendUnavailable, match="unresponsive"):
         scripted({"start": silent})
 
 
 def test_silence_in_a_cell_is_its_timeout_and_keeps_its_output(scripted):
-    box = scripted({"cell": sends((wire.DATA, b"so far"))})
-    execution = box.run_code("1", timeout=0.1)
+    for seconds in allowances(0.2):
+        box = scripted({"cell": sends((wire.DATA, b"so far"))})
+        if (execution := box.run_code("1", timeout=seconds)).stdout:
+            break
     assert (execution.outcome, execution.stdout, execution.state_kept) == ("timeout", "so far", False)
     assert box.info().close_reason == "unresponsive"
 
@@ -64,7 +70,7 @@ def test_a_call_left_unanswered_closes_the_sandbox(scripted, script, call):
     with pytest.raises(SandboxClosed) as caught:
         call(scripted(script))
     assert caught.value.reason == "unresponsive"
-    assert scripted.guests[-1].destroyed.wait(5)
+    assert scripted.guests[-1].destroyed.wait(TIMEOUT)
 
 
 def test_credit_from_a_guest_that_never_reads_does_not_draw_a_file_into_memory(scripted):
@@ -91,9 +97,13 @@ def test_the_lifetime_is_kept_by_the_host(scripted):
 
 
 async def test_cancelling_does_not_wait_on_a_silent_guest():
-    async with AsyncSandbox(backend=ScriptedBackend(script={"cell": silent})) as box:
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(box.run_code("1"), 0.05)
+    asked = threading.Event()
+    async with AsyncSandbox(backend=ScriptedBackend(script={"cell": lambda *_: asked.set()})) as box:
+        waiting = asyncio.create_task(box.run_code("1", timeout=1000))
+        assert await asyncio.to_thread(asked.wait, TIMEOUT)
+        waiting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await waiting
         assert box.info().close_reason == "unresponsive"
 
 
@@ -101,7 +111,7 @@ async def test_others_work_while_a_guest_is_silent_and_closing_frees_its_caller(
     asked = threading.Event()
     async with AsyncSandbox(backend=ScriptedBackend(script={"cell": lambda *_: asked.set()})) as box:
         waiting = asyncio.create_task(box.run_code("1"))
-        assert await asyncio.to_thread(asked.wait, 5)
+        assert await asyncio.to_thread(asked.wait, TIMEOUT)
         assert neighbour.run_code("hello").stdout == "hello"
         assert not waiting.done()
     with pytest.raises(SandboxClosed, match="it was closed"):

@@ -2,6 +2,7 @@ import asyncio
 import threading
 
 import pytest
+from support.effort import allowances
 from support.host import TIMEOUT, run_client, unique_sleep
 
 from stockade import AsyncSandbox, Sandbox, SandboxClosed
@@ -71,9 +72,12 @@ async def test_many_sandboxes_at_once_keep_their_answers_apart(backend):
 
 
 async def test_waiting_in_the_queue_does_not_count_against_the_timeout(async_box):
-    slow = async_box.run_code("import time; time.sleep(1.5)")
-    runs = await asyncio.gather(slow, async_box.run_code("1", timeout=1))
-    assert [run.outcome for run in runs] == ["ok", "ok"]
+    for seconds in allowances(1):
+        slow = async_box.run_code(f"import time; time.sleep({seconds + 0.5})")
+        first, second = await asyncio.gather(slow, async_box.run_code("1", timeout=seconds))
+        if second.outcome == "ok":
+            break
+    assert (first.outcome, second.outcome) == ("ok", "ok")
 
 
 async def started(verb, code):
@@ -106,7 +110,7 @@ async def test_a_cell_cancelled_in_the_queue_never_runs(async_box):
     code = "import os, time; print('go')\nwhile not os.path.exists('go'): time.sleep(0.01)"
     running = await started(async_box.run_code, code)
     queued = asyncio.create_task(async_box.run_code("ran = True"))
-    await asyncio.sleep(0.05)
+    await asyncio.create_task(async_box.files.exists("go"))  # calls start in order, so the cell is now in the queue
     await cancel(queued)
     await async_box.files.write("go", "")
     assert (await running).outcome == "ok"

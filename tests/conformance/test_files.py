@@ -2,11 +2,10 @@ import io
 import os
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.host import TIMEOUT, made_up_secret, run_client
+from support.host import TIMEOUT, eventually, made_up_secret, run_client
 
 from stockade import FileError
 
@@ -132,18 +131,19 @@ def test_download_overwrites_only_when_told_and_never_through_a_link(box, tmp_pa
     assert ((copy / "a").read_text(), canary.read_text()) == ("new", "intact")
 
 
-def test_a_slow_reader_holds_the_writer_back_but_not_other_calls(box):
+def test_a_slow_reader_holds_the_writer_back_but_not_other_calls(box, slowness):
     reached, release, sizes = threading.Event(), threading.Event(), []
 
     def slowly(piece):
         reached.set()
-        release.wait(TIMEOUT)
+        release.wait(TIMEOUT * slowness)
         sizes.append(len(piece))
 
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(box.commands.run, "head -c 32M /dev/zero; touch done", on_stdout=slowly, binary=True)
         assert reached.wait(TIMEOUT)
-        time.sleep(0.4)
+        # A writer that was not held back would end before this one, which starts later and has more to write.
+        assert box.commands.run("head -c 48M /dev/zero", binary=True).outcome == "ok"
         finished_early = box.files.exists("done")
         release.set()
         assert run.result(TIMEOUT).outcome == "ok"
@@ -154,7 +154,9 @@ def test_input_is_read_only_as_fast_as_the_command_takes_it(box):
     source = io.BytesIO(bytes(32 << 20))
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(box.commands.run, "until [ -e go ]; do sleep 0.02; done; wc -c", stdin=source)
-        time.sleep(0.4)
+        assert eventually(source.tell)
+        # Input that was not held back would go as fast as this does.
+        assert box.commands.run("wc -c", stdin=bytes(32 << 20)).stdout == f"{32 << 20}\n"
         taken_early = source.tell()
         box.files.write("go", "")
         assert run.result(TIMEOUT).stdout == f"{32 << 20}\n"

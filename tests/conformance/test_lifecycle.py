@@ -1,8 +1,10 @@
+import contextlib
 import gc
 import os
 import time
 
 import pytest
+from support.effort import allowances
 from support.guests import carriers_of
 from support.host import (
     alive,
@@ -17,6 +19,7 @@ from support.host import (
 )
 
 from stockade import PolicyViolation, Sandbox, SandboxClosed
+from stockade.bench.work import settle
 
 
 def plant_daemon(box):
@@ -68,11 +71,15 @@ def test_the_end_of_the_lifetime_destroys_a_busy_sandbox(box):
 
 
 def test_the_lifetime_can_be_put_off_as_far_as_max_lifetime(make_box):
-    box = make_box(lifetime=1, max_lifetime=100)
-    box.set_lifetime(60)
+    for seconds in allowances(1):
+        box = make_box(lifetime=seconds, max_lifetime=1000)
+        with contextlib.suppress(SandboxClosed):
+            box.set_lifetime(600)
+            break
     with pytest.raises(PolicyViolation, match="max_lifetime"):
-        box.set_lifetime(101)
-    time.sleep(1.2)
+        box.set_lifetime(1001)
+    younger = make_box(lifetime=seconds)
+    assert eventually(lambda: younger.status == "closed")
     assert box.run_code("1").text == "1"
 
 
@@ -132,7 +139,8 @@ def test_a_sandbox_outlives_the_thread_that_made_it(backend):
         thread = threading.Thread(target=lambda: boxes.append(Sandbox(backend=sys.argv[1])))
         thread.start()
         thread.join()
-        time.sleep(0.2)
+        while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # join() returns a little before it ends
+            time.sleep(0.01)
         print(boxes[0].run_code("1").text)
     """
     assert run_client(code, backend) == "1\n"
@@ -191,6 +199,12 @@ def test_no_sandbox_is_handed_out_twice(make_box):
 
 
 def test_a_spare_does_not_age_or_carry_the_last_callers_env(make_box, slowness):
-    make_box(env={"FIRST": "1"})
-    time.sleep(slowness + 0.1)
-    assert make_box(lifetime=slowness).commands.run("echo ${FIRST:-unset}").stdout == "unset\n"
+    said = None
+    for seconds in allowances(slowness):
+        make_box(env={"FIRST": "1"})
+        settle()
+        time.sleep(seconds + 0.1)  # the spare is now older than the lifetime that it will get
+        with contextlib.suppress(SandboxClosed):
+            said = make_box(lifetime=seconds).commands.run("echo ${FIRST:-unset}").stdout
+            break
+    assert said == "unset\n"

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 import pytest
+from support.effort import allowances
 
 from stockade import AsyncSandbox
 
@@ -52,7 +53,10 @@ def test_an_unreadable_folder_is_skipped_by_name(box, tmp_path):
 
 
 def test_a_timeout_behind_a_slow_callback_keeps_the_variables(box):
-    run = box.run_code("y = 1\nwhile True: print('x' * 30_000)", timeout=0.5, on_stdout=lambda _: time.sleep(0.03))
+    code = "y = 1\nwhile True: print('x' * 30_000)"
+    for seconds in allowances(0.5):
+        if (run := box.run_code(code, timeout=seconds, on_stdout=lambda _: time.sleep(0.03))).stdout:
+            break
     assert (run.outcome, box.run_code("y").text) == ("timeout", "1")
 
 

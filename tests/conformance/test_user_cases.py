@@ -3,23 +3,29 @@
 "Leaked sandboxes" is in test_lifecycle.py, and "User namespaces refused" in native/test_hosts.py.
 """
 
-import time
 from datetime import UTC, datetime
 
 import pytest
+from support.effort import allowances
 from support.guests import pids_in
 from support.host import eventually, unique_sleep
 
 from stockade import SandboxClosed
 
 
-def test_a_timeout_kills_the_whole_tree(make_box):
+def test_a_timeout_kills_the_whole_tree(make_box, slowness):
     box, control = make_box(), make_box()
-    command = "(sleep 3; touch late) & wait"
+    command = "(echo waiting; until [ -e go ]; do sleep 0.05; done; touch late) & wait"
     unlimited = control.commands.start(command)
-    assert box.commands.run(command, timeout=1).outcome == "timeout"
+    for seconds in allowances(slowness):
+        if (run := box.commands.run(command, timeout=seconds)).stdout:
+            break
+    assert (run.outcome, run.stdout) == ("timeout", "waiting\n")
+    for each in (box, control):
+        each.files.write("go", "")
     unlimited.wait()
-    time.sleep(0.3)
+    # A survivor would end only once it had made the file.
+    assert box.commands.run("while grep -qs 'touch lat[e]' /proc/[0-9]*/cmdline; do sleep 0.05; done").outcome == "ok"
     assert (box.files.exists("late"), control.files.exists("late")) == (False, True)
 
 
@@ -31,10 +37,13 @@ def test_a_timeout_kills_a_child_that_left_the_session(box, verb, slowness):
     call = {"command": box.commands.run, "cell": box.run_code, "script": box.run_script}[verb]
 
     def look(_):
-        seen.extend(eventually(lambda: pids_in(box, sleep), slowness))
+        seen.extend(eventually(lambda: pids_in(box, sleep), seconds))
 
-    run = call(command if verb == "command" else code, timeout=slowness, on_stdout=look)
-    assert run.outcome == "timeout"
+    for seconds in allowances(slowness):
+        run = call(command if verb == "command" else code, timeout=seconds, on_stdout=look)
+        assert run.outcome == "timeout"
+        if seen:
+            break
     assert seen
     assert eventually(lambda: not pids_in(box, sleep))
 
@@ -49,7 +58,9 @@ def test_a_timeout_does_not_hang_on_code_that_cannot_be_interrupted(box):
 
 def test_output_and_variables_survive_a_timeout(box, slowness):
     box.run_code("x = 1")
-    run = box.run_code('import time; print("step 1"); time.sleep(99)', timeout=slowness)
+    for seconds in allowances(slowness):
+        if (run := box.run_code('import time; print("step 1"); time.sleep(999)', timeout=seconds)).stdout:
+            break
     assert (run.outcome, run.stdout, run.state_kept) == ("timeout", "step 1\n", True)
     assert box.run_code("x").text == "1"
 

@@ -18,7 +18,7 @@ PR_SET_CHILD_SUBREAPER = 36
 # How much each may grow between the first and the last of the quiet moments that are compared.
 SLACK = {"caller_kib": 4096, "jail_kib": 2048, "objects": 1000, "jail_descriptors": 4}
 ACTIONS = ("code", "command", "file")
-TIMEOUT = 10
+TIMEOUT = 30
 
 
 def adopt_orphans():

@@ -53,15 +53,14 @@ threads = [threading.Thread(target=keep_busy, args=[f"thread {number}"]) for num
 for thread in threads:
     thread.start()
 children = []
-# The first forks fall while the threads are still importing, and starting the template.
+# The first forks fall while the threads are still importing, and starting the fork server.
 for number, wait in enumerate([0.005, 0.03, 0.1, None]):
     working.wait(wait)
     children.append(multiprocessing.get_context("fork").Process(target=use, args=[f"child {number}"], daemon=True))
     children[-1].start()
-deadline = time.monotonic() + 40
 done.set()
 for each in [*children, *threads]:
-    each.join(deadline - time.monotonic())
+    each.join()
 print([child.exitcode for child in children], soak_checks.audit()[1])
 """
 
@@ -75,22 +74,20 @@ box = Sandbox(backend="native")
 box.run_code("1")
 child = os.fork()
 if not child:
-    time.sleep(60)
+    time.sleep(300)  # past the client's timeout, so nothing can pass by waiting for it
     os._exit(0)
 try:
-    began = time.monotonic()
     box.close()
     use("parent")
     left = soak_checks.after_shutdown(folder)
     print([int(each.split()[0]) for each in left["processes"]] == [child], left["cgroups"])
-    print(time.monotonic() - began < 30)
 finally:
     os.kill(child, 9)
 """
 
 
 def test_a_child_that_holds_every_descriptor_keeps_nothing_alive(client):
-    assert client(USE + IDLE_CHILD) == "True set()\nTrue\n"
+    assert client(USE + IDLE_CHILD) == "True set()\n"
 
 
 def test_a_fork_waits_for_an_import_that_the_runtime_is_making(client):

@@ -49,9 +49,10 @@ def test_a_signal_that_does_not_wake_the_waiting_thread_is_still_heard(client):
     code = """
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Sandbox(backend="native") as box:
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    press = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    cell = "import time; print(end='.', flush=True); time.sleep(20); finished = True"
     try:
-        box.run_code("import time; time.sleep(20); finished = True", timeout=60)
+        box.run_code(cell, timeout=60, on_stdout=lambda _: press.start())
     except KeyboardInterrupt:
         print(box.run_code("'finished' in dir()").text)
 """

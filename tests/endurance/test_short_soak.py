@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import pytest
 import soak
 from soak_work import SHARES
 
 
+@pytest.mark.timeout(600)
 def test_the_short_soak_finds_nothing(backend):
     done = subprocess.run([sys.executable, soak.__file__, "--sandboxes=200"], capture_output=True, text=True)
     assert done.stdout, done.stderr
@@ -24,7 +26,7 @@ def test_the_soaks_checks_see_what_is_planted(client):
         unended = soak_checks.audit()[1]
         before = soak_checks.after_shutdown(folder)
         held = open(folder / "left", "w"), b"x" * (16 << 20)
-        orphan = subprocess.check_output("sleep 30 >&- 2>&- & echo $!", shell=True)
+        orphan = subprocess.check_output("sleep 120 >&- 2>&- & echo $!", shell=True)
         found = soak_checks.leftovers(before, folder) + soak_checks.growth([first, soak_checks.census()])
         os.kill(int(orphan), 9)
         print(*(problem.split()[0] for problem in unended + found))

@@ -4,8 +4,8 @@ import contextlib
 import os
 
 import pytest
-from support.cpu import BURN, cores_used
-from support.host import alive, cgroups_of, confined, descendants, eventually
+from support.cpu import hold_to_a_part_of_a_core
+from support.host import alive, cgroups_of, descendants, eventually
 
 from stockade import BackendUnavailable, SandboxClosed
 
@@ -42,9 +42,7 @@ def test_too_little_memory_to_start_is_named(make_box):
 
 
 def test_the_watchdog_holds_a_part_of_a_core(make_box, no_cgroups):
-    box = make_box(cpus=0.2)
-    assert box.info().limits["cpus"] == "watchdog"
-    assert cores_used(confined(box, BURN)) < 0.45
+    assert hold_to_a_part_of_a_core(make_box).info().limits["cpus"] == "watchdog"
 
 
 def test_pausing_a_sandbox_as_it_starts_processes_does_not_crash_it(make_box, no_cgroups):

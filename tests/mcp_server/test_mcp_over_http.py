@@ -115,18 +115,24 @@ async def test_cancelling_a_call_withdraws_its_question(server):
         assert await said(client, "run_code", code="import os; os.listdir()") == "[]"
 
 
-async def test_an_idle_or_expired_sandbox_is_closed_and_its_client_told_why(tmp_path):
-    (tmp_path / "p.toml").write_text("lifetime = 3")
-    sleep = unique_sleep()
-    flags = ["--idle-timeout", 0.5, "--max-clients", 1, "--policy", tmp_path / "p.toml"]
-    with HttpServer(tmp_path, *flags) as server:
-        async with server.client("idler") as idler, server.client() as busy:
+async def test_an_idle_sandbox_is_closed_and_its_client_told_why(tmp_path):
+    with HttpServer(tmp_path, "--idle-timeout", 0.5, "--max-clients", 1) as server:
+        async with server.client("idler") as idler, server.client("busy") as busy:
             await said(idler, "write_file", path="a", content="")
             await until(lambda: "closed" in [record.kind for record in records_of("idler")])
             # A call that outlasts the idle timeout is not idleness.
-            assert "lifetime ran out" in await said(busy, "run_command", command=" ".join(sleep))
+            assert await said(busy, "run_code", code="import time; time.sleep(1.5); 6 * 7") == "42"
+            await until(lambda: "closed" in [record.kind for record in records_of("busy")])
             assert "0.5 s without a call" in await said(idler, "list_files")
             assert await said(idler, "list_files") == "[empty folder]"
+
+
+async def test_a_client_is_told_that_its_sandbox_expired(tmp_path):
+    (tmp_path / "p.toml").write_text("lifetime = 0.5")
+    with HttpServer(tmp_path, "--max-clients", 1, "--policy", tmp_path / "p.toml") as server:
+        async with server.client() as first, server.client() as second:
+            for client in (first, second):  # the second needs the place of the first
+                assert "lifetime ran out" in await said(client, "run_command", command=" ".join(unique_sleep()))
 
 
 async def test_stopping_the_server_closes_its_sandboxes(tmp_path):

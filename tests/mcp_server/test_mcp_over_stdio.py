@@ -68,26 +68,27 @@ async def test_asking_about_everything_spares_the_operators_uploads(mode, tmp_pa
 
 
 async def test_an_answer_counts_once_for_its_own_call_and_in_time(tmp_path):
-    (tmp_path / "p.toml").write_text("approval_timeout = 2")
-    async with over_stdio("--policy", tmp_path / "p.toml", elicitation_callback=Person()) as client:
+    async def call(code, ticket=None, answered=True):
+        answers = {"approval": types.ElicitResult(action="accept", content=YES)} if answered else None
+        return await client.session.call_tool(
+            "run_code", {"code": code}, request_state=ticket, input_responses=answers, allow_input_required=True
+        )
 
-        async def call(code, ticket=None, answered=True):
-            answers = {"approval": types.ElicitResult(action="accept", content=YES)} if answered else None
-            return await client.session.call_tool(
-                "run_code", {"code": code}, request_state=ticket, input_responses=answers, allow_input_required=True
-            )
-
+    async with over_stdio(elicitation_callback=Person()) as client:
         ticket = (await call(FLAGGED)).request_state  # an answer that comes before the question is none
         assert (await call(FLAGGED, "made-up")).is_error
         assert (await call(f"{FLAGGED}; 2", ticket)).is_error
         assert not (await call(FLAGGED, ticket)).is_error
         assert (await call(FLAGGED, ticket)).is_error
         assert (await call(FLAGGED, (await call(FLAGGED)).request_state, answered=False)).is_error
+        assert await said(client, "read_file", path="proof") == "ran\n"
 
+    (tmp_path / "p.toml").write_text("approval_timeout = 1")
+    async with over_stdio("--policy", tmp_path / "p.toml", elicitation_callback=Person()) as client:
         late = (await call(FLAGGED)).request_state
         await said(client, "run_code", code="1")  # waits its turn, until that question has expired
         assert "expired" in (await call(FLAGGED, late)).content[0].text
-        assert await said(client, "read_file", path="proof") == "ran\n"
+        assert await said(client, "list_files") == "[empty folder]"
 
 
 def test_stdout_holds_only_messages_and_sigterm_closes_the_sandbox(backend):

@@ -2,10 +2,9 @@ import asyncio
 import errno
 import os
 import signal
-import time
 
 import pytest
-from support.cpu import BURN, cores_used
+from support.cpu import hold_to_a_part_of_a_core
 from support.host import cgroups_of, confined, eventually, run_client
 
 from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
@@ -62,7 +61,7 @@ def test_strict_limits_names_the_limits_and_the_cure(no_cgroups):
 
 def test_a_change_of_stockade_cgroup_is_not_undone_by_a_spare(make_box, monkeypatch):
     make_box()
-    time.sleep(0.1)
+    settle()
     monkeypatch.setenv("STOCKADE_CGROUP", "none")
     assert make_box().info().limits["memory"] == "watchdog"
 
@@ -97,7 +96,7 @@ def test_the_watchdog_does_not_count_shared_pages_twice(make_box, no_cgroups):
 
 
 def test_the_watchdog_sees_a_hog_that_hides_its_memory_map(make_box, no_cgroups):
-    code = "import ctypes, time; ctypes.CDLL(None).prctl(4, 0); held = b'x' * (256 << 20); time.sleep(10)"
+    code = "import ctypes, time; ctypes.CDLL(None).prctl(4, 0); held = b'x' * (256 << 20); time.sleep(20)"
     assert make_box(backend=no_cgroups, memory="128m").run_code(code).outcome == "memory"
 
 
@@ -110,31 +109,32 @@ def test_without_cgroups_whole_cpus_are_held_by_an_affinity_that_cannot_be_lifte
 
 
 def test_without_cgroups_a_fraction_of_a_cpu_is_held_by_the_watchdog(make_box, no_cgroups):
-    box = make_box(backend=no_cgroups, cpus=0.2)
+    box = hold_to_a_part_of_a_core(lambda **keys: make_box(backend=no_cgroups, **keys))
     assert box.info().limits["cpus"] == "watchdog"
-    assert cores_used(confined(box, BURN)) < 0.45
 
 
 def test_a_pause_does_not_outlast_a_shortage_of_descriptors(make_box, no_cgroups, monkeypatch):
-    box = make_box(backend=no_cgroups, cpus=0.25)
+    box = make_box(backend=no_cgroups, cpus=0.1)
     proc, pauses = box._core._guest.instance._watchdog._proc, []
+    failures = []
     real_open, real_send = os.open, syscalls_unsafe.pidfd_send_signal
 
     def send(process, number):
         real_send(process, number)
         if number == signal.SIGSTOP:
-            pauses.append(time.monotonic())
+            pauses.append(len(failures))
 
     def open_unless_short(*arguments, **keys):
-        if keys.get("dir_fd") == proc and pauses and time.monotonic() < pauses[0] + 0.5:
+        if keys.get("dir_fd") == proc and pauses and len(failures) < 20:
+            failures.append(arguments)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return real_open(*arguments, **keys)
 
     monkeypatch.setattr(syscalls_unsafe, "pidfd_send_signal", send)
     monkeypatch.setattr(os, "open", open_unless_short)
-    run = box.run_code("import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass")
-    assert run.outcome == "ok"
-    assert len(pauses) > 1
+    burn = "import time\nend = time.process_time() + 0.05\nwhile time.process_time() < end: pass"
+    while 20 not in pauses:  # until it has been paused again, after the shortage
+        assert box.run_code(burn).outcome == "ok"
 
 
 @pytest.mark.parametrize(("cpus", "threads"), [(0.5, "1"), (1.5, "2")])
@@ -145,7 +145,7 @@ def test_thread_pools_are_sized_from_cpus(make_box, cpus, threads):
 def test_a_closed_sandbox_leaves_no_cgroup():
     backend = NativeBackend(spares=0)
     with Sandbox(backend=backend, preload=["colorsys"]) as first:
-        time.sleep(0.1)
+        settle()
         before = cgroups_of(os.getpid())
         with Sandbox(backend=backend, preload=["colorsys"]):
             made = cgroups_of(os.getpid()) - before
@@ -195,4 +195,4 @@ async def test_a_start_that_is_called_off_leaves_no_cgroup():
             start.cancel()
             await asyncio.wait([start])
             await box.close()
-        assert eventually(lambda: cgroups_of(os.getpid()) <= before, 10)
+        assert eventually(lambda: cgroups_of(os.getpid()) <= before)

@@ -104,8 +104,10 @@ async def test_host_functions(backend):
     def leave():
         sys.exit()
 
-    tools = [functools.partial(book, token="made up"), where, hang, fail, leave]
-    sandbox = LocalSandbox(timeout=1, mcp_config={"mcpServers": {"f": {"type": "function_tool", "tools": tools}}})
+    tools = [functools.partial(book, token="made up"), where, fail, leave]
+    servers = {"f": {"tools": tools, "timeout": 30}, "h": {"tools": [hang]}}
+    servers = {name: {"type": "function_tool", **keys} for name, keys in servers.items()}
+    sandbox = LocalSandbox(timeout=1, mcp_config={"mcpServers": servers})
     function = (await sandbox.mcpservers.list_tools())[0]["function"]
     assert (function["name"], function["description"]) == ("f__book", "Books a room.")
     assert function["parameters"]["required"] == ["day", "session_id"]
@@ -113,7 +115,7 @@ async def test_host_functions(backend):
     actions = [
         {"tool_name": "f__book", "params": {"day": "2030-01-01", "session_id": "x"}},
         {"tool_name": "f__book", "params": {"day": "soon", "token": "mine"}},
-        *({"tool_name": f"f__{name}"} for name in ("hang", "fail", "leave", "where")),
+        *({"tool_name": name} for name in ("h__hang", "f__fail", "f__leave", "f__where")),
     ]
     booked, bad, hung, failed, left, found = await sandbox.mcpservers.call_tool(actions, session_id="s")
     release.set()

@@ -4,6 +4,7 @@ import socket
 import time
 
 from gate.logs import records_of
+from support.effort import allowances
 
 from stockade import Context, LocalSandbox, Sandbox
 from tools.conftest import call, names, stdio
@@ -57,9 +58,11 @@ def test_bad_params_are_on_record(with_servers):
 
 def test_a_server_that_never_speaks_is_quoted(with_servers, monkeypatch):
     monkeypatch.setattr("stockade.sandbox.tools.mcp_client._LEAST_TIME_TO_START", 0)
-    box = with_servers({"o": {"command": "sh", "args": ["-c", "echo retrying >&2; exec sleep 600"], "timeout": 2}})
-    error = call(box, "o", "any").error
-    assert all(part in error for part in ("within 2 s", "retrying", "`upload`"))
+    mute = {"command": "sh", "args": ["-c", "echo retrying >&2; exec sleep 600"]}
+    for seconds in allowances(1):
+        if "retrying" in (error := call(with_servers({"o": {**mute, "timeout": seconds}}), "o", "any").error):
+            break
+    assert all(part in error for part in (f"within {seconds} s", "retrying", "`upload`"))
 
 
 async def test_a_server_that_starts_after_close_is_stopped(backend):

@@ -1,6 +1,8 @@
+import dataclasses
 import gc
 import re
 import time
+from unittest import mock
 
 import pytest
 from gate.logs import records_of, unwritable
@@ -81,11 +83,20 @@ def test_a_death_fails_one_call_and_is_not_retried(with_servers):
     assert box.files.read_text("deaths") == "x"
 
 
-def test_a_slow_tool_keeps_the_server_and_a_stuck_one_replaces_it(with_servers):
-    box = with_servers({"u": stdio("unruly_server", timeout=1)})
-    assert "time limit of 1 s" in call(box, "u", "slow").error
+def test_a_slow_tool_keeps_the_server_and_a_stuck_one_replaces_it(with_servers, monkeypatch):
+    box = with_servers(UNRULY)
+    names(box)
+
+    def hurried(tool, probe_timeout):
+        """Only the call that is to run out of time has a short limit."""
+        configs = box._tool_servers._configs
+        monkeypatch.setattr("stockade.sandbox.tools.mcp_client._PROBE_TIMEOUT", probe_timeout)
+        with mock.patch.dict(configs, u=dataclasses.replace(configs["u"], timeout=1)):
+            return call(box, "u", tool)
+
+    assert "time limit of 1 s" in hurried("slow", probe_timeout=30).error
     assert call(box, "u", "count").content == "count 2"
-    assert "time limit of 1 s" in call(box, "u", "stall").error
+    assert "time limit of 1 s" in hurried("stall", probe_timeout=1).error
     assert call(box, "u", "count").content == "count 1"
     assert box.commands.run("grep -l 'unruly_serve[r]' /proc/[0-9]*/cmdline | wc -l").stdout == "1\n"
 

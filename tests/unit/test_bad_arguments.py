@@ -3,11 +3,11 @@
 import inspect
 import io
 import re
-import time
 
 import pytest
+from support.effort import at_most_lines
 
-from stockade import AsyncSandbox, BackendUnavailable, InvalidArgument, NativeBackend, PolicyError, Sandbox
+from stockade import AsyncSandbox, BackendUnavailable, InvalidArgument, NativeBackend, PolicyError, Sandbox, runtime
 
 PATHS = [None, 3, "", b"a", "a\0b", "x" * 5000, "\ud800", ["a"]]
 OPTIONAL_PATHS = PATHS[1:]
@@ -158,12 +158,15 @@ def test_a_refused_env_does_not_show_its_values(env):
         ("files.read", "path", lambda: "a/" * (20 << 20)),
     ],
 )
-async def test_oversized_input_is_refused_quickly(unstarted, call, argument, make):
+async def test_oversized_input_is_refused_without_being_worked_through(unstarted, call, argument, make):
     given = CALLS[call][0] | {argument: make()}
-    began = time.process_time()
-    with naming(argument):
-        await method(unstarted, call)(**given)
-    assert time.process_time() - began < 0.5
+    verb = method(unstarted, call)
+
+    async def on_the_runtime():
+        with at_most_lines(5000), naming(argument):
+            await verb(**given)
+
+    await runtime.run_awaiting(on_the_runtime())
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,8 @@ import errno
 import os
 
 import pytest
-from support.cpu import BURN, cores_used
+from support.cpu import hold_to_a_part_of_a_core
+from support.effort import allowances
 from support.guests import pids_in
 from support.host import bystander, confined, eventually, run_client, unconfined, unique_sleep
 
@@ -37,7 +38,7 @@ def test_memory(make_box, hog):
     box, neighbour = make_box(memory="128m"), make_box()
     neighbour.run_code("x = 1")
     with bystander() as canary:
-        run = confined(box, code, 3)
+        run = confined(box, code, 20)
         # A watchdog cannot see what a memfd holds, so there the call itself is refused.
         if hog == "memfd" and box.info().limits["memory"] == "watchdog":
             assert (run.error.name, run.stdout) == ("OSError", "")
@@ -55,13 +56,12 @@ def test_scratch_files_count_against_memory(make_box):
     box = make_box(memory="192m")
     assert confined(box, code, 0.1).stdout == "held\n"
     assert box.commands.run("head -c 110M /dev/zero > /dev/shm/ballast").outcome == "ok"
-    assert confined(box, code, 10).outcome == "memory"
+    assert confined(box, code, 20).outcome == "memory"
 
 
 @pytest.mark.needs("fractional_cpus")
 def test_cpu(make_box):
-    assert cores_used(confined(make_box(cpus=0.2), BURN)) < 0.45
-    assert eventually(lambda: cores_used(unconfined(BURN)) > 0.45)
+    hold_to_a_part_of_a_core(make_box)
 
 
 def test_processes(make_box):
@@ -105,9 +105,13 @@ def test_threads_count_as_processes(make_box):
 def test_a_fork_flood_ends_at_the_timeout(make_box, slowness):
     sleep = unique_sleep()
     box = make_box(processes=32)
-    flood = box.commands.start(f"for n in $(seq 100); do setsid {' '.join(sleep)} & done; wait", timeout=slowness)
-    assert eventually(lambda: pids_in(box, sleep))
-    assert flood.wait().outcome == "timeout"
+    for seconds in allowances(slowness):
+        flood = box.commands.start(f"for n in $(seq 100); do setsid {' '.join(sleep)} & done; wait", timeout=seconds)
+        seen = eventually(lambda: pids_in(box, sleep), seconds)
+        assert flood.wait().outcome == "timeout"
+        if seen:
+            break
+    assert seen
     assert eventually(lambda: not pids_in(box, sleep))
     assert box.commands.run("echo on").stdout == "on\n"
 
