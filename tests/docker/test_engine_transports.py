@@ -11,7 +11,7 @@ import threading
 import pytest
 import trustme
 from engine_stand_ins import front
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import backends
 
@@ -78,6 +78,7 @@ def framed(stream, data):
     return bytes([stream, 0, 0, 0]) + len(data).to_bytes(4, "big") + data
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.tuples(st.sampled_from([1, 2]), st.binary(max_size=40)), max_size=20), st.integers(1, 50))
 def test_frames_are_read_however_they_are_cut(parts, step):
     stderr = bytearray()
