@@ -157,8 +157,8 @@ class ContainerInstance(Instance):
     def _check_walls(self, report: ContainerReport) -> None:
         """An engine's configuration can add to a request without saying so."""
         title = self._engine.title
-        if report.machine not in filters.AUDIT_ARCHITECTURES:
-            raise BackendUnavailable(f"{title} must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
+        if report.machine not in filters.MACHINES:
+            raise BackendUnavailable(f"{title} must run on {' or '.join(filters.MACHINES)}.")
         if report.has_routes:
             raise BackendUnavailable(
                 f"{title} gave the container a network, so `allowed_domains` cannot hold. Check its configuration."

@@ -77,10 +77,7 @@ class HostedInstance(Instance):
         with contextlib.suppress(e2b.SandboxException):  # the report tells whether there is one
             await self.lease.sandbox.files.make_dir("/workspace", user="user")
         await self._pump.open(self.lease.sandbox, _COMMAND)
-        aimed = {
-            machine: [filters.numbers(machine)[name] for name in _AIMED_CALLS]
-            for machine in filters.AUDIT_ARCHITECTURES
-        }
+        aimed = {machine: [filters.numbers(machine)[name] for name in _AIMED_CALLS] for machine in filters.MACHINES}
         order = HostedOrder(_KILL_COUNTERS, aimed)
         await handshake.shake_hands(self.stream, order, HostedReport, self._judge, self._no_report, cure=_NEEDS_PYTHON)
 
@@ -96,8 +93,8 @@ class HostedInstance(Instance):
         return f"The hosted sandbox's Python did not start: {said}"
 
     async def _judge(self, report: HostedReport) -> Standalone:
-        if report.machine not in filters.AUDIT_ARCHITECTURES:
-            raise BackendUnavailable(f"The hosted sandbox must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
+        if report.machine not in filters.MACHINES:
+            raise BackendUnavailable(f"The hosted sandbox must run on {' or '.join(filters.MACHINES)}.")
         disk = self._holder_of(report.disk)
         self.limits = {**self.limits, "processes": "rlimit", "disk": disk, "max_file_size": "rlimit"}
         rlimits, programs = {"RLIMIT_NPROC": self._spec.processes}, [filters.programs()[report.machine]]

@@ -116,8 +116,8 @@ class PodInstance(Instance):
     def _check_walls(self, report: PodReport) -> None:
         """A node's configuration, or an image's volumes, can undo a pod's manifest without saying so."""
         spec = self._spec
-        if report.machine not in filters.AUDIT_ARCHITECTURES:
-            raise BackendUnavailable(f"The node must run on {' or '.join(filters.AUDIT_ARCHITECTURES)}.")
+        if report.machine not in filters.MACHINES:
+            raise BackendUnavailable(f"The node must run on {' or '.join(filters.MACHINES)}.")
         if report.has_capabilities:
             raise BackendUnavailable("The node left the pod some capabilities. Check its runtime's configuration.")
         expected = {*layout.writable_folders(spec), *(spec.listed_folders or ()), _HOLDS_NO_DATA}

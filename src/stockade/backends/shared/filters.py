@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from stockade.linux import seccomp
-from stockade.linux.seccomp import ENOSYS, EPERM, MACHINES
+from stockade.linux.seccomp import ENOSYS, EPERM
 
-AUDIT_ARCHITECTURES = MACHINES
+MACHINES = seccomp.MACHINES
 
 _FILE = Path(__file__).with_name("filters.json")
 _VARIANTS = tuple(itertools.product((False, True), repeat=2))  # is_gvisor and has_ip
