@@ -16,7 +16,7 @@ from stockade.gate.network.endpoints import Refused
 from stockade.policy import domains
 from stockade.protocol import wire
 from stockade.protocol.channel import Channel
-from stockade.server.api import streaming, transfers
+from stockade.server.api import files, streaming
 from stockade.server.api.commands import Start, StreamInput
 from stockade.server.bodies import BoundedBodies
 from stockade.server.problems import Problem
@@ -133,7 +133,7 @@ async def envelopes(data):
 
 async def upload(data):
     async def read(request):
-        form = transfers.Multipart("multipart/form-data; boundary=b", transfers.content_of(request, 4096))
+        form = files.Multipart("multipart/form-data; boundary=b", files.content_of(request, 4096))
         size = 0
         while await form.next_file() is not None:
             while piece := await form.pull():

@@ -14,10 +14,6 @@ from stockade.server.config import domains_cover
 HOSTS_OWN = "11.22.33.44"  # stands for a public address of this host; nothing connects to it
 
 
-def seconds_left(sandbox):
-    return (sandbox.get_info().end_at - datetime.now(UTC)).total_seconds()
-
-
 def test_a_sandbox_from_create_to_kill(served, create):
     sandbox = create("small", metadata={"job": "7"}, envs={"COLOUR": "teal"})
     info = sandbox.get_info()
@@ -33,12 +29,14 @@ def test_a_sandbox_from_create_to_kill(served, create):
 
 
 def test_the_timeout_moves_either_way_and_connect_only_puts_it_off(served, create):
-    sandbox = create("small", timeout=30)
-    assert 20 < seconds_left(sandbox) <= 30
+    sandbox = create("small", timeout=70)
+    info = sandbox.get_info()
+    assert info.started_at <= info.end_at - timedelta(seconds=70) <= datetime.now(UTC)
     Sandbox.connect(sandbox.sandbox_id, timeout=5, **served.sdk)
-    assert seconds_left(sandbox) > 15
+    assert sandbox.get_info().end_at == info.end_at
     Sandbox.connect(sandbox.sandbox_id, timeout=5000, **served.sdk)
-    assert 80 < seconds_left(sandbox) <= 100
+    assert info.started_at + timedelta(seconds=98) < sandbox.get_info().end_at
+    assert sandbox.get_info().end_at <= datetime.now(UTC) + timedelta(seconds=100)
     with pytest.raises(SandboxException, match="`max_lifetime` is 100 s"):
         sandbox.set_timeout(101)
     sandbox.set_timeout(1)

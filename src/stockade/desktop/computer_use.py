@@ -11,7 +11,7 @@ from stockade.errors import InvalidArgument
 from stockade.policy import values
 from stockade.sandbox import arguments
 
-LONGEST_DURATION = 300
+_LONGEST_DURATION = 300
 
 _CLICKS = {
     "left_click": ("left", 1),
@@ -74,8 +74,8 @@ async def _perform(screen: Screen, space: Space, action: object) -> Observation:
 
 
 def duration(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= LONGEST_DURATION:
-        arguments.refuse(name, f"from 0 to {LONGEST_DURATION} seconds", value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _LONGEST_DURATION:
+        arguments.refuse(name, f"from 0 to {_LONGEST_DURATION} seconds", value)
     return value
 
 

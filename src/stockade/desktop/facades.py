@@ -70,7 +70,7 @@ async def scroll(
     await screen.perform(gestures.holding("holding", holding, gesture))
 
 
-async def type_text(screen: Screen, text: str) -> None:
+async def _type(screen: Screen, text: str) -> None:
     """Types any Unicode text into whatever has the focus. A newline presses Return."""
     await screen.type(text)
 
@@ -214,7 +214,7 @@ class Desktop(_Desktop, Sandbox):
     move = _called(move)
     drag = _called(drag)
     scroll = _called(scroll)
-    type = _called(type_text)
+    type = _called(_type)
     press = _called(press)
     launch = giving_process(_called(launch))
     open = _called(Screen.open)
@@ -231,7 +231,7 @@ class AsyncDesktop(_Desktop, AsyncSandbox):
     move = awaited(move)
     drag = awaited(drag)
     scroll = awaited(scroll)
-    type = awaited(type_text)
+    type = awaited(_type)
     press = awaited(press)
     launch = giving_async_process(awaited(launch))
     open = awaited(Screen.open)

@@ -10,7 +10,7 @@ from stockade.errors import InvalidArgument
 from stockade.policy import values
 from stockade.sandbox import arguments
 
-LONGEST_TEXT = 20_000
+_LONGEST_TEXT = 20_000
 _MOST_CHORDS, _MOST_IN_CHORD = 100, 8
 _UNICODE = 0x100_0000
 
@@ -44,14 +44,10 @@ _NAMED = {
     for name in names.split("/")
     if name != "-"
 }
-
-
 _BY_FOLDED_NAME = {name.lower().replace("_", ""): keysym for name, keysym in _NAMED.items()}
 _TYPED_AS = {"\n": _NAMED["Return"], "\r": _NAMED["Return"], "\t": _NAMED["Tab"]}
-
-
-BUTTONS = {"left": 1, "middle": 2, "right": 3}
-DIRECTIONS = {"up": 4, "down": 5, "left": 6, "right": 7}
+_BUTTONS = {"left": 1, "middle": 2, "right": 3}
+_DIRECTIONS = {"up": 4, "down": 5, "left": 6, "right": 7}
 MOST_REPEATS = 100
 _MOST_PRESSES = 1000
 _CLICKS = {1: "click", 2: "double-click", 3: "triple-click"}
@@ -69,18 +65,18 @@ def move(to: Point) -> Gesture:
 
 
 def click(at: Point | None, button: object, count: object) -> Gesture:
-    number, times = _one_of("button", button, BUTTONS), _whole_number("count", count, 1, len(_CLICKS))
+    number, times = _one_of("button", button, _BUTTONS), _whole_number("count", count, 1, len(_CLICKS))
     description = _CLICKS[times] if button == "left" else f"{button} {_CLICKS[times]}"
     return _at(at, Gesture("click", description, _clicks(number, times)))
 
 
 def left_button(down: bool) -> Gesture:
     description = f"{'press' if down else 'release'} the left button"
-    return Gesture("button", description, [Step(button=BUTTONS["left"], down=down)])
+    return Gesture("button", description, [Step(button=_BUTTONS["left"], down=down)])
 
 
 def drag(start: Point, end: Point, button: object) -> Gesture:
-    number = _one_of("button", button, BUTTONS)
+    number = _one_of("button", button, _BUTTONS)
     steps = [Step(move=start), Step(button=number, down=True)]
     # Programs begin a drag only once the pointer has moved, and find its target only at a later move.
     for stop in [*range(1, _DRAG_STOPS + 1), _DRAG_STOPS]:
@@ -91,7 +87,7 @@ def drag(start: Point, end: Point, button: object) -> Gesture:
 
 
 def scroll(at: Point | None, direction: object, amount: object, prefix: str = "") -> Gesture:
-    number = _one_of(f"{prefix}direction", direction, DIRECTIONS)
+    number = _one_of(f"{prefix}direction", direction, _DIRECTIONS)
     times = _whole_number(f"{prefix}amount", amount, 0, MOST_REPEATS)
     return _at(at, Gesture("scroll", f"scroll {direction} by {times}", _clicks(number, times)))
 
@@ -115,8 +111,8 @@ def holding(name: str, text: object, gesture: Gesture) -> Gesture:
 def keysyms_of_text(name: str, text: object) -> list[int]:
     if not isinstance(text, str):
         arguments.refuse(name, "a string", text)
-    if len(text) > LONGEST_TEXT:
-        raise InvalidArgument(f"{name} is over its limit of {LONGEST_TEXT:,} characters. Put long text in a file.")
+    if len(text) > _LONGEST_TEXT:
+        raise InvalidArgument(f"{name} is over its limit of {_LONGEST_TEXT:,} characters. Put long text in a file.")
     return [_read_character(name, each) for each in text.replace("\r\n", "\n")]
 
 
@@ -131,7 +127,7 @@ def _read_chords(name: str, text: object) -> list[list[int]]:
     """Reads "ctrl+s", or several such with spaces between them."""
     if text == " ":
         text = "space"
-    if not isinstance(text, str) or len(text) > LONGEST_TEXT or not text.strip():
+    if not isinstance(text, str) or len(text) > _LONGEST_TEXT or not text.strip():
         arguments.refuse(name, 'a key or a combination, such as "Return" or "ctrl+s"', text)
     chords = re.sub(r"(?<=\w) \+ (?=\S)", "+", text).split()
     if len(chords) > _MOST_CHORDS:

@@ -12,7 +12,7 @@ from starlette.responses import RedirectResponse
 from stockade import __version__
 from stockade.errors import StockadeError
 from stockade.server import metrics
-from stockade.server.api import access, commands, filesystem, interpreter, sandboxes, streaming, transfers
+from stockade.server.api import access, commands, files, interpreter, sandboxes, streaming
 from stockade.server.bodies import BoundedBodies
 from stockade.server.console.app import Console
 from stockade.server.console.sessions import PREFIX
@@ -47,8 +47,8 @@ def create_app(service: Service) -> FastAPI:
     for kind in (Problem, StockadeError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _answer)
     access.describe_security(app)
-    for module in (sandboxes, interpreter, commands, filesystem, transfers):
-        app.include_router(module.routes)
+    for routes in (sandboxes.routes, interpreter.routes, commands.routes, files.routes, files.content_routes):
+        app.include_router(routes)
 
     @app.get("/health", responses={"default": {"model": access.Error}})
     async def health(request: Request) -> dict[str, str]:

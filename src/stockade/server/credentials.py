@@ -23,18 +23,16 @@ from stockade import home
 from stockade.errors import InvalidArgument, StockadeError
 from stockade.policy import values
 
-_VERSION = 1
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
-
 T = TypeVar("T")
+
 VARIABLE = "STOCKADE_API_KEY"
 ENVIRONMENT = "environment"  # the name and the id of the key in that variable
-_FIRST_KEY = "default"
+SHORTEST_PASSWORD, LONGEST_PASSWORD = 12, 1024
+
+_VERSION = 1  # of the files' format
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _MOST_SANDBOXES = 1_000_000
 _LEAST_MEMORY = 1 << 20
-SHORTEST_PASSWORD = 12
-LONGEST_PASSWORD = 1024
 _RESERVED = ("policy", "approver", "server")  # in the audit log, these stand for no person
 
 
@@ -163,7 +161,7 @@ class KeyStore:
         with self._file.editing() as keys:
             if keys:  # another server was quicker
                 return None
-            key, secret = _generate(_FIRST_KEY)
+            key, secret = _generate("default")
             keys.append(key)
         return secret
 

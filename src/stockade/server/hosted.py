@@ -24,14 +24,13 @@ from stockade.sandbox.facades import AsyncSandbox
 from stockade.sandbox.record import SandboxStatus
 from stockade.sandbox.served import FolderWatch, ServedFiles, ServedSandbox
 from stockade.server.config import Template
-from stockade.server.contexts import HOME, Contexts
 from stockade.server.credentials import Key
+from stockade.server.executions import HOME, Contexts, Processes
 from stockade.server.problems import Problem
-from stockade.server.processes import Processes
 
-_SECONDS_BETWEEN = 10
-_SECONDS_FRESH = 1
-_KEPT = 360
+_SAMPLE_EVERY = 10  # seconds
+_FRESH_FOR = 1
+_SAMPLES_KEPT = 360
 _MOST_WATCHERS = 32
 ID_PATTERN = re.compile("[a-z0-9]{20}")
 # More than these wait their turn, since each holds buffers.
@@ -51,17 +50,17 @@ class Samples:
     def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self.latest: Sample | None = None
-        self._kept: deque[Sample] = deque(maxlen=_KEPT)
+        self._kept: deque[Sample] = deque(maxlen=_SAMPLES_KEPT)
         self._began, self._cpu_time = time.time(), 0.0
         self._taking: asyncio.Task[None] | None = None
 
     def take_if_due(self) -> None:
-        if time.time() - (self._kept[-1].at if self._kept else self._began) >= _SECONDS_BETWEEN:
+        if time.time() - (self._kept[-1].at if self._kept else self._began) >= _SAMPLE_EVERY:
             self.refresh()
 
     def refresh(self) -> asyncio.Task[None] | None:
         """The task that is replacing `latest`, unless that is fresh."""
-        if self.latest and time.time() - self.latest.at < _SECONDS_FRESH:
+        if self.latest and time.time() - self.latest.at < _FRESH_FOR:
             return None
         if self._taking is None or self._taking.done():
             self._taking = asyncio.create_task(self._take())
@@ -78,7 +77,7 @@ class Samples:
             available = max(now - (self.latest.at if self.latest else self._began), 0.001) * self._box.policy.cpus
             share = min(1.0, max(0.0, usage.cpu_time - self._cpu_time) / available)  # the guest can claim anything
             self.latest, self._cpu_time = Sample(now, share, usage.memory, usage.disk), usage.cpu_time
-            if not self._kept or now - self._kept[-1].at >= _SECONDS_BETWEEN:
+            if not self._kept or now - self._kept[-1].at >= _SAMPLE_EVERY:
                 self._kept.append(self.latest)
 
 
@@ -101,7 +100,7 @@ class Watchers:
         self._files = files
         self._all: dict[str, Watcher | None] = {}  # None while it starts
 
-    async def start(self, path: str, *, recursive: bool, with_entries: bool) -> Watcher:
+    async def start(self, path: str, recursive: bool, with_entries: bool) -> Watcher:
         if len(self._all) >= _MOST_WATCHERS:
             raise Problem(429, f"The sandbox has {_MOST_WATCHERS} watchers. Stop one first.", reason="busy")
         watcher_id = secrets.token_hex(8)

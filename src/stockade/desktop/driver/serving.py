@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from stockade.desktop.driver import messages, programs, x11_unsafe
-from stockade.desktop.driver.browser import Browser
+from stockade.desktop.driver.programs import Browser
 from stockade.desktop.driver.x11_unsafe import Display, Keyboard
 from stockade.protocol import wire
 

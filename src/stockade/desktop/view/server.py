@@ -65,14 +65,14 @@ class ViewServer:
         hosts, origins = request.headers.get_all("Host"), request.headers.get_all("Origin")
         # Any port, since a tunnel may lead here from another. Another name would be DNS rebinding.
         if name is None or len(hosts) != 1 or hosts[0].partition(":")[0] not in _OUR_NAMES:
-            return _text(HTTPStatus.FORBIDDEN, "Open the whole URL that watch() gave.")
+            return _response(HTTPStatus.FORBIDDEN, "Open the whole URL that watch() gave.")
         if origins not in ([], [f"http://{hosts[0]}"]):
-            return _text(HTTPStatus.FORBIDDEN, "Other pages may not use this view.")
+            return _response(HTTPStatus.FORBIDDEN, "Other pages may not use this view.")
         if path == "socket":
             return None
         if asset := assets.find(path):
             return _response(HTTPStatus.OK, asset)
-        return _text(HTTPStatus.NOT_FOUND, "There is no such file.")
+        return _response(HTTPStatus.NOT_FOUND, "There is no such file.")
 
     async def _serve(self, connection: websockets.ServerConnection) -> None:
         async def receive() -> bytes | str | None:
@@ -95,10 +95,7 @@ class ViewServer:
         return None, ""
 
 
-def _text(status: HTTPStatus, text: str) -> Response:
-    return _response(status, assets.Asset(f"{text}\n".encode(), "text/plain; charset=utf-8"))
-
-
-def _response(status: HTTPStatus, asset: assets.Asset) -> Response:
-    about = {"Content-Type": asset.content_type, "Content-Length": str(len(asset.body)), "Connection": "close"}
-    return Response(status, status.phrase, Headers({**assets.HEADERS, **about}), asset.body)
+def _response(status: HTTPStatus, content: assets.Asset | str) -> Response:
+    body, kind = (f"{content}\n".encode(), "text/plain; charset=utf-8") if isinstance(content, str) else content
+    about = {"Content-Type": kind, "Content-Length": str(len(body)), "Connection": "close"}
+    return Response(status, status.phrase, Headers({**assets.HEADERS, **about}), body)

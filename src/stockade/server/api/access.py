@@ -33,13 +33,7 @@ _SCHEMES = {
     "signature": ("query", "signature"),
 }
 _BY_TOKEN: dict[str, list[str]] = {"sandboxId": [], "accessToken": []}
-_SECURITY: dict[str, list[dict[str, list[str]]]] = {
-    "sandboxes": [{"apiKey": []}],
-    "commands": [_BY_TOKEN],
-    "filesystem": [_BY_TOKEN],
-    "interpreter": [_BY_TOKEN],
-    "transfers": [_BY_TOKEN, {"signature": []}],
-}
+_SECURITY: dict[str, Any] = {"sandboxes": [{"apiKey": []}], "transfers": [_BY_TOKEN, {"signature": []}]}  # by tag
 
 
 class _CheckedRequest(Request):
@@ -213,8 +207,8 @@ def describe_security(app: FastAPI) -> None:
         schemes = whole.setdefault("components", {}).setdefault("securitySchemes", {})
         schemes |= {key: {"type": "apiKey", "in": place, "name": name} for key, (place, name) in _SCHEMES.items()}
         for operation in (each for path in whole["paths"].values() for each in path.values()):
-            if security := _SECURITY.get(operation.get("tags", [""])[0]):
-                operation["security"] = security
+            if tags := operation.get("tags"):
+                operation["security"] = _SECURITY.get(tags[0], [_BY_TOKEN])
         return whole
 
     app.openapi = document  # type: ignore[method-assign]

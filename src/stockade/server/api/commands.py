@@ -13,9 +13,9 @@ from stockade.results import Execution, Outcome
 from stockade.server.api import access, streaming
 from stockade.server.api.access import CamelModel, Empty, TheSandbox
 from stockade.server.api.streaming import Emit
+from stockade.server.executions import Listener, Process
 from stockade.server.hosted import Hosted, absolute
 from stockade.server.problems import Problem, malformed, sudo_refusal
-from stockade.server.processes import Listener, Process
 
 Side = Annotated[int, Field(ge=1, le=9999)]
 routes = access.router("commands", "/process.Process")

@@ -15,7 +15,7 @@ from stockade.sandbox.served import ServedCell
 from stockade.server.api import access
 from stockade.server.api.access import Model, TheSandbox
 from stockade.server.api.streaming import Emit, Streamed
-from stockade.server.contexts import CodeContext
+from stockade.server.executions import CodeContext
 from stockade.server.hosted import absolute
 from stockade.server.problems import Problem
 
@@ -105,7 +105,7 @@ async def create_context(asked: NewContext, hosted: TheSandbox) -> ContextInfo:
 
 @routes.get("/contexts")
 async def list_contexts(hosted: TheSandbox) -> list[ContextInfo]:
-    return [_info(context) for context in hosted.contexts.all()]
+    return [_info(context) for context in hosted.contexts.all]
 
 
 @routes.post("/contexts/{context_id}/restart", status_code=204)

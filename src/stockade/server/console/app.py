@@ -23,21 +23,17 @@ from stockade.errors import StockadeError
 from stockade.gate.approval import Decision
 from stockade.server.console import history, live, sessions
 from stockade.server.console.history import Text
-from stockade.server.console.live import ApprovalQueue
-from stockade.server.console.screens import Screens
-from stockade.server.console.sessions import Credentials, Session, Sessions
+from stockade.server.console.live import ApprovalQueue, Screens
+from stockade.server.console.sessions import LIFETIME, PREFIX, Credentials, Session, Sessions, cookie_name
 from stockade.server.credentials import LONGEST_PASSWORD, OperatorStore
 from stockade.server.hosted import Hosted
 from stockade.server.problems import Problem, problem_for
 from stockade.server.registry import Registry
 
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"
-)
 _HEADERS = {
-    "Content-Security-Policy": _POLICY,
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -93,8 +89,8 @@ class Console:
     def invitation(self, url: str) -> str:
         """For the server to print. The token is in the fragment, which no proxy or log sees."""
         if token := self._sessions.setup_token:
-            return f"Console: {url}{sessions.PREFIX}/#setup={token}  (open it to become the first operator)"
-        return f"Console: {url}{sessions.PREFIX}/"
+            return f"Console: {url}{PREFIX}/#setup={token}  (open it to become the first operator)"
+        return f"Console: {url}{PREFIX}/"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -156,7 +152,7 @@ class Console:
     async def _sign_out(self, request: Request, session: Session) -> Response:
         self._sessions.end(session)
         response = _answer({})
-        response.delete_cookie(sessions.cookie_name(request), path=sessions.PREFIX)
+        response.delete_cookie(cookie_name(request), path=PREFIX)
         return response
 
     async def _overview(self, request: Request, session: Session) -> object:
@@ -236,13 +232,7 @@ def _signed_in(request: Request, given: Credentials) -> Response:
     # Behind a proxy that ends TLS, only the browser knows that the page is secure.
     is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https://")
     response.set_cookie(
-        sessions.cookie_name(request),
-        given.cookie,
-        sessions.LIFETIME,
-        path=sessions.PREFIX,
-        secure=is_secure,
-        httponly=True,
-        samesite="strict",
+        cookie_name(request), given.cookie, LIFETIME, path=PREFIX, secure=is_secure, httponly=True, samesite="strict"
     )
     return response
 

@@ -1,31 +1,46 @@
-"""The content of files, streamed both ways. An upload is read one piece at a time: raw or multipart, plain or gzip."""
+"""A sandbox's files: envd's filesystem service, and their content, streamed both ways.
+
+An upload is read one piece at a time, whether it is raw or multipart, plain or gzipped.
+"""
 
 import asyncio
+import contextlib
 import posixpath
+import stat
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import Query, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect
 
 from stockade.protocol import wire
-from stockade.server.api import access
-from stockade.server.api.access import TheSandbox
-from stockade.server.api.filesystem import METADATA
+from stockade.protocol.messages import Change, Entry
+from stockade.server.api import access, streaming
+from stockade.server.api.access import CamelModel, Empty, TheSandbox
 from stockade.server.api.streaming import Emit, Streamed
 from stockade.server.bodies import Body, too_large
-from stockade.server.hosted import absolute
+from stockade.server.hosted import Hosted, Watcher, absolute
 from stockade.server.problems import Problem
 
-routes = access.router("transfers")
+routes = access.router("filesystem", "/filesystem.Filesystem")
 
+_METADATA = "user.e2b."  # the extended attributes that hold a file's metadata
+_TYPES = {stat.S_IFREG: "FILE", stat.S_IFDIR: "DIRECTORY", stat.S_IFLNK: "SYMLINK"}
+_LATEST_TIME = 253402300799  # the end of the year 9999
+
+Json = dict[str, Any]
+Named = Annotated[str, Field(min_length=1)]
+content_routes = access.router("transfers")
 _RAW, _MULTIPART = "application/octet-stream", "multipart/form-data"
 _BINARY = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "required": ["file"], "properties": {"file": _BINARY}}
@@ -43,19 +58,152 @@ _INERT = {
 _GZIP = 16 + zlib.MAX_WBITS
 _MOST_PARTS = 10_000
 _MOST_HEADER_BYTES = 32 << 10  # of one part
-_EVENTS = (
-    "part_begin",
-    "header_field",
-    "header_value",
-    "header_end",
-    "headers_finished",
-    "part_data",
-    "part_end",
-    "end",
-)
+_HEADER_EVENTS = ("header_field", "header_value", "header_end", "headers_finished")
+_EVENTS = ("part_begin", *_HEADER_EVENTS, "part_data", "part_end", "end")
 
 
-@routes.get("/files", response_class=Streamed, status_code=200, responses={200: {"content": {_RAW: {}}}})
+class Place(CamelModel):
+    path: str = ""
+
+
+class Target(CamelModel):
+    path: Named
+
+
+class Move(CamelModel):
+    source: Named
+    destination: Named
+
+
+class ListDir(Place):
+    depth: Annotated[int, Field(ge=0, lt=1 << 32)] = 1
+
+
+class WatchDir(Place):
+    recursive: bool = False
+    include_entry: bool = False
+
+    async def start_in(self, hosted: Hosted) -> Watcher:
+        return await hosted.watchers.start(absolute(self.path), self.recursive, self.include_entry)
+
+
+class WatcherId(CamelModel):
+    watcher_id: str
+
+
+@routes.post("/Stat")
+async def describe(asked: Place, hosted: TheSandbox) -> Json:
+    return await _described(hosted, absolute(asked.path))
+
+
+@routes.post("/MakeDir")
+async def make_folder(asked: Target, hosted: TheSandbox) -> Json:
+    path = absolute(asked.path)
+    made = await hosted.box.files.make_folder(path)
+    if made is None:
+        raise Problem(409, f"{path}: The folder exists already.")
+    return {"entry": _entry(made, path)}
+
+
+@routes.post("/Move")
+async def move(asked: Move, hosted: TheSandbox) -> Json:
+    await hosted.box.files.move(absolute(asked.source), absolute(asked.destination))
+    return await _described(hosted, absolute(asked.destination))
+
+
+@routes.post("/Remove")
+async def remove(asked: Target, hosted: TheSandbox) -> Empty:
+    with contextlib.suppress(FileNotFoundError):
+        await hosted.box.files.remove(absolute(asked.path))
+    return Empty()
+
+
+@routes.post("/ListDir", response_model=Json)
+async def list_folder(asked: ListDir, hosted: TheSandbox) -> Response:
+    path = absolute(asked.path)
+
+    def answer(found: list[Entry]) -> Response:
+        return JSONResponse({"entries": [_entry(each, posixpath.join(path, each.name)) for each in found]})
+
+    async with hosted.listings:
+        found = await hosted.box.files.list_in_detail(path, asked.depth or 1)
+        return answer(found) if len(found) < 1000 else await asyncio.to_thread(answer, found)
+
+
+@routes.post("/WatchDir", **streaming.DESCRIPTION)
+async def watch(request: Request, hosted: TheSandbox) -> Response:
+    asked, keepalive = await streaming.only_message(request, WatchDir), streaming.keepalive_of(request)
+
+    async def produce(emit: Emit) -> bytes:
+        watcher = await asked.start_in(hosted)
+        fetching = asyncio.create_task(watcher.fetch(wait=True))
+        try:
+            await emit(streaming.frame({"start": {}}))
+            while True:
+                if (await asyncio.wait([fetching], timeout=keepalive))[0]:
+                    await emit(
+                        b"".join(streaming.frame({"filesystem": _event(each, watcher)}) for each in fetching.result())
+                    )
+                    fetching = asyncio.create_task(watcher.fetch(wait=True))
+                else:
+                    await emit(streaming.frame({"keepalive": {}}))
+        finally:
+            fetching.cancel()
+            await asyncio.gather(fetching, hosted.watchers.stop(watcher), return_exceptions=True)
+
+    return streaming.reply(produce)
+
+
+@routes.post("/CreateWatcher")
+async def create_watcher(asked: WatchDir, hosted: TheSandbox) -> WatcherId:
+    return WatcherId(watcher_id=(await asked.start_in(hosted)).id)
+
+
+@routes.post("/GetWatcherEvents")
+async def get_watcher_events(asked: WatcherId, hosted: TheSandbox) -> Json:
+    watcher = hosted.watchers.find(asked.watcher_id)
+    return {"events": [_event(each, watcher) for each in await watcher.fetch(wait=False)]}
+
+
+@routes.post("/RemoveWatcher")
+async def remove_watcher(asked: WatcherId, hosted: TheSandbox) -> Empty:
+    await hosted.watchers.stop(hosted.watchers.find(asked.watcher_id))
+    return Empty()
+
+
+async def _described(hosted: Hosted, path: str) -> Json:
+    return {"entry": _entry(await hosted.box.files.stat_in_detail(path), path)}
+
+
+def _event(change: Change, watcher: Watcher) -> Json:
+    entry = {"entry": _entry(change.entry, posixpath.join(watcher.path, change.name))} if change.entry else {}
+    return {"name": _text(change.name), "type": f"EVENT_TYPE_{change.kind.upper()}", **entry}
+
+
+def _entry(details: Entry, path: str) -> Json:
+    modified = datetime.fromtimestamp(details.modified if 0 <= details.modified <= _LATEST_TIME else 0, UTC)
+    attributes = [(_text(name), _text(value)) for name, value in (details.attributes or {}).items()]
+    entry = {
+        "name": _text(posixpath.basename(path)) or "/",
+        "path": _text(path),
+        "type": f"FILE_TYPE_{_TYPES.get(stat.S_IFMT(details.mode), 'UNSPECIFIED')}",
+        "size": str(details.size),  # protobuf's JSON for 64 bits
+        "mode": details.mode & 0o777,
+        "permissions": stat.filemode(details.mode),
+        "owner": _text(details.owner),
+        "group": _text(details.group),
+        "modifiedTime": modified.isoformat().replace("+00:00", "Z"),
+        "metadata": {name.removeprefix(_METADATA): value for name, value in attributes if name.startswith(_METADATA)},
+    }
+    return entry if details.target is None else {**entry, "symlinkTarget": _text(details.target), "isSymlink": True}
+
+
+def _text(name: str) -> str:
+    """A name on disk need not be UTF-8, but one in protobuf must."""
+    return name.encode(errors="replace").decode()
+
+
+@content_routes.get("/files", response_class=Streamed, status_code=200, responses={200: {"content": {_RAW: {}}}})
 async def download(path: Annotated[str, Query(min_length=1, max_length=4095)], hosted: TheSandbox) -> Response:
     async def produce(emit: Emit) -> None:
         async with hosted.transfers:
@@ -65,11 +213,11 @@ async def download(path: Annotated[str, Query(min_length=1, max_length=4095)], h
     return Streamed(produce, {**_INERT, "Content-Disposition": disposition})
 
 
-@routes.post("/files", openapi_extra=_UPLOAD)
+@content_routes.post("/files", openapi_extra=_UPLOAD)
 async def upload(request: Request, hosted: TheSandbox, path: str = "") -> list[dict[str, Any]]:
     """Headers named X-Metadata-KEY are kept with each file."""
     policy, metadata = hosted.box.policy, _metadata(request)
-    attributes = {METADATA + name: value for name, value in metadata.items()}
+    attributes = {_METADATA + name: value for name, value in metadata.items()}
     content_type = request.headers.get("content-type", _RAW)
     is_multipart = content_type.lower().startswith(_MULTIPART)
     # Several files can share a body. The limit on each one is checked as it is written.
@@ -111,24 +259,22 @@ async def content_of(request: Request, limit: int) -> AsyncIterator[bytes]:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip"):
         raise Problem(415, "Content-Encoding must be gzip, or be left out.")
-    pieces, size = _arriving(request, limit), 0
-    async for piece in _unpacked(pieces) if encoding == "gzip" else pieces:
-        size += len(piece)
-        if size > limit:
+    body, size = Body.of(request.scope), 0
+    body.limit = limit
+
+    async def arriving() -> AsyncIterator[bytes]:
+        try:
+            async for piece in request.stream():
+                yield piece
+                body.release()
+        except ClientDisconnect:
+            raise Problem(400, "The client hung up in the middle of the upload.") from None
+
+    async for piece in _unpacked(arriving()) if encoding == "gzip" else arriving():
+        if (size := size + len(piece)) > limit:
             raise too_large(limit)
         if piece:
             yield piece
-
-
-async def _arriving(request: Request, limit: int) -> AsyncIterator[bytes]:
-    body = Body.of(request.scope)
-    body.limit = limit
-    try:
-        async for piece in request.stream():
-            yield piece
-            body.release()
-    except ClientDisconnect:
-        raise Problem(400, "The client hung up in the middle of the upload.") from None
 
 
 async def _unpacked(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
