@@ -7,6 +7,7 @@ import asyncio
 import dataclasses
 import enum
 import errno
+import functools
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -22,7 +23,6 @@ from stockade.errors import (
     PolicyViolation,
     SandboxClosed,
 )
-from stockade.gate.approval import Approver
 from stockade.policy import Policy, values
 from stockade.results import Execution, ExecutionError, Outcome
 from stockade.sandbox import arguments
@@ -154,10 +154,7 @@ class BatchSettings:
 
     policy: Policy
     backend: Backend
-    env: dict[str, str]
-    metadata: dict[str, Any]
-    approver: Approver | None
-    image: str | None
+    new_sandbox: functools.partial[AsyncSandbox]  # holds the arguments other than those two
     prepare: Callable[[AsyncFiles], Awaitable[None]] | None = None  # uploads the files that every job gets
 
 
@@ -170,14 +167,7 @@ async def run_job(job: Job, settings: BatchSettings) -> JobResult:
 
 
 async def _attempt(job: Job, settings: BatchSettings) -> JobResult:
-    box = AsyncSandbox(
-        settings.policy,
-        backend=settings.backend,
-        env=settings.env,
-        metadata=settings.metadata,
-        approver=settings.approver,
-        image=settings.image,
-    )
+    box = settings.new_sandbox(settings.policy, backend=settings.backend)
     box.metadata["job"] = job.id  # if that makes the metadata too large, the start fails and the job is refused
     try:
         return await _run_in(box, job, settings)

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from stockade import backends, runtime
@@ -53,7 +54,7 @@ class JobQueue:
         self._runtime.at_exit.append(self.stop)
 
     async def submit(self, job: Job | JobResult) -> bool:
-        """False once no more jobs are wanted."""
+        """False once no more jobs are wanted. A malformed job is queued as its refusal."""
         while self._takes_jobs and not self._has_room():
             await self._next_change()
         if self._takes_jobs and isinstance(job, JobResult):
@@ -182,7 +183,8 @@ def checked_settings(
     model = AsyncSandbox(
         policy, backend=chosen, env=env, image=image, approver=approver, metadata=metadata, **overrides
     )
-    return BatchSettings(model.policy, chosen, arguments.env(env), model.metadata, approver, image)
+    new = partial(AsyncSandbox, env=arguments.env(env), metadata=model.metadata, approver=approver, image=image)
+    return BatchSettings(model.policy, chosen, new)
 
 
 def usable_cores() -> int:

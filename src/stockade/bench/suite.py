@@ -92,12 +92,11 @@ def show(report: BenchReport) -> None:
     table.add_column("Result", no_wrap=True)
     for row in report.rows:
         verdict = Text(row.verdict, _COLOURS.get(row.verdict, "yellow"))
-        measured = row.measurement
-        table.add_row(
-            row.name, row.work, *(_figures(measured, measured) if measured else [""] * 3), "", row.bar, verdict
-        )
-        for peer in measured.peers if measured else ():
-            assert measured
+        if not (measured := row.measurement):
+            table.add_row(row.name, row.work, "", "", "", "", row.bar, verdict)
+            continue
+        table.add_row(row.name, row.work, *_figures(measured, measured), "", row.bar, verdict)
+        for peer in measured.peers:
             table.add_row("", f"  {peer.name}", *_figures(peer, measured), _ratio(peer.ratio), style="dim")
     console.print(table)
     console.print()
@@ -132,17 +131,14 @@ def _notes(report: BenchReport) -> Iterator[str]:
 
 
 def _setting(report: BenchReport) -> Iterator[str]:
-    yield f"Machine: {_described(report.machine)}."
+    machine = report.machine
+    memory = f", {format_size(machine.memory)}" if machine.memory else ""
+    yield (
+        f"Machine: {machine.processor}, {machine.cores} cores{memory}; {machine.system}; Python {machine.python}; "
+        f"Stockade {machine.stockade}, as {'root' if machine.is_root else 'a plain user'}."
+    )
     if limits := next((row.limits for row in report.rows if row.limits), None):
         yield f"Default limits, held by: {', '.join(f'{name} ({holder})' for name, holder in limits.items())}."
-
-
-def _described(machine: Machine) -> str:
-    memory = f", {format_size(machine.memory)}" if machine.memory else ""
-    return (
-        f"{machine.processor}, {machine.cores} cores{memory}; {machine.system}; Python {machine.python}; "
-        f"Stockade {machine.stockade}, as {'root' if machine.is_root else 'a plain user'}"
-    )
 
 
 def _rounded(number: float) -> str:

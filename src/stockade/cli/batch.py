@@ -49,12 +49,12 @@ def batch(
     The exit status is 0 whatever the jobs' code did, 125 if some job was unavailable, or else 2 if some line was bad.
     """
     with exits.reporting_failures() as printer:
+        if resume and overwrite:
+            raise UsageError("--resume keeps the results and --overwrite discards them. Pass only one.")
         from stockade.batch import files, running
         from stockade.cli import launch
         from stockade.cli.prompt import Prompt
 
-        if resume and overwrite:
-            raise UsageError("--resume keeps the results and --overwrite discards them. Pass only one.")
         if_not_empty: Final = "resume" if resume else "overwrite" if overwrite else "refuse"
         policy, env, metadata, uploads, _, image = launch.read_options(options, printer)
         prompt = Prompt()

@@ -1,9 +1,9 @@
 """`stockade ps` and `stockade prune`: the sandboxes' containers in Docker and Podman, or their pods in Kubernetes."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from stockade.cli.exits import UsageError, reporting_failures
@@ -34,9 +34,7 @@ def ps(backend: Backend = None, host: Host = None, as_json: JsonList = False) ->
     with reporting_failures(as_json) as printer, _finding(backend, host) as everything:
         found = [(each.engine, each.listed) for each in everything]
         if as_json:
-            printer.json(
-                [{"engine": kind, **dataclasses.asdict(each), "leftover": each.is_leftover} for kind, each in found]
-            )
+            printer.json([{"engine": kind, **asdict(each), "leftover": each.is_leftover} for kind, each in found])
             return
         rows = [
             (each.name, kind, each.state, _age(each.age), f"{each.owner} ({each.owner_is})") for kind, each in found

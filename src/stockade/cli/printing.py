@@ -96,7 +96,7 @@ class OutputStream:
         return self._filter is not None
 
     def write(self, data: bytes) -> None:
-        self._send(self._encoded(self._filter.feed(data)) if self._filter else data)
+        self._send(self._filter.feed(data).encode(self._encoding, "backslashreplace") if self._filter else data)
 
     def write_line(self, text: str) -> None:
         self.end_line()
@@ -105,15 +105,12 @@ class OutputStream:
     def flush(self) -> None:
         """Writes what the filter held back, and resets a terminal's colours."""
         if self._filter:
-            self._send(self._encoded(self._filter.finish()))
+            self._send(self._filter.finish().encode(self._encoding, "backslashreplace"))
 
     def end_line(self) -> None:
         self.flush()
         if self._mid_line:
             self._send(b"\n")
-
-    def _encoded(self, text: str) -> bytes:
-        return text.encode(self._encoding, "backslashreplace")
 
     def _send(self, data: bytes) -> None:
         if visible := data.removesuffix(RESET.encode()):

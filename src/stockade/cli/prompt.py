@@ -125,18 +125,19 @@ class _Question:
         for row in rows:
             if self._withdrawn.is_set():
                 raise _Withdrawn
-            self._write(f"{highlight}{row.text}{RESET}\n" if row.is_flagged else f"{row.text}\n")
+            text = f"{highlight}{row.text}{RESET}" if row.is_flagged else row.text
+            self._stream.write(f"{text}\n".encode())
 
     def _read(self, label: str) -> str:
         self._discard_input()  # what was typed before the question appeared does not answer it
-        self._write(label)
+        self._stream.write(label.encode())
         typed = b""
         try:
             while not typed.endswith((b"\n", b"\r")):
                 typed += self._next_input()
         except (_Withdrawn, EOFError):
             self._discard_input()  # or half an answer would go to whoever reads next
-            self._write("\n")
+            self._stream.write(b"\n")
             raise
         return typed.decode(errors="replace").strip().lower()
 
@@ -153,9 +154,6 @@ class _Question:
         import termios  # Windows has none
 
         termios.tcflush(self._descriptor, termios.TCIFLUSH)
-
-    def _write(self, text: str) -> None:
-        self._stream.write(text.encode())
 
 
 def _open_terminal() -> TextIO:

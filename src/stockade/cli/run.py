@@ -1,5 +1,6 @@
 """`stockade run`."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping
@@ -124,24 +125,14 @@ def _read_script(code: str | None, words: list[str]) -> _Script:
 
 def _own_stdin() -> IO[bytes] | None:
     """Unbuffered, since a thread that waits on a buffered file holds a lock that the interpreter needs to exit."""
-    if sys.stdin is None or _is_background_job():
+    if sys.stdin is None:
         return None
-    stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
-    return stdin if _is_open_for_reading(stdin.fileno()) else None
+    if sys.platform != "win32":
+        import fcntl
 
-
-def _is_background_job() -> bool:
-    """Reading the terminal would suspend such a job, even if the script never asks for input."""
-    try:
-        return sys.platform != "win32" and os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:
-        return False
-
-
-def _is_open_for_reading(descriptor: int) -> bool:
-    """`nohup` leaves stdin open for writing only."""
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
-    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        with contextlib.suppress(OSError):  # it is not a terminal
+            if os.tcgetpgrp(0) != os.getpgrp():
+                return None  # reading would suspend a background job, even if the script never asks for input
+        if fcntl.fcntl(sys.stdin.fileno(), fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+            return None  # as `nohup` leaves it
+    return open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)

@@ -212,13 +212,10 @@ def parse_day(name: str, text: str) -> tuple[datetime, datetime]:
 
 
 def _parse_age(name: str, text: str) -> datetime:
-    try:
-        moment = _ago(text)
-    except (ValueError, OverflowError, OSError):
-        moment = None
-    if moment is None:
-        raise UsageError(f"{name} {text}: expected an age such as 12h, 30d or 8w.")
-    return moment
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        if moment := _ago(text):
+            return moment
+    raise UsageError(f"{name} {text}: expected an age such as 12h, 30d or 8w.")
 
 
 def _named_day(text: str) -> date | None:

@@ -3,9 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from stockade.cli.exits import UsageError
 from stockade.cli.listing import findings_from_json, whole_code
@@ -26,8 +25,7 @@ _OUTPUTS = ("stdout", "stderr", "results", "error")
 _TITLES = {"question": "Approval asked", "sandbox": "Sandbox started", "closed": "Sandbox closed"}
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
     log: AuditLog
     id: str
     sandbox: str  # the unique id of the sandbox that it is, or happened in; empty for a checkpoint

@@ -12,8 +12,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from stockade.backends.base import Backend
 from stockade.cli.doctor.host import Verdict
@@ -27,16 +27,14 @@ _TIMEOUT = 30
 _FINISHED = "finished"
 
 
-@dataclass(frozen=True)
-class Wall:
+class Wall(NamedTuple):
     name: str
     claim: str
     probe: str
     was_breached: Callable[[str], bool]  # given what the probe printed
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     name: str
     claim: str
     policy: Policy
@@ -48,7 +46,7 @@ def _raised(text: str) -> Callable[[Execution], bool]:
     return lambda execution: execution.error is not None and text in execution.error.value
 
 
-# Under the tight limit a probe lingers, which gives a watchdog or a busy host time to stop it.
+# Under the tight limit a probe sleeps for `linger` seconds, which gives a watchdog or a busy host time to stop it.
 _LIMITS = (
     Limit(
         "memory flood",
