@@ -12,6 +12,8 @@ import pytest
 from support.host import eventually
 
 from stockade import AuditLog, Execution, InvalidArgument, Job, PolicyError, run_many, run_many_async
+from stockade.batch.running import JobQueue
+from stockade.bench.work import settle
 
 SLEEPER = {"id": "slow", "code": "import time; time.sleep(100)", "timeout": 100}
 QUICK = {"id": "quick", "code": "print(1)"}
@@ -62,6 +64,7 @@ def test_results_come_as_they_finish_and_stopping_early_leaves_nothing(watched):
     counted = watched()
     results = run_many([SLEEPER, QUICK], backend=counted, concurrency=2)
     assert next(results).id == "quick"
+    assert eventually(lambda: len(counted.started) == 2)
     began = time.monotonic()
     results.close()
     assert time.monotonic() - began < 50
@@ -94,11 +97,12 @@ def test_the_source_may_wait_for_a_result(backend):
     assert printed == [2, 4, 8]
 
 
-def test_an_endless_source_is_read_only_a_little_ahead():
-    taken = itertools.count()
+def test_an_endless_source_is_read_only_a_little_ahead(monkeypatch):
+    taken, rooms, has_room = itertools.count(), [], JobQueue._has_room
+    monkeypatch.setattr(JobQueue, "_has_room", lambda queue: rooms.append(has_room(queue)) or rooms[-1])
     results = run_many(({"id": number} for number in taken), concurrency=3)
     assert [each.id for each in itertools.islice(results, 200)] == list(range(200))
-    time.sleep(0.1)  # a feeder without a bound would run far ahead; one with it cannot, however long we wait
+    assert eventually(lambda: not rooms[-1])  # the feeder waits, which one without a bound never would
     results.close()
     assert next(taken) <= 200 + 3 * 3
 
@@ -135,7 +139,7 @@ def test_a_bad_argument_is_raised_by_the_call_itself(run, arguments, error, mess
 def test_a_backend_made_for_the_batch_is_shut_down_after_its_last_spare(watched):
     given = watched(shared=watched(spares=2))
     assert len(by_id(run_many([QUICK, {**QUICK, "id": 2}], backend=given, concurrency=5))) == 2
-    time.sleep(0.1)  # longer than the pool waits before it makes new spares
+    settle()  # makes now any spares that the pool still meant to make
     assert given.events == ["for 5"]
     assert given.shared.events[-1] == "shut down with 0 open"
     assert given.shared.events.count("shut down with 0 open") == 1
@@ -180,6 +184,7 @@ async def test_cancelling_the_consumer_leaves_nothing(watched):
 
     consumer = asyncio.create_task(consume())
     await first.wait()
+    assert await asyncio.to_thread(eventually, lambda: len(counted.started) == 2)
     consumer.cancel()
     await asyncio.wait([consumer])
     assert (consumer.cancelled(), len(counted.started), counted.open) == (True, 2, set())

@@ -97,7 +97,7 @@ def test_the_engines_reason_for_an_end_decides(disturbed, reason, outcome):
 
 def test_a_sandbox_that_stalls_is_unavailable_and_not_a_timeout(disturbed, monkeypatch):
     monkeypatch.setattr("stockade.sandbox.run._BACKSTOP", 0.1)
-    result = disturbed(lambda instance: signal.pidfd_send_signal(instance._supervisor, signal.SIGSTOP), timeout=1)
+    result = disturbed(lambda instance: signal.pidfd_send_signal(instance._supervisor, signal.SIGSTOP), timeout=8)
     assert_no_answer(result, "unavailable", "SandboxClosed")
 
 

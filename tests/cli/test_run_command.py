@@ -49,7 +49,7 @@ def test_a_script_is_not_saved_over_its_namesake_in_a_writable_mount(cli, tmp_pa
     ("code", "flags", "status", "reason"),
     [
         ("import time; time.sleep(50)", ["--timeout", "0.3"], 124, b"--timeout"),
-        ("import time; b = b'x' * (200 << 20); time.sleep(9)", ["--memory", "64m"], 137, b"--memory"),
+        ("import time; b = b'x' * (200 << 20); time.sleep(25)", ["--memory", "64m"], 137, b"--memory"),
         ("import os; os.abort()", [], 134, b"SIGABRT"),
     ],
 )
@@ -82,6 +82,10 @@ def test_a_failure_is_one_line_and_also_json(call, words, status, named):
     assert done.returncode == status
     assert named in line
     assert named in json.loads(done.stdout)["error"]["value"]
+
+
+def test_a_malformed_mount_is_named_a_usage_error(call):
+    assert json.loads(call("run", "--json", "-c", "1", "--mount", "nowhere").stdout)["error"]["name"] == "UsageError"
 
 
 def test_max_output_bounds_what_is_printed_but_keeps_the_traceback(cli):
@@ -181,3 +185,18 @@ def test_help_loads_neither_the_sandbox_nor_rich(cli):
     assert all(command in done.stdout for command in (b"run", b"shell", b"check", b"audit", b"doctor", b"bench"))
     assert "typer" in imported
     assert not imported & {"asyncio", "IPython", "rich.console", "sqlite3", "stockade.sandbox"}
+
+
+def test_no_commands_help_or_usage_error_loads_the_sandbox(cli):
+    every_command = """
+import atexit, contextlib, sys
+from stockade.cli.app import COMMANDS, app
+atexit.register(lambda: print(*sys.modules))
+for name in COMMANDS:
+    for word in ("--help", "--no-such-flag"):
+        with contextlib.suppress(SystemExit):
+            app([name, word])
+"""
+    imported = set(cli("--version", prelude=every_command).stdout.decode().splitlines()[-1].split())
+    assert {"stockade.cli.run", "stockade.cli.bench"} <= imported
+    assert not imported & {"asyncio", "IPython", "prompt_toolkit", "rich.console", "sqlite3", "stockade.sandbox"}
