@@ -79,6 +79,6 @@ def test_a_script_ends_as_python_does(box):
     assert (run.stdout, run.stderr, box.files.read("log.txt")) == ("bye\n", "", b"kept")
 
 
-def test_a_scripts_sibling_wins_over_a_module_that_the_template_loaded(box):
+def test_a_scripts_sibling_wins_over_a_module_that_the_fork_server_loaded(box):
     box.files.write("p/queue.py", "MINE = True")
     assert box.run_script("import queue; print(queue.MINE)", filename="p/main.py").stdout == "True\n"
