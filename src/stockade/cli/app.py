@@ -35,7 +35,7 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-class _Commands(Mapping[str, Any]):
+class _LazyCommands(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         module_name, _, attribute = COMMANDS[name][0].partition(":")
         module = importlib.import_module(f"stockade.cli.{module_name}")
@@ -56,7 +56,7 @@ class _Commands(Mapping[str, Any]):
 class _LazyGroup(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self.commands = _Commands()  # type: ignore[assignment]
+        self.commands = _LazyCommands()  # type: ignore[assignment]
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Commands"):

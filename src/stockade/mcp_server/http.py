@@ -69,7 +69,7 @@ def make_app(offer: Offer, settings: HttpSettings) -> Starlette:
         finally:
             await clients.close()
 
-    return Starlette(routes=[Route(PATH, _Endpoint(settings.token, sessions, clients))], lifespan=lifespan)
+    return Starlette(routes=[Route(PATH, _McpRoute(settings.token, sessions, clients))], lifespan=lifespan)
 
 
 def _session_id(context: RequestContext) -> str:
@@ -77,7 +77,7 @@ def _session_id(context: RequestContext) -> str:
     return str(context.request.headers[MCP_SESSION_ID_HEADER])  # the SDK has routed the request by it
 
 
-class _Endpoint:
+class _McpRoute:
     def __init__(self, token: str, sessions: StreamableHTTPSessionManager, clients: Clients) -> None:
         self._digest = _digest(token)
         self._sessions = sessions

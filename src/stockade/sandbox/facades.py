@@ -55,7 +55,7 @@ def awaitable(
     return call
 
 
-class _Process(Facade[Background]):
+class _AnyProcess(Facade[Background]):
     @property
     def pid(self) -> int | None:
         """Inside the sandbox; None if the program could not be started."""
@@ -66,7 +66,7 @@ class _Process(Facade[Background]):
         return self._core.running
 
 
-class Process(_Process):
+class Process(_AnyProcess):
     """A background command or a terminal."""
 
     read = blocking(Background.read)
@@ -78,7 +78,7 @@ class Process(_Process):
     wait = blocking(Background.wait)
 
 
-class AsyncProcess(_Process):
+class AsyncProcess(_AnyProcess):
     """A background command or a terminal."""
 
     read = awaitable(Background.read)

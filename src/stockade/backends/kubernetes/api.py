@@ -158,7 +158,7 @@ class Api:
     async def delete_pod(self, name: str) -> None:
         try:
             await self._call("delete", "pods", name)
-        except Refused as refusal:
+        except ApiRefusal as refusal:
             if refusal.status != 404:
                 raise
 
@@ -231,7 +231,7 @@ class Api:
             ) from error
 
 
-class Refused(BackendUnavailable):
+class ApiRefusal(BackendUnavailable):
     """The API server answered, with an error."""
 
     status = 0
@@ -242,11 +242,11 @@ def plain(text: object) -> str:
     return one_line(text, 1000).rstrip(".")
 
 
-def _refusal(status: int, message: str, verb: str, resource: str, namespace: str) -> Refused:
+def _refusal(status: int, message: str, verb: str, resource: str, namespace: str) -> ApiRefusal:
     other = "The cluster refused to {verb} {resource} in {namespace} ({status}): {message}."
     text = next((text for words, text in _CAUSES.items() if words.format(verb=verb) in message), other)
     facts = {"status": status, "message": message, "verb": verb, "resource": resource}
-    error = Refused(_LOG_IN if status == 401 else text.format(namespace=f"the namespace {namespace!r}", **facts))
+    error = ApiRefusal(_LOG_IN if status == 401 else text.format(namespace=f"the namespace {namespace!r}", **facts))
     error.status = status
     return error
 

@@ -11,7 +11,7 @@ import aiohttp
 
 from stockade import runtime
 from stockade.backends.kubernetes import handover, manifest
-from stockade.backends.kubernetes.api import PROTOCOLS, Refused, plain
+from stockade.backends.kubernetes.api import PROTOCOLS, ApiRefusal, plain
 from stockade.backends.kubernetes.cluster import Cluster, is_finished
 from stockade.backends.kubernetes.manifest import ApiObject
 from stockade.backends.kubernetes.options import Options
@@ -96,7 +96,7 @@ class Pod:
             return False
         await asyncio.wait([self._creating])
         error = self._creating.exception()
-        return not (isinstance(error, Refused) and error.status < 500)
+        return not (isinstance(error, ApiRefusal) and error.status < 500)
 
     async def _wait_for_a_node(self, timeout: float) -> None:
         def is_settled() -> bool:

@@ -173,7 +173,7 @@ def _is_busy(pid: int) -> bool:
     return False
 
 
-class _Refused(OSError):
+class _BrowserError(OSError):
     """The browser answered with an error."""
 
 
@@ -225,7 +225,7 @@ class Browser:
         if self._process and self._process.poll() is None:
             try:
                 return str(self._call("Target.createTarget", url="about:blank")["targetId"])
-            except (ConnectionError, _Refused):  # its last window has just been closed
+            except (ConnectionError, _BrowserError):  # its last window has just been closed
                 self._process.wait(_BROWSER_TIMEOUT)
         process = self._launch()
         try:
@@ -262,7 +262,7 @@ class Browser:
             if message.get("method") == "Inspector.targetCrashed" and message.get("sessionId") == session:
                 raise _Crashed
         if "error" in message:
-            raise _Refused(f"the browser refused: {message['error'].get('message')}")
+            raise _BrowserError(f"the browser refused: {message['error'].get('message')}")
         return dict(message["result"])
 
     def _retry(self, method: str, session: str, **params: object) -> _Json:
@@ -270,7 +270,7 @@ class Browser:
         while True:
             try:
                 return self._call(method, session, **params)
-            except _Refused:
+            except _BrowserError:
                 time.sleep(0.05)
 
     def _receive(self) -> _Json:

@@ -82,7 +82,7 @@ class Timeout(CamelModel):
     timeout: Seconds
 
 
-class _Sandbox(CamelModel):
+class _SandboxFields(CamelModel):
     template_id: Annotated[str, Field(alias="templateID")]
     sandbox_id: Annotated[str, Field(alias="sandboxID")]
     client_id: Annotated[str, Field(alias="clientID")] = "stockade"
@@ -90,7 +90,7 @@ class _Sandbox(CamelModel):
     envd_version: str = "0.6.4"  # the SDKs go by it to know which calls they may make
 
 
-class Access(_Sandbox):
+class Access(_SandboxFields):
     envd_access_token: str
     traffic_access_token: str
     domain: str = "stockade.invalid"  # so that get_host() never names a host of E2B's
@@ -100,7 +100,7 @@ class Access(_Sandbox):
         return cls(**_names(hosted), envd_access_token=hosted.access_token, traffic_access_token=hosted.traffic_token)
 
 
-class Info(_Sandbox):
+class Info(_SandboxFields):
     started_at: datetime
     end_at: datetime
     cpu_count: int
