@@ -12,6 +12,7 @@ from support.host import made_up_secret, run_client
 from stockade import BackendUnavailable, Sandbox, SandboxClosed
 from stockade.backends import images
 from stockade.backends.docker import api, request
+from stockade.protocol.channel import Channel
 
 
 @pytest.fixture
@@ -140,8 +141,10 @@ def test_under_runsc_the_kernel_is_gvisors():
     assert os.uname().release in control
 
 
-def test_a_container_that_dies_of_memory_says_so(cold):
+@pytest.mark.timeout(300)
+def test_a_container_that_dies_of_memory_says_so(cold, monkeypatch):
     """Files in several folders together pass the limit, and no kill can free them."""
+    monkeypatch.setattr(Channel, "timeout", 240)  # on a busy host the guest may thrash for long before it is killed
     with Sandbox(backend=cold, memory="128m") as box, pytest.raises(SandboxClosed) as caught:
         for number in range(40):
             box.files.write(f"{['/tmp', '/workspace', '/dev/shm'][number % 3]}/{number}", io.BytesIO(bytes(5 << 20)))

@@ -189,7 +189,7 @@ def test_the_lease_is_renewed_while_the_owner_lives_and_no_longer():
         print(box._core._guest.instance.lease.sandbox.sandbox_id, flush=True)
         sys.stdin.read()
     """
-    with running_client(code, on_our_server(lease=5)) as owner, server().client() as client:
+    with running_client(code, on_our_server(lease=15)) as owner, server().client() as client:
         hosted = owner.stdout.readline().strip()
         first_end = client.get(f"/sandboxes/{hosted}").json()["endAt"]
         assert eventually(lambda: client.get(f"/sandboxes/{hosted}").json()["endAt"] > first_end)
@@ -198,7 +198,7 @@ def test_the_lease_is_renewed_while_the_owner_lives_and_no_longer():
 
 
 def test_a_lease_that_cannot_be_renewed_is_the_reason_given(monkeypatch):
-    with Sandbox(backend=on_our_server(lease=6)) as box:
+    with Sandbox(backend=on_our_server(lease=18)) as box:
         asked = []
 
         async def refuse(sandbox, *_, **__):

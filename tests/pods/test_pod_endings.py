@@ -94,7 +94,7 @@ def test_a_killed_owners_pods_end_by_themselves_and_prune_or_the_next_owner_dele
             return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
 
         def leave_a_pod():
-            code = "box = Sandbox(backend=sys.argv[1]); print(box._core._guest.instance.pod.name, flush=True); input()"
+            code = "box = Sandbox(backend=sys.argv[1]); print(box._core._guest.instance.name, flush=True); input()"
             with running_client(code, backend) as owner:
                 pod = owner.stdout.readline().strip()
             assert eventually(lambda: pods(name)[pod]["status"]["phase"] == "Succeeded")

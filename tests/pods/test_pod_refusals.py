@@ -21,7 +21,6 @@ def namespace(cluster):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"node_selector": {"pool": "none"}, "schedule_timeout": 2}, "could not be scheduled.*node affinity/selector"),
         ({"image": "localhost/stockade:absent"}, "image: the node cannot get localhost/stockade:absent"),
         ({"image": "Not a name"}, "image: the node cannot get Not a name"),
         ({"image": "localhost/pause:1"}, "Python did not start.*needs Python 3.11"),
@@ -36,6 +35,17 @@ def test_a_pod_that_cannot_start_says_why_and_is_deleted(namespace, options, mes
     with pytest.raises(BackendUnavailable, match=message):
         Sandbox(backend=on_the_rig(**{"namespace": namespace, "seccomp_profile": PROFILE, **options}))
     assert live_pods(namespace) == {}
+
+
+def test_a_pod_that_fits_no_node_says_why_and_is_deleted(namespace):
+    for timeout in (2, 8, 32):  # until the scheduler has had time to give its reason
+        options = {"node_selector": {"pool": "none"}, "schedule_timeout": timeout}
+        with pytest.raises(BackendUnavailable, match="could not be scheduled") as caught:
+            Sandbox(backend=on_the_rig(namespace=namespace, seccomp_profile=PROFILE, **options))
+        assert live_pods(namespace) == {}
+        if "has not looked at it" not in str(caught.value):
+            break
+    assert "node affinity/selector" in str(caught.value)
 
 
 def test_a_full_quota_is_named(cluster):

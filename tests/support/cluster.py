@@ -45,7 +45,7 @@ def live_pods(namespace):
 
 
 def pod_of(box):
-    return box._core._guest.instance.pod
+    return box._core._guest.instance
 
 
 def thing(version, kind, name, **rest):

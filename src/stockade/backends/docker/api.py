@@ -99,7 +99,7 @@ _known: dict[tuple[int, Kind, tuple[Endpoint, ...]], Engine] = {}
 
 
 def look_up(kind: Kind, host: str | None) -> Engine:
-    """Blocks. The answer is kept until `forget`."""
+    """The answer is kept until `forget`."""
     key = os.getpid(), kind, tuple(engine.candidates(kind, host))
     if known := _known.get(key):
         return known

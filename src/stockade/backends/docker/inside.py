@@ -7,18 +7,14 @@ from typing import Any, NamedTuple, NoReturn
 from stockade.backends.shared import first_process
 from stockade.protocol import wire
 
-
-class Shim(NamedTuple):
-    """The library that an old release of gVisor needs."""
-
-    folder: str
-    library: bytes
+# Under gVisor only: room for the library that an old release needs, and for nothing else.
+SHIM_FOLDER = "/opt/stockade/shim"
 
 
 class ContainerOrder(NamedTuple):
     mounts: list[str]
     probes: list[str]  # a file to make in each writable mount, for the host to find
-    shim: Shim | None  # under gVisor
+    shim: bytes | None  # that library, under gVisor
 
 
 class SeenMount(NamedTuple):
@@ -62,10 +58,10 @@ def main(plain: dict[str, Any]) -> NoReturn:
                 os.unlink(probe)
     if shim:
         if report.is_old_gvisor and report.machine == "x86_64":
-            order.settings.env["LD_PRELOAD"] = path = f"{shim.folder}/statx.so"
+            order.settings.env["LD_PRELOAD"] = path = f"{SHIM_FOLDER}/statx.so"
             with open(path, "wb") as file:
-                file.write(shim.library)
-        os.chmod(shim.folder, 0o555)
+                file.write(shim)
+        os.chmod(SHIM_FOLDER, 0o555)
     standalone.run(order)
 
 

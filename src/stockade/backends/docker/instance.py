@@ -20,8 +20,8 @@ from stockade.backends.base import Instance, Spec
 from stockade.backends.docker import api, request
 from stockade.backends.docker.api import Container, Engine
 from stockade.backends.docker.attachment import Frames
-from stockade.backends.docker.inside import ContainerOrder, ContainerReport, Shim
-from stockade.backends.shared import filters, handshake, layout, statx_shim, streams
+from stockade.backends.docker.inside import ContainerOrder, ContainerReport
+from stockade.backends.shared import handshake, statx_shim, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.engine import Kind, describe
 from stockade.errors import BackendUnavailable
@@ -106,7 +106,7 @@ class ContainerInstance(Instance):
 
         async def judge(report: ContainerReport) -> Standalone:
             try:
-                self._check_walls(report)
+                guest = self._order_for(report)
                 await self._off_the_loop(
                     lambda: request.check_seen_mounts(self._engine, spec.mounts, before, report, probe)
                 )
@@ -114,12 +114,7 @@ class ContainerInstance(Instance):
                 await handshake.exchange(self.stream, handshake.REFUSAL)  # so that it removes its probes
                 raise
             self.no_ctrl_c = _NO_CTRL_C if report.is_old_gvisor else None
-            # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
-            rlimits = {"RLIMIT_NPROC": spec.processes} if self._is_gvisor else {}
-            programs = [filters.programs(self._is_gvisor)[report.machine]]
-            return handshake.standalone_order(
-                spec, rlimits=rlimits, filters=programs, kill_counters=handshake.KILL_COUNTERS
-            )
+            return guest
 
         def no_report(line: bytes) -> str:
             return f"The container's Python did not start: {one_line(pump.stderr or line) or 'it said nothing'}"
@@ -127,7 +122,7 @@ class ContainerInstance(Instance):
         order = ContainerOrder(
             mounts=[mount.guest for mount in spec.mounts],
             probes=[f"{mount.guest}/{probe}" for mount in spec.mounts if mount.writable],
-            shim=Shim(layout.SHIM_FOLDER, statx_shim.library()) if self._is_gvisor else None,
+            shim=statx_shim.library() if self._is_gvisor else None,
         )
         await handshake.shake_hands(self.stream, order, ContainerReport, judge, no_report, self._explain)
         self._is_built = True
@@ -154,17 +149,18 @@ class ContainerInstance(Instance):
     async def _off_the_loop(self, look_at_mounts: Callable[[], T]) -> T:
         return await runtime.in_thread(look_at_mounts) if self._spec.mounts else look_at_mounts()
 
-    def _check_walls(self, report: ContainerReport) -> None:
+    def _order_for(self, report: ContainerReport) -> Standalone:
         """An engine's configuration can add to a request without saying so."""
         title = self._engine.title
-        if report.machine not in filters.MACHINES:
-            raise BackendUnavailable(f"{title} must run on {' or '.join(filters.MACHINES)}.")
         if report.has_routes:
             raise BackendUnavailable(
                 f"{title} gave the container a network, so `allowed_domains` cannot hold. Check its configuration."
             )
         if report.has_capabilities:
             raise BackendUnavailable(f"{title} left the container some capabilities. Check its configuration.")
+        # Linux counts RLIMIT_NPROC over all the containers of one uid. gVisor has a kernel to itself.
+        rlimits = {"RLIMIT_NPROC": self._spec.processes} if self._is_gvisor else {}
+        return handshake.container_order(self._spec, title, report.machine, rlimits, self._is_gvisor)
 
     def _explain(self, problem: BackendUnavailable) -> BackendUnavailable:
         if self._died_for_memory:

@@ -6,19 +6,21 @@ configuration. The engine looks a mount's path up on its own machine, which may 
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
 from stockade.backends.base import Spec
 from stockade.backends.docker.api import Engine
-from stockade.backends.docker.inside import ContainerReport
+from stockade.backends.docker.inside import SHIM_FOLDER, ContainerReport
 from stockade.backends.shared import filters, handshake, layout, owners
 from stockade.backends.shared.engine import usual_places
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.policy import Mount
 from stockade.protocol.wire import GUEST_ID
 
+# Podman makes these writable on a read-only root, and both engines leave /dev/mqueue so.
+_TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
 _CPU_PERIOD = 100_000
 # Podman hands its own to every container, and they may hold a password.
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
@@ -42,7 +44,7 @@ def for_container(engine: Engine, spec: Spec, runtime: str | None, image: Mappin
         "IpcMode": "private",
         "CgroupnsMode": "private",
         "ReadonlyRootfs": True,
-        "Tmpfs": layout.tmpfs(spec, engine.kind, user, volumes, is_gvisor),
+        "Tmpfs": _tmpfs(spec, engine.kind, user, volumes, is_gvisor),
         "Mounts": [
             {"Type": "bind", "Source": each.host, "Target": each.guest, "ReadOnly": not each.writable}
             for each in spec.mounts
@@ -75,6 +77,24 @@ def for_container(engine: Engine, spec: Spec, runtime: str | None, image: Mappin
         # With AutoRemove, this is what clears up after a killed owner: the guest exits when its stdin closes.
         "StdinOnce": True,
         "HostConfig": host_config,
+    }
+
+
+def _tmpfs(spec: Spec, kind: str, user: tuple[int, int], volumes: Iterable[str], is_gvisor: bool) -> dict[str, str]:
+    """One for each folder, since an engine cannot show parts of one at several places.
+
+    `volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk.
+    """
+    owned, inodes, empty = f"uid={user[0]},gid={user[1]}", f",nr_inodes={spec.most_files}", "ro,size=65536,mode=755"
+    if kind == "podman":
+        owned, inodes, empty = "notmpcopyup,U", "", f"{empty},notmpcopyup"
+    writable = f"rw,exec,nosuid,nodev,{owned},size={spec.room_for_files}{inodes}"
+    covered = {"/workspace", *_TO_COVER[kind], *(str(PurePosixPath("/", volume)) for volume in volumes)}
+    shim = {SHIM_FOLDER: f"rw,exec,nosuid,nodev,{owned},size=4096,mode=755"} if is_gvisor else {}
+    return {
+        **shim,
+        **dict.fromkeys(sorted(covered - {mount.guest for mount in spec.mounts}), empty),
+        **{folder: f"{writable},mode={1777 if folder == '/tmp' else 755}" for folder in layout.writable_folders(spec)},
     }
 
 

@@ -18,6 +18,7 @@ from stockade.backends.shared import filters, handshake, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
 from stockade.jail.orders import Standalone
+from stockade.linux.seccomp import MACHINES
 from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.protocol import wire
@@ -35,7 +36,6 @@ _LONGEST_LINE = 1 << 20
 _COMMAND = f"exec python3 {shlex.join(handshake.COMMAND[1:])}"
 # Where the service is Stockade's own, the outer sandbox's relay has this port on 127.0.0.1.
 _PROXY_ADDRESS = "127.0.0.2"
-_AIMED_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "prlimit64")
 # The last is for the whole kernel, which a microVM has to itself.
 _KILL_COUNTERS = (*handshake.KILL_COUNTERS, "/proc/vmstat")
 _NEEDS_PYTHON = "The template needs `python3`, 3.11 or later, with IPython. Name another as `image`."
@@ -77,8 +77,7 @@ class HostedInstance(Instance):
         with contextlib.suppress(e2b.SandboxException):  # the report tells whether there is one
             await self.lease.sandbox.files.make_dir("/workspace", user="user")
         await self._pump.open(self.lease.sandbox, _COMMAND)
-        aimed = {machine: [filters.numbers(machine)[name] for name in _AIMED_CALLS] for machine in filters.MACHINES}
-        order = HostedOrder(_KILL_COUNTERS, aimed)
+        order = HostedOrder(_KILL_COUNTERS, {machine: [*filters.numbers(machine).values()] for machine in MACHINES})
         await handshake.shake_hands(self.stream, order, HostedReport, self._judge, self._no_report, cure=_NEEDS_PYTHON)
 
     async def destroy(self) -> None:
@@ -93,15 +92,14 @@ class HostedInstance(Instance):
         return f"The hosted sandbox's Python did not start: {said}"
 
     async def _judge(self, report: HostedReport) -> Standalone:
-        if report.machine not in filters.MACHINES:
-            raise BackendUnavailable(f"The hosted sandbox must run on {' or '.join(filters.MACHINES)}.")
+        rlimits = {"RLIMIT_NPROC": self._spec.processes}
+        order = handshake.container_order(self._spec, "The hosted sandbox", report.machine, rlimits)
         disk = self._holder_of(report.disk)
         self.limits = {**self.limits, "processes": "rlimit", "disk": disk, "max_file_size": "rlimit"}
-        rlimits, programs = {"RLIMIT_NPROC": self._spec.processes}, [filters.programs()[report.machine]]
-        order = handshake.standalone_order(self._spec, rlimits=rlimits, filters=programs, kill_counters=_KILL_COUNTERS)
         usual, ours = (f"http://{address}:{wire.PROXY_PORT}" for address in ("127.0.0.1", _PROXY_ADDRESS))
         env = {name: ours if value == usual else value for name, value in order.settings.env.items()}
-        return order._replace(settings=order.settings._replace(env=env, proxy_address=_PROXY_ADDRESS))
+        settings = order.settings._replace(env=env, proxy_address=_PROXY_ADDRESS, kill_counters=_KILL_COUNTERS)
+        return order._replace(settings=settings)
 
     def _holder_of(self, disk: int | None) -> str:
         """A request cannot size the disk. A larger one is only reported, unless the policy lowered `disk`."""

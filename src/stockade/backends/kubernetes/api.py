@@ -66,7 +66,7 @@ class Credentials:
     async def refresh(self) -> None:
         if self._loaded_at is not None and time.monotonic() < self._loaded_at + _FRESH_FOR:
             return
-        with self._reading():
+        try:
             settings = await self._load()
             files = settings.ssl_ca_cert, settings.cert_file, settings.key_file, settings.verify_ssl
             token = settings.api_key.get("BearerToken")
@@ -76,6 +76,13 @@ class Credentials:
                 "server_hostname": settings.tls_server_name,
                 "proxy": settings.proxy or (_usual_proxy(settings.host) if self._paths else None),
             }
+        except Exception as error:  # the library checks little, so a wrong file fails in every way
+            self.invalidate()
+            source = f"The kubeconfig {self._paths}" if self._paths else "This pod's service account"
+            # A YAML error quotes the line, which may hold a token.
+            mark = getattr(error, "problem_mark", None)
+            problem = f"line {mark.line + 1} is not valid YAML" if mark else plain(error) or type(error).__name__
+            raise BackendUnavailable(f"{source} cannot be used: {problem}. Try it with `kubectl get pods`.") from None
         self.host, self._tls_files, self._loaded_at = settings.host, files, time.monotonic()
 
     async def _load(self) -> Any:
@@ -103,18 +110,6 @@ class Credentials:
                 raise ValueError("its `server` must be https://, or code and secrets would cross the network in clear")
             settings.api_key = {}
         return settings
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the library checks little, so a wrong file fails in every way
-            self.invalidate()
-            source = f"The kubeconfig {self._paths}" if self._paths else "This pod's service account"
-            # A YAML error quotes the line, which may hold a token.
-            mark = getattr(error, "problem_mark", None)
-            problem = f"line {mark.line + 1} is not valid YAML" if mark else plain(error) or type(error).__name__
-            raise BackendUnavailable(f"{source} cannot be used: {problem}. Try it with `kubectl get pods`.") from None
 
 
 def _tls(settings: Any) -> ssl.SSLContext:

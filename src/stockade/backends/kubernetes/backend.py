@@ -1,6 +1,5 @@
 """The entry point for Kubernetes. It imports without kubernetes-asyncio."""
 
-import functools
 import importlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
@@ -37,11 +36,11 @@ class _ForMany(Backend):
     _identity: object = field(default_factory=object, repr=False)  # two batches must not share spares
 
     async def start(self, spec: Spec) -> Instance:
-        await load_library()
-        from stockade.backends.kubernetes.batch import Batch
-
         if spec not in self._batches:
-            self._batches[spec] = Batch(self.backend, self.concurrency)
+            await load_library()
+            from stockade.backends.kubernetes.batch import Batch
+
+            self._batches.setdefault(spec, Batch(self.backend, self.concurrency))
         return await self._batches[spec].start(spec)
 
     async def shut_down(self) -> None:
@@ -51,11 +50,4 @@ class _ForMany(Backend):
 
 async def load_library() -> None:
     require_extra("kubernetes_asyncio", "kubernetes")
-    if not _import_library.cache_info().currsize:
-        await runtime.in_thread(_import_library)
-
-
-@functools.cache
-def _import_library() -> None:
-    """It takes most of a second, for which the runtime's loop must not stand still."""
-    importlib.import_module("kubernetes_asyncio")
+    await runtime.in_thread(lambda: importlib.import_module("kubernetes_asyncio"))  # the first import is slow

@@ -56,12 +56,12 @@ class Batch:
             cpus=spec.cpus * self._share,
             max_lifetime=max(spec.max_lifetime, _LONGEST_USE),
         )
-        owner = shared.watcher.owner
-        pods = [Pod(shared, manifest.for_pod(self._backend, whole, owner, _COMMAND)) for _ in range(self._pod_count)]
+        wanted = (manifest.for_pod(self._backend, whole, shared.owner, _COMMAND) for _ in range(self._pod_count))
+        pods = [Pod(shared, self._backend, each) for each in wanted]
         opening: list[asyncio.Task[NodeAgent]] = []
 
         async def release() -> None:
-            await asyncio.gather(*(pod.delete() for pod in pods))
+            await asyncio.gather(*(pod.destroy() for pod in pods))
 
         try:
             # The first shows whether the others are of any use.
@@ -84,7 +84,7 @@ class Batch:
         async def explain() -> SandboxClosed | None:
             return pod.ending
 
-        reader, writer = await asyncio.open_connection(sock=await pod.open(self._backend))
+        reader, writer = await asyncio.open_connection(sock=await pod.open())
         agent = None
         try:
             agent = await NodeAgent.over(reader, writer, backend=self._backend.name, explain=explain)

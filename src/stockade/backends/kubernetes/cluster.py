@@ -26,10 +26,32 @@ _SWEEP_EVERY = 60
 class Cluster:
     def __init__(self, api: Api) -> None:
         self.api = api
-        self.watcher = Watcher(api)
+        self.owner = secrets.token_hex(8)  # the label of our pods
         self.cannot_mount: set[object] = set()  # kinds of pod that turned out to need a volume
+        self._followers: dict[str, Callable[[ApiObject], None]] = {}
+        self._last_seen: dict[str, ApiObject] = {}
+        self._watching: asyncio.Task[None] | None = None
+        self._is_watching = asyncio.Event()
         self._next_sweep = 0.0
         self._sweeping: asyncio.Task[None] | None = None
+
+    async def follow(self, name: str, on_change: Callable[[ApiObject], None]) -> None:
+        """Call it before the pod is made. Raises if we cannot watch."""
+        self._followers[name] = on_change
+        if self._watching is None or self._watching.done():
+            self._is_watching.clear()
+            self._watching = runtime.current().spawn(self._watch())
+        task, begun = self._watching, asyncio.ensure_future(self._is_watching.wait())
+        try:
+            await asyncio.wait([task, begun], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            begun.cancel()
+        if task.done():
+            task.result()
+
+    def forget(self, name: str) -> None:
+        self._followers.pop(name, None)
+        self._last_seen.pop(name, None)
 
     def sweep_if_due(self) -> None:
         """Deletes the finished pods of owners that died, in the background."""
@@ -40,8 +62,39 @@ class Cluster:
     async def close(self) -> None:
         if self._sweeping:
             self._sweeping.cancel()
-        await self.watcher.stop()
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching])
         await self.api.close()
+
+    async def _watch(self) -> None:
+        """All of our pods, over one connection. Asking afterwards would miss why a deleted pod ended."""
+        while self._followers:
+            with contextlib.suppress(BackendUnavailable) if self._is_watching.is_set() else contextlib.nullcontext():
+                await self._list_and_watch()
+            await asyncio.sleep(_PAUSE)
+
+    async def _list_and_watch(self) -> None:
+        ours = f"{OWNER_LABEL}={self.owner}"
+        listing = await self.api.list("pods", labelSelector=ours)
+        present = {pod["metadata"]["name"]: pod for pod in listing["items"]}
+        for name, pod in (self._last_seen | present).items():
+            self._tell(pod, is_gone=name not in present)
+        version = listing["metadata"]["resourceVersion"]
+        async with self.api.watch_pods(labelSelector=ours, resourceVersion=version) as events:
+            self._is_watching.set()
+            async for event in events:
+                if event["type"] == "ERROR":
+                    return
+                self._tell(event["object"], is_gone=event["type"] == "DELETED")
+
+    def _tell(self, pod: ApiObject, is_gone: bool) -> None:
+        name = pod["metadata"]["name"]
+        if is_gone:
+            pod["metadata"].setdefault("deletionTimestamp", "")
+        if on_change := self._followers.get(name):
+            self._last_seen[name] = pod
+            on_change(pod)
 
     async def _sweep(self) -> None:
         with contextlib.suppress(BackendUnavailable):  # the start that is under way reports it
@@ -73,69 +126,6 @@ async def connect(backend: Options) -> Cluster:
             options.check_namespace(namespace)
             clusters.known[key] = Cluster(Api(found, namespace))
     return clusters.known[key]
-
-
-class Watcher:
-    """Follows all of this process's pods over one connection. Asking afterwards would miss why a deleted pod ended."""
-
-    def __init__(self, api: Api) -> None:
-        self.owner = secrets.token_hex(8)
-        self._api = api
-        self._followers: dict[str, Callable[[ApiObject], None]] = {}
-        self._last_seen: dict[str, ApiObject] = {}
-        self._task: asyncio.Task[None] | None = None
-        self._is_watching = asyncio.Event()
-
-    async def follow(self, name: str, on_change: Callable[[ApiObject], None]) -> None:
-        """Call it before the pod is made. Raises if we cannot watch."""
-        self._followers[name] = on_change
-        if self._task is None or self._task.done():
-            self._is_watching.clear()
-            self._task = runtime.current().spawn(self._run())
-        task, watching = self._task, asyncio.ensure_future(self._is_watching.wait())
-        try:
-            await asyncio.wait([task, watching], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watching.cancel()
-        if task.done():
-            task.result()
-
-    def forget(self, name: str) -> None:
-        self._followers.pop(name, None)
-        self._last_seen.pop(name, None)
-
-    async def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-
-    async def _run(self) -> None:
-        while self._followers:
-            with contextlib.suppress(BackendUnavailable) if self._is_watching.is_set() else contextlib.nullcontext():
-                await self._list_and_watch()
-            await asyncio.sleep(_PAUSE)
-
-    async def _list_and_watch(self) -> None:
-        ours = f"{OWNER_LABEL}={self.owner}"
-        listing = await self._api.list("pods", labelSelector=ours)
-        present = {pod["metadata"]["name"]: pod for pod in listing["items"]}
-        for name, pod in (self._last_seen | present).items():
-            self._tell(pod, is_gone=name not in present)
-        version = listing["metadata"]["resourceVersion"]
-        async with self._api.watch_pods(labelSelector=ours, resourceVersion=version) as events:
-            self._is_watching.set()
-            async for event in events:
-                if event["type"] == "ERROR":
-                    return
-                self._tell(event["object"], is_gone=event["type"] == "DELETED")
-
-    def _tell(self, pod: ApiObject, is_gone: bool) -> None:
-        name = pod["metadata"]["name"]
-        if is_gone:
-            pod["metadata"].setdefault("deletionTimestamp", "")
-        if on_change := self._followers.get(name):
-            self._last_seen[name] = pod
-            on_change(pod)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from stockade.backends.kubernetes.cluster import Cluster
 from stockade.backends.kubernetes.inside import PodOrder, PodReport
 from stockade.backends.kubernetes.options import Options
 from stockade.backends.kubernetes.pod import Pod, container_of
-from stockade.backends.shared import filters, handshake, layout
-from stockade.errors import BackendUnavailable, SandboxClosed
+from stockade.backends.shared import handshake, layout
+from stockade.errors import BackendUnavailable
 from stockade.jail.orders import Scratch, Standalone
 
 _SMALLEST_CPUS = 0.01
@@ -52,35 +52,28 @@ def check_possible(spec: Spec) -> None:
         raise BackendUnavailable(f"Kubernetes cannot enforce `cpus` below {_SMALLEST_CPUS}. Raise it.")
 
 
-class PodInstance(Instance):
+class PodInstance(Pod, Instance):
     def __init__(self, shared: Cluster, backend: Options, spec: Spec, has_volume: bool) -> None:
         self.backend = backend.name
-        self._api = shared.api
-        self._options = backend
         self._spec = spec
         self._has_volume = has_volume
-        wanted = manifest.for_pod(backend, spec, shared.watcher.owner, handshake.COMMAND)
+        wanted = manifest.for_pod(backend, spec, shared.owner, handshake.COMMAND)
         if has_volume:
             manifest.add_volume(wanted, spec)
-        self.pod = Pod(shared, wanted)
-
-    @property
-    def ending(self) -> SandboxClosed | None:  # type: ignore[override]
-        return self.pod.ending
+        super().__init__(shared, backend, wanted)
 
     @property
     def container_id(self) -> str:
-        return str(container_of(self.pod.latest)["containerID"]).rpartition("/")[2]
+        return str(container_of(self.latest)["containerID"]).rpartition("/")[2]
 
     async def build(self) -> "PodInstance":
         spec = self._spec
-        order = PodOrder(
-            None if self._has_volume else Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
-        )
+        scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
+        order = PodOrder(None if self._has_volume else scratch)
         try:
-            self.stream = await self.pod.open(self._options)
+            self.stream = await self.open()
             await handshake.shake_hands(
-                self.stream, order, PodReport, self._judge, _no_report, self.pod.explain, also=("stockade.jail.rootfs",)
+                self.stream, order, PodReport, self._judge, _no_report, self.explain, also=("stockade.jail.rootfs",)
             )
         except BaseException:
             await self.destroy()
@@ -88,9 +81,6 @@ class PodInstance(Instance):
                 self.stream.close()
             raise
         return self
-
-    async def destroy(self) -> None:
-        await self.pod.delete()
 
     async def _judge(self, report: PodReport) -> Standalone:
         if not (report.has_namespaces or self._has_volume):
@@ -108,16 +98,12 @@ class PodInstance(Instance):
             "network": network,
         }
         rlimits = {"RLIMIT_NPROC": self._spec.processes, "RLIMIT_MSGQUEUE": 0}
-        programs = [filters.programs(runtime_class is not None, has_ip)[report.machine]]  # any class may be gVisor
-        return handshake.standalone_order(
-            self._spec, rlimits=rlimits, filters=programs, kill_counters=handshake.KILL_COUNTERS
-        )
+        may_be_gvisor = runtime_class is not None
+        return handshake.container_order(self._spec, "The node", report.machine, rlimits, may_be_gvisor, has_ip)
 
     def _check_walls(self, report: PodReport) -> None:
         """A node's configuration, or an image's volumes, can undo a pod's manifest without saying so."""
         spec = self._spec
-        if report.machine not in filters.MACHINES:
-            raise BackendUnavailable(f"The node must run on {' or '.join(filters.MACHINES)}.")
         if report.has_capabilities:
             raise BackendUnavailable("The node left the pod some capabilities. Check its runtime's configuration.")
         expected = {*layout.writable_folders(spec), *(spec.listed_folders or ()), _HOLDS_NO_DATA}
@@ -139,8 +125,8 @@ class PodInstance(Instance):
         if has_own_network:
             return True, "network namespace"
         if self._options.network_policy_enforced:
-            policies = await self._api.list("networkpolicies")
-            manifest.check_network_policies(policies["items"], self.pod.latest["metadata"]["labels"])
+            policies = await self._cluster.api.list("networkpolicies")
+            manifest.check_network_policies(policies["items"], self.latest["metadata"]["labels"])
             return True, "NetworkPolicy, on the operator's word"
         if self._spec.uses_network or self._spec.desktop:
             raise BackendUnavailable(

@@ -16,7 +16,6 @@ from stockade.backends.kubernetes.cluster import Cluster, is_finished
 from stockade.backends.kubernetes.manifest import ApiObject
 from stockade.backends.kubernetes.options import Options
 from stockade.backends.shared import filters, handshake, streams
-from stockade.backends.shared.handshake import NEEDS_PYTHON
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
 
 _STDIN, _STDOUT, _STATUS, _CLOSE = b"\x00", b"\x01", b"\x03", b"\xff"
@@ -28,30 +27,32 @@ _KILLED = 137
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _NO_CONTAINER = ("CreateContainerError", "CreateContainerConfigError", "RunContainerError")
 _OUT_OF_MEMORY = "The pod ran out of memory as it started. Raise `memory`."
+_LOST = "the connection to its pod was lost"
 _logger = logging.getLogger("stockade")
 
 
 class Pod:
-    def __init__(self, cluster: Cluster, wanted: ApiObject) -> None:
+    def __init__(self, cluster: Cluster, options: Options, wanted: ApiObject) -> None:
         self.name: str = wanted["metadata"]["name"]
         self.latest: ApiObject = {**wanted, "status": {}}  # as the cluster last showed it
         self.ending: SandboxClosed | None = None  # set before the stream closes, unless we deleted the pod
         self._cluster = cluster
+        self._options = options
         self._wanted = wanted
         self._changed = asyncio.Event()
         self._creating: asyncio.Task[ApiObject] | None = None
         self._pump: _ExecPump | None = None
         self._is_deleted = False
 
-    async def open(self, backend: Options) -> socket.socket:
-        """Call delete() afterwards, even if this fails."""
+    async def open(self) -> socket.socket:
+        """Call destroy() afterwards, even if this fails."""
         api = self._cluster.api
-        await self._cluster.watcher.follow(self.name, self._on_change)
+        await self._cluster.follow(self.name, self._on_change)
         self._cluster.sweep_if_due()
         self._creating = runtime.current().spawn(api.create_pod(self._wanted))
         manifest.check_kept(self._wanted, await asyncio.shield(self._creating))
-        await self._wait_for_a_node(backend.schedule_timeout)
-        await self._wait_for_the_start(backend.start_timeout)
+        await self._wait_for_a_node(self._options.schedule_timeout)
+        await self._wait_for_the_start(self._options.start_timeout)
         try:
             websocket = await api.exec(self.name, manifest.CONTAINER, handshake.COMMAND)
         except BackendUnavailable:
@@ -75,7 +76,7 @@ class Pod:
             return BackendUnavailable(f"{problem} The pod said: {said}")
         return problem
 
-    async def delete(self) -> None:
+    async def destroy(self) -> None:
         """Returns once its processes are gone. The cluster takes a moment longer to forget the pod."""
         self._is_deleted = True
         try:
@@ -87,7 +88,7 @@ class Pod:
         except BackendUnavailable as error:
             _logger.warning("The pod %s may be left. Run `stockade prune --backend kubernetes`. %s", self.name, error)
         finally:
-            self._cluster.watcher.forget(self.name)
+            self._cluster.forget(self.name)
             if self._pump:
                 await self._pump.stop()
 
@@ -103,7 +104,10 @@ class Pod:
             return "nodeName" in self.latest["spec"] or bool(_why_it_cannot_start(self.latest))
 
         def give_reason() -> str:
-            return _why_unscheduled(self.latest) or "the scheduler has not looked at it"
+            scheduled = _condition(self.latest, "PodScheduled")
+            return (
+                scheduled.get("status") == "False" and plain(scheduled.get("message"))
+            ) or "the scheduler has not looked at it"
 
         # An autoscaler adds a node only for a pod that waits.
         if not await self._until(is_settled, timeout / 10):
@@ -146,7 +150,7 @@ class Pod:
 
     async def _learn_the_cause(self) -> None:
         await self._until(lambda: self._is_deleted or why_it_ended(self.latest), _CAUSE_TIMEOUT)
-        self._end(why_it_ended(self.latest) or SandboxClosed(CloseReason.CRASHED, "the connection to its pod was lost"))
+        self._end(why_it_ended(self.latest) or SandboxClosed(CloseReason.CRASHED, _LOST))
 
     def _end(self, ending: SandboxClosed) -> None:
         if self._pump and not self._is_deleted:
@@ -212,11 +216,6 @@ def container_of(pod: ApiObject) -> ApiObject:
     return dict(next(iter(pod["status"].get("containerStatuses", ())), {}))
 
 
-def _why_unscheduled(pod: ApiObject) -> str | None:
-    scheduled = _condition(pod, "PodScheduled")
-    return plain(scheduled.get("message")) if scheduled.get("status") == "False" else None
-
-
 def _why_it_cannot_start(pod: ApiObject) -> BackendUnavailable | None:
     status, image = pod["status"], pod["spec"]["containers"][0]["image"]
     if interference := _interference(pod):
@@ -239,7 +238,7 @@ def _why_it_cannot_start(pod: ApiObject) -> BackendUnavailable | None:
         if reason == "OOMKilled":
             return BackendUnavailable(_OUT_OF_MEMORY)
         if state.get("exitCode") and not status.get("reason"):
-            return BackendUnavailable(f"The pod's Python did not start: {said}. {NEEDS_PYTHON}")
+            return BackendUnavailable(f"The pod's Python did not start: {said}. {handshake.NEEDS_PYTHON}")
     if is_finished(pod):
         return BackendUnavailable(f"The pod ended as it started: {plain(status.get('message') or status['phase'])}.")
     return None
@@ -258,7 +257,7 @@ def why_it_ended(pod: ApiObject) -> SandboxClosed | None:
     if state.get("exitCode") == _KILLED and state.get("reason") == "Error":
         return SandboxClosed(CloseReason.CRASHED, "something on its node killed it, perhaps for want of memory")
     if state.get("exitCode") == 0:
-        return SandboxClosed(CloseReason.CRASHED, "the connection to its pod was lost")
+        return SandboxClosed(CloseReason.CRASHED, _LOST)
     said = pod["status"].get("message") or state.get("message") or f"exit code {state.get('exitCode')}"
     return SandboxClosed(CloseReason.CRASHED, f"its pod failed: {plain(said)}")
 

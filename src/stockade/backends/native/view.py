@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from stockade.backends.shared import desktops
-from stockade.backends.shared.handshake import base_environment
+from stockade.backends.shared.layout import base_environment
 from stockade.backends.shared.packages import GUEST_PYTHON
 from stockade.errors import BackendUnavailable
 from stockade.jail import rootfs

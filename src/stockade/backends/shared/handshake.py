@@ -15,17 +15,20 @@ import contextlib
 import functools
 import importlib.util
 import marshal
-import math
 import socket
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stockade.backends.base import Spec
 from stockade.backends.shared.arguments import one_line
+from stockade.backends.shared.filters import programs
+from stockade.backends.shared.layout import base_environment
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.jail.orders import Standalone
+from stockade.linux.seccomp import MACHINES
 from stockade.protocol import bundle, wire
+from stockade.protocol.channel import parse
 from stockade.protocol.messages import Loaded, NotLoaded, Settings
 
 R = TypeVar("R")
@@ -45,29 +48,6 @@ _LONGEST_VERDICT = 16384
 _REPORT_TIMEOUT = 120
 _LONGEST_REPORT = 1 << 20
 _VERDICTS = wire.Reader[Loaded | NotLoaded](Loaded | NotLoaded)
-_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
-_PROXY_SETTINGS = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
-_FIXED = {
-    "HOME": "/home/user",
-    "USER": "user",
-    "LOGNAME": "user",
-    "SHELL": "/bin/bash",
-    "LANG": "C.UTF-8",
-    "TERM": "dumb",
-    "PAGER": "cat",
-    "PYTHONUNBUFFERED": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "MPLBACKEND": "Agg",
-    "JE_ARROW_MALLOC_CONF": "background_thread:false",
-    # pip can write only to the guest's home, so there is no system to break and no use for a cache.
-    "PIP_BREAK_SYSTEM_PACKAGES": "1",
-    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-    "PIP_NO_CACHE_DIR": "1",
-    # Under `paths` the working folder is read-only, and otherwise these would crowd `changed_files`.
-    "MYPY_CACHE_DIR": "/tmp/.mypy_cache",
-    "RUFF_CACHE_DIR": "/tmp/.ruff_cache",
-    **dict.fromkeys(_PROXY_SETTINGS, f"http://127.0.0.1:{wire.PROXY_PORT}"),
-}
 
 
 def standalone_order(
@@ -83,19 +63,25 @@ def standalone_order(
     )
 
 
-def parcel(settings: wire.Message | Mapping[str, Any], main: str, also: tuple[str, ...] = ()) -> bytes:
-    """What COMMAND reads first: the code, with `also` added, and the settings for the main() of `main`."""
-    return bare_parcel(settings, main, (*bundle.STANDALONE, *also))
+def container_order(
+    spec: Spec, title: str, machine: str, rlimits: Mapping[str, int], is_gvisor: bool = False, has_ip: bool = True
+) -> Standalone:
+    """With the seccomp filter for the `machine` that a report named. `title` names the engine in a refusal."""
+    if machine not in MACHINES:
+        raise BackendUnavailable(f"{title} must run on {' or '.join(MACHINES)}.")
+    program = programs(is_gvisor, has_ip)[machine]
+    return standalone_order(spec, rlimits=rlimits, filters=[program], kill_counters=KILL_COUNTERS)
 
 
-def bare_parcel(settings: wire.Message | Mapping[str, Any], main: str, modules: tuple[str, ...]) -> bytes:
+def parcel(order: wire.Message, main: str, also: tuple[str, ...] = ()) -> bytes:
+    """What COMMAND reads first: the code, with `also` added, and the order for the main() of `main`."""
+    return bare_parcel(order, main, (*bundle.STANDALONE, *also))
+
+
+def bare_parcel(order: wire.Message, main: str, modules: tuple[str, ...]) -> bytes:
     """The same with no code but `modules`."""
     sources, compiled = _code(modules)
-    if isinstance(settings, Mapping):
-        plain = {name: wire.to_plain(each) for name, each in settings.items()}
-    else:
-        plain = wire.to_plain(settings)
-    content = marshal.dumps((main, plain, sources, importlib.util.MAGIC_NUMBER, compiled), 4)
+    content = marshal.dumps((main, wire.to_plain(order), sources, importlib.util.MAGIC_NUMBER, compiled), 4)
     packed = zlib.compress(content, 1)
     return wire.COUNT.pack(len(packed)) + packed
 
@@ -115,8 +101,6 @@ async def shake_hands(
     `judge` raises if the report shows a wall missing, and otherwise gives the guest's own order.
     `no_report` words the failure from what came instead. `explain` may swap a failure for a cause that the engine gave.
     """
-    from stockade.protocol.channel import parse  # needs msgspec, and the node agent imports this module without it
-
     main = type(order).__module__
     line = await exchange(stream, parcel(order, main, (main, _FOR_THE_REPORT, *also)))
     try:
@@ -173,8 +157,3 @@ async def _ask(stream: socket.socket, message: bytes, timeout: float, longest: i
 @functools.cache
 def _code(names: tuple[str, ...]) -> tuple[dict[str, str], bytes]:
     return bundle.sources(names), bundle.pack(names)
-
-
-def base_environment(cpus: float) -> dict[str, str]:
-    """What every guest starts with, on any backend."""
-    return {**_FIXED, **dict.fromkeys(_THREAD_POOLS, str(math.ceil(cpus)))}

@@ -1,43 +1,51 @@
-"""The folders that are laid over the image's read-only root."""
+"""What every guest finds as it starts: its environment, and the folders that it can write to."""
 
+import math
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from stockade.backends.base import Spec
-from stockade.backends.shared.engine import Kind
 from stockade.policy.values import writable_workspace
+from stockade.protocol import wire
 
-# Under gVisor only: room for the library that an old release needs, and for nothing else.
-SHIM_FOLDER = "/opt/stockade/shim"
+_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
+_PROXY_SETTINGS = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+_FIXED = {
+    "HOME": "/home/user",
+    "USER": "user",
+    "LOGNAME": "user",
+    "SHELL": "/bin/bash",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PAGER": "cat",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "MPLBACKEND": "Agg",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    # pip can write only to the guest's home, so there is no system to break and no use for a cache.
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_CACHE_DIR": "1",
+    # Under `paths` the working folder is read-only, and otherwise these would crowd `changed_files`.
+    "MYPY_CACHE_DIR": "/tmp/.mypy_cache",
+    "RUFF_CACHE_DIR": "/tmp/.ruff_cache",
+    **dict.fromkeys(_PROXY_SETTINGS, f"http://127.0.0.1:{wire.PROXY_PORT}"),
+}
 
-_WORKSPACE = "/workspace"
-# Podman makes these writable on a read-only root, and both engines leave /dev/mqueue so.
-_TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
+
+def base_environment(cpus: float) -> dict[str, str]:
+    """What every guest starts with, on any backend."""
+    return {**_FIXED, **dict.fromkeys(_THREAD_POOLS, str(math.ceil(cpus)))}
 
 
 def writable_folders(spec: Spec) -> list[str]:
-    """Each gets a tmpfs of its own: an engine cannot show parts of one at several places."""
+    """Each is mounted separately in a container."""
     roots = {"/home/user", "/tmp", "/dev/shm", *writable_workspace(spec.paths)}
     roots = {root for root in roots if not _is_within(root, roots - {root})}
     # The engine would make the folders above a mount as root, and the guest could not write beside it.
     above = {str(parent) for mount in spec.mounts for parent in PurePosixPath(mount.guest).parents}
     folders = roots | {folder for folder in above if _is_within(folder, roots)}
     return sorted(folder for folder in folders if not _is_within(folder, (mount.guest for mount in spec.mounts)))
-
-
-def tmpfs(spec: Spec, kind: Kind, user: tuple[int, int], volumes: Iterable[str], is_gvisor: bool) -> dict[str, str]:
-    """`volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk."""
-    owned, inodes, empty = f"uid={user[0]},gid={user[1]}", f",nr_inodes={spec.most_files}", "ro,size=65536,mode=755"
-    if kind == "podman":
-        owned, inodes, empty = "notmpcopyup,U", "", f"{empty},notmpcopyup"
-    writable = f"rw,exec,nosuid,nodev,{owned},size={spec.room_for_files}{inodes}"
-    covered = {_WORKSPACE, *_TO_COVER[kind], *(str(PurePosixPath("/", volume)) for volume in volumes)}
-    shim = {SHIM_FOLDER: f"rw,exec,nosuid,nodev,{owned},size=4096,mode=755"} if is_gvisor else {}
-    return {
-        **shim,
-        **dict.fromkeys(sorted(covered - {mount.guest for mount in spec.mounts}), empty),
-        **{folder: f"{writable},mode={1777 if folder == '/tmp' else 755}" for folder in writable_folders(spec)},
-    }
 
 
 def _is_within(path: str, folders: Iterable[str]) -> bool:
