@@ -11,7 +11,7 @@ from stockade.gate.audit.log import AuditLog, AuditRecord
 ACTION_KINDS = ("code", "command", "input", "file", "control", "tool", "desktop", "connection")
 LISTED_KINDS = (*ACTION_KINDS, "sandbox", "checkpoint")
 ENDINGS = ("outcome", "closed")
-RECORD_KINDS = (*LISTED_KINDS, "question", "backend", "lookup", *ENDINGS)
+RECORD_KINDS = (*LISTED_KINDS, "question", "backend", "lookup", "rotated", *ENDINGS)
 _LONGEST_FIRST_LINE = 200
 
 
@@ -126,7 +126,9 @@ def _description(record: AuditRecord) -> str:
         labels = [f"{key}={value}" for key, value in body.get("metadata", {}).items()]
         return " ".join([*labels, f"({body.get('profile') or body.get('backend')})"])
     if record.kind == "checkpoint":
-        return f"pruned the records before {body.get('before')}"
+        if "before" in body:
+            return f"pruned the records before {body['before']}"
+        return f"began this file after record {body.get('through')}"
     return str(body.get("code", ""))
 
 

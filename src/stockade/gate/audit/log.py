@@ -1,4 +1,4 @@
-"""Reads, verifies and prunes the audit log."""
+"""Reads, verifies, prunes and rotates the audit log."""
 
 import contextlib
 import json
@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from stockade.errors import AuditError, InvalidArgument
-from stockade.gate.audit import store
-from stockade.gate.audit.trail import new_id
+from stockade.gate.audit import rotation, store
 
 _TIMEOUT = 30
 # Pruning lets go of the write lock this often, so that sandboxes can go on.
@@ -58,6 +57,14 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+class _Start(NamedTuple):
+    """Where a file's part of the chain begins."""
+
+    through: int = 0
+    through_hash: str = store.GENESIS
+    file: str | None = None  # the rotated one that comes before it
 
 
 class AuditLog:
@@ -125,70 +132,154 @@ class AuditLog:
                 yield _record(row)
 
     def verify(self, head: str | None = None) -> Verification:
-        """Checks the whole chain. Only a `head` saved elsewhere can show a cut tail or a rewritten chain."""
-        with self._open() as database:
-            database.execute("BEGIN")  # one snapshot, whatever is written or pruned meanwhile
-            return _verify(database, head and head.strip().lower())
+        """Checks the whole chain, through the rotated files that are still beside this one.
+
+        Only a `head` saved elsewhere can show a cut tail or a rewritten chain.
+        """
+        saved = head and head.strip().lower()
+        records, found_saved, newest, expected, start = 0, head is None, None, None, _Start()
+        for log in self._files():
+            with log._open() as database:
+                database.execute("BEGIN")  # one snapshot, whatever is written or pruned meanwhile
+                part, start, has_saved = _verify(database, saved)
+            records, found_saved, newest = records + part.records, found_saved or has_saved, newest or part.head
+            problem = part.problem or (
+                None if expected in (None, part.head) else "It was cut, or does not belong here."
+            )
+            if problem:
+                return Verification(records, newest, problem if log is self else f"{log.path}: {problem}")
+            expected = start.through_hash
+        assert newest
+        if not found_saved:
+            gone = f", or it was among the {start.through} records that were pruned or moved away" * bool(start.through)
+            return Verification(records, newest, f"The saved head is not in the chain: it was cut or rewritten{gone}.")
+        return Verification(records, newest, pruned=start.through)
+
+    def rotate(self) -> str:
+        """Closes this file to new records and starts another, whose chain goes on from it. Gives the old one's path.
+
+        Sandboxes may be writing meanwhile. A damaged file is set aside as it is, and the chain then starts afresh.
+        """
+        with self._explained("rotate"):
+            os.stat(self.path)
+            kept = rotation.rotate(self.path, _TIMEOUT)
+        # It has another name besides only if someone has linked to it, and it then stays under that one.
+        return kept or self.path
 
     def prune(self, before: datetime) -> int:
-        """Removes the records from before that time, and returns how many. A checkpoint takes their place."""
+        """Removes the records from before that time, and returns how many. A checkpoint takes their place.
+
+        A rotated file goes once all of its records are that old.
+        """
         limit = _timestamp("before", before)
         if not (verification := self.verify()):
             raise AuditError(f"Nothing was pruned, since that would hide this: {verification.problem}")
+        with self._open() as database:
+            if database.execute(
+                "SELECT 1 FROM records WHERE seq = ? AND kind = ?", [store.head_of(database)[0], store.ROTATED]
+            ).fetchone():
+                raise AuditError(f"{self.path} was rotated, so it cannot be changed. Remove it whole instead.")
+        removed = sum(log._remove_if_older(limit) for log in reversed(list(self._files())[1:]))
         with self._open() as database:
             database.execute("PRAGMA secure_delete = ON")
             first, last = database.execute("SELECT min(seq), max(seq) FROM records").fetchone()
             kept = database.execute("SELECT min(seq) FROM records WHERE time >= ?", [limit]).fetchone()[0]
             through = (kept - 1 if kept else last) or 0
-            removed = 0
             for start in range(first or 1, through + 1, _PRUNED_AT_ONCE):
                 removed += _prune_through(database, min(through, start + _PRUNED_AT_ONCE - 1), limit)
+                database.executescript("PRAGMA incremental_vacuum")
                 time.sleep(0.01)
+            if database.execute("PRAGMA freelist_count").fetchone()[0]:  # an older log, which is rebuilt once
+                database.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
             database.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or the text would linger in the side file
         return removed
 
+    def _files(self) -> Iterator["AuditLog"]:
+        """This one, and then the rotated ones, newest first."""
+        log, seen = self, set()
+        while log.path not in seen:
+            seen.add(log.path)
+            yield log
+            with log._open() as database:
+                earlier = _start_of_chain(database).file
+            if not earlier or not os.path.isfile(path := os.path.join(os.path.dirname(self.path), earlier)):
+                return
+            log = AuditLog(path, timeout=self._timeout)
+
+    def _remove_if_older(self, limit: str) -> int:
+        with self._open() as database:
+            count, latest = database.execute("SELECT count(*), max(time) FROM records").fetchone()
+        if latest >= limit:
+            return 0
+        for suffix in ("", "-wal", "-shm"):
+            with self._explained("prune"), contextlib.suppress(FileNotFoundError):
+                os.unlink(self.path + suffix)
+        return int(count)
+
     @contextlib.contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
+        with self._explained("read"), contextlib.closing(self._connect()) as database:
+            if self._timeout is not None:
+                deadline = time.monotonic() + self._timeout
+                database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+            yield database
+
+    def _connect(self) -> sqlite3.Connection:
+        if os.path.exists(self.path) and not os.access(os.path.dirname(os.path.abspath(self.path)), os.W_OK):
+            # SQLite can make no side file here, so it must do with those that there are.
+            has_wal, has_index = (os.path.exists(self.path + suffix) for suffix in ("-wal", "-shm"))
+            options = "immutable=1" if not has_wal else "mode=ro" if has_index else "mode=ro&vfs=unix-none"
+            return store.connect(self.path, create=False, timeout=_TIMEOUT, options=options)
+        if self.path != (usual := store.default_path()) and os.stat(self.path).st_nlink > 1:
+            rotation.finish_any_move(usual, _TIMEOUT)  # this may be where it was moved to
+        is_written_to = os.path.exists(f"{self.path}-lock")
+        with rotation.names_locked(self.path, _TIMEOUT) if is_written_to else contextlib.nullcontext():
+            return store.connect(self.path, create=False, timeout=_TIMEOUT)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
         try:
-            with contextlib.closing(store.connect(self.path, create=False, timeout=_TIMEOUT)) as database:
-                if self._timeout is not None:
-                    deadline = time.monotonic() + self._timeout
-                    database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
-                yield database
-        except (sqlite3.Error, UnicodeError) as error:
+            yield
+        except FileNotFoundError:
+            cure = "It is made with the first sandbox; see STOCKADE_HOME."
+            raise AuditError(f"There is no audit log at {self.path}. {cure}") from None
+        except (sqlite3.Error, OSError, UnicodeError) as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
                 raise AuditError(f"Reading the audit log took over {self._timeout} s. Ask for less.") from error
-            raise AuditError(f"Cannot read the audit log {self.path}: {error}.") from error
+            cure = store.cause_and_cure(error, self.path)
+            raise AuditError(f"Cannot {verb} the audit log {self.path} ({error}). {cure}") from error
 
 
-def _verify(database: sqlite3.Connection, saved_head: str | None) -> Verification:
+def _verify(database: sqlite3.Connection, saved_head: str | None) -> tuple[Verification, _Start, bool]:
+    """Of one file. Also says whether it holds the saved head."""
     try:
-        last, previous = _start_of_chain(database)
-    except (ValueError, KeyError, TypeError):
-        return Verification(0, store.GENESIS, "The latest checkpoint was edited.")
-    pruned, count, found_head = last, 0, saved_head in (None, previous)
+        start = _start_of_chain(database)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return Verification(0, store.GENESIS, "The latest checkpoint was edited."), _Start(), False
+    last, previous, _ = start
+    count, has_saved, problem = 0, saved_head == previous, None
     for seq, when, *columns, stored in database.execute(f"SELECT {_COLUMNS} FROM records ORDER BY seq"):
         if seq != last + 1:
-            return Verification(count, previous, f"Record {last + 1} was removed or moved: the next is {seq}.")
+            problem = f"Record {last + 1} was removed or moved: the next is {seq}."
+            break
         is_text = all(isinstance(each, str) for each in (when, *columns))
         if not is_text or stored != store.chain_hash(previous, seq, when, store.Entry(*columns)):
-            return Verification(count, previous, f"Record {seq} was edited or moved: its hash does not match.")
+            problem = f"Record {seq} was edited or moved: its hash does not match."
+            break
         last, previous, count = seq, stored, count + 1
-        found_head |= stored == saved_head
-    if not count:
-        return Verification(0, previous, "The log holds no records, not even a checkpoint: they were all removed.")
-    if not found_head:
-        pruning = f", or it was among the {pruned} records that were pruned" if pruned else ""
-        return Verification(count, previous, f"The saved head is not in the chain: it was cut or rewritten{pruning}.")
-    return Verification(count, previous, pruned=pruned)
+        has_saved |= stored == saved_head
+    if not count and not problem:
+        problem = "The log holds no records, not even a checkpoint: they were all removed."
+    return Verification(count, previous, problem), start, has_saved
 
 
-def _start_of_chain(database: sqlite3.Connection) -> tuple[int, str]:
+def _start_of_chain(database: sqlite3.Connection) -> _Start:
     """The checkpoint is a record of the chain itself, so it is verified along with the rest."""
     query = "SELECT body FROM records WHERE kind = ? ORDER BY seq DESC LIMIT 1"
-    row = database.execute(query, [store.CHECKPOINT]).fetchone()
-    checkpoint: dict[str, Any] = json.loads(row[0]) if row else {"through": 0, "through_hash": store.GENESIS}
-    return int(checkpoint["through"]), str(checkpoint["through_hash"])
+    if not (row := database.execute(query, [store.CHECKPOINT]).fetchone()):
+        return _Start()
+    body = json.loads(row[0])
+    return _Start(int(body["through"]), str(body["through_hash"]), os.path.basename(body.get("file") or ""))
 
 
 def _prune_through(database: sqlite3.Connection, through: int, before: str) -> int:
@@ -196,8 +287,9 @@ def _prune_through(database: sqlite3.Connection, through: int, before: str) -> i
         row = database.execute("SELECT hash FROM records WHERE seq = ?", [through]).fetchone()
         if row is None:  # another prune got there first
             return 0
-        body = json.dumps({"through": through, "through_hash": row[0], "before": before})
-        store.append(database, store.Entry(store.CHECKPOINT, new_id(), "", "", store.user_name(), body))
+        store.append(
+            database, store.own_entry(store.CHECKPOINT, {"through": through, "through_hash": row[0], "before": before})
+        )
         return database.execute("DELETE FROM records WHERE seq <= ?", [through]).rowcount
 
 

@@ -1,6 +1,7 @@
 """The log's format: its file, its schema and its hash chain."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -9,7 +10,8 @@ import sqlite3
 import stat
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from stockade import home
 from stockade.errors import AuditError
@@ -17,6 +19,7 @@ from stockade.errors import AuditError
 SCHEMA_VERSION = 1
 GENESIS = "0" * 64
 CHECKPOINT = "checkpoint"
+ROTATED = "rotated"  # the last record of a file that is no longer written to
 
 _SCHEMA = """
 CREATE TABLE records (
@@ -39,6 +42,10 @@ VALUES (?, ?, ?, ?, ?, ?, ?, ?, CASE coalesce((SELECT hash FROM ({_HEAD})), '{GE
 Head = tuple[int, str]  # the last record's place and hash
 
 
+class Sealed(AuditError):
+    """The file was rotated, so it takes no more records."""
+
+
 class Entry(NamedTuple):
     """A record before it has a place in the chain."""
 
@@ -48,6 +55,15 @@ class Entry(NamedTuple):
     sandbox_id: str
     decided_by: str
     body: str  # JSON
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def own_entry(kind: str, body: dict[str, Any]) -> Entry:
+    """About the log itself."""
+    return Entry(kind, new_id(), "", "", user_name(), json.dumps(body))
 
 
 def default_path() -> str:
@@ -79,13 +95,17 @@ def chain_hash(previous: str, seq: int, time: str, entry: Entry) -> str:
     return hashlib.sha256(f"{previous}\n{columns}\n{entry.body}".encode()).hexdigest()
 
 
-def connect(path: str, *, create: bool, timeout: float) -> sqlite3.Connection:
+def connect(path: str, *, create: bool, timeout: float, options: str = "mode=rw") -> sqlite3.Connection:
     if create:
-        _make_private(path)
+        make_file(path)
+        keep_private(path)
     elif not os.path.exists(path):
-        raise AuditError(f"There is no audit log at {path}. It is made with the first sandbox; see STOCKADE_HOME.")
-    database = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    address = f"{Path(path).absolute().as_uri()}?{options}"
+    database = sqlite3.connect(address, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
     try:
+        if "vfs=unix-none" in options:  # the side file's index is then built in memory
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = database.execute("PRAGMA user_version").fetchone()[0]
         if version == 0 and create:
             _create_schema(database)
@@ -114,11 +134,24 @@ def writing(database: sqlite3.Connection) -> Iterator[None]:
             database.execute("ROLLBACK")
 
 
+def head_of(database: sqlite3.Connection) -> Head:
+    head: Head = database.execute(_HEAD).fetchone() or (0, GENESIS)
+    return head
+
+
 def append(database: sqlite3.Connection, entry: Entry) -> Head:
     """Call inside `writing`."""
-    head = append_after(database, database.execute(_HEAD).fetchone() or (0, GENESIS), entry)
+    if database.execute("SELECT kind FROM records ORDER BY seq DESC LIMIT 1").fetchone() == (ROTATED,):
+        raise Sealed("That file of the audit log was rotated, so it cannot be changed. Remove it whole instead.")
+    head = append_after(database, head_of(database), entry)
     assert head
     return head
+
+
+def begin_chain(database: sqlite3.Connection, earlier: Head, entry: Entry) -> None:
+    """Writes the first record of a file that goes on from another's last."""
+    seq, time = earlier[0] + 1, timestamp(datetime.now(UTC))
+    database.execute(_APPEND, (seq, time, *entry, GENESIS, chain_hash(earlier[1], seq, time, entry)))
 
 
 def append_after(database: sqlite3.Connection, head: Head, entry: Entry) -> Head | None:
@@ -132,7 +165,29 @@ def is_busy(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 
 
+def cause_and_cure(error: Exception, path: str) -> str:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return "The file is damaged. `stockade audit rotate` sets it aside and starts a new one."
+    # SQLite reports a full disk as a plain I/O error when it cannot extend or make a side file.
+    may_be_full = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_nearly_full(os.path.dirname(path))
+    if may_be_full or code == sqlite3.SQLITE_FULL or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return "Its disk is full. Free some space there; `stockade audit prune` then shrinks the log itself."
+    if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+        return "Another process holds its lock. Resume or end that process."
+    return "Check the folder's rights, or set STOCKADE_HOME to another folder."
+
+
+def _is_nearly_full(folder: str) -> bool:
+    import shutil
+
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(folder).free < 1 << 20
+    return False
+
+
 def _create_schema(database: sqlite3.Connection) -> None:
+    database.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that a prune can give space back a little at a time
     database.execute("PRAGMA journal_mode = WAL")
     with writing(database):
         if database.execute("PRAGMA user_version").fetchone()[0] == 0:  # or another process was quicker
@@ -140,12 +195,15 @@ def _create_schema(database: sqlite3.Connection) -> None:
             database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
 
-def _make_private(path: str) -> None:
+def make_file(path: str) -> None:
     """SQLite gives its side files the mode of this one."""
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     # Never opened if it exists: closing any descriptor of it would drop this process's SQLite locks.
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def keep_private(path: str) -> None:
     info = os.lstat(path)
     if not stat.S_ISREG(info.st_mode) or (hasattr(os, "geteuid") and info.st_uid != os.geteuid()):
         raise AuditError(f"The audit log {path} is not a regular file of this user's. Set STOCKADE_HOME elsewhere.")

@@ -6,21 +6,19 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from stockade.errors import AuditError, SandboxClosed
 from stockade.gate.actions import Action
 from stockade.gate.approval import Decision
 from stockade.gate.audit import store, writer
+from stockade.gate.audit.masking import MASK, SHORTEST_MASKED, Masks
+from stockade.gate.audit.store import new_id
 from stockade.gate.screening import Screened
 from stockade.policy import Policy
 from stockade.results import Execution
 
-MASK = "[masked]"
-# Masking a value such as "1" would leave the code unreadable, and hide nothing.
-_SHORTEST_MASKED = 4
-_RECOGNISABLE = 16
 _LONGEST_OUTPUT = 8000
 _MOST_LISTED = 100
 _MOST_FIGURES = 4
@@ -36,32 +34,20 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 _logger = logging.getLogger("stockade")
 
 
-def new_id() -> str:
-    return os.urandom(16).hex()
-
-
 class Trail:
     def __init__(self, sandbox_id: str, metadata: dict[str, Any]) -> None:
         self.id = new_id()
         self.sandbox_id = sandbox_id
         self.metadata = metadata
         self._path = store.default_path()
-        self._secrets: set[str] = set()
-        self._pattern: re.Pattern[str] | None = None
+        self._masks = Masks()
 
     def hide(self, env: Mapping[str, str]) -> None:
         """From now on, since the agent may have kept a value that one call gave it."""
-        if new := {value for value in env.values() if len(value) >= _SHORTEST_MASKED} - self._secrets:
-            # Also as they look once a command line or a message has quoted them.
-            for each in new:  # repr() escapes an apostrophe only where the text holds a double quote too
-                self._secrets |= {each, each.replace("'", "'\"'\"'"), repr(each)[1:-1], repr(f'"{each}')[2:-1]}
-            whole = map(re.escape, sorted(self._secrets, key=len, reverse=True))
-            # A message or a table may have shortened a long value to its start and some dots.
-            starts = {re.escape(each[:_RECOGNISABLE]) for each in self._secrets if len(each) > _RECOGNISABLE}
-            self._pattern = re.compile("|".join([*whole, *(rf"{start}\S{{0,300}}?(?=\.\.\.|…)" for start in starts)]))
+        self._masks.add(env.values())
 
     async def record(self, kind: str, record_id: str, body: dict[str, Any], decided_by: str = "") -> None:
-        text = _encode(self._masked(body) if self._pattern else body)
+        text = _encode(self._masked(body) if self._masks.longest else body)
         await writer.commit(self._path, store.Entry(kind, record_id, self.id, self.sandbox_id, decided_by, text))
 
     async def record_afterwards(self, kind: str, record_id: str, body: dict[str, Any]) -> None:
@@ -94,7 +80,10 @@ class Trail:
             body["decision"]["rule"] = screened.violation.rule
         await self.record(action.kind, action_id, body, decision.by or "")
 
-    async def record_outcome(self, action_id: str, result: Execution | BaseException | dict[str, Any]) -> None:
+    async def record_outcome(
+        self, action_id: str, result: Execution | BaseException | dict[str, Any], output: Mapping[str, str] = {}
+    ) -> None:
+        """`output` is what an execution had printed and displayed when it was cut short."""
         if isinstance(result, Execution):
             body = self._summary(result)
         elif isinstance(result, asyncio.CancelledError):
@@ -106,7 +95,9 @@ class Trail:
             body = {"outcome": "ok", **result}
             if "results" in body:
                 body["results"] = self._bounded(body["results"])
-        await self.record_afterwards("outcome", action_id, body)
+        await self.record_afterwards(
+            "outcome", action_id, body | {name: self._bounded(text) for name, text in output.items()}
+        )
 
     def _summary(self, run: Execution) -> dict[str, Any]:
         return {
@@ -131,25 +122,22 @@ class Trail:
             return text
         # Masked before the cut, which could otherwise leave half of a value showing.
         half = _LONGEST_OUTPUT // 2
-        reach = half + max(map(len, self._secrets), default=0)
+        reach = half + self._masks.longest
         head, tail = self._masked_up_to(text[:reach], half), self._masked_from(text[-reach:], half)
         return f"{head}\n[... cut ...]\n{tail}"
 
     def _masked_up_to(self, text: str, length: int) -> str:
-        ends = (found.end() for found in self._found(text) if found.start() < length)
+        ends = (end for start, end in self._masks.spans(text) if start < length)
         return str(self._masked(text[: max(length, *ends, 0)]))[:length]
 
     def _masked_from(self, text: str, length: int) -> str:
         cut = len(text) - length
-        starts = (found.start() for found in self._found(text) if found.end() > cut)
+        starts = (start for start, end in self._masks.spans(text) if end > cut)
         return str(self._masked(text[min(cut, *starts, cut) :]))[-length:]
-
-    def _found(self, text: str) -> Iterable[re.Match[str]]:
-        return self._pattern.finditer(text) if self._pattern else ()
 
     def _masked(self, value: Any, own_keys: bool = True) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(MASK, value) if self._pattern else value
+            return self._masks.masked(value)
         if isinstance(value, list | tuple):
             return [self._masked(each, own_keys) for each in value]
         if not isinstance(value, dict):
@@ -186,7 +174,7 @@ class ClientTrail(Trail):
         self._recent: dict[str, None] = {}
 
     def hide(self, env: Mapping[str, str]) -> None:
-        values = [each for each in env.values() if len(each) >= _SHORTEST_MASKED]
+        values = [each for each in env.values() if len(each) >= SHORTEST_MASKED]
         forms = [form for each in values for form in (each, repr(each)[1:-1])]
         if self._lasting is None:
             self._lasting = set(forms)
