@@ -12,6 +12,7 @@ import inspect
 import os
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 _SIGNAL_LATENCY = 0.25
 _FORK_TIMEOUT = 10
+_TICK = 1.0
+_LONGEST_STEP = 2 * _TICK
 
 
 class _Caller(Protocol):
@@ -28,10 +31,60 @@ class _Caller(Protocol):
 _caller: contextvars.ContextVar[_Caller] = contextvars.ContextVar("caller")
 
 
+class _Clock:
+    """The runtime's time. It leaves out the spells in which the runtime could not run, so that no timeout counts them.
+
+    Ctrl-Z, a debugger or a C call that holds the GIL stops us while a guest's answer waits unread in its socket.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, on_waking: Callable[[], None]) -> None:
+        self._loop = loop
+        self._on_waking = on_waking
+        self._last_seen = time.monotonic()
+        self._left_out = 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        step, self._last_seen = now - self._last_seen, now
+        if step > _LONGEST_STEP:
+            self._left_out += step - _TICK
+            self._loop.call_soon_threadsafe(self._on_waking)
+        return now - self._left_out
+
+    def tick(self) -> None:
+        """So that a long step is never just an idle loop."""
+        self._loop.call_later(_TICK, self.tick)
+
+
+class Alarm:
+    """Like call_later(), but by the real clock, for a limit that must not grow while the runtime is stopped."""
+
+    def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
+        self.due = time.monotonic() + seconds
+        self._callback = callback
+        self._timer = current().loop.call_later(seconds, self._ring)
+        current().alarms.add(self)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        current().alarms.discard(self)
+
+    def catch_up(self) -> None:
+        self._timer.cancel()
+        self._timer = current().loop.call_later(self.due - time.monotonic(), self._ring)
+
+    def _ring(self) -> None:
+        self.cancel()
+        self._callback()
+
+
 class Runtime:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.loop = asyncio.new_event_loop()
+        self.alarms: set[Alarm] = set()
+        clock = self.loop.time = _Clock(self.loop, self._catch_up)  # type: ignore[method-assign]
+        self.loop.call_soon(clock.tick)
         self._locals: dict[Callable[[], Any], Any] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self.at_exit: list[Callable[[], Awaitable[None]]] = []
@@ -63,6 +116,10 @@ class Runtime:
         """spawn() for finalizers: it is safe on any thread, at any moment, and does nothing in a forked child."""
         if self.pid == os.getpid():
             self.loop.call_soon_threadsafe(lambda: self.spawn(work()))
+
+    def _catch_up(self) -> None:
+        for alarm in self.alarms:
+            alarm.catch_up()
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -20,7 +20,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 
 import soak_checks
-from soak_work import SHARES, TIGHT, Wrong, echo, memory
+from soak_work import SHARES, TIGHT, Wrong, echo, memory, stopped
 from support.host import alive, descendants, eventually, proc_text, status_of
 
 from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
@@ -29,6 +29,7 @@ ROUNDS = 10
 # Later rounds leave the jail alone, since killing it would also hide what it leaks.
 ROUNDS_WITH_KILLS = 4
 SANDBOXES_PER_KILL = 200
+SANDBOXES_PER_STOP = 1000
 TIMEOUT = 120
 
 
@@ -48,7 +49,11 @@ class Soak(logging.Handler):
     async def round(self, number, size, at_once):
         chance = random.Random(f"{self.seed}/{number}")
         kills = -(-size // SANDBOXES_PER_KILL) if number < ROUNDS_WITH_KILLS else 0
-        jobs = [self.killed_jail] * kills + list(SHARES)
+        jobs = (
+            [self.killed_jail] * kills
+            + [stopped] * (size // SANDBOXES_PER_STOP or number == ROUNDS_WITH_KILLS)
+            + list(SHARES)
+        )
         jobs = [*jobs, *chance.choices(list(SHARES), SHARES.values(), k=max(0, size - len(jobs)))][:size]
         chance.shuffle(jobs)
         queue = enumerate(jobs)

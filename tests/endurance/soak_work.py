@@ -1,6 +1,7 @@
 """What the soak does with one sandbox. Each is given a token of its own, and must get just that back."""
 
 import asyncio
+import ctypes
 
 from stockade import AsyncSandbox
 
@@ -107,4 +108,31 @@ async def cancelled(token, random):
         await box.close()
 
 
-SHARES = {cell: 45, script: 10, command: 12, files: 10, error: 4, timeout: 5, memory: 2, flood: 2, cancelled: 10}
+async def burst(token, random):
+    async with AsyncSandbox(backend="native", timeout=100) as box:
+        scripts = [box.run_script(f"print({token!r}, {number})") for number in range(random.choice([10, 30, 100]))]
+        for number, run in enumerate(await asyncio.gather(*scripts)):
+            expect(run, "ok", f"{token} {number}\n")
+
+
+async def stopped(token, random):
+    """Stops the whole caller, with all its other sandboxes, for longer than a command's timeout and its backstop."""
+    async with AsyncSandbox(backend="native") as box:
+        process = await box.commands.start(f"sleep 0.1; echo {token}", timeout=2)
+        ctypes.PyDLL(None).sleep(8)  # it keeps the GIL. A signal would make the user's shell take the terminal back.
+        expect(await process.wait(), "ok", f"{token}\n")
+        await echo(box, token)
+
+
+SHARES = {
+    cell: 45,
+    script: 10,
+    command: 12,
+    files: 10,
+    error: 4,
+    timeout: 5,
+    memory: 2,
+    flood: 2,
+    cancelled: 10,
+    burst: 0.5,
+}

@@ -13,7 +13,9 @@ def test_the_short_soak_finds_nothing(backend):
     assert done.stdout, done.stderr
     report = json.loads(done.stdout)
     assert (report["problems"], done.returncode) == ([], 0), done.stderr
-    assert sum(report["sandboxes"][kind] for kind in ["killed_jail", *(job.__name__ for job in SHARES)]) == 200
+    assert (
+        sum(report["sandboxes"][kind] for kind in ["killed_jail", "stopped", *(job.__name__ for job in SHARES)]) == 200
+    )
 
 
 def test_the_soaks_checks_see_what_is_planted(client):

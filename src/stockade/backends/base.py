@@ -69,6 +69,10 @@ class Instance(ABC):
         """How many processes the memory limit has killed so far, by the host's own count."""
         return 0
 
+    def is_stale(self) -> bool:
+        """Whether a spare was made from something that has since been replaced."""
+        return False
+
     def expect_work(self) -> None:  # noqa: B027
         """A hint that an execution is about to start."""
 

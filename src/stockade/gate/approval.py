@@ -1,6 +1,7 @@
 """Asks a person, or whatever stands for one. Anything but a clear yes is a no."""
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -47,6 +48,17 @@ class Decision:
 
 
 Approver = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
+
+
+class HeldApprover:
+    """Lets the gate call an approver without keeping it alive, since an approver may refer to its own sandbox."""
+
+    def __init__(self, approver: Approver) -> None:
+        self._approver = approver
+
+    def weakly(self) -> Approver:
+        held = weakref.ref(self)
+        return lambda request: holder._approver(request) if (holder := held()) else False
 
 
 async def ask(approver: Approver | None, request: ApprovalRequest, timeout: float) -> Decision:

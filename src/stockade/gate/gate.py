@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +10,9 @@ from stockade.errors import ApprovalDenied, FileError, PolicyViolation, SandboxC
 from stockade.gate import approval
 from stockade.gate.actions import Action, only_reads_under
 from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
-from stockade.gate.audit.trail import MASK, Trail, new_id
+from stockade.gate.audit.masking import MASK
+from stockade.gate.audit.store import new_id
+from stockade.gate.audit.trail import Trail
 from stockade.gate.network import Spent
 from stockade.gate.screening import Screened, screen
 from stockade.policy import Policy
@@ -53,6 +55,7 @@ class Permit:
         self.input_language = screened.input_language
         self.denials: list[Denial] = []
         self.result: Execution | dict[str, Any] = {}
+        self.output_so_far: Callable[[], dict[str, str]] | None = None  # of an execution, should it be cut short
 
     def open(self, request: messages.Request, *, may_idle: bool = False) -> Stream:
         """Sends one of the action's own requests, as it was when the gate judged it, and only once."""
@@ -85,11 +88,17 @@ class Permit:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._gate._under_way.discard(self)
-        self._judged, self._reads_under = {}, None
+        await self._end(error)
+
+    async def _end(self, error: BaseException | None) -> None:
+        if self not in self._gate._under_way:  # the gate ended it, as the sandbox closed
+            return
+        self._gate._under_way.remove(self)
+        output = self.output_so_far() if error and self.output_so_far else {}
+        self._judged, self._reads_under, self.output_so_far = {}, None, None
         if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
             self._gate.forget_aliases(self._kernel)
-        await self._gate.trail.record_outcome(self.id, error or self.result)
+        await self._gate.trail.record_outcome(self.id, error or self.result, output)
 
 
 class Gate:
@@ -174,6 +183,9 @@ class Gate:
             question.cancel()
         if self._proxy:
             await self._proxy.close()
+        # An execution whose callback is stuck would otherwise get no outcome before the process exits.
+        for permit in [each for each in self._under_way if each.output_so_far]:
+            await permit._end(closed)
         await self.trail.record_afterwards("closed", self.trail.id, {"reason": closed.reason, "detail": closed.detail})
 
     def forget_aliases(self, kernel: int) -> None:

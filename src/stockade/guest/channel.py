@@ -207,6 +207,7 @@ class Inlet:
         self._queue: deque[bytes] = deque()
         self._written = 0
         self._at_eof = False
+        self.end_of_file = b""  # typed after the last of the data, where closing the descriptor would not do
         self.on_drained: Callable[[], object] = self.close
         self.on_broken: Callable[[], object] = lambda: None
         os.set_blocking(descriptor, False)
@@ -225,6 +226,7 @@ class Inlet:
 
     def _finish(self) -> None:
         self._at_eof = True
+        self._queue += [self.end_of_file] if self.end_of_file else []
         self._write()
 
     def _write(self) -> None:

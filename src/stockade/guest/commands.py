@@ -128,13 +128,9 @@ class RunningCommand(Running):
         self._terminal, follower = os.openpty()
         self._resize(columns, rows)
         self._inlet = Inlet(self.state.reactor, os.dup(self._terminal), self.stream)
-        self._inlet.on_drained = self._type_end_of_file
+        self._inlet.end_of_file, self._inlet.on_drained = b"\x04", lambda: None
         self.begin([Outlet(self.state.reactor, os.dup(self._terminal), wire.DATA, is_terminal=True)])
         return [follower] * 3
-
-    def _type_end_of_file(self) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._terminal, b"\x04")
 
     def _resize(self, columns: int, rows: int) -> None:
         fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))

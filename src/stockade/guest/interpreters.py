@@ -77,9 +77,13 @@ class Forks:
         reactor.on_readable(server.fileno(), self._read)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
+        self.wake_server()
         self._last_ticket += 1
         descriptors.send(self._server, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
         self._waiting[self._last_ticket] = on_exit
+
+    def wake_server(self) -> None:
+        """Called whenever we come to depend on the fork server."""
 
     def _read(self) -> None:
         if ended := descriptors.receive_message(self._server, _ENDINGS):
@@ -96,6 +100,7 @@ class Interpreter:
 
     def __init__(self, reactor: Reactor, forks: Forks, stdio: Sequence[int]) -> None:
         self._reactor = reactor
+        self._forks = forks
         self._decoder = wire.Decoder(wire.MAX_FROM_GUEST // 2)
         self._unsent = bytearray()
         self._doomed = False
@@ -123,6 +128,7 @@ class Interpreter:
             line.detach()
 
     def signal(self, number: int) -> None:
+        self._forks.wake_server()
         self._doomed |= number == signal.SIGKILL
         if self.pid and self._control >= 0:
             with contextlib.suppress(ProcessLookupError):
@@ -146,6 +152,7 @@ class Interpreter:
         except BlockingIOError:
             return False
         except (EOFError, ConnectionError):
+            self._forks.wake_server()
             self._reactor.on_readable(self._control, None)
             return False
         except wire.WireError:

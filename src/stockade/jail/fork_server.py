@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import stat
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from stockade.guest.python.interpreter import LoadedInterpreter
 
 _NOT_STARTED = 125
+# More than a supervisor has descriptors for. One that lets so many wait is not reading them.
+_MOST_UNTOLD = 8192
 _ONLY_FOR_THREADS = ("threading", "logging", "concurrent.futures.thread", "IPython.core.history")
 
 _is_server = False  # and not a fork of it
@@ -51,6 +54,7 @@ class Tenant:
         self.line = line
         self.held = held
         self.running = 0
+        self.untold: deque[Ended] = deque()
 
     def before_fork(self, namespaces: Sequence[int]) -> None:
         pass
@@ -60,10 +64,6 @@ class Tenant:
 
     def seal(self) -> None:
         """Runs in the fork, once it has no more need to write to /proc."""
-
-    def tell(self, ticket: int, ending: processes.Exit, problem: str = "") -> None:
-        with contextlib.suppress(OSError):
-            descriptors.send_message(self.line, Ended(ticket, ending, problem))
 
 
 class ForkServer:
@@ -103,10 +103,11 @@ class ForkServer:
             return
         except OSError:
             payload, given = b"", []
-        if request := _ForkRequest.of(payload, given, tenant.namespaces):
+        if (request := _ForkRequest.of(payload, given, tenant.namespaces)) and len(tenant.untold) < _MOST_UNTOLD:
             self._fork(tenant, request, given)
         else:
             self.reactor.on_readable(tenant.line.fileno(), None)
+            self.reactor.on_writable(tenant.line.fileno(), None)
             tenant.line.close()
             descriptors.close_all(tenant.held)
         descriptors.close_all(given)
@@ -118,7 +119,9 @@ class ForkServer:
             pid = fork(lambda: self._become_interpreter(tenant, request, given), kept)
         except OSError as error:
             cause = "the sandbox is at its `processes` limit" if isinstance(error, BlockingIOError) else error
-            tenant.tell(request.ticket, processes.Exit(_NOT_STARTED, 0.0, 0), f"cannot start Python: {cause}")
+            self._tell(
+                tenant, Ended(request.ticket, processes.Exit(_NOT_STARTED, 0.0, 0), f"cannot start Python: {cause}")
+            )
             return
         tenant.running += 1
         self._children[pid] = tenant, request.ticket
@@ -127,7 +130,22 @@ class ForkServer:
         if pid in self._children:
             tenant, ticket = self._children.pop(pid)
             tenant.running -= 1
-            tenant.tell(ticket, ending)
+            self._tell(tenant, Ended(ticket, ending, ""))
+
+    def _tell(self, tenant: Tenant, *news: Ended) -> None:
+        """What does not fit the socket now is sent once the supervisor has caught up."""
+        if tenant.line.fileno() < 0:
+            return
+        tenant.untold += news
+        try:
+            while tenant.untold:
+                descriptors.send_message(tenant.line, tenant.untold[0])
+                tenant.untold.popleft()
+        except ConnectionError:  # the sandbox has ended
+            tenant.untold.clear()
+        except OSError:
+            pass
+        self.reactor.on_writable(tenant.line.fileno(), (lambda: self._tell(tenant)) if tenant.untold else None)
 
     def _become_interpreter(self, tenant: Tenant, request: _ForkRequest, given: list[int]) -> NoReturn:
         """Any step that fails ends the fork, before it has read a line of the agent's code."""

@@ -4,6 +4,7 @@ It starts as the first process of its PID namespace, already as the guest's user
 stdout. Once the fork server has loaded it says so in one line and waits for one byte; a VM's snapshot is taken there.
 """
 
+import contextlib
 import os
 import resource
 import signal
@@ -31,7 +32,7 @@ def run(order: Standalone) -> NoReturn:
     channel = os.dup(0), os.dup(1)
     try:
         oom_score = _settle_in(order)
-        fork_server = _start_fork_server(order.preload)
+        fork_server, pid = _start_fork_server(order.preload)
         verdict = fork_server.recv(65536) or wire.encode(
             NotLoaded("it died as it loaded, perhaps for want of `memory`")
         )
@@ -40,7 +41,7 @@ def run(order: Standalone) -> NoReturn:
     os.write(channel[1], verdict + b"\n")
     if verdict != wire.encode(Loaded()) or not os.read(channel[0], 1):
         os._exit(1)
-    Supervisor(channel, _OwnForks(fork_server, order.preload), oom_score, order.settings).run()
+    Supervisor(channel, _OwnForks(fork_server, pid, order.preload), oom_score, order.settings).run()
 
 
 def _settle_in(order: Standalone) -> int:
@@ -78,7 +79,7 @@ def _may_write(path: str) -> bool:
     return True
 
 
-def _start_fork_server(preload: Sequence[str]) -> socket.socket:
+def _start_fork_server(preload: Sequence[str]) -> tuple[socket.socket, int]:
     ours, theirs = descriptors.message_pair()
 
     def become_fork_server() -> None:
@@ -91,21 +92,27 @@ def _start_fork_server(preload: Sequence[str]) -> socket.socket:
         server.run()
 
     with theirs:
-        fork(become_fork_server, keep=[theirs.fileno()])
-    return ours
+        return ours, fork(become_fork_server, keep=[theirs.fileno()])
 
 
 class _OwnForks(Forks):
     """Here the agent, or a memory kill, can end the fork server. The next request then loads another."""
 
-    def __init__(self, server: socket.socket, preload: Sequence[str]) -> None:
+    def __init__(self, server: socket.socket, pid: int, preload: Sequence[str]) -> None:
         super().__init__(Reactor(), server, namespaces=())
+        self._pid = pid
         self._preload = preload
+
+    def wake_server(self) -> None:
+        """The agent can stop it too. Replacing it would end the kernels, which are its children."""
+        if self._server.fileno() >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGCONT)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
         if self._server.fileno() < 0:
             # The request waits in the socket, so a fork server that never loads holds up nothing else.
-            self._server = _start_fork_server(self._preload)
+            self._server, self._pid = _start_fork_server(self._preload)
             self._server.setblocking(False)
             self.reactor.on_readable(self._server.fileno(), self._read_verdict)
         super().request(given, on_exit)
@@ -113,6 +120,7 @@ class _OwnForks(Forks):
     def _read_verdict(self) -> None:
         """A fork server that failed hangs up next, so the verdict itself does not matter."""
         descriptors.receive(self._server)
+        self._server.setblocking(True)
         self.reactor.on_readable(self._server.fileno(), self._read)
 
     def _server_died(self) -> None:

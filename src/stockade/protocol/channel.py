@@ -42,9 +42,9 @@ class Stream:
         self._deadline: asyncio.TimerHandle | None = None
         self._ending: tuple[int, bytes] | SandboxClosed | None = None
         self._at_eof = False
-        # Both are called as a frame arrives. With a sink, data is taken at once instead of being queued.
-        self.sink: Listener | None = None
-        self.listener: Listener | None = None
+        self.is_queueing = True  # whether data is kept for receive()
+        self.listener: Listener | None = None  # gets results and events as they arrive
+        self.on_data: Listener = _drop  # sees all data as it arrives, whatever becomes of it
         self.on_eof: Callable[[], None] | None = None  # called once, when the guest can send no more
 
     @property
@@ -124,7 +124,7 @@ class Stream:
             self.must_end_within(_CANCEL_TIMEOUT)
 
     def discard_input(self) -> None:
-        self.sink = self.sink or _drop
+        self.is_queueing = False
         while self._inbox:
             self._consumed(self._inbox.popleft()[1])
 
@@ -136,8 +136,8 @@ class Stream:
             if self._in_flight > wire.WINDOW + (wire.OVERDRAFT if self.id % 2 else wire.CHUNK):
                 raise wire.WireError("it sent more data than it had credit for")
             self._extend_timeout(len(payload) - _SMALLEST_USEFUL_FRAME)
-            if self.sink:
-                self.sink(kind, payload)
+            self.on_data(kind, payload)
+            if not self.is_queueing:
                 self._consumed(payload)
                 return
             self._inbox.append((kind, payload))
@@ -154,7 +154,7 @@ class Stream:
 
     def finish(self, ending: tuple[int, bytes] | SandboxClosed) -> None:
         self._ending = ending
-        self.sink = self.listener = None
+        self.listener, self.on_data = None, _drop
         self._reach_eof()
         if self._deadline:
             self._deadline.cancel()

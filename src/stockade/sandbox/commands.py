@@ -153,6 +153,9 @@ class Background:
 
     def _control(self, message: messages.Control) -> None:
         self._session.require_own_process()
+        self._run.was_killed_by_caller |= (
+            self.running and isinstance(message, messages.Signal) and message.number == _SIGKILL
+        )
         self._run.stream.control(message)
 
     async def _progress(self) -> None:

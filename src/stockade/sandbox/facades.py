@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from stockade import backends, runtime
 from stockade.backends.base import Backend
-from stockade.gate.approval import Approver
+from stockade.gate.approval import Approver, HeldApprover
 from stockade.policy import Policy
 from stockade.sandbox import arguments, base, commands, files
 from stockade.sandbox.base import BaseSandbox
@@ -201,7 +201,9 @@ class AnySandbox(Facade[Session]):
             is_desktop=self._is_desktop,
             is_served=self._is_served,
         )
-        session = Session(record, chosen, arguments.env(env), approver, self._extend)
+        self._approver = None if approver is None else HeldApprover(approver)
+        ask = None if self._approver is None else self._approver.weakly()
+        session = Session(record, chosen, arguments.env(env), ask, self._extend)
         Facade.__init__(self, session, owner=None)
         self._tool_servers = self._make_tool_servers(mcp_config)
         weakref.finalize(self, session.abandon).atexit = False

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -33,7 +35,8 @@ class Guest:
         self.on_closing: Callable[[], None] = lambda: None
         self.on_end: Callable[[SandboxClosed], Awaitable[None]] | None = None
         self.is_replaced = False
-        self.kills_survived = 0  # memory kills that it has reported itself, and so did not die of
+        self.kills_survived = 0  # memory kills after which it still answered
+        self.expires = math.inf  # by time.monotonic()
         channel.on_close = self._on_close
 
     async def destroy(self, reason: CloseReason = CloseReason.CLOSED) -> None:
@@ -44,7 +47,9 @@ class Guest:
         if self.is_replaced:
             closed = InstanceReplaced(CloseReason.CLOSED)
         elif closed.reason == CloseReason.CRASHED and not closed.detail:
-            if self.instance.ending:
+            if time.monotonic() >= self.expires:  # it ended itself, while we were stopped
+                closed = SandboxClosed(CloseReason.LIFETIME)
+            elif self.instance.ending:
                 closed = self.instance.ending
             elif self.instance.memory_kills() > self.kills_survived:
                 closed = SandboxClosed(CloseReason.MEMORY)
@@ -113,6 +118,8 @@ class Pool:
             self._refill(key)
         with contextlib.suppress(StockadeError):
             guest = await self._claim(spare)
+            if guest.instance.is_stale():
+                guest.channel.close(CloseReason.CLOSED)
             return None if guest.channel.closed else guest
         return None
 

@@ -73,13 +73,14 @@ class Run:
         self._began = asyncio.get_running_loop().time()
         instance.expect_work()
         self._kills_before = instance.memory_kills()
+        self.was_killed_by_caller = False
         self.stream = permit.open(request, may_idle=True)
         self.stream.listener = self._on_frame
         self._has_callbacks = bool(io.on_stdout or io.on_stderr or io.on_result)
         self._relays_results = bool(io.on_result)
         self._unrelayed: deque[Result] = deque()
-        if not self._has_callbacks:
-            self.stream.sink = self._keep
+        self.stream.on_data, self.stream.is_queueing = self._keep, self._has_callbacks
+        permit.output_so_far = self._output_so_far
         if request.timeout is not None:
             self.stream.must_end_within(request.timeout + _BACKSTOP)
 
@@ -146,7 +147,6 @@ class Run:
                 assert self._io.on_result
                 await runtime.call_back(functools.partial(self._io.on_result, self._unrelayed.popleft()))
             else:
-                self._keep(*received)
                 await relay(*received)
         for kind in callbacks:
             await relay(kind, b"", final=True)
@@ -155,12 +155,20 @@ class Run:
         (self.stdout if kind == wire.DATA else self.stderr).add(data)
         self.progress.set()
 
+    def _output_so_far(self) -> dict[str, str]:
+        stdout, stderr = output.render_both(self.stdout, self.stderr, self._policy.max_output)
+        return {
+            "stdout": stdout,
+            "stderr": stderr,
+            "results": "\n".join(each.text or "" for each in self._displays.results),
+        }
+
     def _on_frame(self, kind: int, payload: bytes) -> None:
         if kind == wire.PART:
             self._displays.add_part(payload)
         elif kind == wire.SHOWN:
             result = self._displays.finish_result(is_last_expression=bool(payload))
-            if result and self._relays_results and not self.stream.sink:
+            if result and self._relays_results and self.stream.is_queueing:
                 # Each "last" one frees room for another, so a guest could queue them without end.
                 self._relays_results = not result.is_last_expression
                 # Through the stream's queue, so that it keeps its place among the output.
@@ -178,11 +186,14 @@ class Run:
 
     def _execution(self, ending: messages.Ending) -> Execution:
         policy, status = self._policy, ending.status
-        killed_for_memory = status in KILLED and (
-            ending.saw_memory_kill or self.instance.memory_kills() > self._kills_before
+        kills = self.instance.memory_kills()
+        killed_for_memory = (
+            status in KILLED
+            and not self.was_killed_by_caller
+            and (ending.saw_memory_kill or kills > self._kills_before)
         )
-        if killed_for_memory:
-            self._guest.kills_survived = self.instance.memory_kills()
+        if not self._guest.channel.closed:
+            self._guest.kills_survived = kills
         outcome, error = _judge(
             ending, policy, self._request.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )

@@ -64,7 +64,7 @@ class Session:
         self._guest: Guest | None = None
         self._closed_unstarted: SandboxClosed | None = None
         self._kernel_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._expiry: asyncio.TimerHandle | None = None
+        self._expiry: runtime.Alarm | None = None
         self._preparing: asyncio.Task[None] | None = None
         self.extension = extend(self)
 
@@ -157,7 +157,7 @@ class Session:
                 raise self.closed.again()
             old, expires_at = self._guest, self.record.expires_at
             assert old and expires_at
-            old.is_replaced = True
+            old.is_replaced, new.expires = True, old.expires
             self._attach(gate, new, (expires_at - datetime.now(UTC)).total_seconds())
             await old.destroy()
 
@@ -314,7 +314,9 @@ class Session:
     def _expire_in(self, seconds: float) -> None:
         if self._expiry:
             self._expiry.cancel()
-        self._expiry = self._runtime.loop.call_later(seconds, self._expire)
+        assert self._guest
+        self._expiry = runtime.Alarm(seconds, self._expire)
+        self._guest.expires = self._expiry.due
         self.record.expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
 
     def _expire(self) -> None:

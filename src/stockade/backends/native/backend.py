@@ -1,5 +1,6 @@
 """The native backend's entry point. It imports on every system; what it starts needs Linux."""
 
+import asyncio
 import os
 import sys
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from stockade.errors import BackendUnavailable, CannotIsolate
 
 if TYPE_CHECKING:
     from stockade.backends.native.jails import JailCache
+
+# For a sandbox to be built, in a jail that may have stalled and then in a new one.
+_BUILD_TIMEOUTS = (10, 60)
 
 # By process: a caller that forks must not touch its parent's jails, nor let them be collected.
 _caches: dict[int, "JailCache"] = {}
@@ -33,19 +37,29 @@ class NativeBackend(Backend):
         if spec.desktop:
             view.require_desktop()
         cache = _caches.get(os.getpid()) or _caches.setdefault(os.getpid(), JailCache())
-        hidden = view.to_hide(spec.private_folders)
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
-        recipe = spec.preload, hidden, package_set, spec.desktop
+        key = spec.preload, view.to_hide(spec.private_folders), package_set, spec.desktop, spec.cgroup
         try:
-            instance = NativeInstance(await cache.lease((recipe, spec.cgroup), lambda: Jail(*recipe)), spec)
-            try:
-                await instance.build()
-            except BaseException:
-                await instance.destroy()
-                raise
+            for timeout in _BUILD_TIMEOUTS:
+                lease = await cache.lease(
+                    key, lambda: Jail(spec.preload, spec.private_folders, package_set, spec.desktop)
+                )
+                instance = NativeInstance(lease, spec)
+                try:
+                    async with asyncio.timeout(timeout):
+                        await instance.build()
+                    return instance
+                except TimeoutError:
+                    lease.jail.has_stalled = True
+                    await instance.destroy()
+                except BaseException:
+                    await instance.destroy()
+                    raise
         except OSError as error:
             raise BackendUnavailable(f"The sandbox could not be started: {error}. Run `stockade doctor`.") from error
-        return instance
+        raise BackendUnavailable(
+            f"The sandbox was not built in {timeout} s. The host may be overloaded, or `cpus` too low."
+        )
 
     async def shut_down(self) -> None:
         if cache := _caches.get(os.getpid()):

@@ -29,6 +29,7 @@ class NativeInstance(LimitedInstance):
         super().__init__(spec)
         self._lease = lease
         self._supervisor = -1
+        self._is_built = False
 
     async def build(self) -> None:
         spec, jail = self._spec, self._lease.jail
@@ -59,6 +60,11 @@ class NativeInstance(LimitedInstance):
         handles = Handles(*received)
         self._supervisor = handles.first_process
         self._start_watching(Watchdog, handles.proc, handles.scratch)
+        await anchor.readable(self.stream.fileno())  # its greeting, which shows that the fork server answers too
+        self._is_built = True
+
+    def is_stale(self) -> bool:
+        return not self._lease.jail.is_usable
 
     async def destroy(self) -> None:
         self._stop_watching()
@@ -70,7 +76,7 @@ class NativeInstance(LimitedInstance):
                 async with asyncio.timeout(_TEARDOWN_TIMEOUT):
                     await anchor.readable(self._supervisor)
             os.close(self._supervisor)
-        elif hasattr(self, "stream"):
+        if hasattr(self, "stream") and not self._is_built:
             # Closing alone would not end a half-built sandbox, if a process that the caller forked holds a copy.
             with self.stream, contextlib.suppress(OSError):
                 self.stream.shutdown(socket.SHUT_RDWR)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import marshal
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable, Hashable
@@ -30,6 +31,7 @@ from stockade.protocol.messages import NotLoaded
 
 _LOAD_TIMEOUT = 120
 _IDLE_SECONDS = 120
+_SECONDS_BETWEEN_WAKES = 1
 _PROGRESS = wire.Reader[Progress](Progress)
 
 
@@ -37,19 +39,23 @@ class Jail:
     """Must be made on a thread that lasts: the kernel kills the anchor when the thread that started it ends."""
 
     def __init__(
-        self, preload: tuple[str, ...], hidden: tuple[str, ...], package_set: str | None, desktop: bool
+        self, preload: tuple[str, ...], private_folders: tuple[str, ...], package_set: str | None, desktop: bool
     ) -> None:
         host.require_support()
         self.guest_id = host.guest_id()
         self.cgroups = cgroups.Tree()
         self.package_set = package_set
-        self.view = view.describe(hidden, package_set, desktop)
+        view.look_again()
+        self.view = view.describe(view.to_hide(private_folders), package_set, desktop)
+        self._identity = view.identity(self.view)
+        self.has_stalled = False
         filters, env = Filters(**seccomp.filters()), view.environment(1, package_set)
         order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), preload, env)
         self._launcher = cgroups.launcher()
         self._control_lock, self._helper_lock = asyncio.Lock(), asyncio.Lock()
         self._log = syscalls_unsafe.memfd_create("stockade-log")
         self._launch(order)
+        self._waking = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_WAKES, self._wake)
 
     def _launch(self, order: JailOrder) -> None:
         self._control, their_control = descriptors.message_pair()
@@ -80,8 +86,16 @@ class Jail:
             raise host.refusal(error.errno, str(error)) from error
 
     @property
-    def is_alive(self) -> bool:
-        return not any(map(_has_hung_up, (self._control, self._helper)))
+    def is_usable(self) -> bool:
+        """For new sandboxes."""
+        is_alive = not self.has_stalled and not any(map(_has_hung_up, (self._control, self._helper)))
+        return is_alive and view.identity(self.view) == self._identity
+
+    def _wake(self) -> None:
+        """Open sandboxes need the fork server, so a stop is undone. Their own processes are in other groups."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._anchor.pid, signal.SIGCONT)
+        self._waking = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_WAKES, self._wake)
 
     async def fetch(self, mount: Mount) -> wire.Descriptor:
         return await anchor.fetch(self._helper, mount.host, mount.writable, self.guest_id, self._helper_lock)
@@ -96,6 +110,7 @@ class Jail:
 
     async def stop(self) -> None:
         """Ends the jail and every sandbox that came from it."""
+        self._waking.cancel()
         for line in (self._control, self._helper):
             # Closing would not do, since a process that the caller forked may hold a copy.
             with contextlib.suppress(OSError):
@@ -162,7 +177,7 @@ class Lease:
     def is_broken(self) -> bool:
         if not self.loading.done():
             return False
-        return self.loading.cancelled() or bool(self.loading.exception()) or not self.jail.is_alive
+        return self.loading.cancelled() or bool(self.loading.exception()) or not self.jail.is_usable
 
     def release(self) -> None:
         self.users -= 1

@@ -177,6 +177,22 @@ def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool = F
     )
 
 
+def identity(view: View) -> list[tuple[int, int] | None]:
+    """Changes when something that the view shows is replaced, as by a venv that is made again at the same path."""
+
+    def of(path: str) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            return (info := os.stat(path)).st_dev, info.st_ino
+        return None
+
+    return [of(source) for source in view.binds.values() if source]
+
+
+def look_again() -> None:
+    for cached in (guest_python, to_hide, _exposed, _editable_sources):
+        cached.cache_clear()
+
+
 def require_desktop() -> None:
     if missing := [name for name in desktops.PROGRAMS if not shutil.which(name, path=":".join(_SYSTEM_PATH))]:
         raise BackendUnavailable(

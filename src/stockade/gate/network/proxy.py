@@ -11,7 +11,8 @@ import h11
 from stockade import runtime
 from stockade.errors import AuditError
 from stockade.gate.approval import POLICY
-from stockade.gate.audit.trail import Trail, new_id
+from stockade.gate.audit.store import new_id
+from stockade.gate.audit.trail import Trail
 from stockade.gate.network import Spent, routes, tls
 from stockade.gate.network.endpoints import LINGER, GuestEndpoint, Refused, SocketEndpoint, splice
 from stockade.gate.network.http import BadRequest, Exchange

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 from stockade.errors import InvalidArgument
-from stockade.gate.audit.trail import MASK
+from stockade.gate.audit.masking import MASK
 from stockade.policy import values
 from stockade.sandbox import arguments
 
