@@ -55,7 +55,8 @@ daemons() {
     hostname login
     ip link set lo up
     ip address add 127.0.0.2/8 dev lo # without a second address, no name resolves
-    mkdir -p /run/munge /run/slurm/{state,n1,n2} "$home"
+    mkdir -p /run/munge /run/slurm/{state,n1,n2,bin} "$home"
+    install "$checkout/.ci/rigs/qsub.py" /run/slurm/bin/qsub
     { cat /etc/passwd; echo "tester:x:$user:$user::$home:/bin/sh"; } >/run/passwd
     { cat /etc/group; echo "tester:x:$user:"; } >/run/group
     printf '127.0.0.1 localhost login\n::1 localhost\n' >/run/hosts
@@ -97,8 +98,8 @@ fill_cache() (
 run() {
     [[ -d $dir/state/uv ]] || fill_cache
     inside setpriv --reuid=$user --regid=$user --clear-groups env -u STOCKADE_HOME -u STOCKADE_CGROUP -u TMPDIR \
-        HOME=$home USER=tester LOGNAME=tester STOCKADE_TEST_SLURM=1 UV_OFFLINE=1 UV_CACHE_DIR=$home/uv \
-        HYPOTHESIS_STORAGE_DIRECTORY=$home/hypothesis PYTEST_DEBUG_TEMPROOT=$home \
+        PATH="/run/slurm/bin:$PATH" HOME=$home USER=tester LOGNAME=tester STOCKADE_TEST_SLURM=1 \
+        UV_OFFLINE=1 UV_CACHE_DIR=$home/uv HYPOTHESIS_STORAGE_DIRECTORY=$home/hypothesis PYTEST_DEBUG_TEMPROOT=$home \
         PYTEST_ADDOPTS="${PYTEST_ADDOPTS:-} -o cache_dir=$home/pytest-cache" "$@"
 }
 

@@ -175,6 +175,25 @@ def test_a_job_that_cannot_start_gives_the_cause(backend, keys, message):
         Sandbox(backend=backend, **keys)
 
 
+def test_pbs_gets_the_users_own_select(cluster, label):
+    with Sandbox(backend=PbsBackend(account=label, arguments=["-l", "select=1:mem=3000mb"])):
+        assert cluster.field(cluster.job(label), "MinMemory") == "3000M"
+
+
+@both
+def test_a_job_gets_the_library_path_that_the_callers_python_needs_and_no_other_variable(kind, tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "has <$LD_LIBRARY_PATH> <$TZ>"; exit 1\n')
+    python.chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(python))
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/made up/$lib")
+    monkeypatch.setenv("TZ", "UTC")
+    with pytest.raises(BackendUnavailable, match=r"has </made up/\$lib> <>"):
+        Sandbox(backend=kind())
+    with pytest.raises(BackendUnavailable, match="has <> <>"):
+        Sandbox(backend=kind(python=python))
+
+
 def test_steps_share_an_allocation_which_outlasts_them(cluster, label):
     request = ["--parsable", "-A", label, "-N2", "-n2", "--mem=2G", "-o", "/dev/null", "-D", "/"]
     number = cluster.ask("sbatch", *request, "--wrap", "sleep 3600").strip()

@@ -57,6 +57,19 @@ def test_a_machine_outside_any_cluster_is_told_so(name, program, monkeypatch, tm
         Sandbox(backend=name)
 
 
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("-l place=excl", "-l place=excl -l select=1:ncpus=2:mem=900mb"),
+        ("-l select=1:ngpus=1", "-l select=1:ngpus=1:ncpus=2:mem=900mb"),
+        ("-lselect=ncpus=8:vmem=1gb+2:mem=1gb", "-lselect=ncpus=8:vmem=1gb:mem=900mb+2:mem=1gb"),
+        ('-l a=b,select=1:mem=4gb:kind="x,y",c=d', '-l a=b,select=1:mem=4gb:kind="x,y":ncpus=2,c=d'),
+    ],
+)
+def test_a_select_of_the_users_is_completed_and_not_replaced(given, sent):
+    assert pbs.with_room(given.split(), 2, 900) == sent.split()
+
+
 def test_a_listing_is_unfolded():
     listing = (
         "Job Id: 12.server\n    Job_Name = stockade-1\n    job_state = Q\n"

@@ -131,7 +131,7 @@ class Job(ABC):
         try:
             try:
                 python = (self.options.python or sys.executable, "-E", "-Xutf8", "-c", bundle.sources([_DIAL])[_DIAL])
-                self.submitter = self.submit(python, listener.port, fingerprint)
+                self.submitter = self.submit((*self._with_libraries(), *python), listener.port, fingerprint)
                 self.submitter.exited.add_done_callback(lambda _: listener.changed.set())
                 await self._wait_in_queue(listener)
                 self.connected_at = time.monotonic()
@@ -175,6 +175,11 @@ class Job(ABC):
         except (OSError, subprocess.TimeoutExpired):
             return None
         return None if done.returncode else done.stdout.decode(errors="replace")
+
+    def _with_libraries(self) -> tuple[str, ...]:
+        """A job inherits no variable, and the caller's Python may not start without this one."""
+        libraries = None if self.options.python else self.env.get("LD_LIBRARY_PATH")
+        return ("/usr/bin/env", f"LD_LIBRARY_PATH={libraries}") if libraries else ()
 
     async def _greet(self, node: NodeConnection) -> None:
         agent = await NodeAgent.over(

@@ -32,6 +32,7 @@ rmdir "$PWD"
 """
 _SUBMITTED = re.compile(r"^stockade-submitted (\d[\w.@-]*)\n", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"^\s+([\w.]+) = (.*(?:\n\t(?![\w.]+ = ).*)*)", re.MULTILINE)
+_FIRST_CHUNK = re.compile(r"""(?:^(?:-l)?|,)\s*select=(?:"[^"]*"|'[^']*'|[^,+])+""")
 _WAITING, _OVER = ("Q", "H", "W", "T"), ("E", "F", "C", "X")
 # A job's clock starts a little before it connects to us.
 _CLOCK_SLACK = 10
@@ -65,13 +66,14 @@ class PbsJob(Job):
 
     def submit(self, python: Sequence[str], port: int, fingerprint: str) -> Submitter:
         options = self.options
-        resources = f"select=1:ncpus={self.cores * self.count}:mem={self.megabytes * self.count}mb"
-        if seconds := options.seconds:
-            resources += f",walltime={seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+        arguments = with_room(options.arguments, self.cores * self.count, self.megabytes * self.count)
+        seconds = options.seconds
+        walltime = seconds and f"walltime={seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         # Rerunnable, since PBS cannot otherwise pre-empt it by requeueing. We delete it when that happens.
-        chosen = {"-N": self.name, "-q": options.partition, "-A": options.account, "-l": resources, "-r": "y"}
-        chosen |= {"-j": "oe", "-o": os.devnull, "-m": "n"}
-        qsub = ["qsub", *options.arguments, *(word for pair in chosen.items() if pair[1] for word in pair), "job.sh"]
+        chosen = {"-N": self.name, "-q": options.partition, "-A": options.account, "-l": walltime, "-r": "y"}
+        # With no host named, qsub puts in its own, and the node would try to copy the output there.
+        chosen |= {"-j": "oe", "-o": "localhost:/dev/null", "-m": "n"}
+        qsub = ["qsub", *arguments, *(word for pair in chosen.items() if pair[1] for word in pair), "job.sh"]
         where = [options.address or socket.gethostname(), str(port), fingerprint]
         command = shlex.join([*python, *where, str(self.count), bundle.REMOTE_BOOTSTRAP])
         script = f"#!/bin/sh\ncd /\nexec {command} >>{shlex.quote(f'{self._folder}/output')} 2>&1\n"
@@ -132,6 +134,20 @@ class PbsJob(Job):
                 return attributes(answer)
         is_server_up = await self.ask("qstat", "-Q") is not None
         return {"job_state": "F"} if is_server_up else {}
+
+
+def with_room(arguments: Sequence[str], cores: int, megabytes: int) -> list[str]:
+    """PBS keeps only the last `select`, so the user's own gets what it leaves out, in the chunk that runs the job."""
+
+    def completed(chunk: re.Match[str]) -> str:
+        needed = {"ncpus": cores, "mem": f"{megabytes}mb"}
+        return chunk[0] + "".join(
+            f":{key}={size}" for key, size in needed.items() if not re.search(f"[:=]{key}=", chunk[0])
+        )
+
+    if not any(map(_FIRST_CHUNK.search, arguments)):
+        arguments = [*arguments, "-l", "select=1"]
+    return [_FIRST_CHUNK.sub(completed, word) for word in arguments]
 
 
 def attributes(listing: str) -> dict[str, str]:
