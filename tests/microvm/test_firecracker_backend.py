@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -57,6 +58,8 @@ def test_a_guest_boots_from_the_requests_and_serves(stand_in):
         assert box.commands.run("touch top").exit_code == 1
         assert box.run_code(NO_VSOCK).error.name == "OSError"
         monitor = box._core._guest.instance.host_pid
+        for pid, kind in itertools.product(descendants(monitor), ("user", "pid", "net", "ipc", "uts")):
+            assert os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
         assert os.readlink(f"/proc/{monitor}/cwd").endswith(" (deleted)")
         processes = {monitor, *descendants(monitor)}
     assert eventually(lambda: not alive(processes))
@@ -93,7 +96,7 @@ def test_a_jailed_vm_dies_with_its_owner(stand_in):
 def test_a_refused_request_is_reported_and_ends_the_start(stand_in, target):
     stand_in.configure(refuse=target)
     before = descendants(os.getpid())
-    with pytest.raises(BackendUnavailable, match=f"refused PUT {target} with 400.*made-up fault"):
+    with pytest.raises(BackendUnavailable, match=f"refused PUT {target} with 400.*made-up fault.*CONFIG_ACPI"):
         Sandbox(backend=stand_in.backend())
     assert list(stand_in.logged("target", "body"))[-1] == target
     commands = [proc_text(pid, "comm") for pid in alive(descendants(os.getpid()) - before)]

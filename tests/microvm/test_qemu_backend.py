@@ -1,14 +1,16 @@
 import ast
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
 import pytest
-from support.host import alive, eventually, status_of
+from support.endings import HOLD_MEMORY_PAST_DEATH, reason_for_a_crash_after_a_memory_kill
+from support.host import alive, descendants, eventually, running_client, status_of
 
-from stockade import BackendUnavailable, InvalidArgument, Mount, Sandbox, runtime
-from stockade.backends.microvm import qemu
+from stockade import BackendUnavailable, InvalidArgument, Mount, Sandbox, SandboxClosed, runtime
+from stockade.backends.microvm import machine, qemu
 from stockade.backends.microvm.backend import FirecrackerBackend, QemuBackend
 from stockade.backends.microvm.boot import obtain_kernel
 from stockade.backends.microvm.machine import Machine
@@ -106,7 +108,7 @@ def test_the_agent_reaches_neither_the_lines_nor_the_disk_nor_the_cgroup(box):
 
 
 def test_the_monitor_is_unprivileged_and_holds_no_file_open_for_writing(box):
-    pid = monitor_of(box)
+    (pid,) = descendants(monitor_of(box))
     status = status_of(pid)
     assert "0" not in status["Uid"] + status["Gid"] + status["Groups"]
     assert (status["NoNewPrivs"], status["Seccomp"], int(status["CapEff"][0], 16)) == (["1"], ["2"], 0)
@@ -114,8 +116,59 @@ def test_the_monitor_is_unprivileged_and_holds_no_file_open_for_writing(box):
     files = [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.is_file() and "derived" in os.readlink(each)]
     assert files
     assert not [each for each in files if each.lstat().st_mode & 0o200]
+    for kind in ("user", "pid", "net", "ipc", "uts"):
+        assert os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+    assert box.info().limits["monitor"] == "namespaces of its own"
     box.close()
     assert not alive({pid})
+
+
+def test_the_monitor_dies_with_its_owner_though_it_is_stopped(backend):
+    with running_client("box = Sandbox(backend=sys.argv[1]); print(flush=True); input()", FRESH) as owner:
+        assert owner.stdout.readline() == "\n"
+        processes = descendants(owner.pid)
+        (monitor,) = (pid for pid in processes if not descendants(pid))
+        os.kill(monitor, signal.SIGSTOP)  # or it would end because its lines have closed
+        owner.kill()
+        assert eventually(lambda: not alive(processes))
+
+
+def test_a_host_that_refuses_namespaces_is_reported_or_refused(make_box, open_folder, monkeypatch, caplog):
+    (open_folder / "unshare").write_text("#!/bin/sh\necho made-up refusal >&2; exit 1\n")
+    (open_folder / "unshare").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
+    machine._try_namespaces.cache_clear()
+    assert make_box(backend=FRESH).info().limits["monitor"] == "no namespaces"
+    assert "(made-up refusal), so it shares the host's network" in caplog.text
+    for kind, keys in ((QemuBackend, {}), (FirecrackerBackend, {"binary": "/bin/true"})):
+        with pytest.raises(BackendUnavailable, match=r"made-up refusal.*`require_namespaces`"):
+            Sandbox(backend=kind(require_namespaces=True, spares=0, **keys))
+
+
+def test_kvm_can_be_required(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(qemu, "KVM", str(tmp_path / "kvm"))
+    with pytest.raises(BackendUnavailable, match=r"`require_kvm` is set.*kvm is missing"):
+        Sandbox(backend=QemuBackend(require_kvm=True))
+    monkeypatch.setenv("STOCKADE_REQUIRE_KVM", "1")
+    with pytest.raises(BackendUnavailable, match="`require_kvm` is set"):
+        Sandbox(backend="qemu")
+
+
+def test_a_crash_after_an_earlier_memory_kill_is_a_crash(make_box):
+    assert reason_for_a_crash_after_a_memory_kill(make_box(memory="256m")) == "crashed"
+
+
+def test_a_memory_kill_of_the_supervisor_is_the_closing_reason(make_box):
+    box = make_box(memory="256m")
+
+    def flood():
+        for _ in range(20):
+            box.commands.run(["python", "-S", "-c", HOLD_MEMORY_PAST_DEATH])
+            box.files.write("ballast", bytes(30 << 20))
+
+    with pytest.raises(SandboxClosed) as caught:
+        flood()
+    assert caught.value.reason == "memory"
 
 
 def test_a_kernel_that_does_not_boot_is_reported_with_the_monitors_words(backend, tmp_path):
@@ -151,6 +204,8 @@ def test_a_kvm_that_hangs_is_given_up_once_and_for_all(make_box, open_folder, mo
     for _ in range(2):
         with pytest.raises(BackendUnavailable, match="far enough"):
             make_box(backend=QemuBackend(snapshots=False))
+    with pytest.raises(BackendUnavailable, match=r"`require_kvm` is set.*did not start in 2 s"):
+        make_box(backend=QemuBackend(require_kvm=True))
     assert (chosen, (open_folder / "tries").read_text()) == ([False, False], "\n")
 
 
@@ -160,7 +215,9 @@ def test_mounts_are_refused_by_name(backend, kind, tmp_path):
         Sandbox(backend=kind(), mounts=[Mount(tmp_path, "/workspace/in")])
 
 
-@pytest.mark.parametrize("keys", [{"kernel": 3}, {"kernel": ""}, {"initrd": "x"}, {"snapshots": "no"}, {"spares": -1}])
+@pytest.mark.parametrize(
+    "keys", [{"require_kvm": 1}, {"kernel": 3}, {"kernel": ""}, {"initrd": "x"}, {"snapshots": "no"}, {"spares": -1}]
+)
 def test_a_bad_setting_is_named(keys):
     with pytest.raises(InvalidArgument, match=next(iter(keys))):
         QemuBackend(**keys)

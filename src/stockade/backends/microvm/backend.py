@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stockade.backends.base import Backend, Instance, Spec
@@ -20,10 +20,14 @@ class MicrovmBackend(Backend):
     spares: int = 1
     kernel: str | None = None
     initrd: str | None = None
+    require_kvm: bool = field(default_factory=lambda: _is_set("STOCKADE_REQUIRE_KVM"), kw_only=True)
+    require_namespaces: bool = field(default_factory=lambda: _is_set("STOCKADE_REQUIRE_NAMESPACES"), kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._settle_paths("kernel", "initrd")
+        for name in ("require_kvm", "require_namespaces"):
+            require(type(getattr(self, name)) is bool, name, "True or False", getattr(self, name))
         if self.initrd and not self.kernel:
             raise InvalidArgument("initrd goes with a kernel of your own: give `kernel` too.")
 
@@ -67,7 +71,9 @@ class QemuBackend(MicrovmBackend):
     async def _start(self, spec: Spec) -> Instance:
         from stockade.backends.microvm import qemu
 
-        return await qemu.start(spec, self.kernel, self.initrd, self.snapshots)
+        return await qemu.start(
+            spec, self.kernel, self.initrd, self.snapshots, self.require_kvm, self.require_namespaces
+        )
 
 
 @dataclass(frozen=True)
@@ -86,4 +92,10 @@ class FirecrackerBackend(MicrovmBackend):
     async def _start(self, spec: Spec) -> Instance:
         from stockade.backends.microvm import firecracker
 
-        return await firecracker.start(spec, self.binary, self.jailer, self.kernel, self.initrd)
+        return await firecracker.start(
+            spec, self.binary, self.jailer, self.kernel, self.initrd, self.require_namespaces
+        )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")

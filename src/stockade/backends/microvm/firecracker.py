@@ -23,7 +23,7 @@ from stockade.backends.base import Spec
 from stockade.backends.microvm import cache
 from stockade.backends.microvm.boot import Plan, as_elf, find_program, obtain_kernel
 from stockade.backends.microvm.lines import CHANNEL_PORT, CONTROL_PORT, VSOCK_BASE
-from stockade.backends.microvm.machine import TIMEOUT, Machine, Monitor, read_line
+from stockade.backends.microvm.machine import TIMEOUT, Machine, Monitor, own_namespaces, read_line
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
 from stockade.linux import host
@@ -32,12 +32,14 @@ _API, _VSOCK = "api.sock", "vsock.sock"
 _JAIL_ID = "stockade"  # each jail has a base folder of its own
 _ABANDONED_SECONDS = 5 * TIMEOUT
 _CURE = "Install Firecracker from its releases and put it on PATH, or use the qemu backend."
-_NEEDS = "It needs version 1.8 or later, and access to /dev/kvm."
+_NEEDS = "It needs version 1.8 or later, /dev/kvm, and a kernel with CONFIG_ACPI, CONFIG_PCI and CONFIG_KVM_GUEST."
 _RETRY_SECONDS = 0.01
 _LONGEST_FAULT = 2000
 
 
-async def start(spec: Spec, binary: str | None, jailer: str | None, kernel: str | None, initrd: str | None) -> Machine:
+async def start(
+    spec: Spec, binary: str | None, jailer: str | None, kernel: str | None, initrd: str | None, require_namespaces: bool
+) -> Machine:
     binary = os.path.realpath(find_program(binary or "firecracker", _CURE))
     user = host.guest_id()
     if jailer and user is None:
@@ -48,9 +50,9 @@ async def start(spec: Spec, binary: str | None, jailer: str | None, kernel: str 
         root = base / os.path.basename(binary) / _JAIL_ID / "root"  # where the jailer expects it
         _link_files(root, plan, user)
         if jailer:
-            monitor = Monitor(_jailed(jailer, binary, base, user), keep_root=True)
+            monitor = Monitor(*_jailed(jailer, binary, base, user), keep_root=True)
         else:
-            monitor = Monitor([binary, "--api-sock", _API], folder=root)
+            monitor = Monitor(await own_namespaces(require_namespaces), [binary, "--api-sock", _API], folder=root)
         async with monitor.starting():
             machine = await _boot(monitor, root, plan)
     async with machine.starting():
@@ -59,11 +61,11 @@ async def start(spec: Spec, binary: str | None, jailer: str | None, kernel: str 
     return machine
 
 
-def _jailed(jailer: str, binary: str, base: Path, user: int | None) -> list[str]:
+def _jailed(jailer: str, binary: str, base: Path, user: int | None) -> tuple[list[str], list[str]]:
     """The jailer's change of user clears the death signal, so a shell keeps it, as first in a PID namespace."""
     unshare = find_program("unshare", "Install util-linux.")
-    return [
-        *(unshare, "--pid", "--net", "--kill-child", "/bin/sh", "-c", '"$@"; exit', "sh"),
+    return [unshare, "--pid", "--net", "--ipc", "--uts", "--kill-child"], [
+        *("/bin/sh", "-c", '"$@"; exit', "sh"),
         *(jailer, "--id", _JAIL_ID, "--exec-file", binary, "--uid", str(user), "--gid", str(user)),
         *("--chroot-base-dir", str(base), "--", "--api-sock", _API),
     ]

@@ -4,6 +4,7 @@ It builds the walls that every policy shares, starts the guest, and waits; a sna
 control line the host then sends the rest of the policy and, last, the time and fresh entropy.
 """
 
+import contextlib
 import fcntl
 import os
 import resource
@@ -50,13 +51,14 @@ def main(settings: dict[str, Any]) -> NoReturn:
     _mount_proc()
     _set_up_kernel()
     cgroup = _make_cgroup(order.memory)
+    log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     _mount_devices()
     rootfs.mount_scratch(Scratch(order.memory, order.memory // 4096))  # until the policy's own size is known
     for folder in rootfs.SCRATCH:
         os.chown(folder, GUEST_ID, GUEST_ID)
 
     syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWPID)
-    guest = os.pidfd_open(fork(lambda: _become_guest(order.guest, cgroup), keep=[cgroup]))
+    guest = os.pidfd_open(pid := fork(lambda: _become_guest(order.guest, cgroup), keep=[cgroup]))
     os.close(0)
     os.close(1)
 
@@ -66,8 +68,18 @@ def main(settings: dict[str, Any]) -> NoReturn:
         _obey(wire.Reader(expected), cgroup)
     # The host has nothing more to say, so a readable control line means that it is gone.
     select.select([guest, CONTROL], [], [])
-    _tell_host(GuestEnded(by_memory=b"oom_kill 0" not in _read_lines("memory.events", cgroup)))
+    _tell_host(GuestEnded(by_memory=_was_killed_for_memory(pid, log)))
     os._exit(0)
+
+
+def _was_killed_for_memory(pid: int, log: int) -> bool:
+    """The kernel's log names each victim. The cgroup's count also has the kills that the guest survived."""
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            with contextlib.suppress(BrokenPipeError):  # older records were overwritten
+                if b": Killed process %d (" % pid in os.read(log, 8192):
+                    return True
+    return False
 
 
 def _mount_proc() -> None:

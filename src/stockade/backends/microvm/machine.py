@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 import os
+import signal
 import socket
 import subprocess
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
+from stockade import runtime
 from stockade.backends.base import Instance, Spec
 from stockade.backends.microvm.boot import Plan, find_program
 from stockade.backends.microvm.lines import BOOTED, Applied, GuestEnded, LateLimits, NotApplied, Renewal
@@ -26,6 +30,32 @@ _LONGEST_ANSWER = 4096
 _KEPT_OUTPUT = 16384
 _QUOTED_OUTPUT = 1200
 _MOST_OUTPUT = 1 << 20
+# No id is mapped, so the monitor gains no capability and can make no further user namespace.
+_APART = ("--user", "--pid", "--net", "--ipc", "--uts", "--kill-child", "--")
+
+
+async def own_namespaces(are_required: bool) -> tuple[str, ...]:
+    """What goes before a monitor's command to give it them. Nothing, with a warning, where the host refuses."""
+    try:
+        return await runtime.in_thread(_try_namespaces)
+    except subprocess.CalledProcessError as error:
+        problem = f"This host refuses the VM's monitor namespaces of its own ({one_line(error.stderr)})"
+    if are_required:
+        raise BackendUnavailable(f"{problem}. Allow unprivileged user namespaces, or turn `require_namespaces` off.")
+    warn_once(f"{problem}, so it shares the host's network and processes.")
+    return ()
+
+
+@functools.cache
+def _try_namespaces() -> tuple[str, ...]:
+    words = (find_program("unshare", "Install util-linux."), *_APART)
+    subprocess.run([*_launcher(), *words, "/bin/true"], cwd="/", env={}, capture_output=True, check=True)
+    return words
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("stockade").warning(message)
 
 
 class Monitor:
@@ -35,13 +65,16 @@ class Monitor:
     """
 
     def __init__(
-        self, command: Sequence[str], given: Sequence[int] = (), folder: Path | None = None, keep_root: bool = False
+        self,
+        apart: Sequence[str],
+        command: Sequence[str],
+        given: Sequence[int] = (),
+        folder: Path | None = None,
+        keep_root: bool = False,
     ) -> None:
-        setpriv = find_program("setpriv", "Install util-linux 2.33 or later.")
-        # A change of user clears the death signal, so one program must do both, in that order.
-        launcher = [setpriv, *([] if keep_root else _leaving_root()), "--no-new-privs", "--pdeathsig", "KILL", "--"]
+        self.is_apart = bool(apart)
         self._process = subprocess.Popen(
-            [*launcher, *command],
+            [*_launcher(keep_root), *apart, *command],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -91,13 +124,15 @@ class Monitor:
 
     def _last_output(self) -> str:
         """From the monitor and the VM's console, without the dump that the kernel adds when its init has ended."""
-        before, panic, after = self._output.partition(b"Kernel panic")
+        output = self._output.partition(b"unshare: sigprocmask")[0]  # its complaint that we killed its child
+        before, panic, after = output.partition(b"Kernel panic")
         return one_line((before + panic + after.partition(b"\n")[0])[-_QUOTED_OUTPUT:])
 
     async def kill(self) -> None:
         if self._pipe.closed:
             return
-        self._process.kill()
+        if not self._kill_child():
+            self._process.kill()
         try:
             await anchor.wait_for_exit(self._pidfd)
         finally:
@@ -106,6 +141,15 @@ class Monitor:
             asyncio.get_running_loop().remove_reader(self._pipe)
             self._pipe.close()
             os.close(self._pidfd)
+
+    def _kill_child(self) -> bool:
+        """`unshare` then reaps it and ends, so that its end means that the VM is gone."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.is_apart and not self.has_ended:
+                os.kill(int(Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()), signal.SIGKILL)
+                self._process.send_signal(signal.SIGCONT)
+                return True
+        return False
 
     def _read(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -152,6 +196,7 @@ class Machine(Instance):
             "processes": "guest kernel",
             "disk": "tmpfs",
             "max_file_size": "rlimit",
+            "monitor": "namespaces of its own" if self._monitor.is_apart else "no namespaces",
         }
 
     def memory_kills(self) -> int:
@@ -194,6 +239,12 @@ async def read_line(line: socket.socket) -> bytes:
             break
         text += more
     return text
+
+
+def _launcher(keep_root: bool = False) -> list[str]:
+    setpriv = find_program("setpriv", "Install util-linux 2.33 or later.")
+    # A change of user clears the death signal, so one program must do both, in that order.
+    return [setpriv, *([] if keep_root else _leaving_root()), "--no-new-privs", "--pdeathsig", "KILL", "--"]
 
 
 def _leaving_root() -> list[str]:

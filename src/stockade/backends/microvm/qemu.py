@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import logging
 import os
 import re
 import socket
@@ -18,7 +17,7 @@ from stockade.backends.base import Spec
 from stockade.backends.microvm import cache
 from stockade.backends.microvm.boot import Plan, find_program, obtain_kernel
 from stockade.backends.microvm.lines import CHANNEL_PORT, CONTROL_PORT
-from stockade.backends.microvm.machine import KVM, Machine, Monitor, read_line
+from stockade.backends.microvm.machine import KVM, Machine, Monitor, own_namespaces, read_line, warn_once
 from stockade.backends.shared import anchor
 from stockade.errors import BackendUnavailable
 
@@ -46,6 +45,7 @@ class Qemu:
     binary: str
     plan: Plan
     kvm: bool
+    apart: tuple[str, ...]  # see own_namespaces
 
     def identity(self) -> object:
         """All that a snapshot depends on. The file's identity tells builds of one QEMU version apart too."""
@@ -78,7 +78,7 @@ class Qemu:
             if qmp:
                 given.append(qmp.fileno())
                 command += ["-chardev", f"socket,id=qmp,fd={qmp.fileno()}", "-mon", "chardev=qmp,mode=control"]
-            machine = Machine("qemu", Monitor(command, given), lines[0], lines[1], emulated=not self.kvm)
+            machine = Machine("qemu", Monitor(self.apart, command, given), lines[0], lines[1], emulated=not self.kvm)
             ours.pop_all()
         return machine
 
@@ -92,12 +92,20 @@ class Qemu:
         ]
 
 
-async def start(spec: Spec, kernel: str | None, initrd: str | None, snapshots: bool) -> Machine:
+async def start(
+    spec: Spec, kernel: str | None, initrd: str | None, snapshots: bool, require_kvm: bool, require_namespaces: bool
+) -> Machine:
     binary = find_program("qemu-system-x86_64", "Install it: `apt install qemu-system-x86` or `dnf install qemu-kvm`.")
     plan = await Plan.for_spec(spec, await obtain_kernel(kernel, initrd))
-    if not (has_kvm := await _kvm_works(binary, plan)):
-        _warn_of_emulation()
-    qemu = Qemu(binary, plan, has_kvm)
+    qemu = Qemu(binary, plan, True, await own_namespaces(require_namespaces))
+    if problem := await _why_no_kvm(qemu):
+        if require_kvm:
+            raise BackendUnavailable(
+                f"`require_kvm` is set, and KVM does not work here: {problem} Use a host with KVM, and give {KVM} to "
+                "a group that may read and write it."
+            )
+        warn_once("KVM does not work here, so QEMU emulates: slow, and a weaker wall. `require_kvm` refuses that.")
+        qemu = dataclasses.replace(qemu, kvm=False)
     if not snapshots:
         return await _boot(qemu, spec)
     folder = await _snapshot(qemu)
@@ -171,13 +179,14 @@ def _not_saved(cause: object) -> BackendUnavailable:
     )
 
 
-async def _kvm_works(binary: str, plan: Plan) -> bool:
+async def _why_no_kvm(qemu: Qemu) -> str | None:
     """The device proves nothing: under some hypervisors it opens, and then no kernel boots on it."""
     if not os.access(KVM, os.R_OK | os.W_OK):
-        return False
+        return f"{KVM} is missing, or may not be opened."
+    binary, plan = qemu.binary, dataclasses.replace(qemu.plan, memory_mib=_PROBE_MEMORY_MIB, vcpus=1)
 
     async def probe(folder: Path) -> None:
-        machine = Qemu(binary, dataclasses.replace(plan, memory_mib=_PROBE_MEMORY_MIB, vcpus=1), kvm=True).launch()
+        machine = dataclasses.replace(qemu, plan=plan).launch()
         try:
             async with machine.starting(_PROBE_TIMEOUT):
                 await machine.await_boot()
@@ -192,12 +201,8 @@ async def _kvm_works(binary: str, plan: Plan) -> bool:
     this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     # A kernel or an image that cannot boot at all must not condemn KVM for the others.
     key = this_boot, access, [cache.identity(path) for path in (binary, plan.kernel.image, plan.disk)]
-    return not (await cache.entry("probe", key, probe) / "why-not").exists()
-
-
-@functools.cache
-def _warn_of_emulation() -> None:
-    logging.getLogger("stockade").warning("KVM does not work here, so QEMU emulates: slow, and a weaker wall.")
+    why_not = await cache.entry("probe", key, probe) / "why-not"
+    return why_not.read_text().strip() if why_not.exists() else None
 
 
 def emulation_options() -> str:
