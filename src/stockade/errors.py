@@ -18,6 +18,8 @@ StockadeError
 import enum
 import errno
 import importlib.util
+import json
+import shlex
 from datetime import UTC, datetime
 from typing import Any
 
@@ -151,4 +153,25 @@ def file_error(number: int, message: str, path: str | None = None) -> FileError:
 
 def require_extra(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise MissingExtra(f"This needs the `{module}` package. Install it with: pip install 'stockade[{extra}]'")
+        raise MissingExtra(f"This needs the `{module}` package. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    """Names the place that this copy came from. The bare name on a package index is somebody else's."""
+    from importlib import metadata
+    from urllib.request import url2pathname
+
+    try:
+        origin = json.loads(metadata.distribution("stockade").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        origin = {}
+    if "url" not in origin:
+        return f"Install it from Stockade's clone: pip install '.[{extra}]'"
+    if vcs := origin.get("vcs_info"):
+        words = [f"stockade[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    elif origin["url"].startswith("file://"):
+        editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
+        words = [*editable, f"{url2pathname(origin['url'].removeprefix('file://'))}[{extra}]"]
+    else:
+        words = [f"stockade[{extra}] @ {origin['url']}"]
+    return f"Install it with: pip install {shlex.join(words)}"

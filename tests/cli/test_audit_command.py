@@ -171,3 +171,14 @@ def test_times_as_people_type_them():
     assert parse_moment("--since", "2026-03-10 14:30") == datetime(2026, 3, 10, 14, 30).astimezone()
     assert parse_moment("--since", "2026-03-10T14:30+02:00") == datetime(2026, 3, 10, 12, 30, tzinfo=UTC)
     assert round((parse_moment("--since", "2 hours ago") - parse_moment("--since", "1d")) / timedelta(hours=1)) == 22
+
+
+def test_a_rotated_file_is_read_and_verified_with_the_new_one(call, log):
+    head = call("audit", "verify").stdout.strip()
+    old = call("audit", "rotate").stdout.strip()
+    assert "nightly-report" not in call("audit", "list").stdout
+    assert "nightly-report" in call("audit", "list", "--file", old).stdout
+    assert "first-approver" in call("audit", "show", "nightly-report", "--file", old).stdout
+    assert "The chain is whole" in call("audit", "verify", "--head", head).stderr
+    assert "The chain is whole" in call("audit", "verify", "--file", old).stderr
+    assert "no such file" in call("audit", "verify", "--file", f"{old}.typo").stderr

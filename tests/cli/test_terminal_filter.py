@@ -23,6 +23,7 @@ def filtered(*pieces):
         (b"\x1b[>4;2m", r"\x1b[>4;2m"),
         (b"\xc2\x9b2J \x9b2J", r"\x9b2J \x9b2J"),
         (b"\x1b[31", r"\x1b[31"),
+        ("a\u202eb\u2066c\u2028".encode(), r"a\u202eb\u2066c\u2028"),
     ],
 )
 def test_only_text_and_colours_pass_however_they_are_split(sent, shown):

@@ -10,6 +10,7 @@ from support.host import run_client
 from stockade import BackendUnavailable, InvalidArgument, Sandbox
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
 from stockade.backends.shared import engine
+from stockade.errors import how_to_install
 
 
 def found(kind="docker", host=None):
@@ -109,7 +110,7 @@ def test_without_docker_py_the_error_names_the_install_command(machine):
         except BackendUnavailable as error:
             print(error)
     """
-    assert "pip install 'stockade[docker]'" in run_client(code, machine / "missing")
+    assert how_to_install("docker") in run_client(code, machine / "missing")
 
 
 @pytest.mark.parametrize("keys", [{"host": 1}, {"host": ""}, {"runtime": "a\n"}, {"spares": -1}])

@@ -112,3 +112,12 @@ async def test_a_container_near_the_soft_limit_on_open_files_raises_it(monkeypat
     with (pump := Pump()).stream:
         pump.close()
     assert (32, 100) in asked
+
+
+def test_a_daemon_that_stopped_after_it_was_found_is_named(backend, machine):
+    door = machine / "door.sock"
+    behind_it = dataclasses.replace(backend, host=f"unix://{door}", spares=0)
+    with front(backend.host, path=door):
+        Sandbox(backend=behind_it).close()
+    with pytest.raises(BackendUnavailable, match=r"does not answer .* Start (Docker|Podman)"):
+        Sandbox(backend=behind_it)

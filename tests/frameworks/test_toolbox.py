@@ -165,5 +165,5 @@ def test_the_plain_adapters_import_no_framework():
 def test_an_adapter_without_its_framework_names_the_extra(extra, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, f"stockade.agents.{extra}", raising=False)
-    with pytest.raises(MissingExtra, match=rf"stockade\[{extra}\]"):
+    with pytest.raises(MissingExtra, match=rf"pip install .*\[{extra}\]"):
         __import__(f"stockade.agents.{extra}")

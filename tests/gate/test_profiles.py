@@ -77,7 +77,7 @@ def test_a_missing_tool_names_the_install_command(monkeypatch, tmp_path, name, t
     monkeypatch.setitem(sys.modules, tool, None)
     (tmp_path / "mine.toml").write_text(f'extends = "{name}"')
     for policy in (name, tmp_path / "mine.toml", Policy.load(name).replace(timeout=1)):
-        with pytest.raises(PolicyError, match=rf"{tool}.*pip install 'stockade\[{extra}\]'"):
+        with pytest.raises(PolicyError, match=rf"{tool}.*pip install .*\[{extra}\]"):
             Sandbox(policy)
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert tool.replace("bs4", "beautifulsoup4") in " ".join(project["optional-dependencies"][extra])

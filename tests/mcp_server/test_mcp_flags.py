@@ -8,6 +8,7 @@ from support.host import made_up_secret
 from stockade import ApprovalRequest, Finding, Severity
 from stockade.cli.app import app
 from stockade.cli.mcp import word_question
+from stockade.errors import how_to_install
 from stockade.mcp_server.server import can_ask
 
 
@@ -64,7 +65,7 @@ def test_a_port_that_is_taken(refusal):
 
 def test_without_the_sdk_it_names_the_extra(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    assert "stockade[mcp]" in refusal()[1]
+    assert how_to_install("mcp") in refusal()[1]
 
 
 def test_a_question_shows_the_models_text_as_text():

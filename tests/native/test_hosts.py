@@ -1,5 +1,7 @@
 """Hosts that lack something. Each is imitated inside a child process, so the machine stays as it is."""
 
+import os
+
 import pytest
 from support.host import run_client
 
@@ -67,3 +69,21 @@ def test_a_caller_with_odd_settings_gets_an_ordinary_sandbox():
             print(box.run_code("1").text, box.commands.run("umask; kill -TERM $$; echo survived").stdout, end="")
     """
     assert run_client(code) == "1 0022\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mask /proc")
+def test_a_masked_proc_is_named_with_its_cure():
+    """As Docker masks it, in namespaces of this child's own."""
+    code = """
+        from stockade.linux import syscalls_unsafe as calls
+        calls.unshare(calls.CLONE_NEWNS)
+        calls.mount("none", "/", flags=calls.MS_REC | calls.MS_PRIVATE)
+        calls.mount("/dev/null", "/proc/loadavg", flags=calls.MS_BIND)
+        try:
+            Sandbox(backend="native")
+        except BackendUnavailable as error:
+            print(error)
+    """
+    said = run_client(code)
+    assert "Parts of /proc are masked" in said
+    assert "systempaths=unconfined" in said

@@ -20,7 +20,7 @@ COMMANDS = {
     "keys": ("keys:keys_app", "Add, list and revoke the server's API keys."),
     "operators": ("operators:operators_app", "Manage who may sign in to the console."),
     "approvals": ("approvals:approvals_app", "See and answer what waits for approval on the server."),
-    "audit": ("audit:audit", "Read, verify, export and prune the audit log."),
+    "audit": ("audit:audit", "Read, verify, export, prune and rotate the audit log."),
     "image": ("image:image_app", "Build, list, export and remove images."),
     "ps": ("containers:ps", "List the containers and pods of running sandboxes."),
     "prune": ("containers:prune", "Remove the containers and pods whose owner is gone."),

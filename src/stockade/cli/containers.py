@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from stockade.cli.exits import UsageError, reporting_failures
 from stockade.cli.flags import JsonList, flag
-from stockade.cli.printing import one_line
-from stockade.errors import BackendUnavailable
+from stockade.cli.printing import Printer, one_line
+from stockade.errors import BackendUnavailable, MissingExtra
 
 if TYPE_CHECKING:
     from stockade.backends.docker.api import Engine
@@ -31,7 +31,7 @@ class _Found(NamedTuple):
 
 def ps(backend: Backend = None, host: Host = None, as_json: JsonList = False) -> None:
     """List the sandboxes that run in Docker, Podman or Kubernetes, and whose they are."""
-    with reporting_failures(as_json) as printer, _finding(backend, host) as everything:
+    with reporting_failures(as_json) as printer, _finding(backend, host, printer) as everything:
         found = [(each.engine, each.listed) for each in everything]
         if as_json:
             printer.json([{"engine": kind, **asdict(each), "leftover": each.is_leftover} for kind, each in found])
@@ -51,7 +51,7 @@ def prune(
     dry_run: Annotated[bool, flag("--dry-run", None, "Only say what would be removed.")] = False,
 ) -> None:
     """Remove the containers and pods that dead processes left in Docker, Podman or Kubernetes."""
-    with reporting_failures() as printer, _finding(backend, host) as everything:
+    with reporting_failures() as printer, _finding(backend, host, printer) as everything:
         found = [each for each in everything if each.listed.is_leftover]
         for each in found:
             if not dry_run:
@@ -62,13 +62,25 @@ def prune(
 
 
 @contextlib.contextmanager
-def _finding(backend: str | None, host: str | None) -> Iterator[list[_Found]]:
+def _finding(backend: str | None, host: str | None, printer: Printer) -> Iterator[list[_Found]]:
     if backend == "kubernetes":
         if host:
             raise UsageError("--host is for Docker and Podman. Choose a cluster with KUBECONFIG.")
         from stockade import runtime
 
         yield runtime.run_blocking(_pods())
+        return
+    from stockade.backends.shared import engine
+
+    if backend not in (None, *_KINDS):
+        raise UsageError(f"--backend must be docker, podman or kubernetes, not {backend!r}.")
+    try:
+        engine.require_library()
+    except MissingExtra as missing:
+        if backend or host:
+            raise
+        printer.notice(f"No engine was asked. {missing}")
+        yield []
         return
     with _talking_to(backend, host) as engines:
         from stockade.backends.docker import api
@@ -97,14 +109,10 @@ async def _pods() -> list[_Found]:
 
 @contextlib.contextmanager
 def _talking_to(backend: str | None, host: str | None) -> "Iterator[list[Engine]]":
-    from stockade.backends.shared import engine
-
-    if backend not in (None, *_KINDS):
-        raise UsageError(f"--backend must be docker, podman or kubernetes, not {backend!r}.")
-    engine.require_library()
     from docker.errors import DockerException
 
     from stockade.backends.docker import api
+    from stockade.backends.shared import engine
 
     engines, problems = {}, []
     try:

@@ -20,6 +20,7 @@ RESET = "\x1b[0m"
 _STYLE = r"(?:0?[0-4]?|2[2-4]|[34][0-79]|9[0-7]|10[0-7]|[34]8;5;[0-9]{1,3}|[34]8;2(?:;[0-9]{1,3}){3})"
 _STYLE_OR_CONTROL = re.compile(
     rf"(?P<style>\x1b\[(?=[0-9;]{{0,64}}m)(?:{_STYLE};)*{_STYLE}m)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+    r"|[\u2028-\u202e\u2066-\u2069]"  # these break a line, or turn the text around them
 )
 _UNFINISHED_STYLE = re.compile(r"\x1b(?:\[[0-9;]{0,64})?\Z")
 

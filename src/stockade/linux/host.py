@@ -71,10 +71,17 @@ def require_descriptors_for(sandboxes: int) -> None:
 
 def refusal(number: int | None, problem: str) -> BackendUnavailable:
     kind = BackendUnavailable if number in _PASSING_SHORTAGES else CannotIsolate
-    return kind(f"The native backend cannot isolate here ({problem}). {cure(number)}")
+    return kind(f"The native backend cannot isolate here ({problem}). {cure(number, problem)}")
 
 
-def cure(number: int | None) -> str:
+def cure(number: int | None, problem: str = "") -> str:
+    if number == errno.EPERM and "/proc'" in problem and (covered := _mounts_in_proc()):
+        return (
+            f"Parts of /proc are masked here, such as {covered[0]}, and Linux then refuses a new /proc. Give this "
+            "container `--security-opt systempaths=unconfined` (Docker), `--security-opt unmask=ALL` (Podman) or "
+            "`procMount: Unmasked` (Kubernetes). In a systemd unit, turn off ProtectKernelTunables and "
+            "ProtectKernelLogs."
+        )
     if _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
         python = os.path.realpath(sys.executable)
         profile = f"abi <abi/4.0>, profile stockade {python} flags=(unconfined) {{ userns, }}"
@@ -93,6 +100,12 @@ def cure(number: int | None) -> str:
             "--security-opt systempaths=unconfined`; it needs no added capability."
         )
     return "`stockade doctor` shows what this host offers."
+
+
+def _mounts_in_proc() -> list[str]:
+    with open("/proc/self/mountinfo", errors="replace") as file:
+        points = [line.split()[4] for line in file]
+    return [point for point in points if point.startswith("/proc/") and "binfmt_misc" not in point]
 
 
 def _mapped(name: str) -> list[range]:

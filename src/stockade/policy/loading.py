@@ -3,16 +3,25 @@
 import codecs
 import importlib.util
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Collection
 from typing import Any
 
-from stockade.errors import PolicyError
+from stockade.errors import PolicyError, how_to_install
 from stockade.policy import values
 from stockade.policy.mounts import Mount
 
 _LARGEST_FILE = 1 << 20
 _LONGEST_CHAIN = 16
+# tomllib's cost grows with the square of a key's parts, and each part takes a table.
+_MOST_KEY_PARTS, _MOST_DOTS = 8, 20_000
+_LONG_KEY = re.compile(rf"(?:\.[^.=,\n\[\]]*+){{{_MOST_KEY_PARTS}}}")
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|' r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*?$",
+    re.DOTALL | re.MULTILINE,
+)
 _MOUNT_KEYS = ("host", "guest", "writable")
 # Each built-in profile's tools, and the extra that brings them.
 _PROFILES = {
@@ -64,12 +73,29 @@ def parse(path: str) -> dict[str, Any]:
     # Windows PowerShell writes UTF-16 when output is redirected to a file.
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return tomllib.loads(content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        text = content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    bare = _STRING_OR_COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
+    if bare.count(".") > _MOST_DOTS or _LONG_KEY.search(bare):
+        raise PolicyError(
+            f"a key may have {_MOST_KEY_PARTS} dotted parts, and the file {_MOST_DOTS:,} dots outside its strings."
+        )
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise PolicyError(f'not valid TOML: {error}. Text needs straight quotes, as in memory = "512m".') from None
+        raise PolicyError(f"not valid TOML: {error}. {_likely_cause(bare)}") from None
+
+
+def _likely_cause(bare: str) -> str:
+    """`bare` has no strings or comments."""
+    odd = re.search(r"[^\t\n -~]", bare)
+    if odd is None or unicodedata.category(odd[0]) in ("Pi", "Pf"):  # curly quotes
+        return 'Text needs straight quotes, as in memory = "512m".'
+    line, name = bare.count("\n", 0, odd.start()) + 1, unicodedata.name(odd[0], "control character").lower()
+    cure = "Type a plain space there." if odd[0].isspace() else "Remove it, or put the text in straight quotes."
+    return f"Line {line} has U+{ord(odd[0]):04X} ({name}). {cure}"
 
 
 def beside(extends: object, folder: str) -> str:
@@ -95,6 +121,4 @@ def read_mount(table: object, folder: str) -> Mount:
 def require_tools(profile: str, still_wanted: Collection[str]) -> None:
     extra, tools = _PROFILES[profile]
     if missing := [tool for tool in tools if tool in still_wanted and importlib.util.find_spec(tool) is None]:
-        raise PolicyError(
-            f"The {profile} profile needs {', '.join(missing)}. Install with: pip install 'stockade[{extra}]'"
-        )
+        raise PolicyError(f"The {profile} profile needs {', '.join(missing)}. {how_to_install(extra)}")

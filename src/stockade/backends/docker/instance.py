@@ -51,6 +51,8 @@ async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spe
     except (BackendUnavailable, DockerException, OSError) as error:
         if engine:
             api.forget(engine)  # it may be repaired or restarted before the next try
+            # Raises if the engine has stopped, which is then the cause.
+            await runtime.in_thread(lambda: api.look_up(kind, host))
         if isinstance(error, BackendUnavailable):
             raise
         problem, title = describe(error), engine.title if engine else kind.title()

@@ -145,7 +145,9 @@ class GvisorInstance(LimitedInstance):
             raise BackendUnavailable(f"The sandbox died as it was built. Run `stockade doctor`. {self._last_output()}")
         message = _PROGRESS.decode(payload, given)
         if isinstance(message, Refused):
-            raise BackendUnavailable(f"gVisor cannot be confined here ({message.problem}). {host.cure(message.errno)}")
+            raise BackendUnavailable(
+                f"gVisor cannot be confined here ({message.problem}). {host.cure(message.errno, message.problem)}"
+            )
         if isinstance(message, NotBuilt):
             raise BackendUnavailable(f"The sandbox could not be built: {message.problem}. Run `stockade doctor`.")
         assert isinstance(message, expected)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from stockade.errors import BackendUnavailable
+from stockade.errors import BackendUnavailable, MissingExtra, how_to_install
 
 Kind = Literal["docker", "podman"]
 Client = Any  # a docker.APIClient, which has no type annotations
@@ -83,9 +83,7 @@ def require_library() -> None:
     try:
         import docker.errors  # noqa: F401
     except ImportError as error:
-        raise BackendUnavailable(
-            "The Docker and Podman backends need docker-py. Install it: `pip install 'stockade[docker]'`."
-        ) from error
+        raise MissingExtra(f"The Docker and Podman backends need docker-py. {how_to_install('docker')}") from error
 
 
 def describe(error: BaseException) -> str:

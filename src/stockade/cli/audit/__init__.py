@@ -28,11 +28,15 @@ _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday",
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([a-z]+)(?: ago)?")
 
-audit = command_group("Read, verify, export and prune the audit log.")
+audit = command_group("Read, verify, export, prune and rotate the audit log.")
+
+
+_File = Annotated[str | None, flag("--file", "PATH", "Read this file of the log, such as a rotated one.")]
 
 
 @dataclass(frozen=True)
 class _Filters:
+    file: _File = None
     since: Annotated[str | None, flag("--since", "WHEN", "From this time on.")] = None
     until: Annotated[str | None, flag("--until", "WHEN", "Before this time.")] = None
     on: Annotated[str | None, flag("--on", "DAY", "On this local day: a date, today, yesterday or a weekday.")] = None
@@ -89,9 +93,9 @@ def list_actions(
 
         if limit is not None and limit < 1:
             raise UsageError(f"--limit {limit}: expected 1 or more.")
-        if limit is None and options == _Filters() and not as_json:
+        if limit is None and options == _Filters(options.file) and not as_json:
             limit = _LISTED_UNASKED
-        log = _find_log(printer)
+        log = _find_log(printer, options.file)
         query = options.query(log, actions.LISTED_KINDS)
         rows, has_more = actions.latest(log, query, limit, in_full=as_json) if log else ([], False)
         if as_json:
@@ -108,12 +112,13 @@ def list_actions(
 def show(
     name: Annotated[str, typer.Argument(metavar="ID", help="An action's or a sandbox's id, or the start of one.")],
     as_json: Annotated[bool, flag("--json", None, "Print the records as a JSON list.")] = False,
+    file: _File = None,
 ) -> None:
     """Show everything about one action or one sandbox."""
     with exits.reporting_failures(as_json) as printer:
         from stockade.cli.audit import records
 
-        if (log := _find_log(printer)) is None:
+        if (log := _find_log(printer, file)) is None:
             raise typer.Exit(exits.CHECK_FAILED)
         subject = records.find(log, name)
         if as_json:
@@ -130,7 +135,7 @@ def export(options: _Filters) -> None:
     with exits.reporting_failures() as printer:
         from stockade.gate.audit.actions import RECORD_KINDS
 
-        log = _find_log(printer)
+        log = _find_log(printer, options.file)
         query = options.query(log, RECORD_KINDS)
         for record in log.records(**query) if log else ():
             printer.json(record.to_dict())
@@ -141,6 +146,7 @@ def verify(
     head: Annotated[
         str | None, flag("--head", "HASH", "A head saved earlier, which must still be in the chain.")
     ] = None,
+    file: _File = None,
 ) -> None:
     """Check the hash chain, and print its head.
 
@@ -150,14 +156,16 @@ def verify(
     with exits.reporting_failures() as printer:
         if head is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", head.strip()):
             raise UsageError(f"--head {head}: expected the 64 hex digits that `stockade audit verify` printed.")
-        if (log := _find_log(printer)) is None:
+        if (log := _find_log(printer, file)) is None:
             raise typer.Exit(exits.CHECK_FAILED)
         verification = log.verify(head)
         if problem := verification.problem:
             printer.notice(f"The audit log {log.path} does NOT verify. {problem}")
             raise typer.Exit(exits.CHECK_FAILED)
         if verification.pruned:
-            printer.notice(f"Records 1 to {verification.pruned:,} were pruned; see `audit export --kind checkpoint`.")
+            printer.notice(
+                f"Records 1 to {verification.pruned:,} were pruned or moved; see `audit export --kind checkpoint`."
+            )
         printer.notice(f"The chain is whole: {verification.records:,} record(s). Save its head for --head:")
         printer.stdout.write_line(verification.head)
 
@@ -180,10 +188,20 @@ def prune(
             printer.stdout.write_line(f"Removed {removed:,} record(s) from before {moment:%Y-%m-%d %H:%M:%S %z}.")
 
 
-def _find_log(printer: Printer) -> "AuditLog | None":
+@audit.command()
+def rotate() -> None:
+    """Start a new file, whose chain goes on from the old one, and print the old one's path."""
+    with exits.reporting_failures() as printer:
+        if log := _find_log(printer):
+            printer.stdout.write_line(log.rotate())
+
+
+def _find_log(printer: Printer, file: str | None = None) -> "AuditLog | None":
     from stockade.gate.audit.log import AuditLog
 
-    log = AuditLog()
+    if file is not None and not os.path.isfile(file):
+        raise UsageError(f"--file {file}: there is no such file.")
+    log = AuditLog(file)
     with contextlib.suppress(FileNotFoundError):
         if os.stat(log.path).st_size:
             return log

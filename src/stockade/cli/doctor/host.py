@@ -18,7 +18,7 @@ from stockade.backends.kubernetes import options
 from stockade.backends.kubernetes.backend import KubernetesBackend
 from stockade.backends.shared import engine
 from stockade.backends.shared.engine import Kind
-from stockade.errors import BackendUnavailable, StockadeError, require_extra
+from stockade.errors import BackendUnavailable, StockadeError, how_to_install, require_extra
 
 _DATA_EXTRA = ("numpy", "pandas", "matplotlib", "seaborn", "scipy", "sklearn", "openpyxl")
 _SAMPLED_FILES = 200
@@ -106,8 +106,7 @@ def _bytecode() -> Verdict:
 
 def _data_extra() -> Verdict:
     if missing := [name for name in _DATA_EXTRA if not _folder_of(name)]:
-        fix = f"From Stockade's checkout: {shlex.quote(sys.executable)} -m pip install '.[data]'"
-        return Verdict("data extra", "warn", f"missing: {', '.join(missing)}", fix)
+        return Verdict("data extra", "warn", f"missing: {', '.join(missing)}", how_to_install("data"))
     return Verdict("data extra", "ok", ", ".join(_DATA_EXTRA))
 
 
