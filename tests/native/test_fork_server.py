@@ -1,5 +1,7 @@
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 from support.host import (
@@ -115,3 +117,34 @@ def test_a_working_folder_inside_what_is_shown_is_hidden(own_venv):
 def test_the_checkout_is_not_visible(box):
     assert os.path.exists(__file__)
     assert not box.files.exists(__file__)
+
+
+BOTH_WAYS = """
+    try:
+        with Sandbox() as box:
+            print(box.run_code("6 * 7").text, box.commands.run("python -c 'print(42)'").stdout.strip(), end=" ")
+            print([box.files.exists(path) for path in sys.argv[1:]])
+    except BackendUnavailable as error:
+        print(error)
+"""
+
+
+def test_an_interpreter_named_by_a_way_through_another_folder(own_venv):
+    assert run_client(BOTH_WAYS, python="../bin/python", cwd=own_venv.source) == "42 42 []\n"
+
+
+def test_an_interpreter_that_needs_a_library_path_gets_the_libraries_and_nothing_beside_them(own_venv):
+    """This copy of Python asks for the C library by a name that only LD_LIBRARY_PATH leads to."""
+    python, folder = own_venv.python.with_name("needy"), own_venv.root / "modules"
+    python.write_bytes(own_venv.python.read_bytes().replace(b"libc.so.6\0", b"libq.so.6\0"))
+    python.chmod(0o755)
+    folder.mkdir()
+    (folder / "libq.so.6").symlink_to(re.search(r"/\S+/libc\.so\.6", Path("/proc/self/maps").read_text())[0])
+    beside = [folder / "libother.so.1.2", folder / "notes.txt"]
+    for each in beside:
+        each.touch()
+    env = {**os.environ, "LD_LIBRARY_PATH": f"{folder}::{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    assert run_client(BOTH_WAYS, *beside, python=python, env=env) == "42 42 [True, False]\n"
+
+    env["LD_LIBRARY_PATH"] = env["LD_LIBRARY_PATH"].replace(str(folder), "modules")
+    assert "absolute path of that library's folder" in run_client(BOTH_WAYS, python=python, env=env, cwd=own_venv.root)

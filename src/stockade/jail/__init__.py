@@ -1,7 +1,7 @@
 """The processes that build a sandbox's walls, and the fork server. Standard library only; they run from a bundle.
 
     caller
-    └─ anchor             a fresh exec with an empty environment; makes the jail's user namespace, then waits
+    └─ anchor             a fresh exec with only LD_LIBRARY_PATH; makes the jail's user namespace, then waits
        ├─ mount helper    keeps the caller's rights and view: fetches host mounts, and removes cgroups at the end
        └─ zygote          first process of the jail's PID namespace, in the read-only root; stays small
           ├─ fork server  a second exec, confined; loads IPython and `preload`

@@ -14,7 +14,7 @@ import msgspec
 
 from stockade.backends.images import definition, trees
 from stockade.backends.images.definition import SCRIPT_LINKS, SITE_PACKAGES
-from stockade.backends.shared import packages
+from stockade.backends.shared import interpreter, packages
 from stockade.errors import BackendUnavailable
 from stockade.protocol.wire import GUEST_ID
 
@@ -91,7 +91,7 @@ def _compile(root: Path, target: Path, python: Python, may_run: bool) -> None:
     quiet = subprocess.DEVNULL
     subprocess.run(
         command,
-        env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
+        env=interpreter.environment(),
         stdin=quiet,
         stdout=quiet,
         stderr=quiet,

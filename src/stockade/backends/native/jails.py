@@ -140,12 +140,17 @@ class Jail:
             raise PolicyError(f"preload: {message.problem}")
         if isinstance(message, NotLoaded):
             log = os.pread(self._log, 2000, max(0, os.fstat(self._log).st_size - 2000)).decode(errors="replace")
-            raise BackendUnavailable(
-                f"The sandbox's Python did not start: {message.problem}. It needs IPython in the site-packages "
-                f"of {sys.executable}, and when Stockade runs as root, both must be readable by all users "
-                f"(`chmod -R a+rX {sys.prefix}`).\n{log}".rstrip()
-            )
+            cure = _cure(f"{message.problem} {log}", as_root=self.guest_id is not None)
+            raise BackendUnavailable(f"The sandbox's Python did not start: {message.problem}. {cure}\n{log}".rstrip())
         return message
+
+
+def _cure(said: str, as_root: bool) -> str:
+    if "shared object file" in said:
+        cure = "Put the absolute path of that library's folder in LD_LIBRARY_PATH."
+    else:
+        cure = f"It needs IPython in the site-packages of {sys.executable}."
+    return f"{cure} Under root, all users must be able to read those files (`chmod -R a+rX`)." if as_root else cure
 
 
 def _has_hung_up(line: socket.socket) -> bool:

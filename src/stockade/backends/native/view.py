@@ -12,7 +12,7 @@ import sysconfig
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
-from stockade.backends.shared import desktops
+from stockade.backends.shared import desktops, interpreter
 from stockade.backends.shared.layout import base_environment
 from stockade.backends.shared.packages import GUEST_PYTHON
 from stockade.errors import BackendUnavailable
@@ -81,15 +81,15 @@ def _the_callers() -> GuestPython:
     packages = (*_existing(site.getsitepackages()), *user_site)
     user_scripts = [sysconfig.get_path("scripts", "posix_user")] if user_site else []
     scripts = _existing([sysconfig.get_path("scripts"), *user_scripts])
-    files = _launchers(sys.executable, {"python": "", "python3": "", "pip": "-m pip", "pip3": "-m pip"})
+    files = _launchers(interpreter.executable(), {"python": "", "python3": "", "pip": "-m pip", "pip3": "-m pip"})
     links = {}
     if sys.prefix != sys.base_prefix:
         files[os.path.join(os.path.realpath(sys.prefix), "pyvenv.cfg")] = _venv_settings()
         if os.path.islink(lib64 := os.path.join(os.path.realpath(sys.prefix), "lib64")):
             links[lib64] = os.readlink(lib64)
     return GuestPython(
-        executable=sys.executable,
-        shown=(*_base(), *packages, *scripts, sys.executable),
+        executable=interpreter.executable(),
+        shown=(*_base(), *packages, *scripts, interpreter.executable()),
         libraries=(sysconfig.get_path("stdlib"), *packages),
         unused=tuple(set(_base_packages()) - set(map(os.path.realpath, packages))),
         scripts=scripts,
@@ -121,7 +121,7 @@ def _base() -> tuple[str, ...]:
     """Not the whole prefix: ~/.local, for one, holds far more than Python."""
     prefixes = {sys.base_prefix, sys.base_exec_prefix}
     parts = [os.path.join(prefix, part) for prefix in prefixes for part in ("bin", "lib", "lib64", "include")]
-    return (*_existing([*parts, sysconfig.get_path("stdlib")]), _base_executable())
+    return (*_existing([*parts, sysconfig.get_path("stdlib")]), _base_executable(), *interpreter.libraries(_SYSTEM))
 
 
 def _base_executable() -> str:
@@ -146,7 +146,7 @@ def _launchers(executable: str, commands: dict[str, str]) -> dict[str, bytes]:
 
 
 def _existing(folders: list[str]) -> tuple[str, ...]:
-    return tuple(folder for folder in folders if os.path.isdir(folder))
+    return tuple(os.path.normpath(folder) for folder in folders if os.path.isdir(folder))
 
 
 def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool = False) -> View:
@@ -222,6 +222,7 @@ def environment(cpus: float, package_set: str | None) -> dict[str, str]:
     scripts = [folder for folder in python.scripts if folder not in _SYSTEM_PATH]
     return {
         **base_environment(cpus),
+        **interpreter.environment(),
         "PATH": ":".join([OWN_BIN, "/home/user/.local/bin", *scripts, *_SYSTEM_PATH]),
         **({"PYTHONPATH": python.search_path} if python.search_path else {}),
         **{name: os.environ[name] for name in _PROCESSOR_SETTINGS if name in os.environ},

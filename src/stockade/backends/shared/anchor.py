@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
+from stockade.backends.shared import interpreter
 from stockade.errors import BackendUnavailable
 from stockade.jail.orders import Fetch, Fetched, Refused
 from stockade.linux import descriptors
@@ -27,10 +28,11 @@ def start(launcher: Sequence[str], code: bytes, module: str, given: Sequence[int
     """
     carried = in_memory(code)
     arguments = map(str, (carried, module, *given, os.getpid()))
+    env = {name: os.environ[name] for name in _FOR_THE_LAUNCHER if launcher and name in os.environ}
     try:
         return subprocess.Popen(
             [*launcher, sys.executable, "-I", "-S", "-Xutf8", "-c", bundle.BOOTSTRAP, *arguments],
-            env={name: os.environ[name] for name in _FOR_THE_LAUNCHER if launcher and name in os.environ},
+            env=env | interpreter.environment(),
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
