@@ -153,6 +153,12 @@ def test_an_endless_listing_stops(scripted, monkeypatch, page):
     assert not scripted.guests[-1].ran_out
 
 
+def test_a_plain_listing_takes_no_attributes(scripted):
+    page = [entry("a", attributes=dict.fromkeys(map(str, range(1000)), ""))]
+    with pytest.raises(SandboxClosed, match="attributes that were not asked for"):
+        scripted({"list": floods(wire.DATA, wire.dumps(page))}).files.list()
+
+
 def test_endless_empty_pages_do_not_keep_a_listing_going(scripted):
     with pytest.raises(SandboxClosed, match="stopped answering"):
         scripted({"list": floods(wire.DATA, b"[]")}).files.list()

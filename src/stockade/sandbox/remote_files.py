@@ -70,7 +70,10 @@ class RemoteFiles:
         size, most = 0, _MOST_DETAILED if request.detailed else MOST_ENTRIES
         with self._open(request) as stream:
             while received := await stream.receive():
-                found += stream.parse(received[1], list[messages.Entry])
+                found += (page := stream.parse(received[1], list[messages.Entry]))
+                # They take ten times their size in memory, which the limit on bytes does not allow for.
+                if not request.detailed and any(entry.attributes for entry in page):
+                    raise stream.violation("it listed attributes that were not asked for")
                 size += wire.cost(received[1])
                 if len(found) > most or size > _MOST_LISTING_BYTES:
                     raise file_error(errno.E2BIG, f"Over {most:,} entries; name a smaller folder", request.path)
