@@ -1,11 +1,13 @@
 """A permit sends what the gate judged, and nothing else."""
 
+import threading
+
 import pytest
 from scripted_guest import ENDING
 
 from stockade import PolicyViolation, StockadeError, runtime
 from stockade.gate.actions import Action
-from stockade.protocol import messages
+from stockade.protocol import messages, wire
 
 
 def command(*words):
@@ -93,3 +95,16 @@ def test_leave_to_read_a_folder_covers_what_is_in_it(under_permit):
 def test_leave_to_read_a_folder_covers_nothing_else(under_permit, request_):
     with pytest.raises(StockadeError, match="has not admitted"):
         under_permit(Action(reads_under="out"), sending(request_))
+
+
+def test_many_requests_are_not_encoded_on_the_thread_that_sandboxes_share(under_permit, monkeypatch):
+    threads, encode = set(), wire.encode
+
+    def noting(request):
+        if isinstance(request, messages.Mkdir):
+            threads.add(threading.current_thread().name)
+        return encode(request)
+
+    monkeypatch.setattr(wire, "encode", noting)
+    under_permit(Action.on_files("upload", ["a"], [messages.Mkdir(f"a/{each}") for each in range(5000)]), sending())
+    assert threads == {"stockade-worker"}

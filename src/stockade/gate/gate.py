@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from stockade import runtime
 from stockade.errors import ApprovalDenied, FileError, PolicyViolation, SandboxClosed, StockadeError
 from stockade.gate import approval
 from stockade.gate.actions import Action, only_reads_under
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_DENIALS = 100
 _FINDINGS_IN_MESSAGE = 5
+_MOST_ENCODED_INLINE = 1000  # requests; an upload may have so many that other sandboxes would wait for a second
 _APPROVAL_KINDS: dict[str, approval.Kind] = {
     "code": "code",
     "command": "command",
@@ -131,7 +133,8 @@ class Gate:
 
     async def admit(self, action: Action) -> Permit:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
-        judged = {id(request): (request, wire.encode(request)) for request in action.requests}
+        is_large = len(action.requests) > _MOST_ENCODED_INLINE
+        judged = await runtime.in_thread(lambda: _encoded(action)) if is_large else _encoded(action)
         await self._wait_for_turn(action)
         action_id = new_id()
         screened = await screen(action, self._policy, self._aliases.get(action.kernel, {}), self._locate)
@@ -273,6 +276,10 @@ class Gate:
             stream.cancel()
             raise
         return None
+
+
+def _encoded(action: Action) -> _Judged:
+    return {id(request): (request, wire.encode(request)) for request in action.requests}
 
 
 def _details_for_a_person(action: Action, screened: Screened) -> dict[str, Any]:
