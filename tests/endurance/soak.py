@@ -89,9 +89,9 @@ class Soak(logging.Handler):
                     with contextlib.suppress(SandboxClosed):
                         run = await call
                         if run.outcome != "crashed":  # the guest may live just long enough to say so
-                            raise Wrong(f"a cell outlived its template: {run!r}")
+                            raise Wrong(f"a cell outlived its jail: {run!r}")
                     if not await asyncio.to_thread(eventually, lambda: not alive(family)):
-                        raise Wrong(f"processes outlived their template: {alive(family)}")
+                        raise Wrong(f"processes outlived their jail: {alive(family)}")
                     _reap(family - children)
                     await asyncio.to_thread(soak_checks.settle)
             finally:

@@ -66,7 +66,7 @@ def growth(censuses):
 
 
 def after_shutdown(folder):
-    """Ends the spares and the templates, as five idle minutes would, and lists what is still there."""
+    """Ends the spares and the jails, as five idle minutes would, and lists what is still there."""
 
     async def release():
         await runtime.current().local(Pool).release(backends.choose("native"))

@@ -3,6 +3,7 @@
 import inspect
 import io
 import re
+import time
 
 import pytest
 from support.effort import at_most_lines
@@ -163,8 +164,10 @@ async def test_oversized_input_is_refused_without_being_worked_through(unstarted
     verb = method(unstarted, call)
 
     async def on_the_runtime():
+        began = time.thread_time()
         with at_most_lines(5000), naming(argument):
             await verb(**given)
+        assert time.thread_time() - began < 0.5  # for the work inside C functions, which has no lines
 
     await runtime.run_awaiting(on_the_runtime())
 

@@ -48,7 +48,7 @@ def share_of(pids: list[int], sandboxes: int) -> Measurement:
         except (PermissionError, FileNotFoundError):
             total += resident_size(pid)
             unreadable += 1
-    note = f"PSS of all {len(pids)} processes, the template and spares included, divided by {sandboxes}."
+    note = f"PSS of all {len(pids)} processes, the jail and spares included, divided by {sandboxes}."
     if unreadable:
         note += f" An upper bound: {unreadable} keep their PSS from this user and count at full RSS. Root can read it."
     return Measurement(figure=total / sandboxes / MEGABYTE, unit="MB", is_upper_bound=unreadable > 0, note=note)

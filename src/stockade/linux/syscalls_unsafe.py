@@ -26,7 +26,6 @@ MS_PRIVATE = 0x4_0000
 # mount_setattr numbers its first four attributes as mount does its flags.
 MOUNT_ATTR_IDMAP = 0x10_0000
 
-CAP_SETPCAP = 8
 CAP_NET_ADMIN = 12
 CAP_SYS_CHROOT = 18
 CAP_SYS_ADMIN = 21

@@ -25,7 +25,7 @@ _MOST_CALLS = 64  # of one client, at once
 _START_AGAIN = "Its files and variables are gone. The next call gets a new sandbox."
 
 _logger = logging.getLogger(__name__)
-# A sandbox has one _approver, and calls run side by side: this says whose question it is.
+# A sandbox has one approver, and calls run side by side: this says whose question it is.
 _current: contextvars.ContextVar["RunningCall"] = contextvars.ContextVar("call")
 
 

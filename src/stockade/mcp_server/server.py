@@ -29,9 +29,7 @@ _INSTRUCTIONS = (
     "Its policy is stated in the tools' descriptions; the operator set it, and no call can change it."
 )
 _ANSWER = "approval"
-_STALE = (
-    "[refused] It did not run. That question has expired, was answered, or was about another call. RunningCall again."
-)
+_STALE = "[refused] It did not run. That question has expired, was answered, or was about another call. Call again."
 # Nobody can approve what they were not shown, so a longer question is refused, not cut.
 _LONGEST_QUESTION = 20_000
 _REMEMBER = "Do not ask again about these rules in this sandbox"
