@@ -59,7 +59,7 @@ class Verification:
         return self.ok
 
 
-class _Start(NamedTuple):
+class _ChainStart(NamedTuple):
     """Where a file's part of the chain begins."""
 
     through: int = 0
@@ -137,7 +137,7 @@ class AuditLog:
         Only a `head` saved elsewhere can show a cut tail or a rewritten chain.
         """
         saved = head and head.strip().lower()
-        records, found_saved, newest, expected, start = 0, head is None, None, None, _Start()
+        records, found_saved, newest, expected, start = 0, head is None, None, None, _ChainStart()
         for log in self._files():
             with log._open() as database:
                 database.execute("BEGIN")  # one snapshot, whatever is written or pruned meanwhile
@@ -250,12 +250,12 @@ class AuditLog:
             raise AuditError(f"Cannot {verb} the audit log {self.path} ({error}). {cure}") from error
 
 
-def _verify(database: sqlite3.Connection, saved_head: str | None) -> tuple[Verification, _Start, bool]:
+def _verify(database: sqlite3.Connection, saved_head: str | None) -> tuple[Verification, _ChainStart, bool]:
     """Of one file. Also says whether it holds the saved head."""
     try:
         start = _start_of_chain(database)
     except (ValueError, KeyError, TypeError, AttributeError):
-        return Verification(0, store.GENESIS, "The latest checkpoint was edited."), _Start(), False
+        return Verification(0, store.GENESIS, "The latest checkpoint was edited."), _ChainStart(), False
     last, previous, _ = start
     count, has_saved, problem = 0, saved_head == previous, None
     for seq, when, *columns, stored in database.execute(f"SELECT {_COLUMNS} FROM records ORDER BY seq"):
@@ -273,13 +273,13 @@ def _verify(database: sqlite3.Connection, saved_head: str | None) -> tuple[Verif
     return Verification(count, previous, problem), start, has_saved
 
 
-def _start_of_chain(database: sqlite3.Connection) -> _Start:
+def _start_of_chain(database: sqlite3.Connection) -> _ChainStart:
     """The checkpoint is a record of the chain itself, so it is verified along with the rest."""
     query = "SELECT body FROM records WHERE kind = ? ORDER BY seq DESC LIMIT 1"
     if not (row := database.execute(query, [store.CHECKPOINT]).fetchone()):
-        return _Start()
+        return _ChainStart()
     body = json.loads(row[0])
-    return _Start(int(body["through"]), str(body["through_hash"]), os.path.basename(body.get("file") or ""))
+    return _ChainStart(int(body["through"]), str(body["through_hash"]), os.path.basename(body.get("file") or ""))
 
 
 def _prune_through(database: sqlite3.Connection, through: int, before: str) -> int:
