@@ -195,3 +195,9 @@ def test_commands_and_files_run_beside_a_cell(box):
         assert not cell.done()
         box.commands.run("touch go")
         assert cell.result(TIMEOUT).outcome == "ok"
+
+
+def test_workers_start_by_any_method_that_a_cell_chooses(box):
+    box.run_code("%reset -f")
+    choose = "import multiprocessing as m; m.set_start_method('spawn'); m.Pool(1).map(abs, [-1])"
+    assert box.run_code(choose).text == "[1]"

@@ -85,3 +85,8 @@ def test_a_first_script_has_its_own_streams_and_leaves_no_trace_in_the_kernel(bo
 
 def test_a_scripts_finalizers_run_at_its_exit(box):
     assert box.run_script("import sys, weakref; weakref.finalize(sys, print, 'bye')").stdout == "bye\n"
+
+
+def test_a_script_starts_workers_as_plain_python_does(box):
+    source = "import multiprocessing as m; print(m.get_start_method())"
+    assert box.run_script(source).stdout == box.commands.run(["python", "-c", source]).stdout != ""

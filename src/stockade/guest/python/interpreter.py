@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from stockade.guest import children
 from stockade.guest.interpreters import ScriptOrder, Setup
-from stockade.guest.python import guard, streams, warmup
+from stockade.guest.python import guard, libraries, streams, warmup
 from stockade.guest.python.kernel import INLINE_FIGURES, Kernel, create_shell
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import run_script
@@ -43,6 +43,7 @@ class LoadedInterpreter:
         _forget_finalizers()
         self._kernel = Kernel(shell)
         self._preloaded = bool(preload)
+        libraries.install()
         for name in preload:
             _preload(name)
         warmup.warm_up(self._kernel)
@@ -73,6 +74,8 @@ class LoadedInterpreter:
                 self._set_up(order.setup)
             if isinstance(order, ScriptOrder):
                 run_script(reporter, order.argv, order.folder)
+            if order.setup and sys.version_info >= (3, 14):
+                libraries.when_imported("multiprocessing.context", libraries.fork_by_default)
             with contextlib.suppress(OSError):
                 os.write(peak_reset, b"5")
             reporter.send(wire.END, wire.encode(self._kernel.run(order.code, order.env)))

@@ -48,6 +48,12 @@ class Shell(InteractiveShell):
         assert self.display_formatter is not None
         return _encoded(self.display_formatter.format(value)[0])
 
+    def init_user_ns(self) -> None:
+        """Also runs at each reset, which takes from `__main__` what every module has and multiprocessing reads."""
+        super().init_user_ns()
+        for names in (self.user_ns, self.user_ns_hidden):
+            names.update(exit=sys.exit, quit=sys.exit, __spec__=None, __loader__=None, __package__=None, __doc__=None)
+
     def system(self, cmd: str) -> None:
         streams.flush()
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
@@ -96,7 +102,6 @@ def create_shell(reporter: Reporter) -> Shell:
     shell = Shell.instance(config=config, display_pub_class=_Publisher, displayhook_class=_NestedCellHook)
     shell.reporter = reporter
     shell.set_hook("show_in_pager", page.as_hook(lambda data, *_, **__: print(_plain(data))), 50)
-    shell.user_ns.update(exit=sys.exit, quit=sys.exit)
     assert shell.display_formatter is not None
     shell.display_formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", _figure_png)
     return shell
@@ -169,7 +174,6 @@ class Kernel:
     def forget(self) -> None:
         """Drops every trace of the cells so far."""
         self._shell.reset(new_session=False)
-        self._shell.user_ns.update(exit=sys.exit, quit=sys.exit)
         del self._shell.user_ns["In"][1:]
         self._count = 0
 

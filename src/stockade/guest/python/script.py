@@ -60,9 +60,10 @@ def _become_plain_python(argv: list[str], folder: str) -> None:
         __file__=argv[0],
         __cached__=None,
         __builtins__=builtins,
-        __annotations__={},
         __loader__=SourceFileLoader("__main__", argv[0]),
     )
+    if sys.version_info < (3, 14):
+        module.__annotations__ = {}
     sys.argv = argv
     sys.orig_argv = [sys.executable, *argv]
     sys.path[0] = folder

@@ -5,8 +5,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +13,7 @@ from IPython.core.display_functions import display
 from IPython.core.formatters import BaseFormatter
 
 from stockade.guest.python.kernel import Shell
+from stockade.guest.python.libraries import when_imported
 
 # A result that is over `max_output` is dropped whole, so these extra forms are left out well before that.
 _MOST_VALUES = 200_000
@@ -31,22 +31,6 @@ class _AsJson(BaseFormatter):
         return None
 
 
-class _PillowFinder:
-    """Pillow is fitted as it is imported, since importing it here would slow every kernel."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == "PIL.Image" else None
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_fit(module: ModuleType) -> None:
-                load(module)
-                _fit_pillow(module)
-
-            spec.loader.exec_module = load_and_fit  # type: ignore[method-assign]
-        return spec
-
-
 def prepare(folder: str) -> None:
     with contextlib.suppress(OSError):  # it was there when the context was made
         os.chdir(folder)
@@ -57,10 +41,7 @@ def prepare(folder: str) -> None:
     for mime, convert in (("stockade/table", _table), ("stockade/chart", _chart), ("stockade/value", _value)):
         formatter = formatters.formatters[mime] = _AsJson()
         formatter.convert = convert
-    if pillow := sys.modules.get("PIL.Image"):
-        _fit_pillow(pillow)
-    else:
-        sys.meta_path.insert(0, _PillowFinder())
+    when_imported("PIL.Image", _fit_pillow)
 
 
 def _table(value: Any) -> object:

@@ -1,0 +1,104 @@
+"""Fits libraries to cells, each as it is imported, since importing them here would slow every kernel."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from IPython.core.display_functions import display
+
+_FITS: dict[str, Callable[[ModuleType], None]] = {}
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in _FITS else None
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_fit(module: ModuleType) -> None:
+                load(module)
+                with contextlib.suppress(Exception):  # a version that we do not know must still import
+                    _FITS[name](module)
+
+            spec.loader.exec_module = load_and_fit  # type: ignore[method-assign]
+        return spec
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    when_imported("numba.core.caching", _fit_numba)
+    when_imported("plotly.io._renderers", _fit_plotly)
+    when_imported("altair.vegalite", _fit_altair)
+    when_imported("matplotlib.text", _fit_fonts)
+
+
+def when_imported(name: str, fit: Callable[[ModuleType], None]) -> None:
+    _FITS[name] = fit
+    if name in sys.modules:
+        fit(sys.modules[name])
+
+
+def fork_by_default(context: ModuleType) -> None:
+    """Only a forked worker has a cell's functions. This sets no start method, so the agent still can."""
+    context._default_context._default_context = context._concrete_contexts["fork"]
+
+
+def _fit_numba(caching: ModuleType) -> None:
+    """It caches a function that has no file only if the name is one of IPython's."""
+    locator = getattr(caching, "IPythonCacheLocator", None) or caching._IPythonCacheLocator
+    locate = locator.from_function
+    locator.from_function = lambda function, file: locate(function, file.replace("<cell ", "<ipython-"))
+
+
+def _fit_plotly(module: ModuleType) -> None:
+    """Its own renderers need nbformat, and send megabytes of JavaScript."""
+
+    class Renderer(module.ExternalRenderer):  # type: ignore[misc,name-defined]
+        def render(self, figure: dict[str, Any]) -> None:
+            kinds = ", ".join(dict.fromkeys(each.get("type", "scatter") for each in figure["data"]))
+            text = f"[A plotly chart was shown, as data and not as an image: {kinds or 'empty'}]"
+            display({**module.PlotlyRenderer().to_mimebundle(figure), "text/plain": text}, raw=True)
+
+    module.renderers["stockade"] = Renderer()
+    module.renderers.default = os.environ.get("PLOTLY_RENDERER") or "stockade"
+
+
+def _fit_altair(module: ModuleType) -> None:
+    as_html = module.renderers.get()
+    module.renderers.register("stockade", lambda spec, **keys: {**as_html(spec, **keys), "application/json": spec})
+    module.renderers.enable("stockade")
+
+
+def _fit_fonts(module: ModuleType) -> None:
+    """Matplotlib falls back only on fonts that it is told of. Each text adds those that its characters need."""
+    from matplotlib.font_manager import FontManager, fontManager
+    from matplotlib.ft2font import FT2Font
+
+    set_text, find = module.Text.set_text, FontManager._find_fonts_by_props
+    seen, fallbacks = set("\n\N{MINUS SIGN}"), list[str]()
+
+    def plainest(font: Any) -> tuple[object, ...]:
+        regular = font.style == "normal" and font.weight == 400
+        return font.name != "DejaVu Sans", not regular, "Sans" not in font.name, len(font.name), font.fname
+
+    @functools.wraps(set_text)
+    def set_text_and_add_fonts(self: Any, s: object) -> None:
+        set_text(self, s)
+        missing = {each for each in self.get_text() if not each.isascii()} - seen
+        seen.update(missing)
+        fonts = sorted(fontManager.ttflist, key=plainest) if missing else ()
+        for path in dict.fromkeys(font.fname for font in fonts if not font.name.startswith("Last Resort")):
+            with contextlib.suppress(OSError, RuntimeError):  # the font has gone since it was listed
+                if missing and (font := FT2Font(path)) and (has := {c for c in missing if font.get_char_index(ord(c))}):
+                    missing -= has
+                    fallbacks.extend({path} - {*fallbacks})
+
+    def find_with_fallbacks(self: Any, prop: Any, fontext: Any = "ttf", *args: Any, **keys: Any) -> Any:
+        return [*find(self, prop, fontext, *args, **keys), *(fallbacks if fontext == "ttf" else ())]
+
+    module.Text.set_text, FontManager._find_fonts_by_props = set_text_and_add_fonts, find_with_fallbacks  # type: ignore[method-assign]
