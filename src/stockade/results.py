@@ -5,10 +5,13 @@ import dataclasses
 import enum
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
+
+from stockade.redrawing import redrawn, redraws
 
 
 class Severity(enum.StrEnum):
@@ -45,6 +48,12 @@ class Denial:
 _SUMMARY_LENGTH = 8000
 _FILES_IN_SUMMARY = 20
 _DENIALS_IN_SUMMARY = 3
+_MOST_REDRAWN = 1_000_000
+# Caches, and git's own records. Its config and real hooks are no noise: they decide what runs later.
+_NOISE = re.compile(
+    r"(^|/)((__pycache__|\.(\w+_)?cache|\.ipynb_checkpoints)(/|$)|\.git/(?!config$|hooks/[^/]*+(?<!\.sample)$))"
+)
+_INSTALLED = re.compile(r"(.*?/)??(node_modules|\.?venv)/")
 
 
 class Outcome(enum.StrEnum):
@@ -113,8 +122,10 @@ class Result:
 
     @property
     def json(self) -> Any:
+        """A form such as plotly's `application/vnd.plotly.v1+json` stands in for a plain one."""
+        mime = min((each for each in self.data if each.endswith(("/json", "+json"))), key=len, default="")
         try:
-            return json.loads(self.data["application/json"], parse_float=_finite, parse_constant=_finite)
+            return json.loads(self.data[mime], parse_float=_finite, parse_constant=_finite)
         except (KeyError, ValueError, RecursionError):
             return None
 
@@ -169,21 +180,21 @@ class Execution:
 
     def __str__(self) -> str:
         """A short account, fit to hand to a model."""
-        parts = [_shortened(self.text.rstrip("\n"), _SUMMARY_LENGTH // 2)]
+        text, stderr = dataclasses.replace(self, stdout=as_shown(self.stdout)).text, as_shown(self.stderr)
+        parts = [_shortened(text.rstrip("\n"), _SUMMARY_LENGTH // 2)]
         shown = [result for result in self.results if result.png or result.jpeg or not result.is_last_expression]
-        notes = ("[image]" if result.png or result.jpeg else result.text or "" for result in shown)
+        notes = ("[image]" if each.png or each.jpeg else each.text or f"[{', '.join(each.data)}]" for each in shown)
         parts.append(_shortened("\n".join(notes), _SUMMARY_LENGTH // 4))
-        if self.stderr.strip():
-            parts.append("[stderr]\n" + _shortened(self.stderr.rstrip(), _SUMMARY_LENGTH // 4))
+        if stderr.strip():
+            parts.append("[stderr]\n" + _shortened(stderr.rstrip(), _SUMMARY_LENGTH // 4))
         if self.error and not (self.error.traceback and self.error.traceback.rstrip() in self.stderr):
             parts.append(f"[{self.outcome}] {_shortened(str(self.error), _SUMMARY_LENGTH // 4)}")
         parts += [f"[refused] {_shortened(each.message, 500)}" for each in self.denials[:_DENIALS_IN_SUMMARY]]
         if not self.state_kept:
             parts.append("[The kernel restarted: variables and imports are gone.]")
-        if self.changed_files:
-            listed = [f"{each.kind} {each.path}" for each in self.changed_files[:_FILES_IN_SUMMARY]]
-            more = ", and more" if len(listed) < len(self.changed_files) else ""
-            parts.append(f"[files: {_shortened(', '.join(listed), 1000)}{more}]")
+        if listed := list(dict.fromkeys(_change(each) for each in self.changed_files if not _NOISE.search(each.path))):
+            more = ", and more" if len(listed) > _FILES_IN_SUMMARY or self.changed_files_truncated else ""
+            parts.append(f"[files: {_shortened(', '.join(listed[:_FILES_IN_SUMMARY]), 1000)}{more}]")
         return _encodable("\n".join(part for part in parts if part)) or "[no output]"
 
 
@@ -218,6 +229,16 @@ class Transfer:
     files: int
     size: int
     skipped: tuple[str, ...] = ()  # links that lead out of the folder, unreadable folders, sockets, pipes and devices
+
+
+def as_shown(output: str) -> str:
+    """What a terminal would end up showing. Of a flood of redraws, only the two ends are worked through."""
+    return redrawn(_shortened(output, _MOST_REDRAWN)) if redraws(output) else output
+
+
+def _change(file: ChangedFile) -> str:
+    folder = _INSTALLED.match(file.path)
+    return f"{file.kind} files in {folder[0]}" if folder else f"{file.kind} {file.path}"
 
 
 def _plain(value: Any) -> Any:

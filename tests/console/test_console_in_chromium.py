@@ -164,3 +164,10 @@ def test_the_theme_follows_the_system_until_it_is_switched(page):
     button(page, "Switch between light and dark").click()
     page.reload()
     assert not is_dark()
+
+
+def test_output_is_shown_as_a_terminal_would_leave_it(page, create):
+    box = create()
+    box.run_code(r"print('10%\r\x1b[32m99%\x1b[0m')")
+    page.goto(f"{page.url.partition('#')[0]}#/sandboxes/{box.sandbox_id}")
+    expect(page.locator(".output.stdout pre")).to_have_text("99%")

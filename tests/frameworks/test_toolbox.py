@@ -90,7 +90,7 @@ def test_a_listing_is_bounded_and_no_name_forges_a_line(tools):
 
 
 def test_images_that_an_api_would_refuse_are_left_out_and_counted(tools):
-    cells = [showing(b"not an image"), showing(png(8001, 1)), *[showing(png(), "image/jpeg")] * 8]
+    cells = [showing(b"not an image"), showing(png(2001, 1)[:40] + png()[-12:]), *[showing(png(), "image/jpeg")] * 8]
     reply = tools.call("run_code", {"code": "\n".join(cells)})
     assert [figure.mime_type for figure in reply.figures] == ["image/png"] * 6
     assert "4 of the images left out" in reply.text
@@ -103,11 +103,43 @@ def test_an_images_type_and_size_come_from_its_bytes():
         Image.new("L", size).save(buffer := io.BytesIO(), "JPEG", progressive=True)
         return buffer.getvalue()
 
-    assert as_figure(jpeg(8000, 2)).mime_type == "image/jpeg"
-    assert as_figure(jpeg(2, 8001)) is None
+    assert as_figure(jpeg(2000, 2)).mime_type == "image/jpeg"
+    assert as_figure(jpeg(2, 2001)) is None
     assert as_figure(jpeg(2, 2) + bytes(LARGEST)) is None
     noise = random.Random(1)
     assert not any(as_figure(b"\xff\xd8\xff\xe0" + noise.randbytes(size) + b"\xff\xd9") for size in range(200))
+
+
+def sizes_in(reply):
+    from PIL import Image
+
+    return [Image.open(io.BytesIO(figure.data)).size for figure in reply.figures]
+
+
+@pytest.mark.parametrize("keys", [{}, {"modules": ["matplotlib"]}, {"env": {"PYTHONHASHSEED": "1"}}], ids=str)
+def test_a_large_picture_is_scaled_for_the_model_alone(make_box, keys):
+    large = png(3000, 1500)
+    reply = Toolbox(make_box(review="block", timeout=100, **keys)).call("run_code", {"code": showing(large)})
+    assert sizes_in(reply) == [(2000, 1000)]
+    assert reply.execution.results[0].png == large
+
+
+def test_a_large_file_is_scaled_until_it_fits(tools):
+    from PIL import Image
+
+    Image.new("RGB", (100, 4000)).save(tall := io.BytesIO(), "JPEG")
+    Image.frombytes("RGB", (1100, 1100), random.Random(1).randbytes(3 * 1100**2)).save(heavy := io.BytesIO(), "PNG")
+    for data, size, mime in ((tall, (50, 2000), "image/jpeg"), (heavy, (825, 825), "image/png")):
+        tools.sandbox.files.write("picture", data.getvalue())
+        reply = tools.call("read_file", {"path": "picture"})
+        assert (sizes_in(reply), reply.figures[0].mime_type) == ([size], mime)
+        assert "shown smaller" in reply.text
+
+
+def test_a_picture_that_the_policy_does_not_let_us_scale_is_left_out(make_box):
+    reply = Toolbox(make_box(modules=[])).call("run_code", {"code": showing(png(2001, 1))})
+    assert (reply.figures, reply.is_error) == ((), False)
+    assert "1 of the images left out" in reply.text
 
 
 def test_descriptions_state_the_policy_and_name_no_host_path(tmp_path):

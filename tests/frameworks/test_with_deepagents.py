@@ -1,10 +1,12 @@
+import base64
 import glob
+import struct
 
 import pytest
 from deepagents import create_deep_agent
 from langchain_tests.integration_tests import SandboxIntegrationTests
 from support import backends
-from support.agents import SUM_OF_PRIMES, pngs_in
+from support.agents import SUM_OF_PRIMES, png, pngs_in
 
 from stockade import Sandbox
 from stockade.agents.deepagents import SandboxBackend
@@ -104,3 +106,11 @@ def test_globs_find_what_pythons_do_and_none_stalls_the_host(box, tmp_path):
 
 def test_the_example(run_example):
     assert SUM_OF_PRIMES in run_example("deep_agent.py")
+
+
+def test_redraws_are_gone_and_a_large_picture_is_scaled(box):
+    backend = SandboxBackend(box)
+    assert backend.execute(r"printf '10%%\r99%%\n'").output == "99%\n"
+    box.files.write("wide.png", png(4000, 2))
+    shown = base64.b64decode(backend.read("/workspace/wide.png").file_data["content"])
+    assert struct.unpack_from(">II", shown, 16) == (2000, 1)

@@ -4,6 +4,7 @@ import json
 import pickle
 
 import pytest
+from support.effort import at_most_lines
 
 from stockade import ChangedFile, Execution, ExecutionError, Outcome, Result
 
@@ -123,3 +124,48 @@ def test_an_execution_pickles():
 
 def test_the_repr_of_a_result_leaves_out_its_bulk():
     assert len(repr(Result({"text/plain": b"x" * 10_000, "image/png": PNG * 10_000}))) < 300
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("10%\r50%\r100%\ndone", "100%\ndone"),
+        ("a long line\rshort", "shortg line"),
+        ("a long line\r\x1b[Kshort", "short"),
+        ("a long line\x1b[2K\x1b[1Gshort", "short"),
+        ("spin |\b/\b-", "spin -"),
+        ("a 1\nb 1\n\x1b[2Aa 2\nb 2\n", "a 2\nb 2"),
+        ("a\nb\nc\x1b[2F\x1b[Jd", "d"),
+        ("\x1b[1;31mred\x1b[0m \x1b]8;;file:///a\x1b\\link\x1b]8;;\a\x1b[?25h", "red link"),
+        ("kept\n\x1b[H\x1b[2Jafter", "kept\nafter"),
+        ("a,b\r\n1,2", "a,b\r\n1,2"),
+        ("a\x1b[999999B\x1b[999999Cb\x1b[999999A\x1b[999999Dc", "cb"),
+    ],
+)
+def test_str_has_what_a_terminal_would_end_up_showing(written, shown):
+    run = execution(stdout=written, stderr=written)
+    assert str(run) == f"{shown}\n[stderr]\n{shown}"
+    assert run.text == run.to_dict()["stderr"] == written
+
+
+@pytest.mark.parametrize("step", ["\rx", "x\b", "\x1b[A\n", "\x1b[1Kx", "\x1b[", "\x1b]x", "\n\x1b[J"], ids=ascii)
+def test_redrawing_takes_a_few_steps_for_each_character(step):
+    text = "x" * 5000 + "\r" + step * 5000
+    with at_most_lines(20 * len(text)):
+        assert str(execution(stdout=text))
+
+
+def test_str_leaves_noise_out_of_the_changed_files():
+    noise = [f".git/hooks/{number}.sample" for number in range(30)]
+    noise += [".git/objects/ab/cd", "sub/.git/index", "a/__pycache__/b.pyc", ".pytest_cache/v/x", ".cache"]
+    kept = [".git/config", ".git/hooks/pre-commit", ".gitignore", "my.cache", "web/node_modules/a/node_modules/b"]
+    run = execution(changed_files=[ChangedFile(path, "created") for path in (*noise, *kept, "web/node_modules/c")])
+    assert str(run) == (
+        "[files: created .git/config, created .git/hooks/pre-commit, created .gitignore, created my.cache, "
+        "created files in web/node_modules/]"
+    )
+    assert len(run.to_dict()["changed_files"]) == 41
+
+
+def test_str_names_a_result_that_has_no_text():
+    assert str(execution(results=[Result({"text/html": b"<p>"})])) == "[text/html]"

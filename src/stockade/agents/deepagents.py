@@ -27,7 +27,7 @@ from stockade import runtime
 from stockade.agents import replies, tools
 from stockade.agents.replies import MISTAKES, encodable
 from stockade.agents.tools import LARGEST_READ, read_whole
-from stockade.results import FileInfo, Outcome
+from stockade.results import FileInfo, Outcome, as_shown
 from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
 
 P = ParamSpec("P")
@@ -102,7 +102,7 @@ class SandboxBackend(SandboxBackendProtocol):
         if run.outcome not in (Outcome.OK, Outcome.ERROR):
             notes.append(f"[{run.outcome}] {run.error}")
         output = ""
-        for part in filter(None, (run.stdout, run.stderr, *notes)):
+        for part in filter(None, await runtime.in_thread(lambda: (as_shown(run.stdout), as_shown(run.stderr), *notes))):
             output += part if not output or output.endswith("\n") else f"\n{part}"
         return protocol.ExecuteResponse(encodable(output), replies.exit_code(run), run.truncated)
 
@@ -120,6 +120,10 @@ class SandboxBackend(SandboxBackendProtocol):
             text = _as_text(data) if _get_file_type(file_path) == "text" else None
             if text is not None:
                 return protocol.ReadResult(file_data={"content": _page(text, offset, limit), "encoding": "utf-8"})
+            if replies.looks_like_image(data):
+                if not (figure := await replies.fitted(self._box, data, _LARGEST_PAGE)):
+                    raise InvalidArgument(f"it has to be {replies.LIMITS}, and at most {_LARGEST_PAGE} bytes")
+                data = figure.data
             if len(data) > _LARGEST_PAGE:
                 raise InvalidArgument(f"Binary file exceeds maximum preview size of {_LARGEST_PAGE} bytes")
             return protocol.ReadResult(file_data={"content": base64.b64encode(data).decode(), "encoding": "base64"})

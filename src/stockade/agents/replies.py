@@ -1,15 +1,19 @@
 """What a tool call gives back to a model: text, and images that its API will take."""
 
 import base64
+import math
 import struct
 from dataclasses import dataclass, field
 
+from stockade import runtime
+from stockade.agents.scaling import scaled
 from stockade.errors import ApprovalDenied, FileError, InvalidArgument, PolicyViolation, in_words
 from stockade.results import Execution, Outcome
+from stockade.sandbox.facades import AsyncSandbox
 from stockade.sandbox.tools.model import ToolImage
 
 LARGEST = 3 << 20  # 4 MiB in base64
-LONGEST_SIDE = 8000
+LONGEST_SIDE = 2000  # Anthropic's API refuses more once a request has over 20 images
 LIMITS = f"a whole PNG or JPEG of at most {LARGEST >> 20} MiB and {LONGEST_SIDE} pixels a side"
 
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -24,6 +28,7 @@ MISTAKES = (ApprovalDenied, FileError, InvalidArgument, PolicyViolation)
 REFUSED = 126  # the exit code of what was not allowed to run
 _TIMED_OUT = 124
 _MOST_FIGURES = 8
+_LONG = 10_000
 
 
 class Figure(ToolImage):
@@ -42,9 +47,9 @@ def looks_like_image(data: bytes) -> bool:
     return data.startswith((_PNG_START, _JPEG_START))
 
 
-def as_figure(data: bytes) -> Figure | None:
+def as_figure(data: bytes, largest: float = LARGEST, longest_side: float = LONGEST_SIDE) -> Figure | None:
     """None if it is outside LIMITS. The type comes from the bytes, whatever the guest calls them; none is decoded."""
-    if len(data) > LARGEST:
+    if len(data) > largest:
         return None
     try:
         if data.startswith(_PNG_START) and data.endswith(_PNG_END):
@@ -55,7 +60,14 @@ def as_figure(data: bytes) -> Figure | None:
             return None
     except struct.error:
         return None
-    return Figure(data, mime) if all(0 < side <= LONGEST_SIDE for side in sides) else None
+    return Figure(data, mime) if all(0 < side <= longest_side for side in sides) else None
+
+
+async def fitted(box: AsyncSandbox, data: bytes, largest: int = LARGEST) -> Figure | None:
+    """as_figure(), of a smaller copy if need be."""
+    if as_figure(data, math.inf, math.inf) and not as_figure(data, largest):
+        data = await scaled(box, data, LONGEST_SIDE, largest)
+    return as_figure(data, largest)
 
 
 def _jpeg_sides(data: bytes) -> tuple[int, ...]:
@@ -90,10 +102,11 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def of_execution(execution: Execution) -> Reply:
+async def of_execution(box: AsyncSandbox, execution: Execution) -> Reply:
     images = [image for result in execution.results if (image := result.png or result.jpeg)]
-    shown = tuple(figure for image in images[:_MOST_FIGURES] if (figure := as_figure(image)))
-    text = str(execution)
+    shown = tuple([figure for image in images[:_MOST_FIGURES] if (figure := await fitted(box, image))])
+    is_long = len(execution.stdout) + len(execution.stderr) > _LONG  # redrawing it would hold up other sandboxes
+    text = await runtime.in_thread(execution.__str__) if is_long else str(execution)
     if left_out := len(images) - len(shown):
         text += f"\n[{left_out} of the images left out: a call shows {_MOST_FIGURES}, each {LIMITS}.]"
     return Reply(text, shown, execution.outcome != Outcome.OK, execution)

@@ -125,11 +125,11 @@ class _ListFiles(Arguments):
 
 
 async def _run_code(box: AsyncSandbox, given: _RunCode) -> Reply:
-    return replies.of_execution(await box.run_code(given.code))
+    return await replies.of_execution(box, await box.run_code(given.code))
 
 
 async def _run_command(box: AsyncSandbox, given: _RunCommand) -> Reply:
-    return replies.of_execution(await box.commands.run(given.command))
+    return await replies.of_execution(box, await box.commands.run(given.command))
 
 
 async def read_whole(box: AsyncSandbox, path: str) -> bytes:
@@ -144,8 +144,9 @@ async def read_whole(box: AsyncSandbox, path: str) -> bytes:
 async def _read_file(box: AsyncSandbox, given: _ReadFile) -> Reply:
     data = await read_whole(box, given.path)
     size = format_size(len(data))
-    if figure := replies.as_figure(data):
-        return Reply(f"[image: {figure.mime_type}, {size}]", (figure,))
+    if figure := await replies.fitted(box, data):
+        note = "" if figure.data is data else ", shown smaller than it is"
+        return Reply(f"[image: {figure.mime_type}, {size}{note}]", (figure,))
     if replies.looks_like_image(data):
         return Reply(f"[error] {given.path} cannot be shown: it has to be {replies.LIMITS}.", is_error=True)
     if b"\0" in data:

@@ -17,9 +17,11 @@ from stockade.gate.audit.masking import MASK, SHORTEST_MASKED, Masks
 from stockade.gate.audit.store import new_id
 from stockade.gate.screening import Screened
 from stockade.policy import Policy
+from stockade.redrawing import redrawn, redraws
 from stockade.results import Execution
 
 _LONGEST_OUTPUT = 8000
+_MOST_REDRAWN = 60_000
 _MOST_LISTED = 100
 _MOST_FIGURES = 4
 _MOST_VALUES = 500
@@ -96,7 +98,7 @@ class Trail:
             if "results" in body:
                 body["results"] = self._bounded(body["results"])
         await self.record_afterwards(
-            "outcome", action_id, body | {name: self._bounded(text) for name, text in output.items()}
+            "outcome", action_id, body | {name: self._output(text) for name, text in output.items()}
         )
 
     def _summary(self, run: Execution) -> dict[str, Any]:
@@ -104,8 +106,8 @@ class Trail:
             "outcome": run.outcome,
             "exit_code": run.exit_code,
             "error": run.error and self._bounded(str(run.error)),
-            "stdout": self._bounded(run.stdout),
-            "stderr": self._bounded(run.stderr),
+            "stdout": self._output(run.stdout),
+            "stderr": self._output(run.stderr),
             "results": self._bounded("\n".join(result.text or "" for result in run.results)),
             "duration": round(run.duration, 6),
             "cpu_time": round(run.cpu_time, 6),
@@ -117,11 +119,17 @@ class Trail:
             **({"figures": figures} if (figures := _figures(run)) else {}),
         }
 
-    def _bounded(self, text: str) -> str:
-        if len(text) <= _LONGEST_OUTPUT:
+    def _output(self, text: str) -> str:
+        """Exact if it fits. If not, redraws go first, after masking, since one may overwrite half of a value."""
+        if len(text) > _LONGEST_OUTPUT and redraws(text):
+            text = redrawn(self._masked(self._bounded(text, _MOST_REDRAWN)))
+        return self._bounded(text)
+
+    def _bounded(self, text: str, longest: int = _LONGEST_OUTPUT) -> str:
+        if len(text) <= longest:
             return text
         # Masked before the cut, which could otherwise leave half of a value showing.
-        half = _LONGEST_OUTPUT // 2
+        half = longest // 2
         reach = half + self._masks.longest
         head, tail = self._masked_up_to(text[:reach], half), self._masked_from(text[-reach:], half)
         return f"{head}\n[... cut ...]\n{tail}"
@@ -187,10 +195,10 @@ class ClientTrail(Trail):
             size -= len(oldest)
             del self._recent[oldest]
 
-    def _bounded(self, text: str) -> str:
-        if len(text) <= _LONGEST_OUTPUT:
+    def _bounded(self, text: str, longest: int = _LONGEST_OUTPUT) -> str:
+        if len(text) <= longest:
             return self._part(text, 0, len(text))
-        half = _LONGEST_OUTPUT // 2
+        half = longest // 2
         return f"{self._part(text, 0, half)}\n[... cut ...]\n{self._part(text, len(text) - half, len(text))}"
 
     def _part(self, text: str, start: int, end: int) -> str:

@@ -21,6 +21,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stockade.errors import StockadeError
 from stockade.gate.approval import Decision
+from stockade.redrawing import redrawn
 from stockade.server.console import history, live, sessions
 from stockade.server.console.history import Text
 from stockade.server.console.live import ApprovalQueue, Screens
@@ -206,7 +207,8 @@ class Console:
         found = await self._read(lambda: history.record(int(seq))) if re.fullmatch("[0-9]{1,18}", seq) else None
         if found is None:
             raise Problem(404, "The audit log has no such record. It may have been pruned.")
-        return found.to_dict()
+        outputs = {name: found.body.get(name) for name in ("stdout", "stderr", "results", "error")}
+        return {**found.to_dict(), "shown": {name: redrawn(str(text)) for name, text in outputs.items() if text}}
 
     def _running(self, request: Request) -> Hosted:
         if hosted := self._registry.get(request.path_params["id"]):

@@ -20,7 +20,6 @@ const KINDS = {
 };
 // Raster images only, which can hold no script.
 const FIGURE_TYPES = ["image/png", "image/jpeg"];
-const COLOUR_CODE = /\x1b\[[0-9;]*m/g;
 
 export const kinds = Object.entries(KINDS);
 export const kindName = (kind) => KINDS[kind] ?? kind;
@@ -60,7 +59,8 @@ export function details() {
     wanted = String(seqs);
     try {
       const records = await Promise.all(seqs.map((seq) => get(`audit/${seq}`)));
-      if (wanted === String(seqs)) redraw(element, seqs, () => inFull(row, ...records.map((each) => each.body)));
+      const bodies = records.map((each) => ({ ...each.body, ...each.shown }));
+      if (wanted === String(seqs)) redraw(element, seqs, () => inFull(row, ...bodies));
     } catch (error) {
       wanted = null;
       redraw(element, null, () => notice("bad", error.message));
@@ -96,7 +96,7 @@ export function context(action) {
 }
 
 function output(name, ending) {
-  const text = ending[name]?.replace(COLOUR_CODE, "").replaceAll("\r\n", "\n").trimEnd();
+  const text = ending[name]?.replaceAll("\r\n", "\n").trimEnd();
   if (!text || (name === "error" && ending.stderr?.includes(text))) return null;
   return h(
     `.output.${name}`,
