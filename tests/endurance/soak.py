@@ -49,11 +49,8 @@ class Soak(logging.Handler):
     async def round(self, number, size, at_once):
         chance = random.Random(f"{self.seed}/{number}")
         kills = -(-size // SANDBOXES_PER_KILL) if number < ROUNDS_WITH_KILLS else 0
-        jobs = (
-            [self.killed_jail] * kills
-            + [stopped] * (size // SANDBOXES_PER_STOP or number == ROUNDS_WITH_KILLS)
-            + list(SHARES)
-        )
+        stops = size // SANDBOXES_PER_STOP or number == ROUNDS_WITH_KILLS
+        jobs = [self.killed_jail] * kills + [stopped] * stops + list(SHARES)
         jobs = [*jobs, *chance.choices(list(SHARES), SHARES.values(), k=max(0, size - len(jobs)))][:size]
         chance.shuffle(jobs)
         queue = enumerate(jobs)
