@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import pytest
+from support import backends
 from support.host import TIMEOUT, eventually
 
 from stockade import AsyncSandbox, AuditLog, Sandbox, SandboxClosed
@@ -28,7 +29,9 @@ def test_code_that_stops_its_parent_still_gets_its_result(box):
     assert box.run_code("kept").text == "1"
 
 
-def test_the_end_of_input_reaches_a_terminal_that_is_behind_in_reading(box):
+def test_the_end_of_input_reaches_a_terminal_that_is_behind_in_reading(request, box):
+    if "ctrl_c" in backends.VARIANTS[request.node.callspec.params["backend"]].cannot:
+        pytest.skip("this old gVisor's terminals have no end of input either")
     process = box.commands.start("stty -echo; echo ready; until [ -e go ]; do sleep 0.05; done; wc -l", terminal=True)
     assert "ready" in process.read(TIMEOUT)
     process.write(("x" * 99 + "\n") * 2000)

@@ -148,3 +148,20 @@ def test_an_interpreter_that_needs_a_library_path_gets_the_libraries_and_nothing
 
     env["LD_LIBRARY_PATH"] = env["LD_LIBRARY_PATH"].replace(str(folder), "modules")
     assert "absolute path of that library's folder" in run_client(BOTH_WAYS, python=python, env=env, cwd=own_venv.root)
+
+
+def test_sandboxes_start_again_after_the_venv_is_made_anew(own_venv):
+    code = """
+        import shutil
+        packages = sys.argv[1]
+        print(Sandbox(backend="native").run_code("1").text)
+        shutil.copytree(packages, packages + ".new", copy_function=os.link)
+        shutil.rmtree(packages)
+        os.rename(packages + ".new", packages)
+        with open(packages + "/added_later.py", "w") as file:
+            file.write("VALUE = 2")
+        os.chmod(packages + "/added_later.py", 0o644)
+        for _ in range(4):  # more than there were spares
+            print(Sandbox(backend="native").run_code("import added_later; added_later.VALUE").text)
+    """
+    assert run_client(code, own_venv.packages, python=own_venv.python).split() == ["1", "2", "2", "2", "2"]

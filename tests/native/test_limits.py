@@ -196,3 +196,11 @@ async def test_a_start_that_is_called_off_leaves_no_cgroup():
             await asyncio.wait([start])
             await box.close()
         assert eventually(lambda: cgroups_of(os.getpid()) <= before)
+
+
+def test_a_crash_after_an_earlier_memory_kill_is_a_crash(make_box):
+    box = make_box(memory="200m")
+    hog = "kept = [b'x' * (10 << 20) for _ in range(60)]"
+    assert box.commands.run(f'python -c "{hog}"; echo $?').stdout == "137\n"
+    signal.pidfd_send_signal(box._core._guest.instance._supervisor, signal.SIGKILL)
+    assert eventually(lambda: box.info().close_reason) == "crashed"

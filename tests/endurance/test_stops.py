@@ -1,4 +1,4 @@
-"""Processes that are stopped, and files that are replaced, under a caller that lives on."""
+"""Processes that are stopped, under a caller that lives on."""
 
 import contextlib
 import os
@@ -6,7 +6,9 @@ import signal
 import time
 
 import pytest
-from support.host import descendants, eventually, proc_text, run_client, running_client, status_of
+from support.host import descendants, eventually, proc_text, running_client, status_of
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 @contextlib.contextmanager
@@ -112,28 +114,3 @@ def test_exit_notices_wait_for_a_supervisor_that_is_behind():
                 os.kill(pid, signal.SIGTERM)
             assert eventually(lambda: not descendants(server))
         assert client.communicate(timeout=60)[0] == "{143} running\n"
-
-
-def test_sandboxes_start_again_after_the_venv_is_made_anew(own_venv):
-    code = """
-        import shutil
-        packages = sys.argv[1]
-        print(Sandbox(backend="native").run_code("1").text)
-        shutil.copytree(packages, packages + ".new", copy_function=os.link)
-        shutil.rmtree(packages)
-        os.rename(packages + ".new", packages)
-        with open(packages + "/added_later.py", "w") as file:
-            file.write("VALUE = 2")
-        os.chmod(packages + "/added_later.py", 0o644)
-        for _ in range(4):  # more than there were spares
-            print(Sandbox(backend="native").run_code("import added_later; added_later.VALUE").text)
-    """
-    assert run_client(code, own_venv.packages, python=own_venv.python).split() == ["1", "2", "2", "2", "2"]
-
-
-def test_a_crash_after_an_earlier_memory_kill_is_a_crash(make_box):
-    box = make_box(memory="200m")
-    hog = "kept = [b'x' * (10 << 20) for _ in range(60)]"
-    assert box.commands.run(f'python -c "{hog}"; echo $?').stdout == "137\n"
-    signal.pidfd_send_signal(box._core._guest.instance._supervisor, signal.SIGKILL)
-    assert eventually(lambda: box.info().close_reason) == "crashed"
