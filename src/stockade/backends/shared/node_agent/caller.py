@@ -41,7 +41,7 @@ _MODULES = (
     ),
     *(
         f"stockade.backends.shared.{name}"
-        for name in ("anchor", "arguments", "desktops", "layout", "limits", "packages")
+        for name in ("anchor", "arguments", "desktops", "interpreter", "layout", "limits", "packages")
     ),
     *(f"stockade.backends.shared.node_agent.{name}" for name in ("node", "protocol")),
 )
