@@ -7,6 +7,7 @@ import secrets
 import pytest
 from engine_stand_ins import containers_of, record_of
 from support import backends
+from support.endings import reason_for_a_crash_after_a_memory_kill
 from support.host import made_up_secret, run_client
 
 from stockade import BackendUnavailable, Sandbox, SandboxClosed
@@ -26,13 +27,17 @@ def test_the_engines_record_shows_the_walls(make_box, client):
     config = record_of(client, box)["HostConfig"]
     assert [config[key] for key in ("Memory", "MemorySwap", "CpuQuota", "PidsLimit")] == [200 << 20] * 2 + [50_000, 50]
     assert (config["LogConfig"]["Type"], config["NetworkMode"], config["ReadonlyRootfs"]) == ("none", "none", True)
-    assert box.info().limits["disk"].startswith("tmpfs for each folder")
+    assert box.info().limits["disk"].startswith("tmpfs for each folder, not in all")
 
 
 def test_the_number_of_files_is_bounded_by_memory_as_well_as_by_disk():
     """A fifth of what is above 20 MiB is left for them, at 2 KiB each."""
     with Sandbox(backend=dataclasses.replace(backends.require("docker"), spares=0), memory="120m") as box:
         assert box.run_code("import os; os.statvfs('/tmp').f_files").text == "10240"
+
+
+def test_a_crash_after_an_earlier_memory_kill_is_a_crash(make_box):
+    assert reason_for_a_crash_after_a_memory_kill(make_box(memory="200m")) == "crashed"
 
 
 def test_nothing_but_the_scratch_folders_can_be_written(box):

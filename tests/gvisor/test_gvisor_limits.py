@@ -21,6 +21,10 @@ def no_cgroups(backend, monkeypatch):
     monkeypatch.setenv("STOCKADE_CGROUP", "none")
 
 
+def test_info_says_that_disk_does_not_hold_in_all(box):
+    assert box.info().limits["disk"] == "tmpfs, and as much again for /dev/shm"
+
+
 @pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize("hog", HOGS)
 def test_a_hog_closes_its_own_sandbox_with_reason_memory(make_box, request, hog, watched):

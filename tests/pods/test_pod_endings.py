@@ -6,19 +6,11 @@ import sys
 
 import pytest
 from support.cluster import NAMESPACE, create, kubectl, live_pods, own_namespace, pod_of, pods, thing
+from support.endings import HOLD_MEMORY_PAST_DEATH, reason_for_a_crash_after_a_memory_kill
 from support.engines.kubernetes import PROFILE, on_the_rig
 from support.host import eventually, run_client, running_client
 
 from stockade import Policy, SandboxClosed
-
-# System V memory outlives its process, so the kernel kills one after another until it has taken the container.
-TAKE_THE_CONTAINER = """
-import ctypes
-libc = ctypes.CDLL(None)
-libc.shmat.restype = ctypes.c_void_p
-for _ in range(1024):
-    ctypes.memset(libc.shmat(libc.shmget(0, 1 << 18, 0o600), None, 0), 1, 1 << 18)
-"""
 
 
 def evict(name):
@@ -70,12 +62,16 @@ def test_a_memory_kill_that_takes_the_container_is_the_closing_reason(make_box):
 
     def flood():
         for _ in range(20):
-            box.commands.run(["python", "-S", "-c", TAKE_THE_CONTAINER])
+            box.commands.run(["python", "-S", "-c", HOLD_MEMORY_PAST_DEATH])
             box.files.write("ballast", bytes(30 << 20))
 
     with pytest.raises(SandboxClosed, match="whole container") as caught:
         flood()
     assert caught.value.reason == "memory"
+
+
+def test_a_crash_after_an_earlier_memory_kill_is_a_crash(make_box):
+    assert reason_for_a_crash_after_a_memory_kill(make_box(Policy(memory="200m"))) == "crashed"
 
 
 def test_the_pod_is_deleted_at_the_end_of_the_lifetime(box):

@@ -144,7 +144,7 @@ class Container:
             raise
         return connection
 
-    def died_for_memory(self) -> bool:
+    def died_for_memory(self, any_kill_is_fatal: bool) -> bool:
         """By the engine's events, since it removes the container at once. Podman has no event for a memory kill."""
         client, actions = self.engine.client, set()
         with contextlib.suppress(Exception):  # whatever goes wrong, the cause stays unknown
@@ -155,7 +155,8 @@ class Container:
                     if event["Action"] in ("die", "died"):
                         details = event["Actor"]["Attributes"]
                         code = details.get("exitCode") or details.get("containerExitCode")
-                        return "kill" not in actions and (code == _KILLED or ("oom" in actions and code != "0"))
+                        followed_a_kill = any_kill_is_fatal and "oom" in actions and code != "0"
+                        return "kill" not in actions and (code == _KILLED or followed_a_kill)
         return False
 
 

@@ -94,7 +94,7 @@ class ContainerInstance(Instance):
             "memory": in_cgroup,
             "cpus": in_cgroup,
             "processes": "rlimit" if is_gvisor else in_cgroup,
-            "disk": "tmpfs for each folder" + (", bytes only" if is_gvisor or engine.kind == "podman" else ""),
+            "disk": "tmpfs for each folder, not in all" + ", bytes only" * (is_gvisor or engine.kind == "podman"),
             "max_file_size": "rlimit",
         }
 
@@ -175,6 +175,7 @@ class ContainerInstance(Instance):
 
     async def _learn_the_cause(self) -> None:
         try:
-            self._died_for_memory = await runtime.in_thread(self._container.died_for_memory)
+            is_fragile = self._is_gvisor or not self._is_built  # otherwise it outlives a memory kill
+            self._died_for_memory = await runtime.in_thread(lambda: self._container.died_for_memory(is_fragile))
         finally:
             self._pump.finish()

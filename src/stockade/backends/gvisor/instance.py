@@ -84,7 +84,7 @@ class GvisorInstance(LimitedInstance):
         helper_pid, self._helper_pidfd = await self._receive(HelperStarted)
         self._held.callback(os.close, self._helper_pidfd)
         tree = self._tree = cgroups.plan(anchor_pid, in_scope)
-        self._choose_holders(tree, disk="tmpfs, and another for /dev/shm")
+        self._choose_holders(tree, disk="tmpfs, and as much again for /dev/shm")
         await anchor.send_message(self._helper, RemoveAtExit(list(tree.folders.values())))
         cgroups.establish(tree, anchor_pid, helper_pid, in_scope)
         self._cgroup = tree.create(self._spec.memory, self._spec.cpus)
