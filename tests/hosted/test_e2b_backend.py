@@ -143,7 +143,6 @@ def test_mounts_are_refused(tmp_path):
         ({"network": None}, "allowPublicTraffic"),
         ({"network": {"allow_public_traffic": True}}, "internet"),
         ({"memory_mb": 2048}, 'memory="2048m"'),
-        ({"cpu_count": 8}, "`cpus`"),
     ],
 )
 def test_a_service_that_ignores_part_of_the_request_is_refused(monkeypatch, reported, named):
@@ -153,7 +152,7 @@ def test_a_service_that_ignores_part_of_the_request_is_refused(monkeypatch, repo
         return dataclasses.replace(await get_info(sandbox), **reported)
 
     monkeypatch.setattr(e2b.AsyncSandbox, "get_info", altered)
-    assert named in refusal_of()
+    assert named in refusal_of(memory="512m")
 
 
 def test_a_wrong_key_is_named_and_never_shown():

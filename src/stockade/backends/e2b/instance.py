@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import dataclasses
 import logging
 import os
 import shlex
@@ -17,13 +18,14 @@ from stockade.backends.e2b.inside import DIED_FOR_MEMORY, GREETING, HostedOrder,
 from stockade.backends.shared import filters, handshake, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
-from stockade.jail.orders import Standalone
+from stockade.jail.orders import Scratch, Standalone
 from stockade.linux.seccomp import MACHINES
 from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.protocol import wire
 
 _logger = logging.getLogger("stockade")
+_FOR_MOUNTS = "stockade.jail.rootfs"
 _EVERYWHERE = "0.0.0.0/0"
 _KILL_TIMEOUT = 10
 _CURES = {
@@ -77,8 +79,13 @@ class HostedInstance(Instance):
         with contextlib.suppress(e2b.SandboxException):  # the report tells whether there is one
             await self.lease.sandbox.files.make_dir("/workspace", user="user")
         await self._pump.open(self.lease.sandbox, _COMMAND)
-        order = HostedOrder(_KILL_COUNTERS, {machine: [*filters.numbers(machine).values()] for machine in MACHINES})
-        await handshake.shake_hands(self.stream, order, HostedReport, self._judge, self._no_report, cure=_NEEDS_PYTHON)
+        held = dataclasses.replace(self._spec, memory=min(self._spec.memory, self.lease.memory))
+        cores = int(held.cpus) if self.limits["cpus"] == "affinity" else None
+        aimed = {machine: [*filters.numbers(machine).values()] for machine in MACHINES}
+        order = HostedOrder(_KILL_COUNTERS, aimed, Scratch(held.room_for_files, held.most_files), cores)
+        await handshake.shake_hands(
+            self.stream, order, HostedReport, self._judge, self._no_report, cure=_NEEDS_PYTHON, also=(_FOR_MOUNTS,)
+        )
 
     async def destroy(self) -> None:
         try:
@@ -94,16 +101,22 @@ class HostedInstance(Instance):
     async def _judge(self, report: HostedReport) -> Standalone:
         rlimits = {"RLIMIT_NPROC": self._spec.processes}
         order = handshake.container_order(self._spec, "The hosted sandbox", report.machine, rlimits)
-        disk = self._holder_of(report.disk)
-        self.limits = {**self.limits, "processes": "rlimit", "disk": disk, "max_file_size": "rlimit"}
+        self.limits = {**self.limits, "processes": "rlimit", **self._holders(report), "max_file_size": "rlimit"}
         usual, ours = (f"http://{address}:{wire.PROXY_PORT}" for address in ("127.0.0.1", _PROXY_ADDRESS))
         env = {name: ours if value == usual else value for name, value in order.settings.env.items()}
         settings = order.settings._replace(env=env, proxy_address=_PROXY_ADDRESS, kill_counters=_KILL_COUNTERS)
         return order._replace(settings=settings)
 
-    def _holder_of(self, disk: int | None) -> str:
+    def _holders(self, report: HostedReport) -> dict[str, str]:
         """A request cannot size the disk. A larger one is only reported, unless the policy lowered `disk`."""
-        spec = self._spec
+        spec, disk = self._spec, report.disk
+        if report.has_namespaces:
+            return {"disk": "tmpfs", "network": "network namespace"}
+        if report.foreign_ports:
+            raise BackendUnavailable(
+                f"The template runs a service as another user on port {report.foreign_ports[0]}, through which the "
+                "code could shed its limits. Use a template that allows user namespaces and has a /workspace."
+            )
         if disk is None:
             raise BackendUnavailable("The template has no /workspace that `user` can write to. Add one to it.")
         if disk > spec.disk and (spec.strict_limits or spec.disk < Policy().disk):
@@ -111,7 +124,7 @@ class HostedInstance(Instance):
                 f"A hosted sandbox cannot give `disk` below its template's {format_size(disk)}. Raise `disk`, or use "
                 "a smaller template."
             )
-        return f"the service, at {format_size(disk)}"
+        return {"disk": f"the service, at {format_size(disk)}"}
 
     def _note_end(self, error: BaseException | None) -> None:
         if isinstance(error, e2b.CommandExitException):
@@ -129,6 +142,7 @@ class Lease:
     def __init__(self, sandbox: e2b.AsyncSandbox, seconds: int) -> None:
         self.sandbox = sandbox
         self.renewal_problem = ""  # why the latest renewal failed, if it did
+        self.memory = 0  # as `check` finds it
         self._seconds = seconds
         self._renewing = runtime.current().spawn(self._renew())
 
@@ -164,14 +178,15 @@ class Lease:
                 "cannot hold. Use a service that reports allowInternetAccess and allowPublicTraffic."
             )
         memory, cpus = made.memory_mb << 20, made.cpu_count
-        if memory > spec.memory or cpus > spec.cpus:
+        self.memory = memory
+        if memory > spec.memory and (spec.strict_limits or spec.memory != Policy().memory):
             raise BackendUnavailable(
-                f"The service cannot hold `{'memory' if memory > spec.memory else 'cpus'}` so low: its template comes "
-                f'with more. Set memory="{made.memory_mb}m" and cpus={cpus}, or use a smaller template.'
+                "The service cannot hold `memory` so low: its template comes with more. "
+                f'Set memory="{made.memory_mb}m", or use a smaller template.'
             )
         return {
-            "memory": "the service" + (f", at {format_size(memory)}" if memory < spec.memory else ""),
-            "cpus": "the service" + (f", at {cpus}" if cpus < spec.cpus else ""),
+            "memory": "the service" + (f", at {format_size(memory)}" if memory != spec.memory else ""),
+            "cpus": "affinity" if cpus > spec.cpus else "the service" + (f", at {cpus}" if cpus < spec.cpus else ""),
             "network": "the service",
         }
 

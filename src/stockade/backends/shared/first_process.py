@@ -8,7 +8,7 @@ import os
 import re
 import sys
 
-from stockade.jail.orders import Standalone
+from stockade.jail.orders import Scratch, Standalone
 from stockade.protocol import wire
 
 
@@ -26,6 +26,49 @@ def _receive(size: int) -> bytes:
     while len(data) < size:
         data += os.read(0, size - len(data)) or sys.exit(1)
     return data
+
+
+def take_namespaces(scratch: Scratch | None, seal: bool = False) -> bool:
+    """A network of the guest's own, and with `scratch` its own mounts too. `seal` makes all other files read-only.
+
+    A fork tries first: a machine may grant a namespace and then refuse its use, and there is no way back out of one.
+    """
+    if not (pid := os.fork()):
+        try:
+            _enter_namespaces(scratch, seal)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if works := os.waitpid(pid, 0)[1] == 0:
+        _enter_namespaces(scratch, seal)
+    return works
+
+
+def _enter_namespaces(scratch: Scratch | None, seal: bool) -> None:
+    from stockade.jail import rootfs
+    from stockade.linux import syscalls_unsafe
+    from stockade.linux.descriptors import close_all, write_file
+    from stockade.linux.syscalls_unsafe import CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWUSER, MS_RDONLY
+
+    uid, gid = os.getuid(), os.getgid()
+    syscalls_unsafe.unshare(CLONE_NEWUSER | CLONE_NEWNET | (CLONE_NEWNS if scratch else 0))
+    if os.path.exists("/proc/self/setgroups"):  # gVisor has none
+        write_file("/proc/self/setgroups", b"deny")
+    write_file("/proc/self/uid_map", b"%d %d 1" % (wire.GUEST_ID if scratch else uid, uid))
+    write_file("/proc/self/gid_map", b"%d %d 1" % (wire.GUEST_ID, gid))
+    syscalls_unsafe.bring_up_loopback()
+    if seal:
+        proc = syscalls_unsafe.clone_tree("/proc")  # stays writable, for oom_score_adj
+        syscalls_unsafe.restrict_tree(root := os.open("/", os.O_PATH), MS_RDONLY)
+        syscalls_unsafe.attach_tree(proc, "/proc")
+        close_all([proc, root])
+    if scratch:
+        rootfs.mount_scratch(scratch)
+        # A read-only mount would not close the sockets in /run.
+        for folder in filter(os.path.isdir, ["/dev/mqueue", "/run"] if seal else ["/dev/mqueue"]):
+            syscalls_unsafe.mount("tmpfs", folder, "tmpfs", MS_RDONLY)
+    syscalls_unsafe.empty_bounding_set()
+    syscalls_unsafe.limit_capabilities()
 
 
 def has_capabilities() -> bool:
