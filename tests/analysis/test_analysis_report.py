@@ -120,6 +120,9 @@ def test_a_script_has_no_magics_and_may_declare_its_encoding():
         ("!ls\n" * 20_000, "too many `!`"),
         ("%%time\n" * 20_000, "nested"),
         ("a" * 100_000 + " ?", "very long word"),
+        (("a" * 400 + " ") * 500 + "?", "very long word"),
+        ("s = '" + "%s" * 50_000 + "'\n" + "s % 1\n" * 5000, "too often"),
+        ("s = '" + "a " * 30_000 + "'\n" + "get_ipython().system(s)\n" * 1000, "too often"),
     ],
     ids=lambda text: ascii(text[:8]),
 )
@@ -129,6 +132,42 @@ def test_too_much_is_refused_by_a_bound_on_the_work(code, why):
         report = inspect(code, "cell")
     assert rules(report) == ["unreadable"]
     assert why in report.findings[0].message
+
+
+@pytest.mark.parametrize("before", ["", "!ls\n"])
+def test_a_huge_f_string_is_kept_from_a_parser_that_is_quadratic_in_it(before):
+    findings = inspect(before + 'f"' + "{x}" * 40_000 + '"', "cell").findings
+    assert ["f-strings" in each.message for each in findings] == ([True] if sys.version_info < (3, 12) else [])
+
+
+@pytest.mark.parametrize("line", ["!echo hello", "x = !ls", "if x:\n    %cd a", "!echo # it's :(", "!ls \\\n a", "x?"])
+def test_each_escape_costs_the_same_however_many_there_are(line):
+    inspect("!ls", "cell")
+    for count in (40, 400):
+        with at_most_lines(4000 * count):
+            report = inspect(f"{line}\n" * count + "!rm x", "cell")
+        assert [(each.line, each.rule) for each in report.findings] == [(count * len(line.split("\n")) + 1, "delete")]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'x = """\n!rm x\n"""\n!ls',
+        "x = (1\n% 2)\n!ls",
+        "x = 1 \\\n% 2\n!ls",
+        "# note \\\nx = [\n1]\n!ls",
+        "!ls\nrows = [" + '{"a": "left"}, ' * 6000 + "]\nprint(f'{rows}')",
+    ],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_python_beside_an_escape_is_read_as_python(code):
+    assert inspect(code, "cell").findings == []
+
+
+def test_a_pipe_is_read_once_however_many_commands_it_feeds():
+    with at_most_lines(2_000_000):
+        report = inspect("echo " + "a " * 2000 + "- | (" + "sh; " * 2000 + ")", "shell")
+    assert rules(report) == ["dynamic-code"]
 
 
 def test_messages_are_short_and_escaped():

@@ -1,10 +1,11 @@
 """Ways to run code, or to reach out, that are not the code itself."""
 
 import io
+import threading
 
 import pytest
 
-from stockade import ApprovalDenied, AuditLog, Decision
+from stockade import ApprovalDenied, AuditLog, Decision, rules
 
 
 def records_of(box, *kinds):
@@ -34,6 +35,29 @@ def test_a_yes_to_unreadable_code_never_covers_the_next(make_box):
 def test_a_program_streamed_to_a_shell_is_recorded(box):
     assert box.commands.run("bash", stdin=io.BytesIO(b"echo streamed\n")).stdout == "streamed\n"
     assert [body["code"] for body in records_of(box, "input")] == ["echo streamed\n"]
+
+
+@pytest.mark.parametrize("how", ["escapes", "long command", "long input"])
+def test_other_sandboxes_go_on_while_code_is_screened(make_box, monkeypatch, how):
+    box, other = make_box(commands=["true", "sh"]), make_box()
+    refusal, answers, threads = rules.command_refusal, [], []
+
+    def judge_once_the_other_has_answered(command, allowed):
+        if "true" in command and not threads:
+            threads.append(threading.Thread(target=lambda: answers.append(other.run_code("1 + 1").text)))
+            threads[0].start()
+            threads[0].join(60)
+            answers.append("judged")
+        return refusal(command, allowed)
+
+    monkeypatch.setattr(rules, "command_refusal", judge_once_the_other_has_answered)
+    if how == "escapes":
+        box.run_code("!true")
+    elif how == "long command":
+        box.commands.run("true;" * 1000)
+    else:
+        box.commands.run("sh", stdin="true;" * 1000)
+    assert answers == ["2", "judged"]
 
 
 def test_a_kill_is_recorded(box):

@@ -5,6 +5,6 @@ and queues any code that it meets in another language. What counts as risky is d
 """
 
 from stockade.analysis.inspection import analyze, inspect
-from stockade.analysis.report import Report
+from stockade.analysis.report import Report, TooMuchWork
 
-__all__ = ["Report", "analyze", "inspect"]
+__all__ = ["Report", "TooMuchWork", "analyze", "inspect"]

@@ -51,7 +51,10 @@ class ExpressionReader:
 
     def read(self, node: ast.AST) -> Value:
         if visitor := self._visitors.get(type(node)):
-            return visitor(self, node) or ANYTHING
+            value = visitor(self, node) or ANYTHING
+            # Whatever takes this value may go through all of it, though far faster than code is read.
+            self.source.draft.spend(len(value.text) // 32 + len(value.items or ()) // 4)
+            return value
         for child in ast.iter_child_nodes(node):
             self.read(child)
         return ANYTHING
@@ -209,6 +212,7 @@ class ExpressionReader:
         return self.read(node)
 
     def _read_expression_text(self, text: str, line: int) -> bool:
+        self.source.draft.spend(len(text) + 10)
         try:
             statements = parse(text.strip()).body
         except SyntaxError:
@@ -266,6 +270,8 @@ def _check_call(source: Source, magics: Magics, function: str, call: _CallSite) 
             source.embed(first.text.lstrip(" \t"), "cell", call.line, call.last_line)
         elif function in rules.CELL_RUNNERS:
             source.flag(call.line, rules.EVALUATES, _display_name(function))
+    elif function == "shlex.split":
+        source.draft.spend(min(len(first.text), _LONGEST_WORKED_TEXT))
     elif command := _command(function, first, call):
         inner = source.embed(command, "shell", call.line, call.last_line)
         inner.is_certain = not any(each.may_have_changed for each in (first, *call.arguments))

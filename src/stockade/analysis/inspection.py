@@ -5,7 +5,7 @@ from importlib.util import decode_source
 
 from stockade.analysis.notebook import repair_cell, with_plain_newlines
 from stockade.analysis.python_reader import read_python
-from stockade.analysis.report import Draft, Language, Report, Source
+from stockade.analysis.report import BRIEF_WORK, Draft, Language, Report, Source, TooMuchWork, size_of
 from stockade.analysis.shell_reader import read_shell
 from stockade.errors import InvalidArgument
 from stockade.results import Finding
@@ -13,8 +13,10 @@ from stockade.results import Finding
 _LARGEST = 256 * 1024
 _TOO_LARGE = "it is over 256 KB; split it, or put its data in a file"
 _TOO_DEEP = "it is nested too deeply"
-# Code inside code is read once for each level, so the total is capped too.
-_LARGEST_TOTAL = 4 * _LARGEST
+_TOO_MUCH = "it is nested too deeply, or uses long values too often; split it"
+# Code inside code is read once for each level, and a value once for each use, so the total is capped too.
+_WORK_PER_CHARACTER = 6
+_FREE_WORK = 200_000
 
 
 def analyze(code: str, language: Language = "cell") -> list[Finding]:
@@ -29,16 +31,22 @@ def analyze(code: str, language: Language = "cell") -> list[Finding]:
     return _inspect(repaired, language, {}, 1 + _lines_lost(code, repaired)).findings
 
 
-def inspect(code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str] | None = None) -> Report:
-    """Never raises. `aliases` comes from the report on the previous cell."""
-    return _inspect(code, language, aliases or {}, 1)
+def inspect(
+    code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str] | None = None, brief: bool = False
+) -> Report:
+    """`aliases` comes from the report on the previous cell. Never raises, but for TooMuchWork if it must be `brief`."""
+    return _inspect(code, language, aliases or {}, 1, brief)
 
 
-def _inspect(code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str], line: int) -> Report:
-    draft = Draft(aliases)
+def _inspect(
+    code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str], line: int, brief: bool = False
+) -> Report:
+    size = size_of(code)
+    draft = Draft(aliases, BRIEF_WORK if brief else _FREE_WORK + _WORK_PER_CHARACTER * size)
+    draft.spend(size)
     whole = Source(draft, "", language, max(line, 1), max(line, 1))
     try:
-        if _size(code) > _LARGEST:
+        if size > _LARGEST:
             whole.flag_unreadable(1, _TOO_LARGE)
             return draft.finish()
         code = _decoded(code, language)
@@ -47,13 +55,14 @@ def _inspect(code: str | bytes | Sequence[str], language: Language, aliases: Map
         whole.flag_unreadable(1, "it is not text in UTF-8 or in the encoding that it declares")
         return draft.finish()
     draft.queue.append(Source(draft, code, language, line, line + breaks))
-    total = 0
     for source in draft.queue:  # grows as readers find code inside code
-        total += _size(source.code)
-        if total > _LARGEST_TOTAL:
-            source.flag_unreadable(1, _TOO_DEEP)
+        try:
+            _read(source)
+        except TooMuchWork:
+            if brief:
+                raise
+            source.flag_unreadable(1, _TOO_MUCH)
             break
-        _read(source)
     return draft.finish()
 
 
@@ -63,14 +72,12 @@ def _read(source: Source) -> None:
             read_shell(source)
         else:
             read_python(source)
+    except TooMuchWork:
+        raise
     except (RecursionError, MemoryError):  # Python's parser reports a full stack as either
         source.flag_unreadable(1, _TOO_DEEP)
     except Exception as error:  # a fault of ours must not let code through unread
         source.flag_unreadable(1, f"analysis failed with {type(error).__name__}")
-
-
-def _size(code: str | bytes | Sequence[str]) -> int:
-    return len(code) if isinstance(code, str | bytes) else len(code) + sum(map(len, code))
 
 
 def _decoded(code: str | bytes | Sequence[str], language: Language) -> str | list[str]:

@@ -1,15 +1,19 @@
 """A cell's own syntax: repairs of what a model wrapped it in, parsing with line numbers kept, and IPython's magics."""
 
 import ast
+import contextlib
+import io
 import os
 import re
+import sys
 import threading
+import tokenize
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from stockade.analysis import rules
-from stockade.analysis.report import UNKNOWN, Source
+from stockade.analysis.report import BRIEF_WORK, UNKNOWN, Draft, Source
 from stockade.analysis.rules import PYTHON, names
 from stockade.shell.wrappers import SHELLS
 
@@ -24,9 +28,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_PARSER_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 _NOTEBOOK_SYNTAX = re.compile(r"[!%?]|>>>|In \[|\.\.\.:|^[ \t]*[,;/]|\A\s*?[ \t]", re.MULTILINE)
-# IPython tokenizes the whole cell again for each escape.
-_MOST_CHARACTERS_TOKENIZED = 1_000_000
-_TOO_MANY_ESCAPES = "it has too many `!` and `%` lines for its size; split it, or use %%bash"
+_ESCAPES = names("! % ? , ; /")
+_MOST_ESCAPES = 500  # IPython gives up there too
+_LONGEST_QUESTION = 500
+_SCANNED_IN_VAIN = re.compile(r"""\s\s|\s?['"]""")  # Python 3.11 tries the rest of the line again from each of these
+_FORMAT_PREFIX = re.compile(r"""(?i)(?:fr?|rf)['"]""")
+_MOST_FIELD_WORK = 300_000_000  # fields times characters
 
 _PROGRAMS = {
     **{name: name for name in names("rm rmdir mv cp cat mkdir ls pip uv conda mamba micromamba")},
@@ -78,6 +85,8 @@ def _dedented(code: str) -> str:
 def parse(code: str) -> ast.Module:
     if "\0" in code:
         raise _syntax_error("it holds a NUL byte", 1 + code.count("\n", 0, code.index("\0")))
+    if sys.version_info < (3, 12) and code.count("{") * len(code) > _MOST_FIELD_WORK and _FORMAT_PREFIX.search(code):
+        _check_fields(code)
     with _PARSER_LOCK:
         # `catch_warnings` is not thread-safe; this filter stays, but matches only what is parsed here.
         if not warnings.filters or warnings.filters[0][3] != _OUR_WARNINGS:
@@ -88,21 +97,34 @@ def parse(code: str) -> ast.Module:
             raise _syntax_error("it is not valid Unicode", 1) from None
 
 
-def parse_notebook(code: str) -> ast.Module:
+def _check_fields(code: str) -> None:
+    """For each field of an f-string, Python 3.11's parser goes over the string again, and all of it holds the GIL."""
+    work = code.count("{") * len(code)  # each brace counts in full until its token is known
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for kind, text, *_ in tokenize.generate_tokens(io.StringIO(code).readline):
+            if kind == tokenize.ERRORTOKEN:
+                break
+            work -= text.count("{") * (len(code) - (len(text) if _FORMAT_PREFIX.match(text) else 0))
+    if work > _MOST_FIELD_WORK:
+        raise _syntax_error("its f-strings are too large; split it, or use a template in a file", 1)
+
+
+def parse_notebook(code: str, draft: Draft) -> ast.Module:
     """Plain Python is taken as it is, as in the kernel."""
     try:
         return parse(code)
     except SyntaxError:
         if "\0" in code or not _NOTEBOOK_SYNTAX.search(code):
             raise
-    return parse(_as_python(code))
+    return parse(_as_python(code, draft))
 
 
 def _syntax_error(message: str, line: int) -> SyntaxError:
     return SyntaxError(message, (_FILENAME, line, 0, ""))
 
 
-def _as_python(code: str) -> str:
+def _as_python(code: str, draft: Draft) -> str:
+    draft.spend(BRIEF_WORK)  # IPython may have to be loaded
     from IPython.core.inputtransformer2 import TransformerManager
 
     manager: Any = TransformerManager()  # type: ignore[no-untyped-call, unused-ignore]
@@ -113,21 +135,50 @@ def _as_python(code: str) -> str:
         lines = transform(lines)
     if lines and not lines[0].endswith("\n"):
         raise _syntax_error("its first line holds an unusual line separator", 1)
-    # IPython's search for the name before a `?` is quadratic in the length of a word.
-    if any(line.rstrip().endswith("?") for line in lines) and re.search(r"(?<![\w.*\[\]-])[\w.*\[\]-]{500}", code):
-        raise _syntax_error("it has a very long word beside a `?`", 1)
-    passes = _MOST_CHARACTERS_TOKENIZED // len(code)
-    if sum(line.startswith(("!", "%")) for line in lines) >= passes:
-        raise _syntax_error(_TOO_MANY_ESCAPES, 1)
-    for _ in range(passes):
-        has_changed, changed = manager.do_one_token_transform(lines)
+    # IPython tokenizes all that it is given again for each escape, so it gets one statement at a time.
+    start = escapes = 0
+    while start < len(lines):
+        statement = _statement_at(lines, start, draft)
+        has_changed, changed = manager.do_one_token_transform(statement)
         if not has_changed:
-            return margin + "".join(lines)
-        if lost := len(lines) - len(changed):  # a continued escape became one line
-            index = next(index for index, line in enumerate(changed) if line != lines[index])
-            changed[index + 1 : index + 1] = ["\n"] * lost
-        lines = changed
-    raise _syntax_error(_TOO_MANY_ESCAPES, 1)
+            start += len(statement)
+            continue
+        if (escapes := escapes + 1) >= _MOST_ESCAPES:
+            raise _syntax_error("it has too many `!` and `%` lines; split it, or use %%bash", 1)
+        draft.spend(sum(map(len, statement)) + 50)
+        # A continued escape became one line.
+        lines[start : start + len(statement)] = changed + ["\n"] * (len(statement) - len(changed))
+    return margin + "".join(lines)
+
+
+def _statement_at(lines: list[str], start: int, draft: Draft) -> list[str]:
+    """What follows an escape is not Python, so there a backslash continues the line, but no bracket or quote does."""
+    taken: list[str] = []
+    seen, depth, is_escape = ["="], 0, False  # an escape opens a statement, or follows `=`
+
+    def take_line() -> str:
+        if start + len(taken) == len(lines) or (is_escape and not taken[-1].endswith("\\\n")):
+            return ""
+        taken.append(lines[start + len(taken)])
+        return taken[-1]
+
+    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):
+        for token in tokenize.generate_tokens(take_line):
+            if token.type == tokenize.NEWLINE or (token.type == tokenize.NL and not depth):
+                break
+            if token.type == tokenize.ERRORTOKEN and _SCANNED_IN_VAIN.match(token.line, token.start[1]):
+                draft.spend(len(token.line) // 3)
+            elif token.type == tokenize.OP:
+                depth = max(0, depth + (token.string in "([{") - (token.string in ")]}"))
+            if token.string.strip():
+                is_escape |= not depth and seen[-1] == "=" and token.string in _ESCAPES
+                seen.append(token.string)
+    while is_escape and take_line():
+        pass
+    # IPython's search for the name before a `?` is quadratic.
+    if "?" in seen[-2:] and sum(map(len, taken)) > _LONGEST_QUESTION:
+        raise _syntax_error("it has a very long word or line before a `?`", start + 1)
+    return taken
 
 
 class Magics:

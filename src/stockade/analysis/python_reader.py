@@ -22,7 +22,7 @@ def read_python(source: Source) -> None:
     if source.language == "cell" and _read_automagic(reader, source.code):
         return
     try:
-        tree = parse_notebook(source.code) if source.language == "cell" else parse(source.code)
+        tree = parse_notebook(source.code, source.draft) if source.language == "cell" else parse(source.code)
     except SyntaxError as error:
         source.flag_unreadable(error.lineno or 1, quoted(error.msg, 120) + _hint(source.code, error.lineno or 1))
         return

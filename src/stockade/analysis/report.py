@@ -1,6 +1,6 @@
 """What an inspection gives back, and how the readers add to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +12,9 @@ StdinLanguage = Literal["shell", "script"]
 
 # Stands for a part of a text that is only known at run time. The shell reader takes it for an expansion.
 UNKNOWN = "${...}"
+
+# Work is counted in characters read. This much takes a few milliseconds.
+BRIEF_WORK = 2000
 
 _MOST_FINDINGS = 200
 _LONGEST_QUOTE = 60
@@ -27,16 +30,26 @@ class Report:
     aliases: Mapping[str, str] = field(default_factory=dict)  # for the next cell; the values are opaque
 
 
+class TooMuchWork(Exception):
+    pass
+
+
 class Draft:
     """A report in the making."""
 
-    def __init__(self, aliases: Mapping[str, str]) -> None:
+    def __init__(self, aliases: Mapping[str, str], allowance: int) -> None:
+        self._allowance = allowance
         self.findings: list[Finding] = []
         self.imports: list[tuple[int, str]] = []
         self.commands: list[tuple[int, str | list[str]]] = []
         self.stdin_language: StdinLanguage | None = None
         self.aliases = aliases
         self.queue: list[Source] = []
+
+    def spend(self, work: int) -> None:
+        self._allowance -= work
+        if self._allowance < 0:
+            raise TooMuchWork
 
     def finish(self) -> Report:
         findings = self.findings
@@ -76,11 +89,16 @@ class Source:
 
     def embed(self, code: str | list[str], language: Language, line: int, last_line: int | None = None) -> "Source":
         """Queues code that is written inside this code."""
+        self.draft.spend(size_of(code))
         last = self.last_line if last_line is None else self.outer_line(last_line)
         is_spawned = self.is_spawned or self.language != "shell"
         inner = Source(self.draft, code, language, self.outer_line(line), last, is_spawned)
         self.draft.queue.append(inner)
         return inner
+
+
+def size_of(code: str | bytes | Sequence[str]) -> int:
+    return len(code) if isinstance(code, str | bytes) else len(code) + sum(map(len, code))
 
 
 def quoted(text: str, limit: int = _LONGEST_QUOTE) -> str:

@@ -13,8 +13,6 @@ from stockade.policy import Mount, Policy
 from stockade.protocol.messages import Location
 from stockade.results import Denial, Finding, Severity
 
-# Longer code is read on a worker thread, so that other sandboxes are not kept waiting.
-_READ_IN_PLACE = 8000
 _MOST_FILE_FINDINGS = 50
 _ENV_AS_CODE = ("BASH_ENV", "LD_AUDIT", "LD_PRELOAD", "PROMPT_COMMAND", "PS0", "PS4", "PYTHONSTARTUP")
 
@@ -34,15 +32,10 @@ class Screened:
 
 
 async def screen(action: Action, policy: Policy, aliases: Mapping[str, str], locate: Locate) -> Screened:
-    screened = Screened(_as_text(action.code), violation=action.violation)
-    if action.language:
-        report = await _inspect(action.code, action.language, aliases if action.language == "cell" else {})
-        screened.findings = list(report.findings)
-        screened.violation = action.violation or _violation(action, report, policy)
-        screened.input_language = report.stdin_language
-        screened.aliases = report.aliases if action.language == "cell" else None
-        if report.stdin_language and action.stdin is not None:
-            await _screen_program_on_stdin(action, report.stdin_language, policy, screened)
+    try:
+        screened = _screen_code(action, policy, aliases, brief=True)
+    except analysis.TooMuchWork:  # for the thread that all sandboxes share
+        screened = await runtime.in_thread(lambda: _screen_code(action, policy, aliases, brief=False))
     for name, value in action.env.items():
         if runs_code(name):
             screened.env_as_code[name] = value
@@ -58,19 +51,25 @@ def runs_code(variable: str) -> bool:
     return variable in _ENV_AS_CODE or variable.startswith("BASH_FUNC_")
 
 
-async def _inspect(code: object, language: Language, aliases: Mapping[str, str]) -> analysis.Report:
-    assert isinstance(code, str | bytes | list)
-    if (sum(map(len, code)) if isinstance(code, list) else len(code)) <= _READ_IN_PLACE:
-        return analysis.inspect(code, language, aliases)
-    return await runtime.in_thread(lambda: analysis.inspect(code, language, aliases))
+def _screen_code(action: Action, policy: Policy, aliases: Mapping[str, str], brief: bool) -> Screened:
+    if not action.language:
+        return Screened(_as_text(action.code), violation=action.violation)
+    is_cell = action.language == "cell"
+    report = analysis.inspect(action.code, action.language, aliases if is_cell else {}, brief)
+    violation = action.violation or _violation(action, report, policy)
+    screened = Screened(_as_text(action.code), list(report.findings), violation, report.stdin_language)
+    screened.aliases = report.aliases if is_cell else None
+    if report.stdin_language and action.stdin is not None:
+        _screen_input(action, report.stdin_language, policy, screened, brief)
+    return screened
 
 
-async def _screen_program_on_stdin(action: Action, language: Language, policy: Policy, screened: Screened) -> None:
+def _screen_input(action: Action, language: Language, policy: Policy, screened: Screened, brief: bool) -> None:
     if not isinstance(action.stdin, memoryview):
         screened.findings.append(Finding(1, "unreadable", Severity.MEDIUM, "runs whatever is sent to its input"))
         return
     program = bytes(action.stdin).decode(errors="replace")
-    report = await _inspect(program, language, {})
+    report = analysis.inspect(program, language, {}, brief)
     offset = screened.text.count("\n") + 1
     screened.text += f"\n{program}"
     screened.findings += [Finding(f.line + offset, f.rule, f.severity, f.message) for f in report.findings]

@@ -3,6 +3,7 @@
 import abc
 import bisect
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -57,7 +58,7 @@ class Redirection:
         return self.descriptor == "0" or (not self.descriptor and self.operator.startswith("<"))
 
 
-@dataclass(slots=True)
+@dataclass
 class Invocation:
     line: int
     words: tuple[Word, ...] = ()
@@ -87,19 +88,19 @@ class Invocation:
         """What arrives on stdin, if the command line spells it out. It is not literal if more may come with it."""
         if self.stdin is None or self.stdin.writer is None:
             return _text_of(self.stdin)
-        text = _output_of(self.stdin.writer)
+        text = self.stdin.writer._output
         return replace(text, is_literal=False) if text and self.stdin.has_other_writers else text
+
+    @functools.cached_property  # any number of commands may read from one pipe
+    def _output(self) -> Word | None:
+        said = self.words[1:]
+        if self.name == "echo" and said and not any(word.text.startswith("-") or "\\" in word.text for word in said):
+            return joined(said)
+        return _text_of(self.stdin) if self.name == "cat" and not said else None
 
 
 def _text_of(source: Redirection | None) -> Word | None:
     return source.target if source and source.is_text else None
-
-
-def _output_of(writer: Invocation) -> Word | None:
-    said = writer.words[1:]
-    if writer.name == "echo" and said and not any(word.text.startswith("-") or "\\" in word.text for word in said):
-        return joined(said)
-    return _text_of(writer.stdin) if writer.name == "cat" and not said else None
 
 
 def joined(words: tuple[Word, ...]) -> Word:
