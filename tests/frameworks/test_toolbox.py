@@ -47,6 +47,8 @@ def test_the_tools_share_one_sandbox(tools):
         ("run_code", {"code": "'\ud800'"}, "lone surrogate"),
         ("run_code", {"code": "#" * (5 << 20)}, "over its limit"),
         ("run_code", {"code": "import os; os.system('true')"}, "[refused]"),
+        ("read_file", {"path": ".env"}, "sensitive-path"),
+        ("write_file", {"path": ".env", "content": ""}, "sensitive-path"),
         ("run_command", {"command": "exit 7"}, "7"),
         ("read_file", {"path": "absent"}, "absent: No such file"),
         ("read_file", {"path": "a\0b"}, "NUL"),

@@ -1,11 +1,12 @@
 """Ways to run code, or to reach out, that are not the code itself."""
 
+import contextlib
 import io
 import threading
 
 import pytest
 
-from stockade import ApprovalDenied, AuditLog, Decision, rules
+from stockade import ApprovalDenied, AuditLog, Decision, PolicyViolation, rules
 
 
 def records_of(box, *kinds):
@@ -58,6 +59,41 @@ def test_other_sandboxes_go_on_while_code_is_screened(make_box, monkeypatch, how
     else:
         box.commands.run("sh", stdin="true;" * 1000)
     assert answers == ["2", "judged"]
+
+
+@pytest.mark.parametrize(
+    ("review", "has_approver", "answer"),
+    [
+        ("auto", False, None),
+        ("auto", True, ApprovalDenied),
+        ("log", True, None),
+        ("ask", True, ApprovalDenied),
+        ("always", True, ApprovalDenied),
+        ("block", True, PolicyViolation),
+    ],
+)
+def test_a_file_call_gets_the_same_answer_as_a_command(make_box, tmp_path, review, has_approver, answer):
+    box = make_box(review=review, approver=(lambda request: not request.findings) if has_approver else None)
+    (tmp_path / ".env").write_text("made-up")
+    box.files.upload(tmp_path, ".")
+    calls = [
+        lambda: box.commands.run("cat .env"),
+        lambda: box.files.read_text(".env"),
+        lambda: box.files.exists("/workspace/.env"),
+        lambda: box.files.download(".env", tmp_path / "copy"),
+        lambda: box.files.move(".env", "plain"),
+        lambda: box.files.move("plain", ".env"),
+        lambda: box.files.upload(tmp_path / ".env", "."),
+        lambda: box.files.write(".ssh/config", ""),
+        lambda: box.files.list(".ssh"),
+        lambda: box.files.remove(".ssh"),
+    ]
+    for call in calls:
+        with pytest.raises(answer) if answer else contextlib.nullcontext():
+            call()
+    actions = [each for each in records_of(box, "command", "file") if each["findings"]]
+    assert [[finding["rule"] for finding in each["findings"]] for each in actions] == [["sensitive-path"]] * len(calls)
+    box.files.upload(tmp_path / ".env", ".env.example")
 
 
 def test_a_kill_is_recorded(box):

@@ -4,7 +4,7 @@
 and queues any code that it meets in another language. What counts as risky is data, in `rules`.
 """
 
-from stockade.analysis.inspection import analyze, inspect
+from stockade.analysis.inspection import analyze, inspect, inspect_paths
 from stockade.analysis.report import Report, TooMuchWork
 
-__all__ = ["Report", "TooMuchWork", "analyze", "inspect"]
+__all__ = ["Report", "TooMuchWork", "analyze", "inspect", "inspect_paths"]

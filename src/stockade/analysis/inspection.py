@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from importlib.util import decode_source
 
+from stockade.analysis import rules
 from stockade.analysis.notebook import repair_cell, with_plain_newlines
 from stockade.analysis.python_reader import read_python
 from stockade.analysis.report import BRIEF_WORK, Draft, Language, Report, Source, TooMuchWork, size_of
@@ -36,6 +37,14 @@ def inspect(
 ) -> Report:
     """`aliases` comes from the report on the previous cell. Never raises, but for TooMuchWork if it must be `brief`."""
     return _inspect(code, language, aliases or {}, 1, brief)
+
+
+def inspect_paths(paths: Sequence[str]) -> list[Finding]:
+    """What a command would be told for naming these paths."""
+    source = Source(Draft({}, 0), "", "shell", 1, 1)
+    for path in filter(rules.is_sensitive, paths):
+        source.flag(1, rules.SENSITIVE, path)
+    return source.draft.findings
 
 
 def _inspect(

@@ -56,7 +56,7 @@ class Prompt:
 
     def _decide(self, request: ApprovalRequest) -> Decision:
         # Only the command itself makes file calls, to carry out this person's own flags.
-        if request.kind == "file" and not any(finding.is_flagged for finding in request.findings):
+        if request.kind == "file" and all(finding.rule == "sensitive-path" for finding in request.findings):
             return Decision(True, user_name(), "asked for on the command line")
         with self._asking, _open_terminal() as terminal:
             try:

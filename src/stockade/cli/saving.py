@@ -11,7 +11,7 @@ from stockade.cli.exits import UsageError, describe
 from stockade.cli.flags import SandboxOptions
 from stockade.cli.launch import WORKSPACE, is_mounted
 from stockade.cli.printing import Printer
-from stockade.errors import SandboxClosed, StockadeError
+from stockade.errors import ApprovalDenied, PolicyViolation, SandboxClosed, StockadeError
 from stockade.policy.values import format_size
 from stockade.results import Execution, FileInfo, Result
 from stockade.sandbox.facades import Sandbox
@@ -69,6 +69,8 @@ class Saver:
                         saved.append(self._save_file(name))
                 except OSError as error:
                     self._fail(name, f"{error.strerror}.")
+                except (ApprovalDenied, PolicyViolation) as error:
+                    self._fail(name, describe(error))
         except SandboxClosed as error:
             self._fail("the changed files", describe(error))
         return saved

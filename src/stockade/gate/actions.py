@@ -60,6 +60,13 @@ class Action:
         line, details = f"{operation} {' to '.join(paths)}", {"operation": operation, "paths": paths}
         return cls(kind="file", code=line, requests=requests, reads_under=reads_under, details=details)
 
+    def named_paths(self) -> list[str]:
+        """The guest's paths that a file call names. A transfer of a folder names the folder, as `cp -r` does."""
+        paths = [self.reads_under] if self.reads_under is not None else []
+        if self.requests and isinstance(first := self.requests[0], messages.FileRequest):
+            paths += [first.path, first.to] if isinstance(first, messages.Move) else [first.path]
+        return list(dict.fromkeys(paths))
+
     def effects(self) -> Iterator[Effect]:
         for request in self.requests:
             match request:

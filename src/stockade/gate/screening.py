@@ -53,7 +53,7 @@ def runs_code(variable: str) -> bool:
 
 def _screen_code(action: Action, policy: Policy, aliases: Mapping[str, str], brief: bool) -> Screened:
     if not action.language:
-        return Screened(_as_text(action.code), violation=action.violation)
+        return Screened(_as_text(action.code), analysis.inspect_paths(action.named_paths()), action.violation)
     is_cell = action.language == "cell"
     report = analysis.inspect(action.code, action.language, aliases if is_cell else {}, brief)
     violation = action.violation or _violation(action, report, policy)
