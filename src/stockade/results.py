@@ -76,7 +76,7 @@ class ExecutionError:
 
 @dataclass(frozen=True)
 class ChangedFile:
-    path: str  # relative to /workspace
+    path: str  # relative to /workspace; absolute in a writable mount outside it
     kind: Literal["created", "modified", "deleted"]
     is_dir: bool = False
 

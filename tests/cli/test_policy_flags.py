@@ -41,7 +41,7 @@ def test_allow_domain_opens_one_address_and_a_denial_is_printed(cli):
         threading.Thread(target=mock.serve_forever, args=(0.02,), daemon=True).start()
         port = mock.server_port
         code = (
-            "import urllib.request\nfor host in ('127.0.0.1', 'localhost'):\n"
+            "import urllib.request\nfor host in ('127.0.0.1', 'other.test'):\n"
             f"    try: urllib.request.urlopen(f'http://{{host}}:{port}/')\n"
             "    except OSError as error: print(error.code)"
         )

@@ -168,6 +168,21 @@ def test_output_is_bounded_by_disk_even_for_sparse_files(cli, tmp_path):
     assert len(list((tmp_path / "out").iterdir())) == 2
 
 
+def test_output_leaves_a_writable_mounts_files_where_they_are(cli, tmp_path):
+    (tmp_path / "shared").mkdir()
+    code = "for name in ('/mnt/r/f', 'g'): open(name, 'w').close()"
+    done = cli("run", "-c", code, "--mount", "shared:/mnt/r:rw", "--output", "out", "--json")
+    assert [each["path"] for each in json.loads(done.stdout)["changed_files"]] == ["g", "/mnt/r/f"]
+    assert (done.returncode, os.listdir(tmp_path / "out"), os.listdir(tmp_path / "shared")) == (0, ["g"], ["f"])
+
+
+def test_output_saves_the_rest_when_review_refuses_one_file(cli, tmp_path):
+    code = "for name in ('vne.', 'z'): open(name[::-1], 'w').close()"
+    done = cli("run", "-c", code, "--review", "block", "--output", "out")
+    assert (done.returncode, os.listdir(tmp_path / "out")) == (125, ["z"])
+    assert b"Could not save .env" in done.stderr
+
+
 def test_output_finds_more_files_than_a_result_can_list(cli, tmp_path):
     (tmp_path / "job.py").write_text("for n in range(300): open(f'{n:0250}', 'w').close()")
     done = cli("run", "job.py", "--output", "out", "--json")

@@ -226,7 +226,7 @@ def test_pip_install_works_inside_and_dies_with_the_sandbox(make_box, index, pre
 
 
 def test_pip_install_needs_its_index_allowed(box, index):
-    run = box.commands.run(index.install)
+    run = box.commands.run(index.install, env={"no_proxy": "", "NO_PROXY": ""})  # the mock is on loopback
     assert (run.outcome, [each.target for each in run.denials], index.connections) == ("error", [index.target], 0)
 
 

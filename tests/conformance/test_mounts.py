@@ -53,6 +53,31 @@ def test_a_mount_is_read_only_unless_told(make_box, make_writable_box, shared):
     assert sorted(os.listdir(shared)) == ["moved", "new"]
 
 
+@pytest.mark.parametrize("bulk", [0, 100], ids=["small", "large"])
+def test_changes_in_writable_mounts_outside_the_workspace_are_listed(make_writable_box, shared, tmp_path, bulk):
+    for number in range(bulk):
+        (shared / str(number)).touch()
+    (tmp_path / "other").mkdir()
+    box = make_writable_box(shared, "/mnt/r", [Mount(tmp_path / "other", "/workspace2", writable=True)])
+    run = box.commands.run("mkdir /mnt/r/d; echo x | tee here /mnt/r/d/f /workspace2/g; rm /mnt/r/data")
+    assert [(each.path, each.kind) for each in run.changed_files] == [
+        ("here", "created"),
+        ("/mnt/r/d/f", "created"),
+        ("/mnt/r/data", "deleted"),
+        ("/workspace2/g", "created"),
+    ]
+    assert not run.changed_files_truncated
+    (change,) = box.run_code("with open('/mnt/r/d/f', 'a') as file: file.write('y')").changed_files
+    assert (change.kind, box.files.read_text(change.path)) == ("modified", "x\ny")
+
+
+def test_a_change_to_a_mounted_file_is_listed(make_writable_box, shared):
+    box = make_writable_box(shared / "data", "/mnt/data")
+    assert box.commands.run("cat /mnt/data").changed_files == []
+    (change,) = box.commands.run("echo x >> /mnt/data").changed_files
+    assert (change.path, change.kind) == ("/mnt/data", "modified")
+
+
 def test_what_the_guest_writes_belongs_to_the_caller(make_writable_box, shared):
     box = make_writable_box(shared)
     run = box.commands.run("mkdir out/d; echo 1 > out/d/a; echo ' still' >> out/data")

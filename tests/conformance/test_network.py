@@ -178,8 +178,9 @@ def test_a_site_that_is_not_allowed_hears_nothing_and_the_refusal_is_named(allow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_an_empty_allowlist_means_no_network(make_box, make_site, resolver, scheme, allowed):
     box, site = make_box(allowed_domains=allowed), make_site(scheme)
+    assert box.commands.run(["curl", site.url]).exit_code == 7
     for url in (site.url, named(site)):
-        run = box.commands.run(["curl", url])
+        run = box.commands.run(["curl", "--noproxy", "", url])
         assert (run.outcome, refusals(run)) == ("error", [("allowed_domains", url.partition("//")[2])])
     assert (site.connections, resolver.asked) == (0, [])
 
@@ -204,7 +205,7 @@ def test_a_name_that_leads_to_loopback_is_refused_unless_the_address_is_listed(a
     run = fetch(box, named(site))
     assert refusals(run) == [("allowed_domains", f"site.test:{site.port}")]
     assert f"{site.target} is not listed" in str(run)
-    assert fetch(box, site.url).denials
+    assert curl(box, "--noproxy", "", site.url).denials
     assert site.connections == 0
     assert fetch(allowing(also=[f"{entry}:{site.port}", site.target]), named(site)).stdout == GREETING
 
@@ -386,3 +387,22 @@ threading.Thread(target=server.serve_forever, daemon=True).start()
         run = fetch(box, f"http://{host}:{site.port}/page", client)
         assert (run.stdout, run.denials) == ("from inside", [])
     assert site.connections == 0
+
+
+@pytest.mark.parametrize(
+    ("lists_the_host", "host", "first_answer"),
+    [(False, "127.0.0.1", "(7)"), (True, "localhost", "(7)"), (True, "127.0.0.1", "502")],
+)
+def test_a_client_can_wait_for_a_server_that_is_starting(allowing, site, lists_the_host, host, first_answer):
+    box = allowing(site) if lists_the_host else allowing()
+    box.files.write("page", "from inside")
+    run = box.commands.run(f"""
+        curl -fsS --retry 8 --retry-connrefused {host}:8001/page 2> errors & client=$!
+        until [ -s errors ]; do sleep 0.01; done
+        python -m http.server -b 127.0.0.1 8001 > /dev/null 2>&1 &
+        wait $client; kill $!
+    """)
+    assert (run.stdout, bool(run.denials)) == ("from inside", first_answer == "502")
+    assert first_answer in box.files.read_text("errors")
+    if lists_the_host:
+        assert fetch(box, site.url).stdout == GREETING

@@ -14,7 +14,7 @@ from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
 from stockade.gate.audit.masking import MASK
 from stockade.gate.audit.store import new_id
 from stockade.gate.audit.trail import Trail
-from stockade.gate.network import Spent
+from stockade.gate.network import Spent, bypass_settings
 from stockade.gate.screening import Screened, screen
 from stockade.policy import Policy
 from stockade.protocol import messages, wire
@@ -129,7 +129,9 @@ class Gate:
         self._channel, policy = channel, self._policy
         self._aliases.clear()
         channel.services = {"proxy": self._serve_connection}
-        self._send(messages.Configure(env, policy.max_output, policy.modules, policy.commands, lifetime))
+        writable = [mount.guest for mount in policy.mounts if mount.writable]
+        env = {**bypass_settings(policy.allowed_domains), **env}
+        self._send(messages.Configure(env, policy.max_output, policy.modules, policy.commands, lifetime, writable))
 
     async def admit(self, action: Action) -> Permit:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""

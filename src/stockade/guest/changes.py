@@ -1,6 +1,6 @@
-"""Tells which workspace entries an execution changed.
+"""Tells which entries of the workspace and the writable mounts an execution changed.
 
-We keep an index of the workspace and bring it up to date before and after each execution. A small workspace is
+We keep an index of them and bring it up to date before and after each execution. A small tree is
 simply read again. A large one is followed with inotify, whose instances are too scarce to give every sandbox one.
 """
 
@@ -8,7 +8,9 @@ import contextlib
 import os
 import stat
 import time
+from collections.abc import Sequence
 
+from stockade.guest.files import WORKSPACE
 from stockade.linux import syscalls_unsafe
 from stockade.protocol.messages import ChangeKind
 
@@ -29,12 +31,26 @@ _release = os.uname().release.split(".")
 _COARSE_TIMESTAMPS = (int(_release[0]), int(_release[1].partition("-")[0])) < (6, 13)
 
 Journal = dict[str, int | None]  # each touched path's signature when the execution began
+Changes = tuple[list[tuple[str, ChangeKind, bool]], bool]  # path, kind and whether a folder; whether there may be more
 
 
-class Workspace:
-    def __init__(self, root: str, unchanging: frozenset[str]) -> None:
-        self._root = root
-        self._unchanging = unchanging
+def report(parts: list[Changes]) -> Changes:
+    """As much as a reply holds. Paths in the workspace start from there."""
+    listed = [change for changes, _ in parts for change in changes]
+    reported, room = [], _MOST_REPORTED_BYTES
+    for path, kind, is_folder in listed[:_MOST_REPORTED]:
+        room -= len(os.fsencode(path))
+        if room < 0:
+            break
+        reported.append((path.removeprefix(f"{WORKSPACE}/"), kind, is_folder))
+    return reported, any(may_be_more for _, may_be_more in parts) or len(reported) < len(listed)
+
+
+class Index:
+    def __init__(self, roots: Sequence[str], unchanging: Sequence[str]) -> None:
+        self._roots = [path for path in roots if os.path.isdir(path)]
+        self._lone_files = [path.rpartition("/")[::2] for path in roots if path not in self._roots]
+        self._unchanging = frozenset(unchanging)
         self._folders: dict[str, dict[str, int]] = {}
         self._size = 0
         self._incomplete = False
@@ -61,8 +77,7 @@ class Workspace:
     def forget(self, journal: Journal) -> None:
         del self._journals[id(journal)]
 
-    def changes(self, journal: Journal) -> tuple[list[tuple[str, ChangeKind, bool]], bool]:
-        """Each change as path, kind and whether it is a folder; and whether there may be more."""
+    def changes(self, journal: Journal) -> Changes:
         self._refresh()
         may_be_more = self._incomplete or bool(self._unread)
         if not journal:
@@ -76,23 +91,18 @@ class Workspace:
                 found.append((path, kind, (before if after is None else after) == _FOLDER))
         # A folder is not listed when something in it is.
         implied = {path.rpartition("/")[0] for path, _, _ in found}
-        listed = sorted(change for change in found if not (change[2] and change[0] in implied))
-        reported, room = [], _MOST_REPORTED_BYTES
-        for path, kind, is_folder in listed[:_MOST_REPORTED]:
-            room -= len(os.fsencode(path))
-            if room < 0:
-                break
-            reported.append((path[len(self._root) + 1 :], kind, is_folder))
-        return reported, may_be_more or len(reported) < len(listed)
+        return sorted(change for change in found if not (change[2] and change[0] in implied)), may_be_more
 
     def _refresh(self) -> None:
         self._deadline = time.monotonic() + _SECONDS_PER_REFRESH
-        if self._inotify >= 0 and self._apply_events():
-            return
-        self._read_tree(self._root)
+        for folder, name in self._lone_files:
+            self._folders.setdefault(folder, {})
+            self._look_at(folder, name)
+        if self._inotify < 0 or not self._apply_events():
+            self._read_tree(*self._roots)
 
-    def _read_tree(self, top: str) -> None:
-        pending = [top]
+    def _read_tree(self, *tops: str) -> None:
+        pending = list(tops)
         while pending:
             folder = pending.pop()
             self._watch(folder)
@@ -115,7 +125,7 @@ class Workspace:
             self._unread.discard(folder)
             if self._size > _SMALL and self._inotify < 0 and self._can_watch:
                 self._start_watching()
-                pending = [self._root]
+                pending = list(self._roots)
 
     def _look_at(self, folder: str, name: str) -> bool:
         """Updates one entry, and says whether it is a folder to look into."""

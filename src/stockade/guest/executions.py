@@ -5,8 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from stockade.guest import children
-from stockade.guest.changes import Workspace
+from stockade.guest import changes, children
 from stockade.guest.channel import Outlet, Stream
 from stockade.guest.children import Children
 from stockade.guest.files import WORKSPACE
@@ -24,9 +23,16 @@ class State:
         self.forks = forks
         self.settings = settings
         self.configuration = messages.Configure({}, 0, None, None, 0)  # until the sandbox has an owner
-        self.workspace = Workspace(WORKSPACE, frozenset(settings.unchanging))
+        self.indexes = [changes.Index([WORKSPACE], settings.unchanging)]
         self._kill_counter = next(filter(os.path.exists, settings.kill_counters), None)
         self._last_tag = 0
+
+    def configure(self, configuration: messages.Configure) -> None:
+        """Mounts that the workspace's index does not reach get their own, so that a huge one cannot crowd it out."""
+        self.configuration, unchanging = configuration, self.settings.unchanging
+        hidden, mounts = tuple(f"{path}/" for path in unchanging), configuration.writable_mounts
+        if apart := [path for path in mounts if not f"{path}/".startswith(f"{WORKSPACE}/") or path.startswith(hidden)]:
+            self.indexes.append(changes.Index(apart, unchanging))
 
     def new_tag(self) -> int:
         self._last_tag += 1
@@ -42,7 +48,7 @@ class State:
         return {**self.settings.env, **self.configuration.env, **env}
 
     def setup(self, env: Mapping[str, str], served_from: str | None = None) -> Setup:
-        _, max_output, modules, commands, _ = self.configuration
+        _, max_output, modules, commands, *_ = self.configuration
         return Setup(self.env_with(env), self.settings.cpus, max_output, modules, commands, served_from)
 
 
@@ -71,8 +77,8 @@ class Running:
 
     def watch_files(self) -> None:
         """Call before anything of the agent's starts."""
-        journal = self._journal = self.state.workspace.open_journal()
-        self.stream.on_end = lambda: self.state.workspace.forget(journal)
+        self._journals = {index: index.open_journal() for index in self.state.indexes}
+        self.stream.on_end = self._forget_journals
 
     def control(self, message: messages.Control) -> None:
         if isinstance(message, messages.Cancel):
@@ -100,7 +106,7 @@ class Running:
         reply = messages.Ending(
             duration,
             self.stopped_by,
-            *self.state.workspace.changes(self._journal),
+            *changes.report([index.changes(journal) for index, journal in self._journals.items()]),
             status=ending.status if ending else None,
             cpu_time=(ending or summary).cpu_time,
             peak_memory=(ending or summary).peak_memory,
@@ -112,6 +118,10 @@ class Running:
             problem=problem,
         )
         self.stream.end(reply)
+
+    def _forget_journals(self) -> None:
+        for index, journal in self._journals.items():
+            index.forget(journal)
 
     def _time_out(self) -> None:
         self._stop_once("timeout")

@@ -59,7 +59,7 @@ class Supervisor:
                 self._kernel(request.kernel).run(stream, request)
             case messages.Configure() | messages.Expire():
                 if isinstance(request, messages.Configure):
-                    state.configuration = request
+                    state.configure(request)
                 state.reactor.after(request.lifetime + _LIFETIME_MARGIN, _expire)
                 stream.end()
             case messages.Script():

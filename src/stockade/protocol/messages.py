@@ -139,6 +139,7 @@ class Configure(NamedTuple):
     modules: Sequence[str] | None
     commands: Sequence[str] | None
     lifetime: float
+    writable_mounts: Sequence[str] = ()
 
 
 class Expire(NamedTuple):

@@ -1,6 +1,9 @@
 """The egress proxy: the host's end of every connection that a sandbox makes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+_OWN_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 @dataclass
@@ -9,3 +12,9 @@ class Spent:
 
     connections: int = 0
     transfer: int = 0
+
+
+def bypass_settings(allowed: Sequence[str]) -> dict[str, str]:
+    """Lets clients reach the sandbox's own loopback directly. They match by suffix, and not all of them by port."""
+    direct = ",".join(host for host in _OWN_HOSTS if not any(host in entry for entry in allowed))
+    return {"no_proxy": direct, "NO_PROXY": direct}

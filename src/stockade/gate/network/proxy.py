@@ -127,7 +127,7 @@ class _ProxiedConnection:
         await (inner.forward(server) if inner else splice(self._client, server))
 
     async def _carry_inside(self, exchange: Exchange, target: Target) -> bool:
-        """Clients send even localhost to their proxy. Unless the policy names it, it means the sandbox itself."""
+        """Some clients send even localhost to their proxy. Unless the policy names it, it means the sandbox itself."""
         address = domains.address_of(target.host)
         if target.host not in ("localhost", "stockade", "0.0.0.0") and not (address and address.is_loopback):
             return False
@@ -237,7 +237,9 @@ class _ProxiedConnection:
                 return
         # With no network at all, a hang-up makes every client fail, where some would take a 403 for a page.
         if self._policy.allowed_domains:
-            await self._answer(HTTPStatus.FORBIDDEN, denial.message)
+            # Clients try again after a 502, and a server inside may be starting.
+            status = HTTPStatus.BAD_GATEWAY if self._found_nothing_inside else HTTPStatus.FORBIDDEN
+            await self._answer(status, denial.message)
 
     async def _answer(self, status: HTTPStatus, message: str) -> None:
         if self._exchange:
