@@ -75,6 +75,15 @@ class Limits(NamedTuple):
     cores: Sequence[int] | None  # where affinity holds `cpus`
 
 
+class Size(NamedTuple):
+    """What the guest's /sys says of its limits. Nothing here holds them."""
+
+    files: Mapping[str, str]
+    # The host's cgroup hierarchies: a folder, and the controllers of a v1 hierarchy or "" for v2.
+    shared_cgroups: Mapping[str, str]  # the sandbox has no cgroup of its own in these, so `files` cover them
+    own_cgroups: Mapping[str, str]
+
+
 class SandboxOrder(NamedTuple):
     """To the zygote, for each sandbox."""
 
@@ -83,6 +92,7 @@ class SandboxOrder(NamedTuple):
     scratch: Scratch
     mounts: list[MountPoint]
     limits: Limits
+    size: Size
     settings: Settings
 
 

@@ -1,16 +1,18 @@
 """Builds the filesystem that a guest sees: a shared read-only root, and each sandbox's own scratch space."""
 
+import contextlib
 import errno
 import os
 import stat
 from collections.abc import Mapping, Sequence
 
-from stockade.jail.orders import MountPoint, Scratch, View
+from stockade.jail.orders import MountPoint, Scratch, Size, View
 from stockade.linux import syscalls_unsafe
 from stockade.linux.syscalls_unsafe import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_PRIVATE, MS_RDONLY, MS_REC, mount
 
 # /tmp comes last, because the others are cut from a tmpfs that is first mounted there.
 SCRATCH = ("/workspace", "/home/user", "/dev/shm", "/tmp")
+CGROUP_FOLDERS = {name: f"/sys/fs/cgroup/{name}" for name in ("memory", "cpu", "cpuacct", "cpuset")}
 _STAGE = "/tmp"
 _HIDDEN_IN_PROC = ("/proc/cmdline", "/proc/keys")
 
@@ -32,9 +34,14 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[MountPoint
         if source
     }
     mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
-    for folder in (*SCRATCH, "/proc", "/dev/pts"):
+    for folder in (*SCRATCH, "/proc", "/dev/pts", *CGROUP_FOLDERS.values()):
         os.makedirs(_STAGE + folder)
+    reused = () if from_host else ("/etc/", "/sys/")  # so that their hundreds of files are not written again
+    for folder in reused:
+        _attach_read_only(syscalls_unsafe.clone_tree(folder), _STAGE + folder)
     for path, content in view.files.items():
+        if path.startswith(reused):
+            continue
         os.makedirs(os.path.dirname(_STAGE + path), exist_ok=True)
         with open(_STAGE + path, "wb") as file:
             file.write(content)
@@ -83,6 +90,27 @@ def mount_kernel_filesystems() -> None:
         if os.path.exists(path):
             mount("/dev/null", path, flags=MS_BIND)
     mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0600,max=64")
+
+
+def mount_sys(size: Size) -> None:
+    """Java looks for its limits only where the mount table lists a cgroup, so even the covered ones are mounted."""
+    _mount_cgroups(size.shared_cgroups)
+    mount("tmpfs", "/sys/fs", "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=755")
+    for folder in (*size.shared_cgroups, *size.own_cgroups, *map(os.path.dirname, size.files)):
+        os.makedirs(folder, exist_ok=True)
+    for path, text in size.files.items():
+        file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o444)
+        os.write(file, text.encode())
+        os.close(file)
+    _make_read_only("/sys/fs", recursive=False)
+    _mount_cgroups(size.own_cgroups)
+
+
+def _mount_cgroups(hierarchies: Mapping[str, str]) -> None:
+    for folder, controllers in hierarchies.items():
+        with contextlib.suppress(OSError):  # a host may forbid it, and no limit rests on it
+            kind = "cgroup" if controllers else "cgroup2"
+            mount(kind, folder, kind, MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, controllers)
 
 
 def attach_mount(tree: int, target: str) -> None:

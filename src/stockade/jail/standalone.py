@@ -5,7 +5,9 @@ stdout. Once the fork server has loaded it says so in one line and waits for one
 """
 
 import contextlib
+import math
 import os
+import pwd
 import resource
 import signal
 import site
@@ -67,7 +69,22 @@ def _settle_in(order: Standalone) -> int:
     order.settings.env["PATH"] += ":" + os.environ.get("PATH", os.defpath)
     os.environ.clear()
     os.environ.update(order.settings.env, **order.fork_server_env)
+    _give_git_a_name()
+    # For our forks: a container's /sys lists the host's cores.
+    cores = min(math.ceil(order.settings.cpus), os.cpu_count() or 1)
+    vars(os).update({name: lambda: cores for name in ("cpu_count", "process_cpu_count") if hasattr(os, name)})
     return oom_score
+
+
+def _give_git_a_name() -> None:
+    """It takes one from /etc/passwd, which lacks us in another's image, or where we run under the caller's id."""
+    with contextlib.suppress(KeyError):
+        if pwd.getpwuid(os.getuid()).pw_gecos.partition(",")[0]:
+            return
+    with contextlib.suppress(OSError):
+        os.makedirs("/home/user/.config/git")
+        with open("/home/user/.config/git/config", "x") as file:
+            file.write("[user]\n\tname = user\n")
 
 
 def _may_write(path: str) -> bool:

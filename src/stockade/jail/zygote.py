@@ -128,7 +128,9 @@ def _start_fork_server(jail: JailOrder) -> tuple[socket.socket, int]:
         code, *rest = map(str, given)
         module = "stockade.jail.shared_fork_server"
         python = jail.view.python
-        os.execve(python, [python, "-c", bundle.BOOTSTRAP, code, module, *rest], jail.env)
+        # Python reads it only as it starts, so every fork would keep the fork server's count.
+        env = {name: value for name, value in jail.env.items() if name != "PYTHON_CPU_COUNT"}
+        os.execve(python, [python, "-c", bundle.BOOTSTRAP, code, module, *rest], env)
 
     pid = fork(become_fork_server, keep=[theirs.fileno()])
     theirs.close()
@@ -178,6 +180,7 @@ def _build_filesystem(order: SandboxOrder, view: View) -> tuple[int, int]:
         rootfs.enter_root(view, from_host=False, mount_points=outside)
     rootfs.mount_scratch(order.scratch, view, order.mounts)
     rootfs.mount_kernel_filesystems()
+    rootfs.mount_sys(order.size)
     opened = os.open("/proc", os.O_RDONLY), os.open("/tmp", os.O_RDONLY)
     for mount in order.mounts:
         rootfs.attach_mount(mount.tree, mount.path)

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import functools
+import re
 import signal
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -13,6 +14,7 @@ from typing import IO
 from stockade import runtime
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.gate.gate import Permit
+from stockade.linux import seccomp
 from stockade.policy import Policy
 from stockade.policy.values import format_size, writable_workspace
 from stockade.protocol import messages, wire
@@ -26,6 +28,10 @@ from stockade.sandbox.pool import Guest
 # How long after its own deadline a guest has to report, before the host destroys it.
 _BACKSTOP = wire.GRACE + 4
 _READ_ONLY = "Read-only file system"
+_BANNED_CALLS = "|".join(f"{seccomp.REFUSED} {seccomp.CONSTRUCTION} setns".split())
+# A banned call's name, but not as part of a file's, and then EPERM's text. LeakSanitizer has words of its own.
+_BANNED = rf"""(?im)(?:^|\s)({_BANNED_CALLS})[:(_ ].{{0,200}}Operation not permitted|does not work under (ptrace)"""
+_SEARCHED_TAIL = 4000
 KILLED = (-9, 137)  # by SIGKILL, directly or as a shell reports it
 
 Decoder = codecs.getincrementaldecoder("utf-8")
@@ -200,6 +206,8 @@ class Run:
         stdout, stderr = output.render_both(self.stdout, self.stderr, policy.max_output)
         if policy.paths is not None and error and _READ_ONLY in error.value + stderr:
             self.permit.note(_read_only_denial(policy))
+        if error and (denial := _system_call_denial(error.value, stderr, stdout)):
+            self.permit.note(denial)
         text_was_cut = self.stdout.size + self.stderr.size > policy.max_output
         return Execution(
             id=self.permit.id,
@@ -283,6 +291,16 @@ def _read_only_denial(policy: Policy) -> Denial:
     """The kernel's error names neither the rule nor where to write instead."""
     allowed = ", ".join([*writable_workspace(policy.paths), "/tmp"])
     return Denial("paths", "/workspace", f"The policy's `paths` rule makes most folders read-only. Allowed: {allowed}.")
+
+
+def _system_call_denial(*texts: str) -> Denial | None:
+    """The filter tells nobody what it refused, so this goes by the failed program's last words."""
+    tail = "\n".join(text[-_SEARCHED_TAIL:] for text in texts)
+    if not (("not permitted" in tail or "ptrace" in tail) and (found := re.search(_BANNED, tail))):
+        return None
+    call = (found[1] or found[2]).lower()
+    cure = "Debuggers, tracers and leak checks need it; use logging instead." if call == "ptrace" else "Do without it."
+    return Denial("system_calls", call, f"The `system_calls` rule of every sandbox refuses `{call}`. {cure}")
 
 
 def _signal_name(number: int) -> str:

@@ -7,7 +7,7 @@ import signal
 import socket
 
 from stockade.backends.base import Spec
-from stockade.backends.native import view
+from stockade.backends.native import size, view
 from stockade.backends.native.jails import Lease
 from stockade.backends.shared import anchor
 from stockade.backends.shared.limits import LimitedInstance
@@ -48,9 +48,9 @@ class NativeInstance(LimitedInstance):
                 given.append(tree := await jail.fetch(mount))
                 mounts.append(MountPoint(mount.guest, os.path.isdir(mount.host), mount.writable, tree))
             scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
-            await jail.request_sandbox(
-                SandboxOrder(channel, cgroups, scratch, mounts, self._limits(), self._settings())
-            )
+            limits = self._limits()
+            shown = size.describe(spec.memory, spec.cpus, limits.cores, self._cgroup.folders)
+            await jail.request_sandbox(SandboxOrder(channel, cgroups, scratch, mounts, limits, shown, self._settings()))
         finally:
             descriptors.close_all(given)
         verdict, received = await anchor.receive(self.stream, 1)

@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import glob
+import hashlib
 import json
 import os
+import re
 import shutil
 import site
+import stat
 import sys
 import sysconfig
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
+from stockade.backends.native import size
 from stockade.backends.shared import desktops, interpreter
-from stockade.backends.shared.layout import base_environment
+from stockade.backends.shared.layout import HOME_PATH, base_environment
 from stockade.backends.shared.packages import GUEST_PYTHON
 from stockade.errors import BackendUnavailable
 from stockade.jail import rootfs
@@ -22,7 +26,7 @@ from stockade.jail.rootfs import is_within
 
 OWN_BIN = os.path.dirname(GUEST_PYTHON)
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
-_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/go/bin")
 # Under /usr, yet neither programs nor libraries: sources, settings and, in many images, the application.
 _NOT_SYSTEM = ("/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var", "/usr/home")
 _SHARED_ETC = (
@@ -35,6 +39,8 @@ _SHARED_ETC = (
 # Without the cache, every program that draws text would first read every font.
 _FOR_DESKTOPS = ("/etc/X11/app-defaults", "/var/cache/fontconfig")
 _COPIED_ETC = ("ld.so.cache", "matplotlibrc", "mime.types", "os-release", "protocols", "services")
+_PACKAGE_DATABASE = "/var/lib/dpkg/status"
+_SHIPPED_FILE = re.compile(rb"\n (/etc/.+) ([0-9a-f]{32})(?=\n)")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _OWN_FILES = {
     "/etc/passwd": b"root:x:0:0:root:/:/bin/false\nuser:x:1000:1000:user:/home/user:/bin/bash\n"
@@ -44,6 +50,7 @@ _OWN_FILES = {
     "/etc/hostname": b"stockade\n",
     "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files\n",
     "/etc/resolv.conf": b"",
+    "/etc/shells": b"/bin/sh\n/bin/bash\n",
 }
 _OWN_LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -169,8 +176,8 @@ def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool = F
     return View(
         python=python.executable,
         binds=binds,
-        links=links | _OWN_LINKS,
-        files=_copied_etc() | _OWN_FILES | desktop_files | python.files,
+        links=links | _OWN_LINKS | size.LINKS,
+        files=_shipped_etc(exposed) | _copied_etc() | size.processors() | _OWN_FILES | desktop_files | python.files,
         overlaid=overlaid,
         covered=[path for path in (*filter(binds.get, binds), *overlaid) if rootfs.in_scratch(path)],
         covered_links={path: target for path, target in links.items() if rootfs.in_scratch(path)},
@@ -223,7 +230,7 @@ def environment(cpus: float, package_set: str | None) -> dict[str, str]:
     return {
         **base_environment(cpus),
         **interpreter.environment(),
-        "PATH": ":".join([OWN_BIN, "/home/user/.local/bin", *scripts, *_SYSTEM_PATH]),
+        "PATH": ":".join([OWN_BIN, HOME_PATH, *scripts, *_SYSTEM_PATH]),
         **({"PYTHONPATH": python.search_path} if python.search_path else {}),
         **{name: os.environ[name] for name in _PROCESSOR_SETTINGS if name in os.environ},
     }
@@ -265,6 +272,31 @@ def _editable_sources() -> tuple[str, ...]:
                 if origin["dir_info"]["editable"]:
                     found.append(unquote(urlsplit(origin["url"]).path))
     return tuple(found)
+
+
+def _shipped_etc(exposed: tuple[str, ...]) -> dict[str, bytes]:
+    """The files in /etc that are still as their package shipped them, and so hold nothing of this host's."""
+    listed, files = [], {}
+    with contextlib.suppress(OSError), open(_PACKAGE_DATABASE, "rb") as file:
+        listed = _SHIPPED_FILE.findall(file.read())
+    bound = tuple(f"{folder}/" for folder in exposed)
+    is_open = functools.cache(_is_open_folder)
+    for name, checksum in listed:
+        with contextlib.suppress(OSError):
+            mode = os.lstat(path := os.fsdecode(name)).st_mode
+            is_public = stat.S_ISREG(mode) and mode & stat.S_IROTH and is_open(os.path.dirname(path))
+            if is_public and not path.startswith(bound):
+                with open(path, "rb") as file:
+                    content = file.read()
+                if hashlib.md5(content, usedforsecurity=False).hexdigest() == checksum.decode():
+                    files[path] = content
+    return files
+
+
+def _is_open_folder(path: str) -> bool:
+    """To everyone, all the way down from the root, and through no link."""
+    mode = os.lstat(path).st_mode
+    return stat.S_ISDIR(mode) and bool(mode & stat.S_IXOTH) and (path == "/" or _is_open_folder(os.path.dirname(path)))
 
 
 def _copied_etc() -> dict[str, bytes]:

@@ -23,7 +23,7 @@ from typing import TypeVar
 from stockade.backends.base import Spec
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.filters import programs
-from stockade.backends.shared.layout import base_environment
+from stockade.backends.shared.layout import HOME_PATH, base_environment
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.jail.orders import Standalone
 from stockade.linux.seccomp import MACHINES
@@ -53,7 +53,7 @@ _VERDICTS = wire.Reader[Loaded | NotLoaded](Loaded | NotLoaded)
 def standalone_order(
     spec: Spec, *, rlimits: Mapping[str, int] = {}, filters: Sequence[bytes] = (), kill_counters: Sequence[str] = ()
 ) -> Standalone:
-    env = {**base_environment(spec.cpus), "PATH": "/home/user/.local/bin"}
+    env = {**base_environment(spec.cpus), "PATH": HOME_PATH}
     return Standalone(
         Settings(env, spec.cpus, [mount.guest for mount in spec.mounts if not mount.writable], kill_counters),
         {name: value for name, value in base_environment(1).items() if env[name] != value},

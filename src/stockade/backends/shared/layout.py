@@ -8,7 +8,10 @@ from stockade.backends.base import Spec
 from stockade.policy.values import writable_workspace
 from stockade.protocol import wire
 
+# Where installers put commands when they cannot write to the system's folders.
+HOME_PATH = "/home/user/.local/bin:/home/user/go/bin:/home/user/.cargo/bin"
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
+_CORE_COUNTS = (*_THREAD_POOLS, "GOMAXPROCS", "PYTHON_CPU_COUNT")
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _FIXED = {
     "HOME": "/home/user",
@@ -26,6 +29,16 @@ _FIXED = {
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "PIP_NO_CACHE_DIR": "1",
+    # These would install into the system's folders.
+    **dict.fromkeys(("NPM_CONFIG_PREFIX", "GEM_HOME"), "/home/user/.local"),
+    "PNPM_HOME": "/home/user/.local/bin",
+    "PERL_MM_OPT": "INSTALL_BASE=/home/user/.local",
+    "PERL_MB_OPT": "--install_base /home/user/.local",
+    "PERL5LIB": "/home/user/.local/lib/perl5",
+    # git's last resort, so any config wins over it.
+    "EMAIL": "user@stockade.invalid",
+    # The leak check needs ptrace, and without it fails a correct program as it exits.
+    "ASAN_OPTIONS": "detect_leaks=0",
     # Under `paths` the working folder is read-only, and otherwise these would crowd `changed_files`.
     "MYPY_CACHE_DIR": "/tmp/.mypy_cache",
     "RUFF_CACHE_DIR": "/tmp/.ruff_cache",
@@ -35,7 +48,7 @@ _FIXED = {
 
 def base_environment(cpus: float) -> dict[str, str]:
     """What every guest starts with, on any backend."""
-    return {**_FIXED, **dict.fromkeys(_THREAD_POOLS, str(math.ceil(cpus)))}
+    return {**_FIXED, **dict.fromkeys(_CORE_COUNTS, str(math.ceil(cpus)))}
 
 
 def writable_folders(spec: Spec) -> list[str]:
