@@ -397,7 +397,7 @@ def test_a_client_can_wait_for_a_server_that_is_starting(allowing, site, lists_t
     box = allowing(site) if lists_the_host else allowing()
     box.files.write("page", "from inside")
     run = box.commands.run(f"""
-        curl -fsS --retry 8 --retry-connrefused {host}:8001/page 2> errors & client=$!
+        curl -4fsS --retry 8 --retry-connrefused {host}:8001/page 2> errors & client=$!
         until [ -s errors ]; do sleep 0.01; done
         python -m http.server -b 127.0.0.1 8001 > /dev/null 2>&1 &
         wait $client; kill $!

@@ -146,3 +146,10 @@ def test_a_full_disk_is_the_sdks_own_error(create):
     with pytest.raises(NotEnoughSpaceException, match="`disk` is 4 MiB"):
         for name in "abc":
             sandbox.files.write(name, bytes(2 << 20))
+
+
+def test_review_refuses_a_sensitive_path_as_it_does_in_a_command(create):
+    sandbox = create("strict")
+    for call in (sandbox.files.read, sandbox.files.remove, lambda path: sandbox.files.write(path, "x")):
+        with pytest.raises(SandboxException, match="sensitive-path"):
+            call(".env")

@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import socket
 import time
 
 from gate.logs import records_of
@@ -37,10 +36,8 @@ def test_each_name_is_listed_once_and_reaches_its_own_server(with_servers):
 
 
 def test_a_refused_connection_is_told_though_the_server_hides_it(with_servers):
-    with socket.create_server(("127.0.0.1", 0)) as mock:
-        target = f"127.0.0.1:{mock.getsockname()[1]}"
-        box = with_servers({"o": offering()})
-        content = call(box, "o", "fetch", url=f"http://{target}/").content
+    target = "site.test:8000"  # made up, and not allowed, so never looked up
+    content = call(with_servers({"o": offering()}), "o", "fetch", url=f"http://{target}/").content
     assert content.startswith("done\n[refused] ") and target in content
 
 
