@@ -15,5 +15,6 @@ for _ in range(1024):
 def reason_for_a_crash_after_a_memory_kill(box):
     """`box` has at most 256 MiB. A frame that makes no sense crashes its supervisor."""
     assert box.run_script("kept = [b'x' * (10 << 20) for _ in range(60)]").outcome == "memory"
+    box._core._guest.channel._deliver = lambda *_: None  # its last words are lost, so the backend must say why
     box._core._guest.instance.stream.send(b"\xff" * 64)
     return eventually(lambda: box.info().close_reason)
