@@ -165,3 +165,14 @@ def test_sandboxes_start_again_after_the_venv_is_made_anew(own_venv):
             print(Sandbox(backend="native").run_code("import added_later; added_later.VALUE").text)
     """
     assert run_client(code, own_venv.packages, python=own_venv.python).split() == ["1", "2", "2", "2", "2"]
+
+
+def test_more_libraries_on_the_path_than_the_caller_may_open_files(own_venv):
+    (folder := own_venv.root / "many").mkdir()
+    for number in range(300):
+        (folder / f"lib{number}.so").touch()
+    limited = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"""
+    env = {**os.environ, "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    assert run_client(limited + BOTH_WAYS, folder / "lib299.so", env=env) == "42 42 [True]\n"

@@ -71,6 +71,8 @@ def serve(control: socket.socket, anchor: int, jail: JailOrder) -> None:
 
 def _confine_self(jail: JailOrder) -> None:
     os.umask(0o022)
+    # First, since each library on LD_LIBRARY_PATH takes a descriptor while the root is built.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     syscalls_unsafe.unshare(
         syscalls_unsafe.CLONE_NEWNS
         | syscalls_unsafe.CLONE_NEWNET
@@ -92,7 +94,6 @@ def _confine_self(jail: JailOrder) -> None:
     syscalls_unsafe.load_seccomp(jail.filters.allowlist)
     syscalls_unsafe.load_seccomp(jail.filters.refusals)
     lockdown.forbid_core_dumps()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     children.set_tag(children.UNTAGGED)
     # An oversized file is then an error that says so, not a death by signal.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
