@@ -172,7 +172,7 @@ def test_at_its_limit_the_log_refuses_new_actions_and_records_how_old_ones_end(l
         box.run_code("refused")
 
 
-READ_ONLY = """
+OWN_MOUNTS = """
 from stockade.linux import syscalls_unsafe as linux
 folder, uid, gid = sys.argv[1], os.getuid(), os.getgid()
 linux.unshare(linux.CLONE_NEWNS | (linux.CLONE_NEWUSER if uid else 0))
@@ -181,11 +181,16 @@ if uid:
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
 linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+"""
+READ_ONLY = (
+    OWN_MOUNTS
+    + """
 linux.restrict_tree(tree := linux.clone_tree(folder), linux.MS_RDONLY)
 linux.attach_tree(tree, folder)
 found = AuditLog(f"{folder}/audit.db").verify()
 print(found.ok, found.records)
 """
+)
 
 
 @pytest.mark.parametrize("writer_is", ["finished", "running", "killed", "killed, and its index not copied"])
@@ -210,3 +215,34 @@ def test_a_reader_that_stays_on_a_rotated_file_holds_up_no_writer(log, make_echo
         kept = log.rotate()
         box.run_code("third")
     assert (codes(AuditLog(kept)), codes(log), log.verify().ok) == (["first", "second"], ["third"], True)
+
+
+ROTATED_ON_A_FULL_DISK = (
+    OWN_MOUNTS
+    + """
+import asyncio, contextlib, shutil
+from stockade.gate.audit import store, writer
+with open(f"{folder}/audit.db", "rb") as file:
+    content = file.read()
+linux.mount("tmpfs", folder, "tmpfs", 0, "size=1m")
+for pages in range(0, 32, 2):
+    os.mkdir(home := f"{folder}/home")
+    with open(path := f"{home}/audit.db", "wb") as file:
+        file.write(content)
+    head = (log := AuditLog(path)).verify().head
+    with open(f"{folder}/filler", "wb") as file:
+        file.write(bytes(shutil.disk_usage(folder).free - pages * 4096))
+    with contextlib.suppress(AuditError):
+        log.rotate()
+    os.unlink(f"{folder}/filler")
+    asyncio.run(writer.commit(path, store.own_entry("lookup", {})))
+    writer.close_all()
+    print(log.verify(head).problem)
+    shutil.rmtree(home)
+"""
+)
+
+
+def test_a_rotation_that_runs_out_of_space_at_any_step_keeps_the_chain(backend, log):
+    run_client(WRITER.replace("sys.stdin.readline()", ""), "a", 3)
+    assert run_client(ROTATED_ON_A_FULL_DISK, Path(log.path).parent) == "None\n" * 16

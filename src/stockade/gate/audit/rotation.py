@@ -56,11 +56,19 @@ def rotate(path: str, timeout: float, only: os.stat_result | None = None) -> str
         link = _link_after_any_move(path, timeout)
         if only and not _is_file(path, only):
             return None
+        _seal(path, timeout)  # first, so that a lock or a full disk leaves the log where it is
         if link:
             os.unlink(path)
         else:
             os.rename(path, link := _link_name(path, os.stat(path)))
-        return _retire(path, link, timeout)
+        try:
+            return _retire(path, link, timeout)
+        except (sqlite3.Error, OSError):
+            if os.path.exists(link) and not os.path.lexists(path):  # it is sealed, so the next writer tries again
+                _rename_side_files(link, path)
+                os.rename(link, path)
+                _add_link(path)
+            raise
 
 
 def _link_after_any_move(path: str, timeout: float) -> str | None:
@@ -81,17 +89,21 @@ def _retire(path: str, link: str, timeout: float) -> str | None:
     """Closes the file at `link` to new records, and starts a new one. Gives the old one's name, if we chose that."""
     _rename_side_files(path, link)
     head, is_whole = _seal(link, timeout)
-    kept = None
-    if is_whole and os.stat(link).st_nlink > 1:  # the name that it was moved to
-        for suffix in (*_SIDE_FILES, ""):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(link + suffix)
-    else:
-        kept = f"{path.removesuffix('.db')}-{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}.db"
+    was_moved = is_whole and os.stat(link).st_nlink > 1
+    kept = None if was_moved else f"{path.removesuffix('.db')}-{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}.db"
+    # Under another name and while the link is still there, so that a failure leaves all of it for the next try.
+    _start_after(following := f"{path}-next", head, kept and os.path.basename(kept))
+    if kept:
         _rename_side_files(link, kept)
         os.rename(link, kept)
-    if not os.path.lexists(path):
-        _start_after(path, head, kept and os.path.basename(kept))
+    else:
+        _remove(link)
+    if os.path.lexists(path):
+        _remove(following)
+    else:
+        _rename_side_files(following, path)
+        os.rename(following, path)
+        _add_link(path)
     return kept
 
 
@@ -105,17 +117,23 @@ def _seal(link: str, timeout: float) -> tuple[store.Head | None, bool]:
             is_busy, in_side_file, moved = database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
             return store.head_of(database), not is_busy and in_side_file == moved
     except (sqlite3.Error, AuditError) as error:
-        if isinstance(error, sqlite3.Error) and store.is_busy(error):
+        if isinstance(error, sqlite3.Error) and (store.is_busy(error) or store.is_disk_full(error, link)):
             raise
         return None, False
 
 
 def _start_after(path: str, head: store.Head | None, earlier_file: str | None) -> None:
+    _remove(path)
     with contextlib.closing(store.connect(path, create=True, timeout=0)) as database:
         through, through_hash = head or (0, store.GENESIS)
         body = {"through": through, "through_hash": through_hash, "file": earlier_file if head else None}
         store.begin_chain(database, (through, through_hash), store.own_entry(store.CHECKPOINT, body))
-    _add_link(path)
+
+
+def _remove(path: str) -> None:
+    for suffix in (*_SIDE_FILES, ""):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path + suffix)
 
 
 def _add_link(path: str) -> str | None:
@@ -143,5 +161,6 @@ def _is_file(path: str, file: os.stat_result) -> bool:
 
 def _rename_side_files(old: str, new: str) -> None:
     for suffix in _SIDE_FILES:
-        if os.path.exists(old + suffix) and not os.path.exists(new + suffix):
-            os.rename(old + suffix, new + suffix)
+        if not os.path.exists(new + suffix):
+            with contextlib.suppress(FileNotFoundError):  # the last connection removes them as it closes
+                os.rename(old + suffix, new + suffix)

@@ -165,13 +165,18 @@ def is_busy(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 
 
+def is_disk_full(error: Exception, path: str) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    # SQLite reports a full disk as a plain I/O error when it cannot extend or make a side file.
+    may_be_full = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_nearly_full(os.path.dirname(path))
+    return may_be_full or code == sqlite3.SQLITE_FULL or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
 def cause_and_cure(error: Exception, path: str) -> str:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return "The file is damaged. `stockade audit rotate` sets it aside and starts a new one."
-    # SQLite reports a full disk as a plain I/O error when it cannot extend or make a side file.
-    may_be_full = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and _is_nearly_full(os.path.dirname(path))
-    if may_be_full or code == sqlite3.SQLITE_FULL or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error, path):
         return "Its disk is full. Free some space there; `stockade audit prune` then shrinks the log itself."
     if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
         return "Another process holds its lock. Resume or end that process."
