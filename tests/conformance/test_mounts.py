@@ -71,6 +71,12 @@ def test_changes_in_writable_mounts_outside_the_workspace_are_listed(make_writab
     assert (change.kind, box.files.read_text(change.path)) == ("modified", "x\ny")
 
 
+def test_a_change_under_a_read_only_workspace_is_listed_once(make_writable_box, shared, tmp_path):
+    (tmp_path / "project/sub").mkdir(parents=True)
+    box = make_writable_box(shared, "/workspace/sub", [Mount(tmp_path / "project", "/workspace")])
+    assert [each.path for each in box.commands.run("touch sub/new").changed_files] == ["sub/new"]
+
+
 def test_a_change_to_a_mounted_file_is_listed(make_writable_box, shared):
     box = make_writable_box(shared / "data", "/mnt/data")
     assert box.commands.run("cat /mnt/data").changed_files == []

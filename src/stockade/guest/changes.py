@@ -36,7 +36,7 @@ Changes = tuple[list[tuple[str, ChangeKind, bool]], bool]  # path, kind and whet
 
 def report(parts: list[Changes]) -> Changes:
     """As much as a reply holds. Paths in the workspace start from there."""
-    listed = [change for changes, _ in parts for change in changes]
+    listed = list(dict.fromkeys(change for changes, _ in parts for change in changes))  # two indexes may overlap
     reported, room = [], _MOST_REPORTED_BYTES
     for path, kind, is_folder in listed[:_MOST_REPORTED]:
         room -= len(os.fsencode(path))
