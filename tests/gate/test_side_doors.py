@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from stockade import ApprovalDenied, AuditLog, Decision, PolicyViolation, rules
+from stockade import ApprovalDenied, AuditLog, Decision, Mount, PolicyViolation, rules
 
 
 def records_of(box, *kinds):
@@ -94,6 +94,18 @@ def test_a_file_call_gets_the_same_answer_as_a_command(make_box, tmp_path, revie
     actions = [each for each in records_of(box, "command", "file") if each["findings"]]
     assert [[finding["rule"] for finding in each["findings"]] for each in actions] == [["sensitive-path"]] * len(calls)
     box.files.upload(tmp_path / ".env", ".env.example")
+
+
+def test_with_nobody_to_ask_a_secret_may_be_put_in_the_sandbox_s_own_folders(make_box, tmp_path):
+    box = make_box(mounts=[Mount(tmp_path, "/mnt/r", writable=True)])
+    box.files.write(".env", "made-up")
+    box.files.upload(tmp_path, "/home/user/.aws")
+    assert box.commands.run("ln -s /mnt/r link").outcome == "ok"
+    for refused in ("/mnt/r/.env", "link/.env"):
+        with pytest.raises(ApprovalDenied, match="sensitive-path"):
+            box.files.write(refused, "made-up")
+    with pytest.raises(ApprovalDenied, match="sensitive-path"):
+        box.files.read(".env")
 
 
 def test_a_kill_is_recorded(box):

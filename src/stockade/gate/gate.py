@@ -15,7 +15,7 @@ from stockade.gate.audit.masking import MASK
 from stockade.gate.audit.store import new_id
 from stockade.gate.audit.trail import Trail
 from stockade.gate.network import Spent, bypass_settings
-from stockade.gate.screening import Screened, screen
+from stockade.gate.screening import Screened, only_puts_files_inside, screen
 from stockade.policy import Policy
 from stockade.protocol import messages, wire
 from stockade.protocol.channel import Channel, Stream
@@ -142,6 +142,10 @@ class Gate:
         screened = await screen(action, self._policy, self._aliases.get(action.kernel, {}), self._locate)
         self.trail.hide({name: value for name, value in action.env.items() if name not in screened.env_as_code})
         flagged = [finding for finding in screened.findings if finding.is_flagged]
+        # Here only a writable mount turned review on, and nobody could say yes.
+        asks_nobody = self._policy.review == "auto" and self._review == "ask" and not self._approver
+        if flagged and asks_nobody and await only_puts_files_inside(action, self._policy, self._locate):
+            flagged = [finding for finding in flagged if finding.rule != "sensitive-path"]
         refusal: Exception | None = None
         if screened.violation:
             decision = Decision(False, POLICY, screened.violation.message)
