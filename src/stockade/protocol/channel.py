@@ -327,9 +327,13 @@ def _schema(shape: Any, is_tagged: bool = False) -> Any:
     return msgspec.defstruct(shape.__name__, fields, namespace={"shape": shape}, **tag)
 
 
+_NESTED = (msgspec.Struct, list)
+
+
 def _as_messages(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
-        return cast(Any, value).shape(*map(_as_messages, msgspec.structs.astuple(value)))
+        fields = msgspec.structs.astuple(value)
+        return cast(Any, value).shape(*[_as_messages(each) if isinstance(each, _NESTED) else each for each in fields])
     return list(map(_as_messages, value)) if type(value) is list else value
 
 

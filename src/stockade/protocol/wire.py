@@ -5,6 +5,7 @@ and the guest even ones. Only the guest ends a stream, with END or FAIL, and it 
 Stream 0 is open from the start: its END says that the guest is ready, and a FAIL on it, at any time, why it died.
 """
 
+import functools
 import json
 import struct
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,8 @@ GUEST_ID = 1000  # the guest's user and group, as it sees them
 _encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode_json = json.JSONDecoder().raw_decode
 _NO_DEFAULT = object()
+# Most fields are of these, and passing them by saves a call for each.
+_AS_THEY_ARE = frozenset({str, int, float, bool, dict, type(None)})
 
 
 class WireError(ValueError):
@@ -92,6 +95,8 @@ class Reader(Generic[T]):
 
     def __init__(self, kinds: Any) -> None:
         self._kinds = {kind.__name__.lower(): kind for kind in getattr(kinds, "__args__", [kinds])}
+        for kind in self._kinds.values():
+            _nested(kind)  # now, or each fork would work it out again
 
     def decode(self, payload: bytes, descriptors: Sequence[int] = ()) -> T:
         fields = loads(payload)
@@ -112,7 +117,11 @@ def to_plain(value: Any, descriptors: list[int] | None = None) -> Any:
     if kind is tuple or not isinstance(value, tuple):
         return value
     defaults, fields = kind._field_defaults, zip(kind._fields, value, strict=True)
-    return {name: to_plain(each, descriptors) for name, each in fields if each is not defaults.get(name, _NO_DEFAULT)}
+    return {
+        name: each if type(each) in _AS_THEY_ARE else to_plain(each, descriptors)
+        for name, each in fields
+        if each is not defaults.get(name, _NO_DEFAULT)
+    }
 
 
 def from_plain(shape: type[T], value: Any, descriptors: Sequence[int] = ()) -> T:
@@ -123,9 +132,22 @@ def from_plain(shape: type[T], value: Any, descriptors: Sequence[int] = ()) -> T
     elif type(value) is list and getattr(shape, "__origin__", None) is list:
         result = [from_plain(shape.__args__[0], each, descriptors) for each in value]  # type: ignore[attr-defined]
     elif type(value) is dict and hasattr(kind := getattr(shape, "__args__", [shape])[0], "_fields"):
-        types = kind.__annotations__
-        result = kind(**{name: from_plain(types[name], each, descriptors) for name, each in value.items()})
+        nested = {name: from_plain(of, value[name], descriptors) for name, of in _nested(kind) if name in value}
+        result = kind(**value | nested)
     return result  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _nested(kind: Any) -> list[tuple[str, Any]]:
+    """The fields that may hold a message or a descriptor."""
+
+    def may(shape: Any) -> bool:
+        if hasattr(shape, "_fields"):
+            _nested(shape)
+            return True
+        return shape is Descriptor or any(map(may, getattr(shape, "__args__", ())))
+
+    return [(name, shape) for name, shape in kind.__annotations__.items() if may(shape)]
 
 
 class Decoder:
