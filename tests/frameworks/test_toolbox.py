@@ -11,7 +11,7 @@ from support.agents import TOOL_NAMES, png, showing
 
 from stockade import AsyncSandbox, InvalidArgument, MissingExtra, Mount, Policy, Sandbox, SandboxClosed
 from stockade.agents import Toolbox
-from stockade.agents.replies import LARGEST, as_figure, of_error
+from stockade.agents.replies import LARGEST, as_figure, fitted, of_error
 from stockade.agents.toolbox import define
 from stockade.agents.tools import TOOLS
 from stockade.errors import file_error
@@ -124,6 +124,12 @@ def test_a_large_picture_is_scaled_for_the_model_alone(make_box, keys):
     reply = Toolbox(make_box(review="block", timeout=100, **keys)).call("run_code", {"code": showing(large)})
     assert sizes_in(reply) == [(2000, 1000)]
     assert reply.execution.results[0].png == large
+
+
+async def test_a_sandbox_that_closes_before_the_scaling_costs_only_the_picture(backend):
+    async with AsyncSandbox(backend=backend) as box:
+        pass
+    assert await fitted(box, png(3000, 1500)) is None
 
 
 def test_a_large_file_is_scaled_until_it_fits(tools):

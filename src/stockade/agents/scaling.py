@@ -3,7 +3,7 @@
 import base64
 import contextlib
 
-from stockade.errors import ApprovalDenied, PolicyViolation
+from stockade.errors import StockadeError
 from stockade.sandbox.facades import AsyncSandbox
 
 _SCRIPT = """# Stockade scales an image down, to show it to the model.
@@ -28,6 +28,6 @@ async def scaled(box: AsyncSandbox, image: bytes, side: int, size: int) -> bytes
     # A `modules` rule seldom names Pillow, but often matplotlib, which brings it along.
     pillow = "from matplotlib.image import PIL" if "matplotlib" in (box.policy.modules or ()) else "import PIL.Image"
     script = _SCRIPT.format(import_pillow=pillow, side=side, size=min(size, box.policy.max_output // 2))
-    with contextlib.suppress(ApprovalDenied, PolicyViolation, ValueError):
+    with contextlib.suppress(StockadeError, ValueError):
         return base64.b64decode((await box.run_script(script, stdin=image)).stdout.strip(), validate=True)
     return b""

@@ -85,12 +85,14 @@ def parse(path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise PolicyError(f"not valid TOML: {error}. {_likely_cause(bare)}") from None
+        raise PolicyError(f"not valid TOML: {error}. {_likely_cause(bare, str(error))}") from None
 
 
-def _likely_cause(bare: str) -> str:
+def _likely_cause(bare: str, problem: str) -> str:
     """`bare` has no strings or comments."""
     odd = re.search(r"[^\t\n -~]", bare)
+    if odd is None and problem.startswith("Cannot"):  # tomllib's word for a key or table that is given twice
+        return "Give each key and table once."
     if odd is None or unicodedata.category(odd[0]) in ("Pi", "Pf"):  # curly quotes
         return 'Text needs straight quotes, as in memory = "512m".'
     line, name = bare.count("\n", 0, odd.start()) + 1, unicodedata.name(odd[0], "control character").lower()
