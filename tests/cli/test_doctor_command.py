@@ -11,7 +11,7 @@ refusal = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
 refusal.add_rule(pyseccomp.ERRNO(errno.EPERM), "unshare")
 refusal.load()
 """
-PRETEND_MACOS = "import asyncio, sys, sysconfig; sysconfig.get_config_vars(); sys.platform = 'darwin'"
+PRETEND_MACOS = "import asyncio, sys, sysconfig, urllib.request; sysconfig.get_config_vars(); sys.platform = 'darwin'"
 
 
 def test_every_live_check_passes_and_a_watched_limit_comes_with_a_fix(cli):
