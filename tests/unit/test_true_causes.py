@@ -48,6 +48,7 @@ def test_nothing_advises_installing_the_bare_name():
         ("memory = \u201c512m\u201d", "straight quotes, as in"),
         ("memory = 512m", "straight quotes, as in"),
         ("cpus = 1\ncpus = 2", "each key and table once"),
+        ("```toml\ncpus = 1\n```", "Markdown"),
     ],
 )
 def test_what_spoils_a_toml_file_is_named(tmp_path, text, cause):

@@ -90,6 +90,8 @@ def parse(path: str) -> dict[str, Any]:
 
 def _likely_cause(bare: str, problem: str) -> str:
     """`bare` has no strings or comments."""
+    if "```" in bare:
+        return "Remove the ``` lines, which are Markdown."
     odd = re.search(r"[^\t\n -~]", bare)
     if odd is None and problem.startswith("Cannot"):  # tomllib's word for a key or table that is given twice
         return "Give each key and table once."
