@@ -186,7 +186,7 @@ def test_a_job_gets_the_library_path_that_the_callers_python_needs_and_no_other_
     python.write_text('#!/bin/sh\necho "has <$LD_LIBRARY_PATH> <$TZ>"; exit 1\n')
     python.chmod(0o755)
     monkeypatch.setattr("sys.executable", str(python))
-    monkeypatch.setenv("LD_LIBRARY_PATH", "/made up/$lib")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/made up/$lib::relative")
     monkeypatch.setenv("TZ", "UTC")
     with pytest.raises(BackendUnavailable, match=r"has </made up/\$lib> <>"):
         Sandbox(backend=kind())

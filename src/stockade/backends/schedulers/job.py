@@ -18,6 +18,7 @@ from stockade import runtime
 from stockade.backends.base import Spec
 from stockade.backends.schedulers.backend import SchedulerBackend
 from stockade.backends.schedulers.listener import VOUCHER, JobListener, NodeConnection, identity
+from stockade.backends.shared import interpreter
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.node_agent.caller import NodeAgent
 from stockade.backends.shared.node_agent.fleet import Allocation
@@ -178,8 +179,8 @@ class Job(ABC):
 
     def _with_libraries(self) -> tuple[str, ...]:
         """A job inherits no variable, and the caller's Python may not start without this one."""
-        libraries = None if self.options.python else self.env.get("LD_LIBRARY_PATH")
-        return ("/usr/bin/env", f"LD_LIBRARY_PATH={libraries}") if libraries else ()
+        needed = {} if self.options.python else interpreter.environment()
+        return ("/usr/bin/env", *(f"{name}={value}" for name, value in needed.items())) if needed else ()
 
     async def _greet(self, node: NodeConnection) -> None:
         agent = await NodeAgent.over(
