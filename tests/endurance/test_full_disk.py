@@ -3,20 +3,15 @@
 import os
 
 import pytest
-from support.host import run_client
+from support.host import OWN_MOUNTS, run_client
 
-SMALL_DISK = """
+SMALL_DISK = (
+    OWN_MOUNTS
+    + """
 import contextlib, logging
-from stockade.linux import syscalls_unsafe as linux
 
 MS_REMOUNT = 32
-home, uid, gid = sys.argv[1], os.getuid(), os.getgid()
-linux.unshare(linux.CLONE_NEWNS | (linux.CLONE_NEWUSER if uid else 0))
-if uid:
-    for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
-        with open(f"/proc/self/{name}", "w") as file:
-            file.write(text)
-linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+home = folder
 linux.mount("tmpfs", home, "tmpfs", options="size=1m,mode=700")
 os.environ["STOCKADE_HOME"] = home
 logging.basicConfig(stream=sys.stdout, format="%(message).50s")
@@ -38,6 +33,7 @@ def refused(call, *args, **keys):
     else:
         raise AssertionError(f"{call.__name__} ran unrecorded")
 """
+)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from support.host import run_client, running_client
+from support.host import OWN_MOUNTS, run_client, running_client
 
 from gate.logs import run_sql
 from gate.test_audit_log import ECHO_BOX, codes
@@ -172,16 +172,6 @@ def test_at_its_limit_the_log_refuses_new_actions_and_records_how_old_ones_end(l
         box.run_code("refused")
 
 
-OWN_MOUNTS = """
-from stockade.linux import syscalls_unsafe as linux
-folder, uid, gid = sys.argv[1], os.getuid(), os.getgid()
-linux.unshare(linux.CLONE_NEWNS | (linux.CLONE_NEWUSER if uid else 0))
-if uid:
-    for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
-        with open(f"/proc/self/{name}", "w") as file:
-            file.write(text)
-linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
-"""
 READ_ONLY = (
     OWN_MOUNTS
     + """

@@ -14,6 +14,17 @@ from stockade.backends.base import Backend
 from stockade.home import cache_folder
 
 TIMEOUT = 30
+# The start of a client that mounts things. Its first argument is the folder to work on.
+OWN_MOUNTS = """
+from stockade.linux import syscalls_unsafe as linux
+folder, uid, gid = sys.argv[1], os.getuid(), os.getgid()
+linux.unshare(linux.CLONE_NEWNS | (linux.CLONE_NEWUSER if uid else 0))
+if uid:
+    for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+"""
 
 
 def eventually(check, timeout=TIMEOUT):
