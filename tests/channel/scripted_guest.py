@@ -184,6 +184,17 @@ def lists(entries):
     return sends(*pages, (wire.END, b"{}"))
 
 
+def reads_each(content, times=1):
+    """Every file of a ReadMany holds `content` that many times."""
+
+    def handler(guest, request):
+        file = wire.frame(wire.DATA, 0, content) * times + wire.frame(wire.END, 0)
+        guest.flood(wire.DATA, request, file, len(request.fields["names"]))
+        guest.end(request)
+
+    return handler
+
+
 def _echo(guest, request):
     guest.send(wire.DATA, request, request.fields["code"].encode())
     guest.end(request, ENDING)
@@ -205,5 +216,6 @@ HONEST = {
     "locate": _locate,
     "list": lists([]),
     "read": sends((wire.DATA, b"content"), (wire.END, b"{}")),
-    **dict.fromkeys(("write", "mkdir", "link", "move", "remove"), done),
+    "readmany": reads_each(b"content"),
+    **dict.fromkeys(("write", "writemany", "mkdir", "move", "remove"), done),
 }

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from scripted_guest import entry, floods, lists
+from scripted_guest import entry, lists, reads_each, sends
 from support.host import eventually
 
-from stockade import FileError, StockadeError
+from stockade import FileError, SandboxClosed, StockadeError
 from stockade.protocol import wire
 
 
@@ -137,10 +137,28 @@ def test_special_mode_bits_are_dropped(download, target):
 
 def test_files_larger_than_listed_stop_at_the_limit(scripted, target):
     files = [entry(f"f{number}", size=1) for number in range(20)]
-    box = scripted({"list": lists(files), "read": floods(wire.DATA, bytes(100_000), 3)})
+    box = scripted({"list": lists(files), "readmany": reads_each(bytes(100_000), 3)})
     with pytest.raises(FileError, match="max_size"):
         box.files.download("out", target, max_size=1_000_000)
     assert [path.stat().st_size for path in target.iterdir()] == [300_000] * 3
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        pytest.param(b"", id="too few files"),
+        pytest.param(wire.frame(wire.DATA, 0, b"half"), id="no end"),
+        pytest.param(wire.frame(wire.END, 0) * 3, id="too many files"),
+        pytest.param(wire.frame(wire.OPEN, 0), id="another kind"),
+        pytest.param(wire.HEADER.pack(wire.DATA, 0, 1 << 30), id="a huge piece"),
+    ],
+)
+def test_anything_but_the_files_asked_for_ends_the_sandbox(scripted, target, frames):
+    answer = sends((wire.DATA, frames), (wire.END, b"{}"))
+    box = scripted({"list": lists([entry("a"), entry("b")]), "readmany": answer})
+    with pytest.raises(SandboxClosed, match="broke the protocol"):
+        box.files.download("out", target)
+    assert list(target.iterdir()) == []
 
 
 def test_others_work_while_a_large_tree_is_made(scripted, neighbour, target, monkeypatch):

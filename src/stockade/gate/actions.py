@@ -1,6 +1,7 @@
 """What a caller can ask of a sandbox, in the form in which the gate judges and records it."""
 
 import posixpath
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -74,8 +75,10 @@ class Action:
                     yield Effect("overwrite", request.path)
                 case messages.Script() if request.path:
                     yield Effect("overwrite", request.path, unless_holding=request.source)
-                case messages.Link():
-                    yield Effect("replace", request.path)
+                case messages.WriteMany():
+                    for name, mode, target, _ in request.items:
+                        if not stat.S_ISDIR(mode):
+                            yield Effect("overwrite" if target is None else "replace", f"{request.path}/{name}")
                 case messages.Move():
                     yield Effect("delete", request.path, moved_to=request.to)
                     yield Effect("replace", request.to)
@@ -104,7 +107,9 @@ class Action:
 
 
 def only_reads_under(request: messages.Request, top: str) -> bool:
-    if not isinstance(request, messages.Read | messages.Stat | messages.List):
+    if not isinstance(request, messages.Read | messages.ReadMany | messages.Stat | messages.List):
+        return False
+    if isinstance(request, messages.ReadMany) and any("/../" in f"/{name}/" for name in request.names):
         return False
     prefix = posixpath.join(top, "")
     return request.path == top or (

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_DENIALS = 100
 _FINDINGS_IN_MESSAGE = 5
-_MOST_ENCODED_INLINE = 1000  # requests; an upload may have so many that other sandboxes would wait for a second
+_MOST_ENCODED_INLINE = 4  # requests; an upload may have so many that other sandboxes would wait for a second
 _APPROVAL_KINDS: dict[str, approval.Kind] = {
     "code": "code",
     "command": "command",

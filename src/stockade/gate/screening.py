@@ -10,7 +10,7 @@ from typing import Protocol
 from stockade import analysis, rules, runtime
 from stockade.gate.actions import Action, Effect, Language
 from stockade.policy import Mount, Policy
-from stockade.protocol.messages import Link, Location, Mkdir, Write
+from stockade.protocol.messages import Location, Mkdir, Write, WriteMany
 from stockade.results import Denial, Finding, Severity
 
 _MOST_FILE_FINDINGS = 50
@@ -51,7 +51,7 @@ async def only_puts_files_inside(action: Action, policy: Policy, locate: Locate)
     """Whether it reads nothing, and the path that it writes to is clear of the host's folders."""
     if action.reads_under is not None or not (paths := action.named_paths()):
         return False
-    if not all(isinstance(request, Write | Mkdir | Link) for request in action.requests):
+    if not all(isinstance(request, Write | WriteMany | Mkdir) for request in action.requests):
         return False
     path = (await locate(paths[0], True)).path
     return not any(_is_within(path, mount.guest) or _is_within(mount.guest, path) for mount in policy.mounts)

@@ -10,7 +10,7 @@ import stat
 import time
 from collections.abc import Sequence
 
-from stockade.guest.files import WORKSPACE
+from stockade.guest import files
 from stockade.linux import syscalls_unsafe
 from stockade.protocol.messages import ChangeKind
 
@@ -35,14 +35,14 @@ Changes = tuple[list[tuple[str, ChangeKind, bool]], bool]  # path, kind and whet
 
 
 def report(parts: list[Changes]) -> Changes:
-    """As much as a reply holds. Paths in the workspace start from there."""
+    """As much as a reply holds. Paths in the working folder start from there."""
     listed = list(dict.fromkeys(change for changes, _ in parts for change in changes))  # two indexes may overlap
     reported, room = [], _MOST_REPORTED_BYTES
     for path, kind, is_folder in listed[:_MOST_REPORTED]:
         room -= len(os.fsencode(path))
         if room < 0:
             break
-        reported.append((path.removeprefix(f"{WORKSPACE}/"), kind, is_folder))
+        reported.append((path.removeprefix(f"{files.workdir}/"), kind, is_folder))
     return reported, any(may_be_more for _, may_be_more in parts) or len(reported) < len(listed)
 
 

@@ -18,6 +18,10 @@ _CONTROLS = wire.Reader[messages.Control](messages.Control)
 _DONE = messages.Done()
 
 
+def failure(error: OSError) -> messages.Failure:
+    return messages.Failure(errno.errorcode.get(error.errno or errno.EIO, "EIO"), (error.strerror or str(error))[:2000])
+
+
 class Stream:
     """One request. Whoever serves it sets the callbacks that it needs."""
 
@@ -46,8 +50,7 @@ class Stream:
         self._finish(wire.END, reply)
 
     def fail(self, error: OSError) -> None:
-        name = errno.errorcode.get(error.errno or errno.EIO, "EIO")
-        self._finish(wire.FAIL, messages.Failure(name, (error.strerror or str(error))[:2000]))
+        self._finish(wire.FAIL, failure(error))
 
     def _finish(self, kind: int, reply: wire.Message) -> None:
         if self.ended:

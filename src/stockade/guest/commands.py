@@ -15,15 +15,20 @@ from stockade.guest import files
 from stockade.guest.cells import KernelSlot
 from stockade.guest.channel import Inlet, Outlet, Stream
 from stockade.guest.executions import Running, State
-from stockade.guest.files import WORKSPACE, resolve
+from stockade.guest.files import resolve
 from stockade.guest.interpreters import SUMMARIES, Interpreter, ScriptOrder, Summary
 from stockade.linux import descriptors
 from stockade.linux.processes import Exit
 from stockade.protocol import bundle, messages, wire
 
 _SCRIPT_FOLDER = "/tmp/.stockade"
-# Isolated, so that no file in the workspace stands in for a module.
-HELPER = messages.Command(["python", "-I", "-S", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP], None, {}, None, stdin=True)
+_BUNDLE_TIMEOUT = 120
+# It prints nothing if there is no new commit. A name that is missing, such as an unborn HEAD, is passed over.
+_BUNDLE = """
+set -e; test -e .git || exit 0
+new=$(git rev-list -n 1 --ignore-missing HEAD --branches --not "$@" --); test "$new" || exit 0
+exec git -c pack.threads=1 bundle create - --ignore-missing HEAD --branches --not "$@" --
+"""
 
 # Each bash cell is a shell of its own, so it can be stopped like any command. It reads the variables, functions and
 # folder that the last one saved. The arguments: that file, the cell, and the names in this call's `env`, whose
@@ -42,6 +47,17 @@ trap '{ set +eux; unset -v IFS "${__once[@]}"; eval "$__kept";
     esac; done; declare -f; printf "cd -- %q\n" "$PWD"; } 2>/dev/null >|"$__file"' EXIT;
 eval "$__cell"
 """.replace("\n", " ")
+
+
+def helper_command(state: State) -> messages.Command:
+    """Isolated, so that no file in the workspace stands in for a module, and never a project's own Python."""
+    argv = ["python", "-I", "-S", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP]
+    return messages.Command(argv, None, {"PATH": state.settings.env["PATH"]}, None, stdin=True)
+
+
+def bundle_command(state: State, request: messages.Bundle) -> messages.Command:
+    argv = ["/bin/sh", "-c", _BUNDLE, "sh", *request.known]
+    return messages.Command(argv, request.path, {"PATH": state.settings.env["PATH"]}, _BUNDLE_TIMEOUT, stdin=False)
 
 
 def bash_command(cell: messages.BashCell) -> messages.Command:
@@ -64,7 +80,7 @@ class RunningCommand(Running):
         if not stat.S_ISDIR(os.stat(cwd).st_mode):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
         if not self.request.cwd and not os.access(cwd, os.X_OK):
-            cwd = "/"  # /workspace is locked, and a chmod must still be able to run
+            cwd = "/"  # the working folder is locked, and a chmod must still be able to run
         self.watch_files()
         given = self._open_terminal(*self.request.terminal) if self.request.terminal else self._open_pipes()
         try:
@@ -176,7 +192,7 @@ class RunningScript(RunningCommand):
         self._process = process
         process.on_frame = self._received
         process.on_exit = self._interpreter_exited
-        folder = WORKSPACE if self._temporary else os.path.dirname(self._path)
+        folder = files.workdir if self._temporary else os.path.dirname(self._path)
         process.send(ScriptOrder(argv, folder, self.tag, self.state.setup(self.request.env)))
 
     def stop(self) -> None:

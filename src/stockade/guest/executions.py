@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from stockade.guest import changes, children
+from stockade.guest import changes, children, files
 from stockade.guest.channel import Outlet, Stream
 from stockade.guest.children import Children
 from stockade.guest.files import WORKSPACE
@@ -26,13 +26,18 @@ class State:
         self.indexes = [changes.Index([WORKSPACE], settings.unchanging)]
         self._kill_counter = next(filter(os.path.exists, settings.kill_counters), None)
         self._last_tag = 0
+        self._env: dict[str, str] = {}
 
     def configure(self, configuration: messages.Configure) -> None:
         """Mounts that the workspace's index does not reach get their own, so that a huge one cannot crowd it out."""
         self.configuration, unchanging = configuration, self.settings.unchanging
-        hidden, mounts = tuple(f"{path}/" for path in unchanging), configuration.writable_mounts
+        hidden, mounts = tuple(f"{path}/" for path in unchanging), configuration.watched
         if apart := [path for path in mounts if not f"{path}/".startswith(f"{WORKSPACE}/") or path.startswith(hidden)]:
             self.indexes.append(changes.Index(apart, unchanging))
+        files.set_workdir(configuration.workdir)
+        self._env = dict(configuration.env)
+        if configuration.first_on_path and "PATH" not in self._env:
+            self._env["PATH"] = ":".join([*configuration.first_on_path, self.settings.env["PATH"]])
 
     def new_tag(self) -> int:
         self._last_tag += 1
@@ -45,11 +50,11 @@ class State:
             return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
 
     def env_with(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {**self.settings.env, **self.configuration.env, **env}
+        return {**self.settings.env, **self._env, **env}
 
     def setup(self, env: Mapping[str, str], served_from: str | None = None) -> Setup:
         _, max_output, modules, commands, *_ = self.configuration
-        return Setup(self.env_with(env), self.settings.cpus, max_output, modules, commands, served_from)
+        return Setup(self.env_with(env), self.settings.cpus, max_output, modules, commands, files.workdir, served_from)
 
 
 class Running:

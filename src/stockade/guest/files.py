@@ -5,9 +5,9 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 
-from stockade.guest.channel import Stream
+from stockade.guest.channel import Stream, failure
 from stockade.protocol import messages, wire
 from stockade.protocol.messages import Entry
 
@@ -16,11 +16,18 @@ WORKSPACE = "/workspace"
 TEMPORARY, OF_A_NEW_FILE = ".stockade-", "-new"
 _ROOM_FOR_ATTRIBUTES = 8192
 
+workdir = WORKSPACE  # where relative paths start
+
 
 def resolve(path: str) -> str:
     if path == "~" or path.startswith("~/"):
         return "/home/user" + path[1:]
-    return os.path.join(WORKSPACE, path)
+    return os.path.join(workdir, path)
+
+
+def set_workdir(path: str) -> None:
+    global workdir
+    workdir = path
 
 
 def read(stream: Stream, request: messages.Read) -> None:
@@ -32,8 +39,21 @@ def read(stream: Stream, request: messages.Read) -> None:
     _send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
 
 
+def read_many(stream: Stream, request: messages.ReadMany) -> None:
+    _send_all(stream, wire.gathered(_framed(resolve(request.path), request.names)))
+
+
+def _framed(top: str, names: Sequence[str]) -> Iterator[bytes]:
+    for name in names:
+        try:
+            with open(_open_regular(f"{top}/{name}", os.O_RDONLY), "rb", buffering=0) as file:
+                yield from wire.file_frames(file.fileno())
+        except OSError as error:
+            yield wire.frame(wire.FAIL, 0, wire.encode(failure(error)))
+
+
 def list_entries(stream: Stream, request: messages.List) -> None:
-    _send_all(stream, _batches(_walk(os.path.realpath(resolve(request.path)), request.depth, request.detailed)))
+    _send_all(stream, _batches(_walk(os.path.realpath(resolve(request.path)), request)))
 
 
 def describe(stream: Stream, request: messages.Stat) -> None:
@@ -52,14 +72,6 @@ def locate(stream: Stream, request: messages.Locate) -> None:
 
 def make_folder(stream: Stream, request: messages.Mkdir) -> None:
     _make_folders(resolve(request.path))
-    stream.end()
-
-
-def link(stream: Stream, request: messages.Link) -> None:
-    path = resolve(request.path)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-    os.symlink(request.target, path)
     stream.end()
 
 
@@ -90,57 +102,101 @@ def ensure_content(path: str, content: bytes) -> None:
         file.write(content)
 
 
-class Writing:
+class _Draft:
     """Fills a temporary file and renames it, so that a write that fails leaves the old content whole."""
 
-    def __init__(self, stream: Stream, request: messages.Write) -> None:
-        self._stream = stream
-        self._path = os.path.realpath(resolve(request.path))
-        self._executable = request.executable
-        folder = os.path.dirname(self._path)
-        _make_folders(folder)
-        self._attributes = request.attributes or {}
+    def __init__(self, path: str, is_new: bool = False) -> None:
+        """`is_new` says that nothing is at `path` and that its folder exists, which saves looking."""
+        self._path = path if is_new else os.path.realpath(path)
+        folder = self._path.rpartition("/")[0]
         self._mode, suffix = 0o644, OF_A_NEW_FILE
-        with contextlib.suppress(FileNotFoundError):
-            existing = _open_regular(self._path, os.O_WRONLY)
-            self._mode, suffix = os.fstat(existing).st_mode & 0o777, ""
-            os.close(existing)
+        if not is_new:
+            _make_folders(folder or "/")
+            with contextlib.suppress(FileNotFoundError):
+                existing = _open_regular(self._path, os.O_WRONLY)
+                self._mode, suffix = os.fstat(existing).st_mode & 0o777, ""
+                os.close(existing)
         self._temporary: str | None = f"{folder}/{TEMPORARY}{os.urandom(6).hex()}{suffix}"
-        if _is_mounted_file(self._path):
+        if not is_new and _is_mounted_file(self._path):
             self._temporary = None
-            self._descriptor = _open_regular(self._path, os.O_WRONLY | os.O_TRUNC)
+            self.descriptor = _open_regular(self._path, os.O_WRONLY | os.O_TRUNC)
         else:
-            self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        stream.on_data = self._append
-        stream.on_eof = self._commit
-        stream.on_control = lambda _: stream.end()
-        stream.on_end = self._clean_up
+            self.descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
-    def _append(self, data: bytes) -> None:
+    def append(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[os.write(self._descriptor, rest) :]
-        self._stream.consumed(data)
+            rest = rest[os.write(self.descriptor, rest) :]
 
-    def _commit(self) -> None:
-        try:
-            for name, value in self._attributes.items():
-                os.setxattr(self._descriptor, name, value.encode())
-        except OSError as error:
-            raise OSError(error.errno, f"Cannot keep metadata with the file: {error.strerror}") from None
-        if self._executable is not None:
-            self._mode = self._mode | 0o111 if self._executable else self._mode & ~0o111
-        os.fchmod(self._descriptor, self._mode)
+    def commit(self, executable: bool | None) -> None:
+        if executable is not None:
+            self._mode = self._mode | 0o111 if executable else self._mode & ~0o111
+        os.fchmod(self.descriptor, self._mode)
         if self._temporary:
             os.replace(self._temporary, self._path)
             self._temporary = None
-        self._stream.end()
 
-    def _clean_up(self) -> None:
-        os.close(self._descriptor)
+    def close(self) -> None:
+        os.close(self.descriptor)
         if self._temporary:
             with contextlib.suppress(OSError):
                 os.unlink(self._temporary)
+
+
+def write(stream: Stream, request: messages.Write) -> None:
+    draft = _Draft(resolve(request.path))
+
+    def append(data: bytes) -> None:
+        draft.append(data)
+        stream.consumed(data)
+
+    def commit() -> None:
+        try:
+            for name, value in (request.attributes or {}).items():
+                os.setxattr(draft.descriptor, name, value.encode())
+        except OSError as error:
+            raise OSError(error.errno, f"Cannot keep metadata with the file: {error.strerror}") from None
+        draft.commit(request.executable)
+        stream.end()
+
+    stream.on_data, stream.on_eof, stream.on_end = append, commit, draft.close
+    stream.on_control = lambda _: stream.end()
+
+
+def write_many(stream: Stream, request: messages.WriteMany) -> None:
+    decoder, writer = wire.Decoder(wire.CHUNK), _write_each(resolve(request.path), request)
+
+    def take(data: bytes) -> None:
+        for kind, _, payload in decoder.feed(data):
+            writer.send(payload if kind == wire.DATA else b"")
+        stream.consumed(data)
+
+    stream.on_data, stream.on_eof, stream.on_end = take, stream.end, writer.close
+    stream.on_control = lambda _: stream.end()
+    next(writer)
+
+
+def _write_each(top: str, request: messages.WriteMany) -> Generator[None, bytes, None]:
+    """It is sent each file's content in pieces, and then an empty one."""
+    for name, mode, target, modified in request.items:
+        path = f"{top}/{name}"
+        try:
+            if target is not None:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+                os.symlink(target, path)
+            elif stat.S_ISDIR(mode):
+                _make_folders(path)
+            else:
+                with contextlib.closing(_Draft(path, is_new=not os.path.lexists(path))) as draft:
+                    while data := (yield):
+                        draft.append(data)
+                    if modified is not None:
+                        os.utime(draft.descriptor, ns=(modified, modified))
+                    draft.commit(bool(mode & stat.S_IXUSR))
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror}, for {name}") from None
+    yield
 
 
 def _holds(path: str, content: bytes) -> bool:
@@ -203,15 +259,16 @@ def entry_at(path: str, name: str, detailed: bool) -> Entry:
     if stat.S_ISLNK(info.st_mode):
         target = os.path.realpath(path) if detailed else os.readlink(path)
     if not detailed:
-        return Entry(name, info.st_mode, info.st_size, info.st_mtime, target)
+        return Entry(name, info.st_mode, info.st_size, info.st_mtime, target, changed=info.st_ctime)
     with contextlib.suppress(OSError):
         info = os.stat(path) if target else info
     (owner, group), attributes = _names(info.st_uid, info.st_gid), _attributes(path)
     return Entry(name, info.st_mode, info.st_size, info.st_mtime, target, None, False, owner, group, attributes)
 
 
-def _walk(top: str, depth: int | None, detailed: bool) -> Iterator[Entry]:
+def _walk(top: str, request: messages.List) -> Iterator[Entry]:
     """A download needs a plain listing to be whole. A detailed one leaves out whatever cannot be read."""
+    depth, detailed, closed = request.depth, request.detailed, frozenset(request.closed)
     pending = sorted(os.listdir(top), reverse=True)
     while pending:
         name = pending.pop()
@@ -219,6 +276,7 @@ def _walk(top: str, depth: int | None, detailed: bool) -> Iterator[Entry]:
         with contextlib.suppress(OSError if detailed else FileNotFoundError):
             entry = entry_at(path, name, detailed)
             goes_deeper = entry.kind == "dir" and not entry.target and (depth is None or name.count("/") + 1 < depth)
+            goes_deeper = goes_deeper and closed.isdisjoint((f"/{name}", name.rpartition("/")[2]))
             if entry.target and (real := os.path.realpath(path)).startswith(top + "/"):
                 entry = entry._replace(leads_to=real[len(top) + 1 :])
             elif goes_deeper and not os.access(path, os.R_OK | os.X_OK):

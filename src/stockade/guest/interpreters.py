@@ -26,6 +26,7 @@ class Setup(NamedTuple):
     max_output: int
     modules: Sequence[str] | None
     commands: Sequence[str] | None
+    workdir: str
     served_from: str | None = None
 
 

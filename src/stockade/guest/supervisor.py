@@ -18,12 +18,13 @@ from stockade.protocol import messages, wire
 
 _FILE_REQUESTS: dict[type, Callable[[Stream, Any], object]] = {
     messages.Read: files.read,
-    messages.Write: files.Writing,
+    messages.Write: files.write,
+    messages.ReadMany: files.read_many,
+    messages.WriteMany: files.write_many,
     messages.List: files.list_entries,
     messages.Stat: files.describe,
     messages.Locate: files.locate,
     messages.Mkdir: files.make_folder,
-    messages.Link: files.link,
     messages.Move: files.move,
     messages.Remove: files.remove,
 }
@@ -69,7 +70,9 @@ class Supervisor:
             case messages.BashCell():
                 commands.RunningCommand(state, stream, commands.bash_command(request)).run()
             case messages.Helper():
-                commands.RunningCommand(state, stream, commands.HELPER).run()
+                commands.RunningCommand(state, stream, commands.helper_command(state)).run()
+            case messages.Bundle():
+                commands.RunningCommand(state, stream, commands.bundle_command(state, request)).run()
             case messages.Restart():
                 self._kernel(request.kernel).restart(stream)
             case messages.Stop():

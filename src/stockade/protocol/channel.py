@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
 import msgspec
 
-from stockade.errors import CloseReason, SandboxClosed, file_error
+from stockade.errors import CloseReason, FileError, SandboxClosed, file_error
 from stockade.protocol import messages, wire
 from stockade.protocol.messages import Bounds
 
@@ -94,9 +94,12 @@ class Stream:
         kind, payload = self._ending
         if kind == wire.END:
             return self.parse(payload, shape)
+        raise self.failure(payload, path)
+
+    def failure(self, payload: bytes, path: str | None) -> FileError:
         failure = self.parse(payload, messages.Failure)
         number = getattr(errno, failure.errno, None) if failure.errno.startswith("E") else None
-        raise file_error(number or errno.EIO, printable(failure.message), path)
+        return file_error(number or errno.EIO, printable(failure.message), path)
 
     def parse(self, payload: bytes, shape: type[T]) -> T:
         try:

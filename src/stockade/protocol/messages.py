@@ -61,6 +61,13 @@ class Command(NamedTuple):
     terminal: Sequence[int] | None = None  # columns and rows
 
 
+class Bundle(NamedTuple):
+    """A git bundle of the commits that `known` do not lead to comes as data. The reply is an Ending."""
+
+    path: str
+    known: Sequence[str]
+
+
 class Helper(NamedTuple):
     """Starts an isolated Python that reads a bundle of Stockade's own code from its input."""
 
@@ -79,6 +86,20 @@ class Write(NamedTuple):
     attributes: Mapping[str, str] | None = None
 
 
+class ReadMany(NamedTuple):
+    """The data is frames of its own: for each name in turn, its content as DATA and then END, or else a FAIL."""
+
+    path: str
+    names: Sequence[str]  # below `path`
+
+
+class WriteMany(NamedTuple):
+    """Folders, files and links below `path`. The files' content follows, framed as for ReadMany."""
+
+    path: str
+    items: Sequence[tuple[str, int, str | None, int | None]]  # name, st_mode, a link's target, and mtime in ns to keep
+
+
 class Stat(NamedTuple):
     """The reply is an Entry."""
 
@@ -92,6 +113,7 @@ class List(NamedTuple):
     path: str
     depth: int | None  # None for no limit
     detailed: bool = False
+    closed: Sequence[str] = ()  # folders that are listed but not entered: a name anywhere, or "/" and a path
 
 
 class Locate(NamedTuple):
@@ -104,11 +126,6 @@ class Locate(NamedTuple):
 
 class Mkdir(NamedTuple):
     path: str
-
-
-class Link(NamedTuple):
-    path: str
-    target: str
 
 
 class Move(NamedTuple):
@@ -139,7 +156,9 @@ class Configure(NamedTuple):
     modules: Sequence[str] | None
     commands: Sequence[str] | None
     lifetime: float
-    writable_mounts: Sequence[str] = ()
+    watched: Sequence[str] = ()  # folders outside the workspace whose changed files are reported
+    workdir: str = "/workspace"
+    first_on_path: Sequence[str] = ()
 
 
 class Expire(NamedTuple):
@@ -166,8 +185,8 @@ class Dial(NamedTuple):
 
 
 Runnable = Cell | BashCell | Script | Command
-FileRequest = Read | Write | Stat | List | Locate | Mkdir | Link | Move | Remove | Watch
-Request = Runnable | Helper | FileRequest | Configure | Expire | Restart | Stop | Measure | Dial
+FileRequest = Read | Write | ReadMany | WriteMany | Stat | List | Locate | Mkdir | Move | Remove | Watch
+Request = Runnable | Bundle | Helper | FileRequest | Configure | Expire | Restart | Stop | Measure | Dial
 
 
 # What the host may send on a stream that is open.
@@ -272,6 +291,7 @@ class Entry(NamedTuple):
     owner: Name = ""  # these three only in a detailed one
     group: Name = ""
     attributes: dict[str, str] | None = None
+    changed: float = 0.0  # its ctime, which no program can set
 
     @property
     def kind(self) -> EntryKind:

@@ -7,8 +7,9 @@ Stream 0 is open from the start: its END says that the guest is ready, and a FAI
 
 import functools
 import json
+import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -65,6 +66,25 @@ def cost(payload: bytes) -> int:
 
 def frame(kind: int, stream: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, stream, len(payload)) + payload
+
+
+def file_frames(descriptor: int) -> Iterator[bytes]:
+    """One file's part in the data of a ReadMany or a WriteMany."""
+    while data := os.read(descriptor, 65536):
+        yield frame(DATA, 0, data)
+    yield frame(END, 0)
+
+
+def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Joins small pieces, since each frame costs both sides a turn."""
+    buffer = bytearray()
+    for piece in pieces:
+        buffer += piece
+        if len(buffer) >= CHUNK // 2:
+            yield bytes(buffer)
+            buffer.clear()
+    if buffer:
+        yield bytes(buffer)
 
 
 def dumps(message: object) -> bytes:

@@ -1,4 +1,4 @@
-"""The sandbox's files, as callers see them. Relative paths start at /workspace."""
+"""The sandbox's files, as callers see them. Relative paths start at the policy's `workdir`."""
 
 import builtins
 import codecs
@@ -98,13 +98,20 @@ class Files:
             return _recorded(await upload.carry_out(remote), remote)
 
     async def download(
-        self, guest: PathLike, host: PathLike, overwrite: bool = False, *, max_size: int | str | None = None
+        self,
+        guest: PathLike,
+        host: PathLike,
+        overwrite: bool = False,
+        *,
+        max_size: int | str | None = None,
+        exclude: Sequence[str] = (),
     ) -> Transfer:
         """Copies a file, or a folder's content, out of the sandbox: at most `max_size` in all, as for read()."""
         guest, host = arguments.path("guest", guest), arguments.path("host", host)
         overwrite, limit = arguments.flag("overwrite", overwrite), self._limit(max_size)
+        exclude = arguments.words("exclude", exclude)
         async with self.admitted(Action.on_files("download", (guest, os.path.abspath(host)), (), guest)) as remote:
-            return _recorded(await download(remote, guest, host, overwrite, limit), remote)
+            return _recorded(await download(remote, guest, host, overwrite, limit, exclude), remote)
 
     async def entry(self, request: messages.Stat) -> messages.Entry:
         async with self.admitted(Action.on_file(request)) as remote:

@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from typing import IO
 
+from stockade import runtime
 from stockade.errors import FileError, file_error
 from stockade.gate.gate import Permit
 from stockade.policy import Policy
@@ -14,8 +15,12 @@ from stockade.protocol.channel import Stream
 from stockade.sandbox.run import send_content
 
 MOST_ENTRIES = 200_000
+NAMES_PER_REQUEST = 1000  # so that a small sandbox can hold one
 _MOST_DETAILED = 50_000
 _MOST_LISTING_BYTES = 48 << 20
+
+# A file's name, and some of its content, or None at its end, or the reason why the rest cannot be read.
+Piece = tuple[str, bytes | FileError | None]
 
 
 class RemoteFiles:
@@ -43,6 +48,30 @@ class RemoteFiles:
             stream.send(wire.EOF)
             await stream.reply(messages.Done, request.path)
         return size
+
+    async def write_many(self, request: messages.WriteMany, frames: Iterator[bytes]) -> None:
+        """`frames` is run on another thread."""
+        chunks = wire.gathered(frames)
+        with self._explained(), self._open(request) as stream:
+            while not stream.ended and (chunk := await runtime.in_thread(lambda: next(chunks, b""))):
+                await stream.write(chunk)
+            stream.send(wire.EOF)
+            await stream.reply(messages.Done, request.path)
+
+    async def read_many(self, top: str, names: Sequence[str]) -> AsyncGenerator[list[Piece], None]:
+        """Each of the files in turn. The caller bounds their size."""
+        for start in range(0, len(names), NAMES_PER_REQUEST):
+            request = messages.ReadMany(top, names[start : start + NAMES_PER_REQUEST])
+            waiting, decoder = list(reversed(request.names)), wire.Decoder(wire.CHUNK)
+            with self._open(request) as stream:
+                while received := await stream.receive():
+                    try:
+                        yield [_piece(stream, top, waiting, each[0], each[2]) for each in decoder.feed(received[1])]
+                    except wire.WireError as error:
+                        raise stream.violation(str(error)) from error
+                await stream.reply(messages.Done, top)
+                if waiting:
+                    raise stream.violation("it left out files that were asked for")
 
     def check_fits(self, path: str, size: int) -> None:
         if size > self._policy.max_file_size:
@@ -84,7 +113,7 @@ class RemoteFiles:
         with self._open(request) as stream:
             return await stream.reply(messages.Entry, request.path)
 
-    async def change(self, request: messages.Mkdir | messages.Link | messages.Move | messages.Remove) -> None:
+    async def change(self, request: messages.Mkdir | messages.Move | messages.Remove) -> None:
         with self._explained(), self._open(request) as stream:
             await stream.reply(messages.Done, request.path)
 
@@ -115,3 +144,12 @@ class RemoteFiles:
         if cure is None or cure in str(error.strerror):
             return error
         return file_error(error.errno or 0, f"{error.strerror} ({cure})", error.filename)
+
+
+def _piece(stream: Stream, top: str, waiting: list[str], kind: int, payload: bytes) -> Piece:
+    if not waiting or kind not in (wire.DATA, wire.END, wire.FAIL) or (kind == wire.DATA and not payload):
+        raise wire.WireError("it sent something other than the files that were asked for")
+    if kind == wire.DATA:
+        return waiting[-1], payload
+    name = waiting.pop()
+    return name, None if kind == wire.END else stream.failure(payload, f"{top}/{name}")

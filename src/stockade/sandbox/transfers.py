@@ -4,88 +4,120 @@ No link leads an upload out of the folder that the caller named. A download's na
 used until it is checked.
 """
 
-import asyncio
 import contextlib
 import errno
 import fnmatch
 import functools
+import io
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from stockade import runtime
-from stockade.errors import StockadeError, file_error
+from stockade.errors import FileError, StockadeError, file_error
 from stockade.policy.values import format_size
-from stockade.protocol import messages
+from stockade.protocol import messages, wire
 from stockade.protocol.messages import Entry
 from stockade.results import Transfer
-from stockade.sandbox.remote_files import MOST_ENTRIES, RemoteFiles
+from stockade.sandbox.remote_files import MOST_ENTRIES, NAMES_PER_REQUEST, Piece, RemoteFiles
 
 # Separators and drives, a trailing dot or space (which is dropped), and the names of devices.
 _ODD_ON_WINDOWS = re.compile(r'[\\:*?"<>|]|[. ]$|^(CON(IN\$|OUT\$)?|PRN|AUX|NUL|(COM|LPT).) *(\.|$)', re.IGNORECASE)
 
 
-class _Item(NamedTuple):
-    host: Path
-    guest: str
+class Item(NamedTuple):
+    """An entry of a folder on the host."""
+
+    name: str  # its path in that folder
     info: os.stat_result
     link_to: str | None = None
-
-    def request(self) -> messages.Link | messages.Mkdir | messages.Write:
-        if self.link_to is not None:
-            return messages.Link(self.guest, self.link_to)
-        if stat.S_ISDIR(self.info.st_mode):
-            return messages.Mkdir(self.guest)
-        return messages.Write(self.guest, executable=bool(self.info.st_mode & stat.S_IXUSR))
+    content: bytes | None = None  # sent in place of the file's own
 
 
 class Upload:
     """Planned before anything is sent, so that a file that cannot fit stops it at the start."""
 
-    def __init__(self, items: list[_Item], skipped: list[str]) -> None:
+    def __init__(
+        self, host: str, guest: str, items: list[Item], skipped: Sequence[str] = (), keeps_times: bool = False
+    ) -> None:
+        """A lone file is an item with no name."""
+        self._host = host
         self._items = items
         self._skipped = skipped
-        self.requests = [item.request() for item in items]
+        self.requests: list[messages.Write | messages.Mkdir | messages.WriteMany]
+        if items and not items[0].name:
+            self.requests = [messages.Write(guest, executable=bool(items[0].info.st_mode & stat.S_IXUSR))]
+            return
+        listed = [(name, info.st_mode, to, info.st_mtime_ns if keeps_times else None) for name, info, to, _ in items]
+        parts = (tuple(listed[at : at + NAMES_PER_REQUEST]) for at in range(0, len(listed), NAMES_PER_REQUEST))
+        self.requests = [messages.Mkdir(guest), *(messages.WriteMany(guest, part) for part in parts)]
 
     @classmethod
     async def plan(cls, host: str, guest: str, exclude: Sequence[str], guest_is_folder: bool) -> "Upload":
         with host_errors():
-            top = Path(host).expanduser().resolve(strict=True)
-            info = top.stat()
-            skipped: list[str] = []
+            top = str(Path(host).expanduser().resolve(strict=True))
+            info = os.stat(top)
             if stat.S_ISDIR(info.st_mode):
-                items = await runtime.in_thread(lambda: _walk(_Item(top, guest, info), exclude, skipped))
-            elif not stat.S_ISREG(info.st_mode):
-                raise file_error(errno.EINVAL, "Not a regular file or a folder", host)
-            elif guest.endswith("/") or guest_is_folder:
-                items = [_Item(top, posixpath.join(guest, Path(host).name), info)]
+                return await runtime.in_thread(lambda: cls._of_folder(top, guest, exclude))
+        if not stat.S_ISREG(info.st_mode):
+            raise file_error(errno.EINVAL, "Not a regular file or a folder", host)
+        is_inside = guest.endswith("/") or guest_is_folder
+        return cls(top, posixpath.join(guest, Path(host).name) if is_inside else guest, [Item("", info)])
+
+    @classmethod
+    def _of_folder(cls, top: str, guest: str, exclude: Sequence[str]) -> "Upload":
+        items, skipped = [], []
+        for item in walk(top, lambda name: _is_excluded(name, exclude)):
+            if stat.S_ISREG(item.info.st_mode) or stat.S_ISDIR(item.info.st_mode):
+                items.append(item)
+            elif item.link_to and (real := Path(os.path.realpath(path := Path(top, item.name)))).is_relative_to(top):
+                items.append(item._replace(link_to=Path(os.path.relpath(real, path.parent)).as_posix()))
             else:
-                items = [_Item(top, guest, info)]
-        return cls(items, skipped)
+                skipped.append(item.name)
+        return cls(top, guest, items, skipped)
 
     async def carry_out(self, remote: RemoteFiles) -> Transfer:
-        for item in self._items:
-            if stat.S_ISREG(item.info.st_mode):
-                remote.check_fits(str(item.host), item.info.st_size)
-        size = 0
-        for item, request in zip(self._items, self.requests, strict=True):
+        files = [item for item in self._items if stat.S_ISREG(item.info.st_mode)]
+        if largest := max(files, key=lambda item: item.info.st_size, default=None):
+            remote.check_fits(self._path(largest), largest.info.st_size)
+        size, at = sum(item.info.st_size for item in files), 0
+        for request in self.requests:
             if isinstance(request, messages.Write):
-                size += await self._send_file(remote, item, request)
+                with self._opened(files[0]) as file:
+                    size = await remote.write(request, file)
+            elif isinstance(request, messages.WriteMany):
+                await remote.write_many(request, self._frames(self._items[at : at + len(request.items)]))
+                at += len(request.items)
             else:
                 await remote.change(request)
-        files = sum(not isinstance(request, messages.Mkdir) for request in self.requests)
-        return Transfer(files, size, tuple(self._skipped))
+        count = sum(not stat.S_ISDIR(item.info.st_mode) for item in self._items)
+        return Transfer(count, size, tuple(self._skipped))
 
-    async def _send_file(self, remote: RemoteFiles, item: _Item, request: messages.Write) -> int:
-        with host_errors(), open(item.host, "rb", buffering=0, opener=_open_without_waiting) as file:
+    def _frames(self, items: list[Item]) -> Iterator[bytes]:
+        for item in items:
+            if item.content is not None:
+                pieces = (item.content[at : at + 65536] for at in range(0, len(item.content), 65536))
+                yield from (wire.frame(wire.DATA, 0, piece) for piece in pieces)
+                yield wire.frame(wire.END, 0)
+            elif stat.S_ISREG(item.info.st_mode):
+                with self._opened(item) as file:
+                    yield from wire.file_frames(file.fileno())
+
+    def _path(self, item: Item) -> str:
+        return f"{self._host}/{item.name}" if item.name else self._host
+
+    @contextlib.contextmanager
+    def _opened(self, item: Item) -> Iterator[IO[bytes]]:
+        with host_errors(), open(self._path(item), "rb", buffering=0, opener=_open_without_waiting) as file:
             # A sandbox that has this folder mounted could have swapped in a link since we looked.
             if not os.path.samestat(os.fstat(file.fileno()), item.info):
-                raise file_error(errno.ESTALE, "The file was replaced during the upload", str(item.host))
-            return await remote.write(request, file)
+                raise file_error(errno.ESTALE, "The file was replaced during the upload", self._path(item))
+            yield file
 
 
 @contextlib.contextmanager
@@ -103,29 +135,28 @@ def _open_without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0))
 
 
-def _walk(top: _Item, exclude: Sequence[str], skipped: list[str]) -> list[_Item]:
-    items, pending = [top], [top]
+def walk(top: str, is_left_out: Callable[[str], bool]) -> list[Item]:
+    """Each folder comes before its content. No link is followed."""
+    items, pending = [], [""]
     while pending:
-        folder = pending.pop()
-        for path in sorted(folder.host.iterdir()):
-            relative = path.relative_to(top.host).as_posix()
-            if any(_matches(relative, pattern) for pattern in exclude):
+        prefix = pending.pop()
+        folder = os.path.normpath(os.path.join(top, prefix))
+        for name in sorted(os.listdir(folder)):
+            if is_left_out(prefix + name):
                 continue
-            item = _Item(path, posixpath.join(top.guest, relative), path.lstat())
-            if stat.S_ISLNK(item.info.st_mode) and (real := Path(os.path.realpath(path))).is_relative_to(top.host):
-                items.append(item._replace(link_to=Path(os.path.relpath(real, folder.host)).as_posix()))
-            elif stat.S_ISDIR(item.info.st_mode):
-                items.append(item)
-                pending.append(item)
-            elif stat.S_ISREG(item.info.st_mode):
-                items.append(item)
-            else:
-                skipped.append(relative)
-        if os.path.realpath(folder.host) != str(folder.host):
-            raise file_error(errno.ESTALE, "The folder was replaced during the upload", str(folder.host))
+            info = os.lstat(path := f"{folder}/{name}")
+            items.append(Item(prefix + name, info, os.readlink(path) if stat.S_ISLNK(info.st_mode) else None))
+            if stat.S_ISDIR(info.st_mode):
+                pending.append(f"{prefix}{name}/")
+        if os.path.realpath(folder) != folder:
+            raise file_error(errno.ESTALE, "The folder was replaced during the upload", folder)
         if len(items) > MOST_ENTRIES:
-            raise file_error(errno.E2BIG, f"Over {MOST_ENTRIES:,} entries; use `exclude` or a mount", str(top.host))
+            raise file_error(errno.E2BIG, f"Over {MOST_ENTRIES:,} entries; leave some out, or use a mount", top)
     return items
+
+
+def _is_excluded(relative: str, exclude: Sequence[str]) -> bool:
+    return bool(exclude) and any(_matches(relative, pattern) for pattern in exclude)
 
 
 def _matches(relative: str, pattern: str) -> bool:
@@ -137,21 +168,31 @@ def _matches(relative: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(relative, pattern) or fnmatch.fnmatchcase(relative, f"*/{pattern}")
 
 
-async def download(remote: RemoteFiles, guest: str, host: str, overwrite: bool, limit: int) -> Transfer:
+async def download(
+    remote: RemoteFiles, guest: str, host: str, overwrite: bool, limit: int, exclude: Sequence[str]
+) -> Transfer:
     top = await remote.stat(messages.Stat(guest))
     with host_errors():
         destination = Path(host).expanduser()
         if top.kind == "dir":
-            return await _download_folder(remote, guest, destination.resolve(), overwrite, limit)
+            return await _download_folder(remote, guest, destination.resolve(), overwrite, limit, exclude)
         if host.endswith(("/", os.sep)) or destination.is_dir():
             destination = inside(destination, posixpath.basename(guest))
-        _check_free(destination, top, overwrite)
+        _check_free(str(destination), top, overwrite)
         destination.parent.mkdir(parents=True, exist_ok=True)
-        return Transfer(1, await _fetch(remote, guest, destination, top, overwrite, limit))
+        with contextlib.closing(_Arrival(str(destination), top, overwrite)) as arrival:
+            request = messages.Read(guest, limit)
+            size = await remote.read(request, lambda data: runtime.in_thread(functools.partial(arrival.write, data)))
+            arrival.finish()
+        return Transfer(1, size)
 
 
 def inside(root: Path, relative: str) -> Path:
     """`root` joined with a name from the guest, which must be a plain path downward."""
+    return root.joinpath(*plain_parts(relative))
+
+
+def plain_parts(relative: str) -> list[str]:
     parts = relative.split("/")
     try:
         os.fsencode(relative)
@@ -159,35 +200,66 @@ def inside(root: Path, relative: str) -> Path:
         parts = [""]
     if any(part in ("", ".", "..") or "\0" in part or _is_odd_on_windows(part) for part in parts):
         raise file_error(errno.EINVAL, "The sandbox gave a name that is not safe to use on the host", relative)
-    return root.joinpath(*parts)
+    return parts
 
 
-async def _download_folder(remote: RemoteFiles, guest: str, root: Path, overwrite: bool, limit: int) -> Transfer:
-    entries = await remote.entries(messages.List(guest, depth=None))
+async def _download_folder(
+    remote: RemoteFiles, guest: str, root: Path, overwrite: bool, limit: int, exclude: Sequence[str]
+) -> Transfer:
+    entries = await remote.entries(messages.List(guest, depth=None, closed=[each.rstrip("/") for each in exclude]))
+    entries = await runtime.in_thread(lambda: _without(entries, exclude)) if exclude else entries
     wanted = [entry for entry in entries if _can_be_copied(entry)]
     skipped = [entry.name for entry in entries if not _can_be_copied(entry)]
-    if sum(entry.size for entry in wanted if entry.kind == "file") > limit:
-        raise file_error(errno.EFBIG, f"More than {format_size(limit)} to fetch; pass a larger max_size", guest)
-    await runtime.in_thread(lambda: _check_all_free(root, wanted, overwrite))
+    files = {entry.name: entry for entry in wanted if entry.kind == "file"}
+    too_large = file_error(errno.EFBIG, f"More than {format_size(limit)} to fetch; pass a larger max_size", guest)
+    if sum(entry.size for entry in files.values()) > limit:
+        raise too_large
+    await runtime.in_thread(lambda: _prepare(root, wanted, overwrite))
 
-    root.mkdir(parents=True, exist_ok=True)
-    files = size = 0
+    size = 0
+    arriving: dict[str, _Arrival] = {}
+    turn = threading.Lock()  # a cancelled download must not close a file under the thread that writes it
+
+    def store(pieces: list[Piece]) -> None:
+        nonlocal size
+        with turn:
+            for folder in {name.rpartition("/")[0] for name, _ in pieces}:
+                _refuse_links(root, root / folder)
+            for name, piece in pieces if files else ():
+                if isinstance(piece, FileError):
+                    raise piece
+                if (size := size + len(piece or b"")) > limit:
+                    raise too_large
+                if name not in arriving:
+                    arriving[name] = _Arrival(f"{root}/{name}", files[name], overwrite)
+                if piece:
+                    arriving[name].write(piece)
+                else:
+                    arriving[name].finish()
+                    del arriving[name]
+
+    count = len(files)
+    try:
+        async with contextlib.aclosing(remote.read_many(guest, list(files))) as batches:
+            async for pieces in batches:
+                await runtime.in_thread(functools.partial(store, pieces))
+    finally:
+        with turn:
+            files.clear()
+            for arrival in arriving.values():
+                arrival.close()
     # Links come last, so that nothing is ever written through one.
-    for entry in sorted(wanted, key=lambda entry: entry.kind == "link"):
-        path = inside(root, entry.name)
-        if _passes_a_link(root, path.parent):
-            raise file_error(errno.ELOOP, "A link on the host is in the way", str(path.parent))
-        if entry.kind == "dir":
-            path.mkdir(exist_ok=True)
-        elif entry.kind == "file":
-            size += await _fetch(remote, posixpath.join(guest, entry.name), path, entry, overwrite, limit - size)
-            files += 1
-        elif _link(root, path, inside(root, entry.leads_to or ""), overwrite):
-            files += 1
-        else:
-            skipped.append(entry.name)
-        await asyncio.sleep(0)  # other sandboxes share this thread
-    return Transfer(files, size, tuple(skipped))
+    links = [entry for entry in wanted if entry.kind == "link"]
+    unmade = await runtime.in_thread(lambda: [each.name for each in links if not _link(root, each, overwrite)])
+    return Transfer(count + len(links) - len(unmade), size, (*skipped, *unmade))
+
+
+def _without(entries: list[Entry], exclude: Sequence[str]) -> list[Entry]:
+    gone: set[str] = set()
+    for entry in entries:
+        if entry.name.rpartition("/")[0] in gone or _is_excluded(entry.name, exclude):
+            gone.add(entry.name)
+    return [entry for entry in entries if entry.name not in gone]
 
 
 def _can_be_copied(entry: Entry) -> bool:
@@ -206,40 +278,62 @@ def _passes_a_link(root: Path, path: Path) -> bool:
     return False
 
 
-def _check_all_free(root: Path, entries: list[Entry], overwrite: bool) -> None:
+def _refuse_links(root: Path, folder: Path) -> None:
+    if _passes_a_link(root, folder):
+        raise file_error(errno.ELOOP, "A link on the host is in the way", str(folder))
+
+
+def _prepare(root: Path, entries: list[Entry], overwrite: bool) -> None:
+    """Checks every name, and only then makes the folders."""
     for entry in entries:
-        _check_free(inside(root, entry.name), entry, overwrite)
+        plain_parts(entry.name)
+        _check_free(f"{root}/{entry.name}", entry, overwrite)
+    root.mkdir(parents=True, exist_ok=True)
+    for path in (root / entry.name for entry in entries if entry.kind == "dir"):
+        _refuse_links(root, path.parent)
+        path.mkdir(exist_ok=True)
 
 
-def _check_free(path: Path, entry: Entry, overwrite: bool) -> None:
+def _check_free(path: str, entry: Entry, overwrite: bool) -> None:
     try:
-        is_folder = stat.S_ISDIR(path.lstat().st_mode)
+        is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
     except FileNotFoundError:
         return
     if is_folder != (entry.kind == "dir"):
-        raise file_error(errno.EEXIST, "Something of another kind is in the way on the host", str(path))
+        raise file_error(errno.EEXIST, "Something of another kind is in the way on the host", path)
     if not is_folder and not overwrite:
-        raise file_error(errno.EEXIST, "It exists on the host; pass overwrite=True to replace it", str(path))
+        raise file_error(errno.EEXIST, "It exists on the host; pass overwrite=True to replace it", path)
 
 
-async def _fetch(remote: RemoteFiles, guest: str, path: Path, entry: Entry, overwrite: bool, limit: int) -> int:
+class _Arrival:
     """The file appears whole or not at all, and replaces a link at `path` instead of following it."""
-    temporary = path.with_name(f".stockade-{os.urandom(6).hex()}")
-    mode = 0o777 if entry.mode & stat.S_IXUSR else 0o666
-    try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            request = messages.Read(guest, limit)
-            size = await remote.read(request, lambda data: runtime.in_thread(functools.partial(file.write, data)))
-        _check_free(path, entry, overwrite)
-        temporary.replace(path)
-    finally:
+
+    def __init__(self, path: str, entry: Entry, overwrite: bool) -> None:
+        self._path, self._entry, self._overwrite = path, entry, overwrite
+        self._temporary = f"{os.path.dirname(path) or '.'}/.stockade-{os.urandom(6).hex()}"
+        mode = 0o777 if entry.mode & stat.S_IXUSR else 0o666
+        self._file = io.FileIO(self._temporary, "x", opener=lambda name, flags: os.open(name, flags, mode))
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    def finish(self) -> None:
+        self._file.close()
+        _check_free(self._path, self._entry, self._overwrite)
+        os.replace(self._temporary, self._path)
+
+    def close(self) -> None:
+        self._file.close()
         with contextlib.suppress(FileNotFoundError):
-            temporary.unlink()
-    return size
+            os.unlink(self._temporary)
 
 
-def _link(root: Path, path: Path, target: Path, overwrite: bool) -> bool:
+def _link(root: Path, entry: Entry, overwrite: bool) -> bool:
     """An honest guest names the link's final target, so there is no other link on the way to it."""
+    path, target = root / entry.name, inside(root, entry.leads_to or "")
+    _refuse_links(root, path.parent)
     if _passes_a_link(root, target):
         return False
     if overwrite:

@@ -62,8 +62,6 @@ class LoadedInterpreter:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
         _reseed()
         limit_open_files(0)
-        with contextlib.suppress(PermissionError):  # the agent has locked itself out, and needs a kernel to undo that
-            os.chdir("/workspace")
         reporter = self._reporter
         reporter.connect(control)
         if self._footprint:
@@ -83,6 +81,8 @@ class LoadedInterpreter:
 
     def _set_up(self, setup: Setup) -> None:
         self._reporter.max_output = setup.max_output
+        with contextlib.suppress(OSError):  # the agent has locked or removed it, and needs a kernel to undo that
+            os.chdir(setup.workdir)
         env, before = setup.env, self._environment
         for name, value in env.items():
             if before.get(name) != value and (name, value) != ("MPLBACKEND", "Agg"):
