@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 NATIVE_TESTS := tests/conformance tests/native tests/gate
 WALL_TESTS := $(addprefix tests/conformance/,threats test_user_cases.py test_mounts.py test_paths.py test_network.py \
-	test_lifecycle.py test_recovery.py)
+	test_lifecycle.py test_recovery.py test_project.py)
 ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods tests/hosted
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
@@ -36,6 +36,9 @@ endif
 # The rest that needs no engine: the channel, the command line, tools, batches, the server, the console and the desktop.
 test-parts: $(INSTALLED)
 	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
+ifeq ($(shell id -u),0)
+	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/project
+endif
 
 # Skips each engine that is absent, and says so. One at a time, so that an emulated VM starves no other's deadlines.
 test-engines: $(ENGINES:%=conformance-%) $(INSTALLED)

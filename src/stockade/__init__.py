@@ -19,8 +19,8 @@ _EXPORTS = {
     "desktop.facades": "AsyncDesktop Desktop",
     "desktop.screen": "Observation",
     "errors": (
-        "ApprovalDenied AuditError BackendUnavailable CloseReason DesktopError FileError InvalidArgument MissingExtra "
-        "PolicyError PolicyViolation SandboxClosed StockadeError"
+        "ApprovalDenied AuditError BackendUnavailable CloseReason Conflict DesktopError FileError InvalidArgument "
+        "MissingExtra PolicyError PolicyViolation SandboxClosed StockadeError"
     ),
     "analysis": "analyze",
     "gate.approval": "ApprovalRequest Decision",
@@ -28,6 +28,7 @@ _EXPORTS = {
     "policy": "Mount Policy",
     "results": "ChangedFile Denial Execution ExecutionError FileInfo Finding Outcome Result Severity Transfer Usage",
     "sandbox.base": "BaseSandbox",
+    "sandbox.project.changes": "Change Changes",
     "sandbox.record": "EnvironmentType SandboxInfo SandboxStatus",
     "sandbox.facades": (
         "AsyncProcess AsyncSandbox KubernetesSandbox LocalSandbox McpServers Process Sandbox SuperSandbox"

@@ -16,6 +16,7 @@ from stockade.errors import (
     AuditError,
     BackendUnavailable,
     CloseReason,
+    Conflict,
     DesktopError,
     FileError,
     InvalidArgument,
@@ -52,6 +53,7 @@ from stockade.sandbox.facades import (
     Sandbox,
     SuperSandbox,
 )
+from stockade.sandbox.project.changes import Change, Changes
 from stockade.sandbox.record import EnvironmentType, SandboxInfo, SandboxStatus
 from stockade.sandbox.tools.model import ActionResult, Context, ToolImage
 
@@ -68,8 +70,11 @@ __all__ = [
     "AuditRecord",
     "BackendUnavailable",
     "BaseSandbox",
+    "Change",
     "ChangedFile",
+    "Changes",
     "CloseReason",
+    "Conflict",
     "Context",
     "Decision",
     "Denial",

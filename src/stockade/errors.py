@@ -11,6 +11,7 @@ StockadeError
 │   └── MissingExtra
 ├── SandboxClosed
 │   └── InstanceReplaced
+├── Conflict
 ├── DesktopError
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
 """
@@ -68,6 +69,7 @@ class CloseReason(enum.StrEnum):
     CLOSED = "closed"
     LIFETIME = "lifetime"
     MEMORY = "memory"
+    DISK = "disk"
     CRASHED = "crashed"
     UNRESPONSIVE = "unresponsive"
     PROTOCOL = "protocol"
@@ -80,6 +82,7 @@ _EXPLANATIONS = {
     CloseReason.CLOSED: "it was closed",
     CloseReason.LIFETIME: "its lifetime ran out (`lifetime` or set_lifetime() gives it longer)",
     CloseReason.MEMORY: "it ran out of memory and could not recover (raise `memory`)",
+    CloseReason.DISK: "its changes to the project grew far past `disk` (they are kept: see `stockade changes`)",
     CloseReason.CRASHED: "it crashed",
     CloseReason.UNRESPONSIVE: "it stopped answering",
     CloseReason.PROTOCOL: "it broke the protocol",
@@ -113,6 +116,19 @@ class InstanceReplaced(SandboxClosed):
 
     def __str__(self) -> str:
         return "The call was cut short, because the sandbox's instance was replaced. The sandbox itself goes on."
+
+
+class Conflict(StockadeError):
+    """The host has changed some of the paths that were to be written, so none was. `paths` lists them."""
+
+    def __init__(self, paths: list[str], cure: str = "Apply only the other paths, or merge these by hand.") -> None:
+        super().__init__(paths, cure)
+        self.paths = paths
+
+    def __str__(self) -> str:
+        more = f" and {len(self.paths) - 10:,} more" if len(self.paths) > 10 else ""
+        listed = ", ".join(map(ascii, self.paths[:10]))
+        return f"Nothing was written, because the host has changed {listed}{more}. {self.args[1]}"
 
 
 class DesktopError(StockadeError):

@@ -12,6 +12,11 @@ def cache_folder() -> str:
     return _folders(os.environ.get("STOCKADE_HOME"))[1]
 
 
+def homes_folder() -> str:
+    """Guests' homes that last, as PROJECT/NAME. They are the only part of the state that may be mounted."""
+    return os.path.join(state_folder(), "homes")
+
+
 @functools.lru_cache(maxsize=16)
 def _folders(chosen: str | None) -> tuple[str, str]:
     if chosen:

@@ -182,3 +182,11 @@ def test_a_large_file_streams_through_the_host(backend, tmp_path):
     streamed, read_whole, size = map(int, run_client(code, backend, cwd=tmp_path).split())
     assert streamed < 50 < read_whole
     assert size == 128
+
+
+def test_a_download_leaves_out_what_is_excluded(box, tmp_path):
+    box.commands.run(
+        "mkdir -p out/node_modules/a out/src/build; cd out; touch node_modules/a/b src/{a.py,a.log,build/c}"
+    )
+    box.files.download("out", tmp_path / "got", exclude=["node_modules/", "*.log", "/src/bu*"])
+    assert sorted(path.name for path in (tmp_path / "got").rglob("*")) == ["a.py", "src"]

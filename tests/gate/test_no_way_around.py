@@ -42,6 +42,7 @@ LOCAL_STATE = {
     *("box.timeout", "box.logger", "box.mcpservers", "box.usage"),
     *("process.pid", "process.running", "process.read", "process.wait"),
 }
+TESTED_ELSEWHERE = {"box.changes"}  # tests/project
 ALWAYS_POSSIBLE = {"box.close", "box.cleanup", "box.remove", "process.kill", "process.resize", "process.close_stdin"}
 
 
@@ -88,7 +89,7 @@ def channel_of(box):
 
 async def test_every_public_name_is_accounted_for(parts):
     public = {f"{owner}.{name}" for owner, part in parts.items() for name in dir(part) if not name.startswith("_")}
-    assert public - {"box.start"} == {*ACTIONS, *LOCAL_STATE, *ALWAYS_POSSIBLE}
+    assert public - {"box.start"} == {*ACTIONS, *LOCAL_STATE, *ALWAYS_POSSIBLE, *TESTED_ELSEWHERE}
 
 
 @pytest.mark.parametrize("name", ACTIONS)

@@ -53,10 +53,16 @@ def test_a_file_has_the_same_keys_as_the_class(write):
         "allowed_domains": ["site.test"],
         "max_connections": 5,
         "max_transfer": "3k",
+        "project": "/srv/shop",
+        "workdir": "lib",
+        "hide": ["*.db"],
+        "programs": ["node"],
     }
-    text = "strict_limits = true\nmounts = []\n" + "".join(f"{key} = {value!r}\n" for key, value in keys.items())
-    assert {*keys, "strict_limits", "mounts"} == Policy().to_dict().keys()
-    assert Policy.load(write(text)) == Policy(**keys, strict_limits=True)
+    text = "keep_changes = true\nstrict_limits = true\nmounts = []\n" + "".join(
+        f"{key} = {value!r}\n" for key, value in keys.items()
+    )
+    assert {*keys, "keep_changes", "strict_limits", "mounts"} == Policy().to_dict().keys()
+    assert Policy.load(write(text)) == Policy(**keys, keep_changes=True, strict_limits=True)
 
 
 def test_an_empty_file_is_the_default_policy(write):

@@ -53,7 +53,7 @@ CALLS = {
     "files.upload": ({"host": "a", "guest": "b"}, {"host": PATHS, "guest": PATHS, "exclude": WORDS}),
     "files.download": (
         {"guest": "a", "host": "b"},
-        {"guest": PATHS, "host": PATHS, "overwrite": ["false"], "max_size": SIZES},
+        {"guest": PATHS, "host": PATHS, "overwrite": ["false"], "max_size": SIZES, "exclude": WORDS},
     ),
 }
 # Flags that are harmless to read by their truth.

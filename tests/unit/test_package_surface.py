@@ -9,7 +9,8 @@ import stockade
 
 EXPORTS = """
     ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncProcess AsyncSandbox AuditError AuditLog
-    AuditRecord BackendUnavailable BaseSandbox ChangedFile CloseReason Context Decision Denial Desktop DesktopError
+    AuditRecord BackendUnavailable BaseSandbox Change ChangedFile Changes CloseReason Conflict Context Decision
+    Denial Desktop DesktopError
     DockerBackend E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend
     GvisorBackend InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers
     MissingExtra Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation

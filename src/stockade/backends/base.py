@@ -2,15 +2,26 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from stockade.errors import InvalidArgument, SandboxClosed
 from stockade.policy import Mount
 from stockade.policy.values import writable_workspace
 
 _KEPT_FOR_PROCESSES = 20 << 20
+
+
+class Copy(NamedTuple):
+    """A host folder that the guest gets through an overlay. A backend with none gives an empty, writable folder."""
+
+    host: str
+    guest: str
+    folder: str  # on the host, for the overlay's layers
+    hidden: tuple[str, ...]  # paths in it
+    replaced: tuple[tuple[str, str], ...]  # files in it, and the text that the guest gets instead
+    writable: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,9 @@ class Spec:
     max_lifetime: float  # for a backend whose engine must end the guest even if we cannot
     uses_network: bool  # whether the policy allows any domain
     desktop: bool  # whether the guest needs what an X server and a browser need
+    copies: tuple[Copy, ...] = ()  # outer ones first
+    shown: tuple[str, ...] = ()  # programs of the host's, for a backend that shows the host's system
+    unshown: tuple[str, ...] = ()  # folders inside those
 
     @property
     def listed_folders(self) -> list[str] | None:
@@ -58,6 +72,9 @@ class Instance(ABC):
     stream: socket.socket  # the channel, which takes it over
     limits: Mapping[str, str]  # what holds each limit
     host_pid: int | None = None  # where the guest has a kernel of its own: the process in or below which that runs
+    shows_host: bool = False  # whether the guest's programs are this host's own
+    overlaid: Collection[str] = ()  # the guest paths of the copies that it gave as overlays
+    no_overlay: str | None = None  # why it gave one as an empty folder, where it has overlays
     no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal
     ending: SandboxClosed | None = None  # why it ended, where the engine says; set before the stream is closed
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -124,14 +124,32 @@ class Gate:
         self._questions: set[asyncio.Task[Decision]] = set()
         self._proxy: Proxy | None = None
 
-    def attach(self, channel: Channel, env: Mapping[str, str], lifetime: float) -> None:
+    def attach(
+        self,
+        channel: Channel,
+        env: Mapping[str, str],
+        lifetime: float,
+        watched: Sequence[str] = (),
+        first_on_path: Sequence[str] = (),
+    ) -> None:
         """Guards this instance from now on. It takes requests in order, so nothing need wait for the first."""
         self._channel, policy = channel, self._policy
         self._aliases.clear()
         channel.services = {"proxy": self._serve_connection}
-        writable = [mount.guest for mount in policy.mounts if mount.writable]
+        watched = [*watched, *(mount.guest for mount in policy.mounts if mount.writable)]
         env = {**bypass_settings(policy.allowed_domains), **env}
-        self._send(messages.Configure(env, policy.max_output, policy.modules, policy.commands, lifetime, writable))
+        self._send(
+            messages.Configure(
+                env,
+                policy.max_output,
+                policy.modules,
+                policy.commands,
+                lifetime,
+                watched,
+                policy.workdir,
+                first_on_path,
+            )
+        )
 
     async def admit(self, action: Action) -> Permit:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
@@ -172,6 +190,11 @@ class Gate:
                 await self.trail.record_outcome(action_id, error)
                 raise
         return Permit(self, action_id, action, judged, screened)
+
+    def permit_to_read(self, path: str, bundle: messages.Bundle | None = None) -> Permit:
+        """For keeping a project's changes on the host's disk, which happens too often to be recorded."""
+        action = Action(requests=[bundle] if bundle else [], reads_under=path)
+        return Permit(self, new_id(), action, _encoded(action), Screened(""))
 
     def hold(self) -> None:
         """Until release(), every action waits, unless a person does it."""

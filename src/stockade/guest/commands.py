@@ -22,10 +22,9 @@ from stockade.linux.processes import Exit
 from stockade.protocol import bundle, messages, wire
 
 _SCRIPT_FOLDER = "/tmp/.stockade"
-_BUNDLE_TIMEOUT = 120
 # It prints nothing if there is no new commit. A name that is missing, such as an unborn HEAD, is passed over.
 _BUNDLE = """
-set -e; test -e .git || exit 0
+set -e; test -e .git && command -v git >/dev/null || exit 0
 new=$(git rev-list -n 1 --ignore-missing HEAD --branches --not "$@" --); test "$new" || exit 0
 exec git -c pack.threads=1 bundle create - --ignore-missing HEAD --branches --not "$@" --
 """
@@ -57,7 +56,7 @@ def helper_command(state: State) -> messages.Command:
 
 def bundle_command(state: State, request: messages.Bundle) -> messages.Command:
     argv = ["/bin/sh", "-c", _BUNDLE, "sh", *request.known]
-    return messages.Command(argv, request.path, {"PATH": state.settings.env["PATH"]}, _BUNDLE_TIMEOUT, stdin=False)
+    return messages.Command(argv, request.path, {"PATH": state.settings.env["PATH"]}, request.timeout, stdin=False)
 
 
 def bash_command(cell: messages.BashCell) -> messages.Command:

@@ -23,11 +23,11 @@ NAMESPACES = {
 def landlock_rules(mounts: Sequence[MountPoint]) -> int:
     """The mount layout once more, in case the layout or the kernel's mount code has a hole."""
     rules = {"/": landlock.READ, "/dev": landlock.OVERWRITE}
-    for folder in SCRATCH:
+    for folder in (*SCRATCH, *(mount.path for mount in mounts if mount.writable)):
         # A socket that appears in a mount after the start must stay out of reach, and rights are inherited.
-        holds_a_mount = any(is_within(mount.path, folder) for mount in mounts)
+        holds_a_mount = any(mount.is_shared and is_within(mount.path, folder) for mount in mounts)
         rules[folder] = landlock.ALL_BUT_SOCKETS if holds_a_mount else landlock.ALL
-    return landlock.ruleset(rules | {mount.path: landlock.ALL_BUT_SOCKETS for mount in mounts if mount.writable})
+    return landlock.ruleset(rules)
 
 
 def give_up_privileges(limits: Limits, filters: Filters) -> None:
@@ -37,6 +37,8 @@ def give_up_privileges(limits: Limits, filters: Filters) -> None:
     if limits.data:
         processes.lower_limit(resource.RLIMIT_DATA, limits.data)
         syscalls_unsafe.load_seccomp(filters.watched)
+    if limits.is_on_disk:
+        syscalls_unsafe.load_seccomp(filters.on_disk)
     if limits.cores:
         os.sched_setaffinity(0, limits.cores)
     syscalls_unsafe.empty_bounding_set()

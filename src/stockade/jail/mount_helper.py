@@ -7,6 +7,7 @@ import select
 import socket
 import stat
 
+from stockade.jail import overlay
 from stockade.jail.orders import Fetch, Fetched, Refused, RemoveAtExit
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.linux.descriptors import write_file
@@ -39,7 +40,12 @@ def serve(line: socket.socket, anchor: int) -> None:
 def _answer(order: Fetch) -> None:
     line = socket.socket(fileno=order.reply_to)
     try:
-        descriptors.send_message(line, Fetched(wire.Descriptor(_fetch(order.path, order.writable, order.guest_id))))
+        descriptors.send_message(
+            line,
+            Fetched(
+                wire.Descriptor(_overlay(order) if order.layers else _fetch(order.path, order.writable, order.guest_id))
+            ),
+        )
     except OSError as error:
         descriptors.send_message(line, Refused(error.errno, str(error.strerror)))
 
@@ -63,6 +69,15 @@ def _fetch(path: str, writable: bool, guest_id: int | None) -> int:
             cure = "use a folder on ext4, XFS or Btrfs, run as a plain user, or copy it with files.upload()"
             cause = f"root can share it only as an id-mapped mount, which was refused ({error.strerror})"
             raise OSError(error.errno, f"{cause}; {cure}") from error
+    return tree
+
+
+def _overlay(order: Fetch) -> int:
+    overlay.enter_namespaces(is_root=order.guest_id is not None)
+    lower = _fetch(order.path, True, order.guest_id)
+    syscalls_unsafe.restrict_tree(lower, syscalls_unsafe.MS_RDONLY)
+    tree = overlay.mount(lower, str(order.layers))
+    syscalls_unsafe.restrict_tree(tree, 0 if order.writable else syscalls_unsafe.MS_RDONLY)
     return tree
 
 

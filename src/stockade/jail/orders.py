@@ -32,6 +32,7 @@ class Filters(NamedTuple):
     sandbox: bytes
     pinned: bytes
     watched: bytes
+    on_disk: bytes
     first_process: bytes
 
 
@@ -65,7 +66,8 @@ class MountPoint(NamedTuple):
     path: str
     is_folder: bool
     writable: bool
-    tree: Descriptor  # from the mount helper
+    tree: Descriptor | None  # from the mount helper; None for an empty folder of the scratch space
+    is_shared: bool = True  # with the host. Through an overlay, a socket or a pipe leads nowhere
 
 
 class Limits(NamedTuple):
@@ -73,6 +75,7 @@ class Limits(NamedTuple):
     max_file_size: int
     data: int | None  # RLIMIT_DATA, where only the watchdog holds `memory`
     cores: Sequence[int] | None  # where affinity holds `cpus`
+    is_on_disk: bool = False  # whether it writes to an overlay, whose size is only watched
 
 
 class Size(NamedTuple):
@@ -131,6 +134,7 @@ class Fetch(NamedTuple):
     path: str
     writable: bool
     guest_id: int | None  # whose the files of the path's owner become
+    layers: str | None = None  # if given, the path is an overlay's lowest layer, and these are the others
 
 
 class RemoveAtExit(NamedTuple):

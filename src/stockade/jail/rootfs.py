@@ -67,7 +67,8 @@ def mount_scratch(scratch: Scratch, view: View | None = None, mounts: Sequence[M
     """Gives the writable folders one tmpfs, so that its limits hold for all of them together."""
     covered = {target: syscalls_unsafe.clone_tree(target) for target in view.covered} if view else {}
     mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={scratch.size},nr_inodes={scratch.files}")
-    for index, folder in enumerate(SCRATCH):
+    own = [each.path for each in mounts if each.tree is None and not in_scratch(each.path)]
+    for index, folder in enumerate((*own, *SCRATCH)):
         os.mkdir(f"{_STAGE}/{index}")
         mount(f"{_STAGE}/{index}", folder, flags=MS_BIND)
     os.chmod("/tmp", 0o1777)

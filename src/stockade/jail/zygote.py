@@ -184,7 +184,8 @@ def _build_filesystem(order: SandboxOrder, view: View) -> tuple[int, int]:
     rootfs.mount_sys(order.size)
     opened = os.open("/proc", os.O_RDONLY), os.open("/tmp", os.O_RDONLY)
     for mount in order.mounts:
-        rootfs.attach_mount(mount.tree, mount.path)
+        if mount.tree is not None:
+            rootfs.attach_mount(mount.tree, mount.path)
     return opened
 
 

@@ -15,7 +15,7 @@ from stockade.errors import CannotIsolate
 
 MACHINES = ("x86_64", "aarch64")
 
-EPERM, ENOSYS, EPROTONOSUPPORT, EAFNOSUPPORT = 1, 38, 93, 97
+EPERM, ENOSYS, EPROTONOSUPPORT, EOPNOTSUPP, EAFNOSUPPORT = 1, 38, 93, 95, 97
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _IPPROTO_UDP = 17
 # CLONE_NEWNS, then CLONE_NEWCGROUP to CLONE_NEWNET.
@@ -108,6 +108,8 @@ def filters() -> dict[str, bytes]:
         "pinned": (None, [*_sandbox_rules(), *_answer(EPERM, "sched_setaffinity")]),
         # The watchdog cannot see memory that no process has mapped. Programs fall back on /dev/shm, which it can.
         "watched": (None, _answer(ENOSYS, "memfd_create shmget")),
+        # It would take any amount of the host's disk between two looks. libc falls back on writing.
+        "on_disk": (None, _answer(EOPNOTSUPP, "fallocate")),
         "first_process": (None, _first_process_rules()),
     }
     return {name: compile_for(machine, *stage) for name, stage in stages.items()}

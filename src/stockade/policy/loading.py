@@ -22,7 +22,7 @@ _STRING_OR_COMMENT = re.compile(
     r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|' r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*?$",
     re.DOTALL | re.MULTILINE,
 )
-_MOUNT_KEYS = ("host", "guest", "writable")
+_MOUNT_KEYS = ("host", "guest", "writable", "copy_on_write", "hide")
 # Each built-in profile's tools, and the extra that brings them.
 _PROFILES = {
     "data_analyst": ("data", ("pandas", "numpy", "matplotlib", "seaborn", "scipy", "sklearn")),
@@ -56,6 +56,8 @@ def read_keys(
             )
         if isinstance(table.get("mounts"), list):
             table["mounts"] = [read_mount(each, folder) for each in table["mounts"]]
+        if isinstance(table.get("project"), str) and table["project"]:
+            table["project"] = os.path.join(folder, os.path.expanduser(table["project"]))
         return keys | {key: read_value(key, value) for key, value in table.items()}, profile
     except PolicyError as error:
         raise PolicyError(f"{path}: {error}") from None
@@ -119,7 +121,9 @@ def read_mount(table: object, folder: str) -> Mount:
         or "guest" not in table
     ):
         raise PolicyError('mounts: expected tables such as { host = "./in", guest = "/workspace/in" }.')
-    return Mount(os.path.join(folder, os.path.expanduser(table["host"])), table["guest"], table.get("writable", False))
+    return Mount(
+        os.path.join(folder, os.path.expanduser(table["host"])), **{key: table[key] for key in table.keys() - {"host"}}
+    )
 
 
 def require_tools(profile: str, still_wanted: Collection[str]) -> None:

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import os
+import posixpath
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
@@ -48,6 +50,17 @@ def _mounts(value: object) -> tuple[Mount, ...]:
     return mounts
 
 
+def _project(value: object) -> str:
+    real = os.path.realpath(os.path.expanduser(values.path(value)))
+    if real == os.path.realpath(os.path.expanduser("~")):
+        raise ValueError("it is your home, which holds far more than a project; name a folder in it")
+    try:
+        Mount(real, real)
+    except PolicyError:
+        raise ValueError('its path is part of the system; use Mount(path, "/workspace", copy_on_write=True)') from None
+    return real
+
+
 @dataclass(frozen=True, init=False)
 class Policy:
     """What a sandbox may have and do. Sizes are given as "512m" or in bytes, and read back in bytes."""
@@ -78,12 +91,25 @@ class Policy:
     strict_limits: bool = _key(
         False, values.flag, Flag(None, "Refuse a host where a limit could only be watched.", bool)
     )
+    project: str | None = _key(
+        None, _project, Flag("DIR", "Work on a copy of this folder, at its own path. Nothing in it changes unasked.")
+    )
+    workdir: str = _key(None, values.path, Flag("DIR", "Where commands start (the project, or /workspace)."))
+    hide: tuple[str, ...] = _key(
+        (), values.globs, Flag("GLOB", "Hide more of the project; !GLOB shows a default one again.", list[str])
+    )
+    keep_changes: bool = _key(
+        False, values.flag, Flag(None, "Keep the project's changes for `stockade changes`.", bool)
+    )
+    programs: tuple[str, ...] = _key(
+        (), _each(values.path), Flag("COMMAND", "Show a command from your home, read-only.", list[str], "program")
+    )
     mounts: tuple[Mount, ...] = _key(
         (),
         _mounts,
         Flag(
             "HOST:GUEST[:rw]",
-            "Show a host path, read-only unless :rw.",
+            "Show a host path, read-only unless :rw, or :cow for copy-on-write.",
             list[str],
             "mount",
             lambda text: [parse_mount(text)],
@@ -114,6 +140,7 @@ class Policy:
     )
     approval_timeout: float = _key(300, values.seconds)
     profile: str | None = dataclasses.field(default=None, compare=False)  # the built-in profile that it started from
+    _project_mounts: Sequence[Mount] = dataclasses.field(default=(), compare=False, repr=False)
     _given: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __init__(self, **keys: Any) -> None:
@@ -121,7 +148,11 @@ class Policy:
         settled: dict[str, Any] = {key: declared["default"] for key, declared in KEYS.items()} | given
         settled["max_file_size"] = settled["max_file_size"] or settled["disk"]
         settled["lifetime"] = settled["lifetime"] or min(3600, settled["max_lifetime"])
-        self.__dict__.update(settled, _given=given, profile=None)
+        top = settled["project"] or "/workspace"
+        workdir = re.sub("^~(?=/|$)", "/home/user", settled["workdir"] or ".")
+        settled["workdir"] = posixpath.normpath(posixpath.join(top, workdir))
+        project_mounts = [Mount(top, top, copy_on_write=True)] if settled["project"] else []
+        self.__dict__.update(settled, _project_mounts=project_mounts, _given=given, profile=None)
         self._check_keys_agree()
 
     @classmethod
@@ -143,10 +174,20 @@ class Policy:
         """A copy in which these values stand for the keys that were never set."""
         return Policy(**{**keys, **self._given})._from_profile(self.profile)
 
+    @property
+    def all_mounts(self) -> tuple[Mount, ...]:
+        """`mounts`, after the one that `project` stands for."""
+        return *self._project_mounts, *self.mounts
+
+    @property
+    def layered_mounts(self) -> list[Mount]:
+        """Those that are copy-on-write, or hide something."""
+        return [mount for mount in self.all_mounts if mount.is_layered]
+
     def to_dict(self) -> dict[str, Any]:
         """Every key's value, fit for JSON."""
         keys = {key: getattr(self, key) for key in KEYS}
-        keys["mounts"] = [dataclasses.asdict(mount) for mount in self.mounts]
+        keys["mounts"] = [mount.to_dict() for mount in self.mounts]
         return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
 
     def require_tools(self) -> None:
@@ -163,7 +204,9 @@ class Policy:
             raise PolicyError(
                 f"lifetime: {self.lifetime:g} is over max_lifetime ({self.max_lifetime:g}). Raise that too."
             )
-        if self.paths is not None and any(mount.guest == "/workspace" for mount in self.mounts):
+        if any(mount.guest == self.project for mount in self.mounts):
+            raise PolicyError(f"mounts: {self.project} is where the project appears. Choose another guest path.")
+        if self.paths is not None and any(mount.guest == "/workspace" for mount in self.all_mounts):
             raise PolicyError("paths: a mount over all of /workspace would undo it. Mount each folder instead.")
 
 
@@ -177,7 +220,10 @@ def restored(profile: str | None, mounts: list[dict[str, Any]], **keys: Any) -> 
     for mount, stored in zip(rebuilt, mounts, strict=True):
         if mount.host != stored["host"]:
             raise PolicyError(f"mounts: {stored['host']} has become a link since the policy was made.")
-    return Policy(mounts=rebuilt, **keys)._from_profile(profile)
+    policy = Policy(mounts=rebuilt, **keys)._from_profile(profile)
+    if policy.project != keys.get("project"):
+        raise PolicyError(f"project: {keys['project']} has become a link since the policy was made.")
+    return policy
 
 
 def _read(key: str, value: object, also_valid: Sequence[str] = ()) -> object:

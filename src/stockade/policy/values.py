@@ -1,6 +1,7 @@
 """Reads a policy's values as people type them. Each reader raises ValueError with what it expected."""
 
 import difflib
+import os
 import posixpath
 import re
 import reprlib
@@ -93,6 +94,29 @@ def workspace_folder(value: object) -> str:
         if path.startswith("/workspace/") and not re.search(r"[*?\\]", path):
             return path.removeprefix("/workspace/")
     raise ValueError(f'{value!r} is not a folder under /workspace, such as "data" or "/workspace/data/*"')
+
+
+def path(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text or len(text) > 4000:
+        raise ValueError("expected a path")
+    os.fsencode(text)
+    return text
+
+
+def globs(value: object) -> tuple[str, ...]:
+    """Their order counts, so a repeat stays. One that git would read as matching nothing is refused."""
+
+    def one(item: object) -> str:
+        if not isinstance(item, str) or not 0 < len(text := item.strip()) <= 1000 or not text.isprintable():
+            raise ValueError(f'{item!r} is not a glob, such as "*.sqlite" or "secrets/"')
+        if text.startswith(("#", "~/")) or re.search(r"\\\w|(^|/)\.\.(/|$)", text):
+            raise ValueError(f"{item!r} would match nothing; start from the project's root, and use / between names")
+        return re.sub(r"^(!?)\./", r"\1/", text)
+
+    items(value, one)
+    assert isinstance(value, Iterable)
+    return tuple(map(one, sorted(value) if isinstance(value, set | frozenset) else value))
 
 
 def writable_workspace(paths: Iterable[str] | None) -> list[str]:

@@ -66,6 +66,7 @@ class Bundle(NamedTuple):
 
     path: str
     known: Sequence[str]
+    timeout: float = 120
 
 
 class Helper(NamedTuple):

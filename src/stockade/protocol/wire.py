@@ -59,6 +59,9 @@ class Descriptor(int):
     """A field of this type is an open file, which travels beside its message over a Unix socket."""
 
 
+_OPTIONAL_DESCRIPTOR = Descriptor | None
+
+
 def cost(payload: bytes) -> int:
     """What a frame takes from the window. The surcharge keeps tiny frames from being free to store."""
     return len(payload) + 128
@@ -147,7 +150,7 @@ def to_plain(value: Any, descriptors: list[int] | None = None) -> Any:
 def from_plain(shape: type[T], value: Any, descriptors: Sequence[int] = ()) -> T:
     """Undoes to_plain(). A message or a descriptor may be a field, an optional field, or the item of a `list`."""
     result: Any = value
-    if shape is Descriptor:
+    if shape is Descriptor or (type(value) is int and shape == _OPTIONAL_DESCRIPTOR):
         result = Descriptor(descriptors[value])
     elif type(value) is list and getattr(shape, "__origin__", None) is list:
         result = [from_plain(shape.__args__[0], each, descriptors) for each in value]  # type: ignore[attr-defined]

@@ -275,6 +275,7 @@ class Sandbox(AnySandbox):
     restart = blocking(Session.restart)
     stop_kernel = blocking(Session.stop_kernel)
     usage = blocking(Session.usage)
+    changes = blocking(Session.changes)
     close = remove = blocking(Session.close)
 
     def cleanup(self) -> None:
@@ -306,8 +307,12 @@ class Sandbox(AnySandbox):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object = None, /, *_: object) -> None:
+        try:
+            if kind and self._core.copies:  # nobody chose to give up the changes
+                runtime.run_blocking(self._core.end())
+        finally:
+            self.close()
 
 
 class AsyncSandbox(AnySandbox, BaseSandbox):
@@ -322,6 +327,7 @@ class AsyncSandbox(AnySandbox, BaseSandbox):
     restart = awaitable(Session.restart)
     stop_kernel = awaitable(Session.stop_kernel)
     usage = awaitable(Session.usage)
+    changes = awaitable(Session.changes)
     close = remove = awaitable(Session.close)
 
     async def cleanup(self) -> None:
@@ -356,8 +362,12 @@ class AsyncSandbox(AnySandbox, BaseSandbox):
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: object = None, /, *_: object) -> None:
+        try:
+            if kind and self._core.copies:
+                await runtime.run_awaiting(self._core.end())
+        finally:
+            await self.close()
 
 
 class LocalSandbox(AsyncSandbox):

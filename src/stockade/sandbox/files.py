@@ -129,6 +129,8 @@ class Files:
     async def admitted(self, action: Action) -> AsyncIterator[RemoteFiles]:
         async with await self.session.admit(action) as permit:
             yield RemoteFiles(permit, self.session.policy)
+        if self.session.copies and next(action.effects(), None):
+            await self.session.copies.save(only_copied=True)
 
     def _limit(self, max_size: int | str | None) -> int:
         policy = self.session.policy

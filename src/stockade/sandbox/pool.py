@@ -81,7 +81,7 @@ class Pool:
         key = backend, spec
         guest = await self._take_spare(key) or await self._claim(self._launch(key))
         # A mount is checked and attached as its sandbox starts, so it cannot be prepared ahead.
-        if backend.spares and not spec.mounts:
+        if backend.spares and not spec.mounts and not spec.copies:
             self._schedule_refill(key)
             guest.on_closing = functools.partial(self._refill, key)
         return guest

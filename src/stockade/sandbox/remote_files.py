@@ -135,7 +135,11 @@ class RemoteFiles:
     def _with_cure(self, error: FileError) -> FileError:
         policy = self._policy
         writable = writable_workspace(policy.paths)
-        writable += ["/home/user", "/tmp", *(mount.guest for mount in policy.mounts if mount.writable)]
+        writable += [
+            "/home/user",
+            "/tmp",
+            *(mount.guest for mount in policy.all_mounts if mount.writable or mount.copy_on_write),
+        ]
         cure = {
             errno.EFBIG: f"`max_file_size` is {format_size(policy.max_file_size)}",
             errno.ENOSPC: f"`disk` is {format_size(policy.disk)}, and files count against `memory` too",

@@ -32,6 +32,7 @@ _BANNED_CALLS = "|".join(f"{seccomp.REFUSED} {seccomp.CONSTRUCTION} setns".split
 # A banned call's name, but not as part of a file's, and then EPERM's text. LeakSanitizer has words of its own.
 _BANNED = rf"""(?im)(?:^|\s)({_BANNED_CALLS})[:(_ ].{{0,200}}Operation not permitted|does not work under (ptrace)"""
 _SEARCHED_TAIL = 4000
+_CROSS_DEVICE = "cross-device link"
 KILLED = (-9, 137)  # by SIGKILL, directly or as a shell reports it
 
 Decoder = codecs.getincrementaldecoder("utf-8")
@@ -80,6 +81,7 @@ class Run:
         instance.expect_work()
         self._kills_before = instance.memory_kills()
         self.was_killed_by_caller = False
+        self.finish: Callable[[Execution], Awaitable[Execution]] | None = None  # may add to the result
         self.stream = permit.open(request, may_idle=True)
         self.stream.listener = self._on_frame
         self._has_callbacks = bool(io.on_stdout or io.on_stderr or io.on_result)
@@ -92,7 +94,8 @@ class Run:
 
     async def complete(self) -> Execution:
         async with self.permit:
-            self.permit.result = execution = await self._complete()
+            execution = await self._complete()
+            self.permit.result = execution = await self.finish(execution) if self.finish else execution
         return execution
 
     async def _complete(self) -> Execution:
@@ -208,6 +211,9 @@ class Run:
             self.permit.note(_read_only_denial(policy))
         if error and (denial := _system_call_denial(error.value, stderr, stdout)):
             self.permit.note(denial)
+        if error and policy.layered_mounts and _CROSS_DEVICE in error.value + stderr:
+            message = "A folder that the project started with cannot be renamed in one step. Use `mv` or shutil.move."
+            self.permit.note(Denial("project", "rename", message))
         text_was_cut = self.stdout.size + self.stderr.size > policy.max_output
         return Execution(
             id=self.permit.id,

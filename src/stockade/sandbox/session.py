@@ -5,23 +5,32 @@ It lives on the runtime's thread, and the public classes only forward to it.
 
 import asyncio
 import contextlib
-import functools
+import logging
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stockade import home, runtime
 from stockade.analysis.notebook import repair_cell
 from stockade.backends.base import Backend, Spec
-from stockade.errors import CloseReason, SandboxClosed, StockadeError
+from stockade.errors import (
+    BackendUnavailable,
+    CloseReason,
+    FileError,
+    InvalidArgument,
+    PolicyError,
+    SandboxClosed,
+    StockadeError,
+)
 from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
 from stockade.gate.audit.trail import ClientTrail, Trail
 from stockade.gate.gate import Gate, Permit
 from stockade.policy import Policy
-from stockade.policy.mounts import check_safe_to_mount
+from stockade.policy.mounts import check_mounts
 from stockade.protocol import messages
 from stockade.results import Denial, Execution, Usage
 from stockade.sandbox import arguments
@@ -30,7 +39,13 @@ from stockade.sandbox.pool import Guest, Pool
 from stockade.sandbox.record import Record, SandboxInfo, SandboxStatus
 from stockade.sandbox.run import Io, Run
 
+if TYPE_CHECKING:
+    from stockade.sandbox.project.changes import Changes
+    from stockade.sandbox.project.copies import Copies
+
 TOOL_HISTORY = "mcp_metadata"  # our own key in `metadata`
+
+_logger = logging.getLogger("stockade")
 
 
 class Extension(Protocol):
@@ -66,6 +81,9 @@ class Session:
         self._kernel_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._expiry: runtime.Alarm | None = None
         self._preparing: asyncio.Task[None] | None = None
+        self.copies: Copies | None = None  # of a project, and other copy-on-write folders
+        self._keeps_changes = True  # unless close() ends it
+        self._is_saved = False
         self.extension = extend(self)
 
     @property
@@ -100,9 +118,20 @@ class Session:
         await self.gate()
 
     async def close(self) -> None:
-        """Destroys the sandbox and waits until all its processes are gone. Closing again does nothing."""
+        """Destroys the sandbox and waits until all its processes are gone. Closing again does nothing.
+
+        Changes to the project that were not applied go with it, unless the policy has `keep_changes`.
+        """
+        await self.end(self.policy.keep_changes)
+
+    async def end(self, keep_changes: bool = True) -> None:
         if self._runtime.pid != os.getpid():
             return
+        if self.copies and not self.closed:
+            self._keeps_changes = keep_changes
+            is_ready = self._preparing and self._preparing.done() and not self._preparing.cancelled()
+            if keep_changes and is_ready and self._preparing and not self._preparing.exception():
+                self._is_saved = await self.copies.save()
         if self._guest is None:
             self._closed_unstarted = self._closed_unstarted or SandboxClosed(CloseReason.CLOSED)
             await self._call_off_start()
@@ -116,7 +145,7 @@ class Session:
     def abandon(self) -> None:
         """Closes a sandbox that was garbage-collected. Safe on any thread, at any moment."""
         if not self.closed:
-            self._runtime.spawn_soon(self.close)
+            self._runtime.spawn_soon(self.end)
 
     async def set_lifetime(self, seconds_from_now: float) -> None:
         """Moves the moment at which the sandbox destroys itself, as far as `max_lifetime` from its start."""
@@ -144,6 +173,18 @@ class Session:
         """The memory, processor time and disk in use, as the guest reports them."""
         return Usage(*await (await self.gate()).usage())
 
+    async def changes(self, folder: PathLike | None = None) -> "Changes":
+        """What it has done to the project so far, frozen. `folder` names another copy-on-write mount."""
+        self.require_own_process()
+        if not self.policy.layered_mounts:
+            raise InvalidArgument("changes() needs a sandbox with a `project`, or with a copy-on-write mount.")
+        if self.closed and self._guest:
+            await asyncio.shield(self._guest.destroyed)
+        else:
+            await self.gate()
+        assert self.copies
+        return await self.copies.changes(None if folder is None else arguments.path("folder", folder))
+
     async def replace_instance(self) -> None:
         """Puts a new instance in place of the running one, whose processes and files end with it.
 
@@ -151,6 +192,7 @@ class Session:
         """
         gate = await self.gate()
         async with await gate.admit(Action(code="replace the instance")):
+            await runtime.in_thread(lambda: check_mounts(self.policy.all_mounts, self.policy.hide))
             new = await self._take_guest()
             if self.closed:
                 await new.destroy()
@@ -216,9 +258,14 @@ class Session:
     async def launch(self, request: messages.Runnable, io: Io, refusal: Denial | None = None) -> Run:
         """`refusal` is for a caller that knows already why it must not run."""
         stdin = io.stdin if isinstance(io.stdin, memoryview) else None
-        permit = await self.admit(Action(requests=[request], stdin=stdin, violation=refusal))
+        gate = await self.gate()
+        follow = await self.copies.follow() if self.copies else None
+        permit = await gate.admit(Action(requests=[request], stdin=stdin, violation=refusal))
         assert self._guest
-        return Run(self._guest, self.policy, request, io, permit)
+        run = Run(self._guest, self.policy, request, io, permit)
+        if follow:
+            follow(run)
+        return run
 
     async def admit(self, action: Action) -> Permit:
         return await (await self.gate()).admit(action)
@@ -235,10 +282,27 @@ class Session:
         if self.closed:
             raise self.closed.again()
         assert self._gate
-        if self.extension:
-            self._preparing = self._preparing or self._runtime.spawn(self.extension.prepare(self._gate))
+        if self.extension or self.copies or self.policy.workdir != "/workspace":
+            self._preparing = self._preparing or self._runtime.spawn(self._prepare(self._gate))
             await asyncio.shield(self._preparing)
         return self._gate
+
+    async def _prepare(self, gate: Gate) -> None:
+        assert self._guest
+        if self.copies:
+            await self.copies.prepare(gate, self._guest)
+        if self.policy.workdir not in ("/workspace", self.policy.project):
+            request = messages.Mkdir(self.policy.workdir)
+            try:
+                async with await gate.admit(
+                    Action(code=f"make {request.path}", requests=[request], is_own=True)
+                ) as permit:
+                    await permit.open(request).reply(messages.Done)
+            except FileError as error:
+                cure = "Choose a folder in /workspace, /tmp, the project or a mount."
+                raise PolicyError(f"workdir: cannot make {request.path}: {error.strerror}. {cure}") from None
+        if self.extension:
+            await self.extension.prepare(gate)
 
     async def _join_start(self) -> None:
         if self._starting is None or self._starting.done():
@@ -271,8 +335,13 @@ class Session:
         trail.hide(self._env)
         await trail.record_start(record.policy, self._backend.name, self._env)
         try:
+            if record.policy.all_mounts or record.policy.programs:
+                await self._open_folders(trail.id)
             guest = await self._take_guest()
         except BaseException as error:
+            if self.copies:
+                copies, self.copies = self.copies, None
+                await runtime.in_thread(copies.discard)
             await trail.record_outcome(trail.id, error)
             raise
         record.trail_id, record.started_at = trail.id, datetime.now(UTC)
@@ -282,16 +351,32 @@ class Session:
         if record.backend != self._backend.name:  # "auto" has chosen
             await trail.record_afterwards("backend", trail.id, {"backend": record.backend})
 
+    async def _open_folders(self, trail_id: str) -> None:
+        def open_folders() -> None:
+            check_mounts(self.policy.all_mounts, self.policy.hide)
+            if self.policy.layered_mounts or self.policy.programs:
+                if sys.platform == "win32":
+                    raise BackendUnavailable("`project` and copy-on-write mounts need Linux or macOS. Use WSL 2.")
+                from stockade.sandbox.project.copies import Copies  # most sandboxes never need it
+
+                self.copies = Copies.open(self.record, trail_id)
+
+        opening = runtime.in_thread(open_folders)
+        try:
+            await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            await asyncio.wait([opening])  # so that what it makes is removed
+            raise
+
     async def _take_guest(self) -> Guest:
-        for mount in self.policy.mounts:
-            await runtime.in_thread(functools.partial(check_safe_to_mount, mount))
-        return await self._runtime.local(Pool).take(self._backend, spec_for(self.record))
+        spec = spec_for(self.record)
+        return await self._runtime.local(Pool).take(self._backend, self.copies.added_to(spec) if self.copies else spec)
 
     def _attach(self, gate: Gate, guest: Guest, lifetime: float) -> None:
         self._guest, self._preparing = guest, None
         self.record.backend = guest.instance.backend
         guest.on_end = self._ended
-        gate.attach(guest.channel, self._env, lifetime)
+        gate.attach(guest.channel, self._env, lifetime, **self.copies.settings(guest) if self.copies else {})
 
     async def _ended(self, closed: SandboxClosed) -> None:
         if self._expiry:
@@ -301,6 +386,11 @@ class Session:
         assert self._gate
         await self.close_dependants()
         await self._gate.close(closed)
+        for store in await self.copies.end(self._keeps_changes, self._is_saved) if self.copies else ():
+            if not self.policy.keep_changes:
+                _logger.warning(
+                    "The changes to %s are kept. See `stockade changes show %s`.", store.origin.project, store.id
+                )
 
     async def _end_kernel(self, verb: str, request: messages.Restart | messages.Stop) -> None:
         which = f"kernel {request.kernel}" if request.kernel else "the kernel"
@@ -336,7 +426,7 @@ def spec_for(record: Record) -> Spec:
         disk=policy.disk,
         max_file_size=policy.max_file_size,
         strict_limits=policy.strict_limits,
-        mounts=tuple(sorted(policy.mounts, key=lambda mount: mount.guest)),
+        mounts=tuple(sorted(set(policy.mounts) - set(policy.layered_mounts), key=lambda mount: mount.guest)),
         paths=None if policy.paths is None else tuple(sorted(policy.paths)),
         preload=policy.preload,
         packages=policy.packages,

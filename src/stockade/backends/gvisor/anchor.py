@@ -145,6 +145,7 @@ def _build_bundle(order: RunscOrder) -> None:
     for path, content in order.added_files.items():
         _add_to_image(path, content)
     for index, each in enumerate(order.mounts):
+        assert each.tree is not None
         _attach(each.tree, f"{MOUNTS}/{index}")
         _prepare_target(each.path, each.is_folder, earlier=[outer.path for outer in order.mounts[:index]])
     syscalls_unsafe.restrict_tree(os.open(ROOT, os.O_PATH), MS_RDONLY | MS_NOSUID | MS_NODEV)

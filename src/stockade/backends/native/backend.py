@@ -38,11 +38,13 @@ class NativeBackend(Backend):
             view.require_desktop()
         cache = _caches.get(os.getpid()) or _caches.setdefault(os.getpid(), JailCache())
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
-        key = spec.preload, view.to_hide(spec.private_folders), package_set, spec.desktop, spec.cgroup
+        hidden = view.to_hide(spec.private_folders)
+        programs = view.not_yet_shown(spec.shown, spec.unshown, hidden, package_set)
+        key = spec.preload, hidden, package_set, spec.desktop, spec.cgroup, programs
         try:
             for timeout in _BUILD_TIMEOUTS:
                 lease = await cache.lease(
-                    key, lambda: Jail(spec.preload, spec.private_folders, package_set, spec.desktop)
+                    key, lambda: Jail(spec.preload, spec.private_folders, package_set, spec.desktop, programs)
                 )
                 instance = NativeInstance(lease, spec)
                 try:

@@ -6,16 +6,18 @@ import os
 import signal
 import socket
 
-from stockade.backends.base import Spec
-from stockade.backends.native import size, view
+from stockade import runtime
+from stockade.backends.base import Copy, Spec
+from stockade.backends.native import layers, size, view
 from stockade.backends.native.jails import Lease
 from stockade.backends.shared import anchor
 from stockade.backends.shared.limits import LimitedInstance
-from stockade.errors import BackendUnavailable, PolicyError
+from stockade.errors import BackendUnavailable, PolicyError, in_words
 from stockade.jail.orders import BUILT, Handles, Limits, MountPoint, SandboxOrder, Scratch
 from stockade.jail.rootfs import is_within
 from stockade.linux import descriptors, host, syscalls_unsafe
 from stockade.linux.watchdog import Watchdog
+from stockade.policy import Mount
 from stockade.protocol.messages import Settings
 from stockade.protocol.wire import Descriptor
 
@@ -24,6 +26,7 @@ _TEARDOWN_TIMEOUT = 10
 
 class NativeInstance(LimitedInstance):
     backend = "native"
+    shows_host = True
 
     def __init__(self, lease: Lease, spec: Spec) -> None:
         super().__init__(spec)
@@ -45,8 +48,12 @@ class NativeInstance(LimitedInstance):
             given += (cgroups := list(map(Descriptor, self._cgroup.open_entrances())))
             mounts = []
             for mount in spec.mounts:
-                given.append(tree := await jail.fetch(mount))
+                given.append(tree := await jail.fetch(mount.host, mount.writable))
                 mounts.append(MountPoint(mount.guest, os.path.isdir(mount.host), mount.writable, tree))
+            for copy in spec.copies:
+                given += filter(None, [overlay := await self._overlay(copy)])
+                mounts.append(MountPoint(copy.guest, True, copy.writable, overlay, is_shared=False))
+            mounts.sort(key=lambda mount: mount.path)
             scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
             limits = self._limits()
             shown = size.describe(spec.memory, spec.cpus, limits.cores, self._cgroup.folders)
@@ -62,6 +69,23 @@ class NativeInstance(LimitedInstance):
         self._start_watching(Watchdog, handles.proc, handles.scratch)
         await anchor.readable(self.stream.fileno())  # its greeting, which shows that the fork server answers too
         self._is_built = True
+
+    async def _overlay(self, copy: Copy) -> Descriptor | None:
+        """None where the folder has to be copied in instead. On a cluster's node it always has, and has no `host`."""
+        jail = self._lease.jail
+        if self._spec.strict_limits and copy.writable:
+            self.no_overlay = "strict_limits is set, and an overlay's size can only be watched"
+        elif copy.host:
+            try:
+                folder = await runtime.in_thread(lambda: layers.prepare(copy, jail.guest_id))
+                tree = await jail.fetch(copy.host, copy.writable, folder)
+            except (OSError, BackendUnavailable) as error:
+                self.no_overlay = f"an overlay was refused ({in_words(error).rstrip('.')})"
+            else:
+                self.overlaid = [*self.overlaid, copy.guest]
+                self.limits = {**self.limits, "disk": "tmpfs, and a watchdog for the project's changes"}
+                return tree
+        return None
 
     def is_stale(self) -> bool:
         return not self._lease.jail.is_usable
@@ -94,10 +118,13 @@ class NativeInstance(LimitedInstance):
             pause *= 2
 
     def _refuse_overlapping_mounts(self) -> None:
-        for mount in self._spec.mounts:
+        mounts: list[Mount | Copy] = [*self._spec.mounts, *self._spec.copies]
+        for mount in mounts:
             for shown, source in self._lease.jail.view.binds.items():
                 if source and (is_within(shown, mount.guest) or is_within(mount.guest, shown)):
-                    if source == os.path.join(mount.host, os.path.relpath(shown, mount.guest)):
+                    if source == os.path.normpath(
+                        os.path.join(mount.host or mount.guest, os.path.relpath(shown, mount.guest))
+                    ):
                         continue  # the mount brings the same files along
                     raise PolicyError(f"mounts: {mount.guest} overlaps {shown}, which the sandbox's Python needs.")
 
@@ -106,9 +133,11 @@ class NativeInstance(LimitedInstance):
         # An outer bound on each process, should the watchdog be late. Thread stacks and libraries count in it.
         data = spec.memory + spec.processes * (8 << 20) + (1 << 30)
         is_watched = self.limits["memory"] == "watchdog"
-        return Limits(spec.processes, spec.max_file_size, data if is_watched else None, self._pick_cores())
+        return Limits(
+            spec.processes, spec.max_file_size, data if is_watched else None, self._pick_cores(), bool(self.overlaid)
+        )
 
     def _settings(self) -> Settings:
         spec, jail = self._spec, self._lease.jail
-        unchanging = [*(each.guest for each in spec.mounts if not each.writable), *jail.view.covered]
+        unchanging = [*(each.guest for each in spec.mounts if not each.writable), *jail.view.covered, *self.overlaid]
         return Settings(view.environment(spec.cpus, jail.package_set), spec.cpus, unchanging)

@@ -25,7 +25,6 @@ from stockade.jail.orders import (
 )
 from stockade.linux import cgroups, descriptors, host, seccomp, syscalls_unsafe
 from stockade.linux.descriptors import in_memory, remove_cgroup_tree
-from stockade.policy import Mount
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import NotLoaded
 
@@ -39,14 +38,19 @@ class Jail:
     """Must be made on a thread that lasts: the kernel kills the anchor when the thread that started it ends."""
 
     def __init__(
-        self, preload: tuple[str, ...], private_folders: tuple[str, ...], package_set: str | None, desktop: bool
+        self,
+        preload: tuple[str, ...],
+        private_folders: tuple[str, ...],
+        package_set: str | None,
+        desktop: bool,
+        programs: view.Programs,
     ) -> None:
         host.require_support()
         self.guest_id = host.guest_id()
         self.cgroups = cgroups.Tree()
         self.package_set = package_set
         view.look_again()
-        self.view = view.describe(view.to_hide(private_folders), package_set, desktop)
+        self.view = view.describe(view.to_hide(private_folders), package_set, desktop, programs)
         self._identity = view.identity(self.view)
         self.has_stalled = False
         filters, env = Filters(**seccomp.filters()), view.environment(1, package_set)
@@ -97,8 +101,8 @@ class Jail:
             os.killpg(self._anchor.pid, signal.SIGCONT)
         self._waking = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_WAKES, self._wake)
 
-    async def fetch(self, mount: Mount) -> wire.Descriptor:
-        return await anchor.fetch(self._helper, mount.host, mount.writable, self.guest_id, self._helper_lock)
+    async def fetch(self, path: str, writable: bool, layers: str | None = None) -> wire.Descriptor:
+        return await anchor.fetch(self._helper, path, writable, self.guest_id, self._helper_lock, layers)
 
     async def request_sandbox(self, order: SandboxOrder) -> None:
         given: list[int] = []

@@ -12,7 +12,9 @@ import site
 import stat
 import sys
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from stockade.backends.native import size
@@ -156,9 +158,38 @@ def _existing(folders: list[str]) -> tuple[str, ...]:
     return tuple(os.path.normpath(folder) for folder in folders if os.path.isdir(folder))
 
 
-def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool = False) -> View:
+class Programs(NamedTuple):
+    """Further programs of the host's, and folders inside them to hide."""
+
+    shown: tuple[str, ...] = ()
+    unshown: tuple[str, ...] = ()
+
+
+def not_yet_shown(
+    shown: Sequence[str], unshown: Sequence[str], hidden: Sequence[str], package_set: str | None
+) -> Programs:
+    """Mostly none, and then the sandbox shares the usual jail."""
+    if not shown:
+        return Programs()
+    exposed, links = _exposed(package_set)
+    seen, covered = (tuple(f"{each}/" for each in paths) for paths in (exposed, hidden))
+    new = {}
+    for path in shown:
+        way: dict[str, str] = {}
+        real = _resolve(path, way)
+        needed = [f"{each}/" for each in (real, *(way.keys() - links.keys()))]
+        if any(not each.startswith(seen) or each.startswith(covered) for each in needed):
+            new[path] = real
+    inside = tuple(f"{real}/" for real in new.values() if not f"{real}/".startswith(seen))
+    return Programs(tuple(new), tuple(real for real in map(os.path.realpath, unshown) if real.startswith(inside)))
+
+
+def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool, programs: Programs) -> View:
     python = guest_python(package_set)
     exposed, links = _exposed(package_set, desktop)
+    links = dict(links)
+    exposed += tuple(_resolve(path, links) for path in programs.shown if os.path.exists(path))
+    hidden += programs.unshown
     desktop_files = {path: text.encode() for path, text in desktops.FILES.items()} if desktop else {}
     wanted: dict[str, str | None] = {path: path for path in exposed} | dict.fromkeys([*hidden, *python.unused])
     binds: dict[str, str | None] = {}

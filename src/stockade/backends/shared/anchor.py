@@ -50,6 +50,7 @@ async def fetch(
     writable: bool,
     guest_id: int | None,
     turn: contextlib.AbstractAsyncContextManager[None] | None = None,
+    layers: str | None = None,
 ) -> wire.Descriptor:
     """A detached copy of a host folder or file. Its owner's files become those of `guest_id`.
 
@@ -60,7 +61,7 @@ async def fetch(
     with ours:
         with theirs:
             async with turn or contextlib.nullcontext():
-                await send_message(helper, Fetch(wire.Descriptor(theirs.fileno()), path, writable, guest_id))
+                await send_message(helper, Fetch(wire.Descriptor(theirs.fileno()), path, writable, guest_id, layers))
         await readable(ours.fileno())
         answer = descriptors.receive_message(ours, _ANSWERS)
     if not isinstance(answer, Fetched):

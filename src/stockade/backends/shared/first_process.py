@@ -75,10 +75,14 @@ def has_capabilities() -> bool:
     return any(int(held, 16) for held in re.findall(r"^Cap\w+:\s*(\w+)", read("/proc/self/status"), re.MULTILINE))
 
 
+def mount_points() -> dict[str, list[str]]:
+    """With the options of each."""
+    rows = (line.split(" ") for line in read("/proc/self/mountinfo").split("\n") if line)
+    return {re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), row[4]): row[5].split(",") for row in rows}
+
+
 def writable_mount_points() -> list[str]:
-    options = {row[4]: row[5] for row in (line.split(" ") for line in read("/proc/self/mountinfo").split("\n") if line)}
-    points = (point for point, flags in options.items() if "rw" in flags.split(","))
-    return [re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point) for point in points]
+    return [point for point, options in mount_points().items() if "rw" in options]
 
 
 def read(path: str) -> str:

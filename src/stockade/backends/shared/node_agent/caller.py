@@ -41,7 +41,7 @@ _MODULES = (
     ),
     *(
         f"stockade.backends.shared.{name}"
-        for name in ("anchor", "arguments", "desktops", "interpreter", "layout", "limits", "packages")
+        for name in ("anchor", "arguments", "desktops", "first_process", "interpreter", "layout", "limits", "packages")
     ),
     *(f"stockade.backends.shared.node_agent.{name}" for name in ("node", "protocol")),
 )
@@ -259,6 +259,7 @@ async def _describe(spec: Spec, shares_files: bool) -> bytes:
         raise PolicyError(f"mounts: cannot use {error.filename}: {error.strerror}.") from error
     private = spec.private_folders if shares_files else ()
     fields = {**vars(spec), "mounts": (), "private_folders": private, "image": None, "cgroup": None}
+    fields |= {"copies": [each.guest for each in spec.copies], "shown": (), "unshown": ()}
     described = wire.encode(Start(fields, mounts))
     if len(described) > wire.MAX_FROM_GUEST:
         raise PolicyError("paths: together with `mounts` and `preload`, the names come to over 1 MB. List fewer.")

@@ -8,7 +8,7 @@ import subprocess
 from typing import Any, Literal, NoReturn
 
 from stockade import home
-from stockade.backends.base import Backend, Instance, Spec
+from stockade.backends.base import Backend, Copy, Instance, Spec
 from stockade.backends.shared import packages
 from stockade.backends.shared.node_agent.protocol import (
     LONGEST_PROBLEM,
@@ -151,6 +151,7 @@ def _rebuild_spec(payload: bytes) -> Spec:
     """Checks, on this machine, whatever in it names a file."""
     start = wire.Reader[Start](Start).decode(payload)
     fields: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in start.spec.items()}
+    fields["copies"] = tuple(Copy("", guest, "", (), (), True) for guest in fields["copies"])
     spec = Spec(**fields)
     if spec.packages is not None and not packages.is_built(spec.packages):
         raise BackendUnavailable(
