@@ -143,7 +143,7 @@ def _of_class(path, kind, has_constructor=True):
     for name in ours - (set() if has_constructor else {"__init__"}):
         if not name.startswith("_") or name in _SPECIAL_METHODS:
             member = getattr(kind, name)
-            found[f"{path}.{name}"] = of_function(member) if inspect.isroutine(member) else {}
+            found[f"{path}.{name}"] = of_function(member) if inspect.isroutine(member) and callable(member) else {}
     return found
 
 
