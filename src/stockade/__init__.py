@@ -31,7 +31,8 @@ _EXPORTS = {
     "sandbox.project.changes": "Change Changes",
     "sandbox.record": "EnvironmentType SandboxInfo SandboxStatus",
     "sandbox.facades": (
-        "AsyncProcess AsyncSandbox KubernetesSandbox LocalSandbox McpServers Process Sandbox SuperSandbox"
+        "AsyncPort AsyncProcess AsyncSandbox KubernetesSandbox LocalSandbox McpServers Port Process Sandbox "
+        "SuperSandbox"
     ),
     "sandbox.tools.model": "ActionResult Context ToolImage",
 }

@@ -44,11 +44,13 @@ from stockade.results import (
 )
 from stockade.sandbox.base import BaseSandbox
 from stockade.sandbox.facades import (
+    AsyncPort,
     AsyncProcess,
     AsyncSandbox,
     KubernetesSandbox,
     LocalSandbox,
     McpServers,
+    Port,
     Process,
     Sandbox,
     SuperSandbox,
@@ -63,6 +65,7 @@ __all__ = [
     "ApprovalDenied",
     "ApprovalRequest",
     "AsyncDesktop",
+    "AsyncPort",
     "AsyncProcess",
     "AsyncSandbox",
     "AuditError",
@@ -107,6 +110,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "PolicyViolation",
+    "Port",
     "Process",
     "QemuBackend",
     "Result",

@@ -20,7 +20,7 @@ from desktop import pages
 from desktop.pages import BLUE, FIELD, GREEN, MARGIN, PAD
 from stockade import BackendUnavailable, Desktop, DesktopError, SandboxClosed
 from stockade.desktop import client
-from stockade.desktop.view import assets, bridge, server
+from stockade.desktop.view import assets, server
 from stockade.protocol import wire
 
 PIXEL = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data.slice(0, 3)]"
@@ -208,7 +208,7 @@ def test_a_hostile_vnc_server_is_cut_off_and_closing_ends_the_view(make_desktop)
     greeting = b"RFB 003.008\n\1\1" + bytes(4) + struct.pack("!HH16xI", 400, 300, 3) + b"<b>"
     resize = struct.pack("!BxHHHHHi", 0, 1, 0, 0, 65535, 65535, -223)
     code = f"""import socket
-server, kept = socket.create_server(("127.0.0.1", {bridge.VNC_PORT})), []
+server, kept = socket.create_server(("127.0.0.1", {wire.VNC_PORT})), []
 print("listening")
 while True:
     kept.append(server.accept()[0])

@@ -8,13 +8,13 @@ import pytest
 import stockade
 
 EXPORTS = """
-    ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncProcess AsyncSandbox AuditError AuditLog
+    ActionResult ApprovalDenied ApprovalRequest AsyncDesktop AsyncPort AsyncProcess AsyncSandbox AuditError AuditLog
     AuditRecord BackendUnavailable BaseSandbox Change ChangedFile Changes CloseReason Conflict Context Decision
     Denial Desktop DesktopError
     DockerBackend E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding FirecrackerBackend
     GvisorBackend InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox McpServers
     MissingExtra Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError PolicyViolation
-    Process QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError
+    Port Process QemuBackend Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity SlurmBackend StockadeError
     SuperSandbox ToolImage Transfer Usage Verification analyze run_many run_many_async
 """
 

@@ -76,6 +76,7 @@ class Instance(ABC):
     overlaid: Collection[str] = ()  # the guest paths of the copies that it gave as overlays
     no_overlay: str | None = None  # why it gave one as an empty folder, where it has overlays
     no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal
+    no_ports: str | None = None  # the cause and the cure, where the guest has no IP sockets
     ending: SandboxClosed | None = None  # why it ended, where the engine says; set before the stream is closed
 
     @abstractmethod

@@ -31,6 +31,7 @@ class Action:
     language: Language | None = None  # None where `code` is only a description
     requests: Sequence[messages.Request] = ()
     reads_under: str | None = None  # a path at and below which it may also read
+    dials: Sequence[messages.Dial] = ()  # where a server inside may be, to which it may connect again and again
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: memoryview | Literal["unseen"] | None = None
     violation: Denial | None = None  # where the caller has found already that the policy forbids it

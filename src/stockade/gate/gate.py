@@ -51,6 +51,7 @@ class Permit:
         self._channel = gate._channel
         self._judged = judged
         self._reads_under = action.reads_under
+        self._dials = tuple(action.dials)
         self._kernel = action.kernel
         self.id = action_id
         self.findings = screened.findings
@@ -70,6 +71,13 @@ class Permit:
         else:
             raise StockadeError(f"The gate has not admitted this {type(request).__name__} request, so it was not sent.")
         return self._channel.open(payload, may_idle=may_idle)
+
+    async def dial(self) -> Stream | None:
+        """A connection to the first of the action's `dials` that answers, in whichever instance runs now."""
+        for host, port in self._dials:
+            if stream := await self._gate._dial_inside(host, port):
+                return stream
+        return None
 
     async def record_input(self, piece: memoryview) -> None:
         """A program that streams in on stdin could not be screened, but it is recorded before it is sent."""
@@ -97,7 +105,7 @@ class Permit:
             return
         self._gate._under_way.remove(self)
         output = self.output_so_far() if error and self.output_so_far else {}
-        self._judged, self._reads_under, self.output_so_far = {}, None, None
+        self._judged, self._dials, self._reads_under, self.output_so_far = {}, (), None, None
         if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
             self._gate.forget_aliases(self._kernel)
         await self._gate.trail.record_outcome(self.id, error or self.result, output)

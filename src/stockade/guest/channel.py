@@ -13,6 +13,8 @@ from stockade.protocol import messages, wire
 
 _READ_SIZE = 65536
 _BACKLOG = 65536
+# Many streams' windows together would fill our memory, and every other answer would wait behind them.
+_MOST_UNSENT = 2 * wire.WINDOW
 _REQUESTS = wire.Reader[messages.Request](messages.Request)
 _CONTROLS = wire.Reader[messages.Control](messages.Control)
 _DONE = messages.Done()
@@ -43,6 +45,10 @@ class Stream:
             self.credit -= wire.cost(payload)
         self._channel.write(wire.frame(kind, self.id, payload))
 
+    def has_room(self, retry: Callable[[], object]) -> bool:
+        """If it is the whole channel that has none, `retry` is called once it has."""
+        return self.credit > 0 and self._channel.has_room(retry)
+
     def consumed(self, data: bytes) -> None:
         self.send(wire.CREDIT, wire.COUNT.pack(wire.cost(data)))
 
@@ -70,6 +76,7 @@ class Channel:
         self._serve = serve
         self._decoder = wire.Decoder(wire.MAX_FROM_HOST)
         self._unsent = bytearray()
+        self._held_up: dict[Callable[[], object], None] = {}  # in the order of their turns
         self._last_opened = 0
         self.greeting = Stream(self, 0)
         self.streams = {0: self.greeting}
@@ -86,6 +93,11 @@ class Channel:
     def write(self, data: bytes) -> None:
         self._unsent += data
 
+    def has_room(self, retry: Callable[[], object]) -> bool:
+        if is_full := len(self._unsent) > _MOST_UNSENT:
+            self._held_up[retry] = None
+        return not is_full
+
     def flush(self) -> None:
         """Called once per turn of the reactor, so that frames that are ready together wake the host once."""
         if not self._unsent:
@@ -97,6 +109,10 @@ class Channel:
         except OSError:
             os._exit(0)
         self._reactor.on_writable(self._outgoing, self.flush if self._unsent else None)
+        if self._held_up and len(self._unsent) <= _MOST_UNSENT // 2:
+            held_up, self._held_up = self._held_up, {}
+            for retry in held_up:
+                retry()
 
     def _read(self) -> None:
         try:
@@ -171,7 +187,7 @@ class Outlet:
 
     def resume(self) -> None:
         if self._descriptor >= 0:
-            has_room = self._stream is None or self._stream.credit > 0
+            has_room = self._stream is None or self._stream.has_room(self.resume)
             self._reactor.on_readable(self._descriptor, self._read if has_room else None)
 
     def close(self) -> None:
@@ -195,7 +211,7 @@ class Outlet:
             self.backlog = (self.backlog + data)[-_BACKLOG:]
         else:
             self._stream.send(self._kind, data)
-            if self._stream.credit <= 0:
+            if not self._stream.has_room(self.resume):
                 self.resume()
         return data
 

@@ -1,4 +1,4 @@
-"""Carries the sandbox's web traffic over the channel, unread. The host decides what becomes of it."""
+"""Carries connections out of the sandbox and into it over the channel, unread. The host decides on each."""
 
 import contextlib
 import errno
@@ -8,8 +8,6 @@ import socket
 from stockade.guest.channel import Channel, Inlet, Outlet, Stream
 from stockade.linux.reactor import Callback, Reactor
 from stockade.protocol import messages, wire
-
-_DIAL_TIMEOUT = 0.2
 
 
 class Relay:
@@ -29,11 +27,30 @@ class Relay:
         self._count(0)
 
     def dial(self, stream: Stream, request: messages.Dial) -> None:
-        with socket.socket(socket.AF_INET6 if ":" in request.host else socket.AF_INET) as connection:
-            connection.settimeout(_DIAL_TIMEOUT)
+        """It does not block, since a server whose queue is full keeps us waiting for seconds."""
+        connection = socket.socket(socket.AF_INET6 if ":" in request.host else socket.AF_INET)
+
+        def close() -> None:
+            self._reactor.on_writable(connection.fileno(), None)
+            connection.close()
+
+        def join() -> None:
+            try:
+                if number := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    raise OSError(number, os.strerror(number))
+                if connection.getsockname() == connection.getpeername():  # Linux chose that very port for our end
+                    raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
+                self._reactor.on_writable(connection.fileno(), None)
+                stream.send(wire.DATA)  # says that it is connected
+                _Joint(self._reactor, connection, stream, on_closed=lambda: None)
+            except OSError as error:
+                stream.fail(error)
+
+        stream.on_end, stream.on_control = close, lambda message: stream.end()
+        connection.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
             connection.connect((request.host, request.port))
-            stream.send(wire.DATA)  # says that it is connected
-            _Joint(self._reactor, connection.dup(), stream, on_closed=lambda: None)
+        self._reactor.on_writable(connection.fileno(), join)
 
     def _accept(self) -> None:
         try:

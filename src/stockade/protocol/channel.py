@@ -58,6 +58,10 @@ class Stream:
     def control(self, message: messages.Control) -> None:
         self.send(wire.CONTROL, wire.encode(message))
 
+    def narrow(self, window: int) -> None:
+        """Has less of our data in flight than the protocol allows. Call it before the first write."""
+        self._credit = window
+
     async def write(self, data: bytes | memoryview) -> None:
         """Waits for the guest to have room. What is left when the stream ends is dropped."""
         for start in range(0, len(data), wire.CHUNK):

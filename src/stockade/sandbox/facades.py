@@ -11,7 +11,7 @@ from stockade import backends, runtime
 from stockade.backends.base import Backend
 from stockade.gate.approval import Approver, HeldApprover
 from stockade.policy import Policy
-from stockade.sandbox import arguments, base, commands, files
+from stockade.sandbox import arguments, base, commands, files, ports
 from stockade.sandbox.base import BaseSandbox
 from stockade.sandbox.commands import Background
 from stockade.sandbox.record import EnvironmentType, Record, SandboxInfo, SandboxStatus, environment_of
@@ -108,6 +108,44 @@ def giving_async_process(
         return AsyncProcess(await start(self, *args, **kwargs), self._owner)
 
     return call
+
+
+class _AnyPort(Facade[ports.Exposed]):
+    @property
+    def port(self) -> int:
+        """The host's."""
+        return self._core.port
+
+    @property
+    def url(self) -> str:
+        return self._core.url
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url}>"
+
+
+class Port(_AnyPort):
+    """A port of the sandbox on the host's loopback. It stays open until it or the sandbox is closed."""
+
+    close = blocking(ports.Exposed.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncPort(_AnyPort):
+    """A port of the sandbox on the host's loopback. It stays open until it or the sandbox is closed."""
+
+    close = awaitable(ports.Exposed.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
 
 class Commands(Facade[commands.Commands]):
@@ -278,6 +316,10 @@ class Sandbox(AnySandbox):
     changes = blocking(Session.changes)
     close = remove = blocking(Session.close)
 
+    def expose(self, port: int, host_port: int = 0) -> Port:
+        """Shows the sandbox's TCP `port` on the host's loopback, at `host_port` or else at a free one."""
+        return Port(runtime.run_blocking(ports.expose(self._core, port, host_port)), self)
+
     def cleanup(self) -> None:
         """Closes the MCP servers, giving each a moment to finish, and then the sandbox."""
         try:
@@ -329,6 +371,10 @@ class AsyncSandbox(AnySandbox, BaseSandbox):
     usage = awaitable(Session.usage)
     changes = awaitable(Session.changes)
     close = remove = awaitable(Session.close)
+
+    async def expose(self, port: int, host_port: int = 0) -> AsyncPort:
+        """Shows the sandbox's TCP `port` on the host's loopback, at `host_port` or else at a free one."""
+        return AsyncPort(await runtime.run_awaiting(ports.expose(self._core, port, host_port)), self)
 
     async def cleanup(self) -> None:
         """Closes the MCP servers, giving each a moment to finish, and then the sandbox."""

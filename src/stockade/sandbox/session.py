@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from stockade import home, runtime
 from stockade.analysis.notebook import repair_cell
-from stockade.backends.base import Backend, Spec
+from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import (
     BackendUnavailable,
     CloseReason,
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from stockade.sandbox.project.copies import Copies
 
 TOOL_HISTORY = "mcp_metadata"  # our own key in `metadata`
+MOST_EXPOSED_CONNECTIONS = 256  # at once, over all the ports of a sandbox
 
 _logger = logging.getLogger("stockade")
 
@@ -72,6 +73,7 @@ class Session:
         self._env = env
         self._approver = approver
         self.dependants: list[Callable[[], Awaitable[None]]] = []  # closes what must not outlive the sandbox
+        self.places_for_connections = asyncio.Semaphore(MOST_EXPOSED_CONNECTIONS)
         self._gate: Gate | None = None
         self._runtime = runtime.current()
         self._starting: asyncio.Task[None] | None = None
@@ -99,6 +101,12 @@ class Session:
     @property
     def closed(self) -> SandboxClosed | None:
         return self._closed_unstarted or (self._guest.channel.closed if self._guest else None)
+
+    @property
+    def instance(self) -> Instance:
+        """The one that runs now. Ask for the gate first."""
+        assert self._guest
+        return self._guest.instance
 
     def info(self) -> SandboxInfo:
         return SandboxInfo(

@@ -10,7 +10,16 @@ from typing import NamedTuple
 # The long run, which does not fit CI's time.
 RUNS_ALL = bool(os.environ.get("STOCKADE_TEST_ALL"))
 # What depends on the backend most. The rest tests the guest and the gate, which every backend shares.
-WALLS = ("threats/", "test_user_cases", "test_mounts", "test_paths", "test_nothing_outlives", "lifetime", "outlast")
+WALLS = (
+    "threats/",
+    "test_user_cases",
+    "test_mounts",
+    "test_paths",
+    "test_nothing_outlives",
+    "lifetime",
+    "outlast",
+    "test_ports",
+)
 # The slowest of those, which say little about an engine.
 SLOW = ("test_output_does_not_bloat", "test_output_keeps_its_head", "test_a_plot_comes_back")
 

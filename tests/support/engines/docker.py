@@ -36,13 +36,13 @@ VARIANTS = {
     "podman": Variant(
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
-        only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", *_USER_CASES),
+        only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", "test_ports", *_USER_CASES),
         without=in_the_short_run(*SLOW, "test_neighbours", "test_a_fork_flood", "test_empty_files", "test_file_size"),
     ),
     "docker-runsc": Variant(
         lambda: DockerBackend(rig("docker"), "runsc", spares=0),
         _CANNOT | gvisor.CANNOT,
-        only=("test_secrets", "test_neighbours", *_USER_CASES),
+        only=("test_secrets", "test_neighbours", "test_ports", *_USER_CASES),
         without=in_the_short_run("test_neighbours"),
         exposes=_SHOWN_BY_GVISOR,
     ),

@@ -64,6 +64,7 @@ _PART = (
     *("test_a_hog_does_not", "test_a_vanished_sandbox", "test_multiprocessing_works", "test_changed_files_are_listed"),
     *("over_http_and_https[e2b-urllib", "the_refusal_is_named[e2b-http-urllib", "test_only_ordinary_sockets"),
     *("test_processes[", "test_close_ends_every_process", "test_a_cell_holds_no_capability"),
+    "test_ports",
 )
 
 VARIANTS = {"e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=in_the_short_run(*_PART))}

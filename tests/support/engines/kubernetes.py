@@ -43,8 +43,9 @@ VARIANTS = {
     # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
     "kubernetes-stock": Variant(
         lambda: on_the_rig(spares=1),
-        _CANNOT,
+        _CANNOT | {"ports": Refusal(BackendUnavailable, "cannot give ports here")},
         only=(
+            "test_ports",
             *("test_disk", "test_processes", "test_empty_files", "test_only_the_scratch", "test_only_the_listed"),
             *(
                 "test_cells_and_file_calls_are_held",

@@ -87,6 +87,7 @@ class PodInstance(Pod, Instance):
             raise _CannotMount
         self._check_walls(report)
         has_ip, network = await self._cut_off(report.has_namespaces)
+        self.no_ports = None if has_ip else _without_ip("ports")
         runtime_class = self._options.runtime_class
         holder = f"the runtime of {runtime_class}" if runtime_class else f"cgroup v{report.cgroup_version}"
         self.limits = {
@@ -129,13 +130,16 @@ class PodInstance(Pod, Instance):
             manifest.check_network_policies(policies["items"], self.latest["metadata"]["labels"])
             return True, "NetworkPolicy, on the operator's word"
         if self._spec.uses_network or self._spec.desktop:
-            raise BackendUnavailable(
-                f"Kubernetes cannot give {'a desktop' if self._spec.desktop else '`allowed_domains`'} here: the pod "
-                "may not make a network namespace, so it is denied IP sockets. Install "
-                "deploy/kubernetes/node/stockade.json and set `seccomp_profile`, or set `network_policy_enforced` if "
-                "the cluster enforces deploy/kubernetes/20-deny-all.yaml."
-            )
+            raise BackendUnavailable(_without_ip("a desktop" if self._spec.desktop else "`allowed_domains`"))
         return False, "seccomp, with no IP sockets"
+
+
+def _without_ip(wanted: str) -> str:
+    return (
+        f"Kubernetes cannot give {wanted} here: the pod may not make a network namespace, so it is denied IP sockets. "
+        "Install deploy/kubernetes/node/stockade.json and set `seccomp_profile`, or set `network_policy_enforced` if "
+        "the cluster enforces deploy/kubernetes/20-deny-all.yaml."
+    )
 
 
 def _no_report(line: bytes) -> str:

@@ -24,8 +24,7 @@ from stockade.sandbox import arguments
 Receive = Callable[[], Awaitable[bytes | str | None]]
 Send = Callable[[bytes | str], Awaitable[None]]
 
-VNC_PORT = wire.PROXY_PORT + 1
-_DIAL = messages.Dial("127.0.0.1", VNC_PORT)
+_DIAL = messages.Dial("127.0.0.1", wire.VNC_PORT)
 _GREETING_TIMEOUT = 30
 _INPUT_TIMEOUT = 10
 _MOST_PIECES_WAITING = 1000
@@ -105,7 +104,7 @@ class Bridge:
 
     async def _show(self, permit: Permit) -> None:
         try:
-            await self._screen.driver.send(permit, Share(VNC_PORT))
+            await self._screen.driver.send(permit, Share(wire.VNC_PORT))
             with contextlib.closing(GuestEndpoint(permit.open(_DIAL, may_idle=True))) as guest:
                 await self._relay(guest, permit)
         except rfb.BadMessage as error:
