@@ -199,7 +199,7 @@ class ExpressionReader:
                 self.source.flag(line, risk, _display_name(name))
 
     def _checked_text(self, node: ast.expr, value: Value) -> Value:
-        if value.text != UNKNOWN and rules.is_sensitive(value.text):
+        if value.text != UNKNOWN and rules.is_sensitive(value.text, self.source.draft.project):
             self.source.flag(node.lineno, rules.SENSITIVE, value.text.replace(UNKNOWN, "*"))
         return value
 

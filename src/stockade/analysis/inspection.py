@@ -33,25 +33,34 @@ def analyze(code: str, language: Language = "cell") -> list[Finding]:
 
 
 def inspect(
-    code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str] | None = None, brief: bool = False
+    code: str | bytes | Sequence[str],
+    language: Language,
+    aliases: Mapping[str, str] | None = None,
+    brief: bool = False,
+    project: str | None = None,
 ) -> Report:
     """`aliases` comes from the report on the previous cell. Never raises, but for TooMuchWork if it must be `brief`."""
-    return _inspect(code, language, aliases or {}, 1, brief)
+    return _inspect(code, language, aliases or {}, 1, brief, project)
 
 
-def inspect_paths(paths: Sequence[str]) -> list[Finding]:
+def inspect_paths(paths: Sequence[str], project: str | None = None) -> list[Finding]:
     """What a command would be told for naming these paths."""
     source = Source(Draft({}, 0), "", "shell", 1, 1)
-    for path in filter(rules.is_sensitive, paths):
+    for path in (each for each in paths if rules.is_sensitive(each, project)):
         source.flag(1, rules.SENSITIVE, path)
     return source.draft.findings
 
 
 def _inspect(
-    code: str | bytes | Sequence[str], language: Language, aliases: Mapping[str, str], line: int, brief: bool = False
+    code: str | bytes | Sequence[str],
+    language: Language,
+    aliases: Mapping[str, str],
+    line: int,
+    brief: bool = False,
+    project: str | None = None,
 ) -> Report:
     size = size_of(code)
-    draft = Draft(aliases, BRIEF_WORK if brief else _FREE_WORK + _WORK_PER_CHARACTER * size)
+    draft = Draft(aliases, BRIEF_WORK if brief else _FREE_WORK + _WORK_PER_CHARACTER * size, project)
     draft.spend(size)
     whole = Source(draft, "", language, max(line, 1), max(line, 1))
     try:

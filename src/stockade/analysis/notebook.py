@@ -255,7 +255,7 @@ class Magics:
         elif name == "pastebin" or (name in ("load", "loadpy") and rules.is_url(arguments)):
             source.flag(line, rules.CONNECTS, f"%{name}")
         for word in arguments.split() if name in _TAKE_PATHS else ():
-            if rules.is_sensitive(word.strip("'\"")):
+            if rules.is_sensitive(word.strip("'\""), source.draft.project):
                 source.flag(line, rules.SENSITIVE, word)
 
     def _expanded(self, line: int, text: str) -> str:

@@ -37,7 +37,8 @@ class TooMuchWork(Exception):
 class Draft:
     """A report in the making."""
 
-    def __init__(self, aliases: Mapping[str, str], allowance: int) -> None:
+    def __init__(self, aliases: Mapping[str, str], allowance: int, project: str | None = None) -> None:
+        self.project = project
         self._allowance = allowance
         self.findings: list[Finding] = []
         self.imports: list[tuple[int, str]] = []

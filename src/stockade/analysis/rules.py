@@ -28,11 +28,14 @@ def _within(owners: str, members: str) -> str:
     return " ".join(f"{owner}.{member}" for owner in owners.split() for member in members.split()) + " "
 
 
-def is_sensitive(text: str) -> bool:
-    """Text with a space in it is taken for prose."""
+def is_sensitive(text: str, project: str | None = None) -> bool:
+    """Text with a space in it is taken for prose. Of a path in `project`, only the part inside it counts."""
     if not 4 <= len(text) <= _LONGEST_PATH or " " in text or "\n" in text or is_url(text):
         return False
-    return bool(_SENSITIVE.search(posixpath.normpath(text.replace("//", "/")) if "/" in text else text))
+    path = posixpath.normpath(text.replace("//", "/")) if "/" in text else text
+    if project and project in path:
+        path = re.sub(rf"(?<![^=@:]){re.escape(project)}(?![^/:])", "/project", path)
+    return bool(_SENSITIVE.search(path))
 
 
 def is_url(text: str) -> bool:

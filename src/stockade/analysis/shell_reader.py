@@ -57,7 +57,7 @@ def _check_paths(source: Source, command: Invocation) -> None:
     for word in (*words, *command.values):
         if word.text.startswith(rules.SOCKET_DEVICES):
             source.flag(word.line, rules.CONNECTS, word.text)
-        elif rules.is_sensitive(word.text):
+        elif rules.is_sensitive(word.text, source.draft.project):
             source.flag(word.line, rules.SENSITIVE, word.text)
 
 

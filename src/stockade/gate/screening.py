@@ -65,9 +65,10 @@ def runs_code(variable: str) -> bool:
 
 def _screen_code(action: Action, policy: Policy, aliases: Mapping[str, str], brief: bool) -> Screened:
     if not action.language:
-        return Screened(_as_text(action.code), analysis.inspect_paths(action.named_paths()), action.violation)
+        findings = analysis.inspect_paths(action.named_paths(), policy.project)
+        return Screened(_as_text(action.code), findings, action.violation)
     is_cell = action.language == "cell"
-    report = analysis.inspect(action.code, action.language, aliases if is_cell else {}, brief)
+    report = analysis.inspect(action.code, action.language, aliases if is_cell else {}, brief, policy.project)
     violation = action.violation or _violation(action, report, policy)
     screened = Screened(_as_text(action.code), list(report.findings), violation, report.stdin_language)
     screened.aliases = report.aliases if is_cell else None
@@ -81,7 +82,7 @@ def _screen_input(action: Action, language: Language, policy: Policy, screened: 
         screened.findings.append(Finding(1, "unreadable", Severity.MEDIUM, "runs whatever is sent to its input"))
         return
     program = bytes(action.stdin).decode(errors="replace")
-    report = analysis.inspect(program, language, {}, brief)
+    report = analysis.inspect(program, language, {}, brief, policy.project)
     offset = screened.text.count("\n") + 1
     screened.text += f"\n{program}"
     screened.findings += [Finding(f.line + offset, f.rule, f.severity, f.message) for f in report.findings]
