@@ -24,7 +24,7 @@ def tools():
 
 
 def test_the_tools_share_one_sandbox(tools):
-    assert [each.name for each in tools.definitions] == TOOL_NAMES
+    assert [each.name for each in tools.definitions] == [*TOOL_NAMES, "share_file"]
     assert tools.call("write_file", {"path": "a/b.txt", "content": "語\n"}).text == "Wrote 4 B to a/b.txt."
     assert tools.call("run_code", '{"code": "x = open(\'a/b.txt\').read(); len(x)"}').text == "2"
     assert tools.call("run_command", {"command": "cat a/b.txt"}).text == "語"

@@ -114,3 +114,12 @@ def test_redraws_are_gone_and_a_large_picture_is_scaled(box):
     box.files.write("wide.png", png(4000, 2))
     shown = base64.b64decode(backend.read("/workspace/wide.png").file_data["content"])
     assert struct.unpack_from(">II", shown, 16) == (2000, 1)
+
+
+def test_it_works_in_a_project(make_box, tmp_path):
+    (tmp_path / "a.py").write_text("VAT = 19\n")
+    backend = SandboxBackend(make_box(project=tmp_path))
+    assert f"Work in {tmp_path}." in backend.description
+    assert backend.edit("a.py", "19", "21").occurrences == 1
+    assert backend.grep("VAT").matches == [{"path": f"{tmp_path}/a.py", "line": 1, "text": "VAT = 21"}]
+    assert [each["path"] for each in backend.glob("*.py").matches] == ["a.py"]

@@ -98,7 +98,7 @@ def test_the_schemas_are_closed_json_schemas(box):
     for schema in schemas.values():
         jsonschema.Draft202012Validator.check_schema(schema)
         assert schema["type"] == "object" and schema["additionalProperties"] is False
-        assert not {"env", "timeout"} & schema["properties"].keys()
+        assert "env" not in schema["properties"]
 
 
 @pytest.mark.parametrize("name", ["openai_chat.py", "openai_responses.py", "anthropic_messages.py"])

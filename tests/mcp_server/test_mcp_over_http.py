@@ -85,7 +85,8 @@ async def test_only_a_clear_yes_runs_flagged_code(server):
     async with server.client(elicitation_callback=person) as client:
         assert "Denied" in await said(client, "run_code", code=FLAGGED)
     async with server.client() as client:
-        assert "lacks elicitation" in await said(client, "run_code", code=FLAGGED)
+        await said(client, "run_code", code=FLAGGED)  # nobody can be asked, and nothing is at stake
+        assert await said(client, "read_file", path="proof") == "ran\n"
 
 
 async def test_questions_that_are_open_together_each_get_their_own_answer(server):

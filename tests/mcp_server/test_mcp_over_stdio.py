@@ -17,12 +17,13 @@ YES = {"approve": True}
 async def test_a_host_from_start_to_end(tmp_path):
     (tmp_path / "in.txt").write_text("given")
     sleep = unique_sleep()
-    async with over_stdio("--timeout", 77, "--upload", tmp_path / "in.txt") as client:
+    async with over_stdio("--timeout", 77, "--review", "ask", "--upload", tmp_path / "in.txt") as client:
         assert client.protocol_version == "2026-07-28"
         tools = (await client.list_tools()).tools
-        assert [tool.name for tool in tools] == TOOL_NAMES
+        assert [tool.name for tool in tools] == [*TOOL_NAMES, "share_file"]
         assert "77 s" in tools[0].description and "no network" in tools[0].description
-        assert [tool.name for tool in tools if tool.annotations.read_only_hint] == ["read_file", "list_files"]
+        only_reading = [tool.name for tool in tools if tool.annotations.read_only_hint]
+        assert only_reading == ["read_file", "list_files", "search_files", "read_job", "share_file"]
 
         await said(client, "write_file", path="out.txt", content="written")
         assert await said(client, "run_command", command="cat in.txt out.txt") == "givenwritten"

@@ -3,7 +3,7 @@
 An adapter imports its framework only when it is imported itself.
 """
 
-from stockade.agents.replies import Figure, Reply
+from stockade.agents.replies import Figure, Reply, SharedFile
 from stockade.agents.toolbox import Definition, Toolbox
 
-__all__ = ["Definition", "Figure", "Reply", "Toolbox"]
+__all__ = ["Definition", "Figure", "Reply", "SharedFile", "Toolbox"]

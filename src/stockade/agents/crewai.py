@@ -13,7 +13,7 @@ from crewai.tools import BaseTool
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
 
 from stockade.agents.replies import Figure, Reply
-from stockade.agents.toolbox import Choice, Definition, Toolbox
+from stockade.agents.toolbox import AdapterToolbox, Choice, Definition, OnFile, Toolbox
 from stockade.sandbox import arguments as checks
 from stockade.sandbox.facades import AsyncSandbox, Sandbox
 
@@ -24,11 +24,17 @@ _IMAGE_MARK = "VISION_IMAGE:"  # a planning agent takes a result that starts so 
 
 
 def sandbox_tools(
-    sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, on_figure: OnFigure | None = None
+    sandbox: Sandbox | AsyncSandbox,
+    tools: Choice = None,
+    *,
+    on_figure: OnFigure | None = None,
+    on_file: OnFile | None = None,
 ) -> list[BaseTool]:
-    """`tools` names those to offer, by default all. CrewAI gives a model only text, so figures go to `on_figure`."""
+    """`tools` names those to offer, by default all. CrewAI gives a model only text, so figures go to `on_figure`.
+
+    With `on_file`, the model can hand files to the user."""
     checks.callback("on_figure", on_figure)
-    toolbox = Toolbox(sandbox, tools, figures=False)
+    toolbox = AdapterToolbox(sandbox, tools, False, on_file)
     adapted: list[BaseTool] = []
     for definition in toolbox.definitions:
         tool = SandboxTool(

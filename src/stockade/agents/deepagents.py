@@ -24,16 +24,15 @@ from deepagents.backends.protocol import SandboxBackendProtocol
 from deepagents.backends.utils import _get_file_type
 
 from stockade import runtime
-from stockade.agents import replies, tools
+from stockade.agents import descriptions, replies
+from stockade.agents.file_tools import edit, read_whole
 from stockade.agents.replies import MISTAKES, encodable
-from stockade.agents.tools import LARGEST_READ, read_whole
 from stockade.results import FileInfo, Outcome, as_shown
 from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WORKSPACE = "/workspace"
 _LARGEST_PAGE = 500 * 1024
 # deepagents sets long results and old messages aside in these, and the sandbox's root is read-only.
 _OWN_FOLDERS = ("/large_tool_results/", "/conversation_history/")
@@ -88,8 +87,9 @@ class SandboxBackend(SandboxBackendProtocol):
     @property
     def description(self) -> str:
         """The policy, for a system prompt: deepagents writes its tools' descriptions itself."""
-        rules = (tools.say_folders, tools.say_commands, tools.say_limits, tools.say_network, tools.say_review)
-        return " ".join(filter(None, ["Work in /workspace.", *(rule(self.sandbox.policy) for rule in rules)]))
+        policy, say = self.sandbox.policy, descriptions
+        rules = (say.say_folders, say.say_commands, say.say_limits, say.say_network, say.say_review)
+        return " ".join(filter(None, [f"Work in {policy.workdir}.", *(rule(policy) for rule in rules)]))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
         # The model chooses this, so it may only shorten the policy's. To deepagents, 0 means no limit.
@@ -109,14 +109,14 @@ class SandboxBackend(SandboxBackendProtocol):
     async def als(self, path: str) -> protocol.LsResult:
         try:
             return protocol.LsResult(
-                entries=[_info(each, each.path) for each in await self._box.files.list(_place(path))]
+                entries=[_info(each, each.path) for each in await self._box.files.list(self._place(path))]
             )
         except MISTAKES as error:
             return protocol.LsResult(error=_failure(path, error))
 
     async def aread(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
         try:
-            data = await read_whole(self._box, _place(file_path))
+            data = await read_whole(self._box, self._place(file_path))
             text = _as_text(data) if _get_file_type(file_path) == "text" else None
             if text is not None:
                 return protocol.ReadResult(file_data={"content": _page(text, offset, limit), "encoding": "utf-8"})
@@ -133,9 +133,9 @@ class SandboxBackend(SandboxBackendProtocol):
     @_in_turn
     async def awrite(self, file_path: str, content: str) -> protocol.WriteResult:
         try:
-            if await self._box.files.exists(_place(file_path)):
+            if await self._box.files.exists(self._place(file_path)):
                 raise InvalidArgument("it already exists; edit it, or choose another name")
-            await self._box.files.write(_place(file_path), content)
+            await self._box.files.write(self._place(file_path), content)
         except MISTAKES as error:
             return protocol.WriteResult(error=_failure(file_path, error))
         return protocol.WriteResult(path=file_path)
@@ -144,29 +144,15 @@ class SandboxBackend(SandboxBackendProtocol):
     async def aedit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> protocol.EditResult:
-        old, new = old_string, new_string
         try:
-            text = _as_text(await read_whole(self._box, _place(file_path)))
-            if text is None:
-                raise InvalidArgument("it is not UTF-8 text")
-            if old not in text and "\r\n" in text:  # read() shows every line end as LF
-                old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
-            count = text.count(old) if old or not text else 0
-            if count == 0:
-                raise InvalidArgument("the text to replace was not found")
-            if count > 1 and not replace_all:
-                raise InvalidArgument(f"the text occurs multiple times ({count}); give more of it, or set replace_all")
-            # Checked first, since the result is built in the host's memory.
-            if len(text) + count * (len(new) - len(old)) > 2 * LARGEST_READ:
-                raise InvalidArgument("the result would be too large to edit; use a command")
-            await self._box.files.write(_place(file_path), text.replace(old, new))
+            edited = await edit(self._box, self._place(file_path), old_string, new_string, replace_all)
         except MISTAKES as error:
             return protocol.EditResult(error=_failure(file_path, error))
-        return protocol.EditResult(path=file_path, occurrences=count)
+        return protocol.EditResult(path=file_path, occurrences=edited.count)
 
     async def aglob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
         start, rest = _split_glob(pattern)  # only what lies beneath `start` need be listed
-        folder = posixpath.normpath(posixpath.join(_place(path or _WORKSPACE), start))
+        folder = posixpath.normpath(posixpath.join(self._place(path or self._box.policy.workdir), start))
         try:
             entries = await self._box.files.list(folder, recursive="/" in rest or "**" in rest)
             named = {each.path[len(folder) :].lstrip("/"): each for each in entries}
@@ -182,7 +168,9 @@ class SandboxBackend(SandboxBackendProtocol):
         included = [f"--include={glob.removeprefix('**/')}"] if glob else []
         options = ["--recursive", "--with-filename", "--line-number", "--null", "-I", "--fixed-strings", *included]
         try:
-            run = await self._box.commands.run(["grep", *options, "-e", pattern, "--", _place(path or _WORKSPACE)])
+            run = await self._box.commands.run(
+                ["grep", *options, "-e", pattern, "--", self._place(path or self._box.policy.workdir)]
+            )
         except MISTAKES as error:
             return protocol.GrepResult(error=replies.of_error(error).text)
         if run.truncated or run.outcome not in (Outcome.OK, Outcome.ERROR):
@@ -201,7 +189,7 @@ class SandboxBackend(SandboxBackendProtocol):
         responses = [protocol.FileUploadResponse(path) for path, _ in files]
         for response, (path, content) in zip(responses, files, strict=True):
             try:
-                await self._box.files.write(_absolute(path), content)
+                await self._box.files.write(self._absolute(path), content)
             except MISTAKES as error:
                 response.error = _code(error)
         return responses
@@ -210,10 +198,19 @@ class SandboxBackend(SandboxBackendProtocol):
         responses = [protocol.FileDownloadResponse(path) for path in paths]
         for response in responses:
             try:
-                response.content = await self._box.files.read(_absolute(response.path))
+                response.content = await self._box.files.read(self._absolute(response.path))
             except MISTAKES as error:
                 response.error = _code(error)
         return responses
+
+    def _place(self, path: str) -> str:
+        is_own = f"{path}/".startswith(_OWN_FOLDERS)
+        return _OWN_HOME + path if is_own else posixpath.join(self._box.policy.workdir, path)
+
+    def _absolute(self, path: str) -> str:
+        if not path.startswith("/"):
+            raise InvalidArgument(protocol.INVALID_PATH)
+        return self._place(path)
 
     execute = _blocking(aexecute)
     ls = _blocking(als)
@@ -224,16 +221,6 @@ class SandboxBackend(SandboxBackendProtocol):
     grep = _blocking(agrep)
     upload_files = _blocking(aupload_files)
     download_files = _blocking(adownload_files)
-
-
-def _place(path: str) -> str:
-    return _OWN_HOME + path if f"{path}/".startswith(_OWN_FOLDERS) else posixpath.join(_WORKSPACE, path)
-
-
-def _absolute(path: str) -> str:
-    if not path.startswith("/"):
-        raise InvalidArgument(protocol.INVALID_PATH)
-    return _place(path)
 
 
 def _code(error: Exception) -> str:

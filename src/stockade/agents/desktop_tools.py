@@ -7,8 +7,9 @@ import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
 from stockade.agents import replies
+from stockade.agents.descriptions import say_commands, say_network, say_review
 from stockade.agents.replies import Reply
-from stockade.agents.tools import Arguments, Tool, say_commands, say_network, say_review
+from stockade.agents.tool import Arguments, Tool
 from stockade.desktop import computer_use, geometry, gestures
 from stockade.desktop.facades import AsyncDesktop
 from stockade.desktop.screen import Observation

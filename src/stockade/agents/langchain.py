@@ -10,17 +10,19 @@ require_extra("langchain_core", "langchain")
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from stockade.agents.replies import Reply
-from stockade.agents.toolbox import Choice, Definition, Toolbox
+from stockade.agents.toolbox import AdapterToolbox, Choice, Definition, OnFile, Toolbox
 from stockade.sandbox.facades import AsyncSandbox, Sandbox
 
 _Content = str | list[dict[str, Any]]
 
 
-def sandbox_tools(sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> list[BaseTool]:
-    """`tools` names those to offer, by default all.
+def sandbox_tools(
+    sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True, on_file: OnFile | None = None
+) -> list[BaseTool]:
+    """`tools` names those to offer, by default all. With `on_file`, the model can hand files to the user.
 
     Turn `figures` off for a model that takes no images in a tool's message; they stay in the message's `artifact`."""
-    toolbox = Toolbox(sandbox, tools, figures=figures)
+    toolbox = AdapterToolbox(sandbox, tools, figures, on_file)
     return [_adapted(toolbox, definition, figures) for definition in toolbox.definitions]
 
 

@@ -81,11 +81,21 @@ def _jpeg_sides(data: bytes) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class SharedFile:
+    """A file for the user. Its content is the guest's, and is not to be trusted."""
+
+    name: str  # letters, digits, "_", "." and "-", and neither of the last two first
+    data: bytes = field(repr=False)
+    mime_type: str
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str
     figures: tuple[Figure, ...] = ()
     is_error: bool = False
     execution: Execution | None = field(default=None, repr=False)  # all of it, where `text` is an excerpt
+    files: tuple[SharedFile, ...] = ()  # for the user, not the model
 
     def __post_init__(self) -> None:
         # Anthropic's API refuses a text block that is blank.

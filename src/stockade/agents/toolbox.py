@@ -1,7 +1,8 @@
 """The tools of one sandbox: their definitions, and calls to them by name or as a model API gives them."""
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import msgspec
 
 from stockade import runtime
 from stockade.agents import replies
-from stockade.agents.replies import Reply
-from stockade.agents.tools import TOOLS, Tool
+from stockade.agents.replies import Reply, SharedFile
+from stockade.agents.tool import Stateful, Tool
+from stockade.agents.tools import SHARE_FILE, TOOLS
 from stockade.errors import InvalidArgument
 from stockade.policy import Policy, values
 from stockade.sandbox import arguments as checks
@@ -19,6 +21,7 @@ from stockade.sandbox.tools.model import member
 
 Choice = Sequence[str | Tool] | None
 Given = Mapping[str, Any] | str | None  # a string is JSON
+OnFile = Callable[[SharedFile], object]
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,9 @@ def define(tool: Tool, policy: Policy, figures: bool = True) -> Definition:
     return Definition(tool.name, " ".join(filter(None, sentences)), schema)
 
 
-def choose(chosen: Choice, offered: Sequence[Tool] = TOOLS) -> list[Tool]:
+def choose(chosen: Choice, policy: Policy, offered: Sequence[Tool] = TOOLS) -> list[Tool]:
     if chosen is None:
-        return list(offered)
+        return [tool for tool in offered if tool.suits(policy)]
     if isinstance(chosen, str) or not isinstance(chosen, Sequence) or not chosen:
         checks.refuse("tools", "a list of one or more tool names", chosen)
     tools = [each if isinstance(each, Tool) else _find(each, offered) for each in chosen]
@@ -50,7 +53,8 @@ class Toolbox:
     def __init__(self, sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> None:
         """`tools` names those to offer, by default all. `figures` says whether the model can be shown images."""
         self._box = as_async(sandbox)
-        self._tools = choose(tools)
+        self._tools = choose(tools, sandbox.policy)
+        self._states: dict[Callable[[], object], object] = {}
         self._shows_figures = figures
         self.sandbox = sandbox
 
@@ -69,9 +73,34 @@ class Toolbox:
         """acall() for a caller that is on the runtime's thread already."""
         try:
             tool = _find(name, self._tools)
-            return await tool.run(self._box, _parse(tool, arguments))
+            work, given = tool.run, _parse(tool, arguments)
+            if not isinstance(work, Stateful):
+                return await work(self._box, given)
+            if work.make not in self._states:
+                self._states[work.make] = work.make()
+            return await work.run(self._states[work.make], self._box, given)
         except replies.MISTAKES as error:
             return replies.of_error(error)
+
+
+class AdapterToolbox(Toolbox):
+    """For an adapter, whose caller sees no Reply. A shared file goes to `on_file`, so that tool needs one."""
+
+    def __init__(self, sandbox: Sandbox | AsyncSandbox, tools: Choice, figures: bool, on_file: OnFile | None) -> None:
+        super().__init__(sandbox, tools, figures=figures)
+        self._on_file = checks.callback("on_file", on_file)
+        others = [tool for tool in self._tools if tool.name != SHARE_FILE]
+        if on_file is None and others != self._tools:
+            if tools is not None:
+                checks.refuse("on_file", f"a function that takes the files of {SHARE_FILE}", on_file)
+            self._tools = others
+
+    async def carry_out(self, name: str, arguments: Given) -> Reply:
+        reply = await super().carry_out(name, arguments)
+        for file in reply.files:
+            assert self._on_file
+            await runtime.call_back(functools.partial(self._on_file, file))
+        return reply
 
 
 class ToolCall(NamedTuple):
@@ -85,9 +114,18 @@ class Dispatcher(abc.ABC):
 
     _ITEMS: str  # what dispatch() takes
 
-    def __init__(self, sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> None:
-        """`tools` names those to offer, by default all. Without `figures`, the model is sent only text."""
-        self._toolbox = Toolbox(sandbox, tools, figures=figures)
+    def __init__(
+        self,
+        sandbox: Sandbox | AsyncSandbox,
+        tools: Choice = None,
+        *,
+        figures: bool = True,
+        on_file: OnFile | None = None,
+    ) -> None:
+        """`tools` names those to offer, by default all. Without `figures`, the model is sent only text.
+
+        With `on_file`, the model can hand files to the user."""
+        self._toolbox = AdapterToolbox(sandbox, tools, figures, on_file)
         self._sends_figures = figures
         self.names = frozenset(each.name for each in self._toolbox.definitions)
         # Any, so that they pass for the SDK's own TypedDicts.

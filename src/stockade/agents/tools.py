@@ -1,187 +1,38 @@
-"""The tools, and the policy in a model's words, so that it need not learn the rules by breaking them.
+"""The table of tools. None takes an environment, or anything else that could widen the policy."""
 
-No tool takes a timeout, an environment or anything else that belongs to the policy. No description names a host path.
-"""
+import asyncio
+from typing import Annotated
 
-import errno
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
-
-import msgspec
 from msgspec import Meta
 
-from stockade.agents import replies
+from stockade.agents import change_tools, command_tools, file_tools, replies
+from stockade.agents.command_tools import MOST_JOBS, Jobs
+from stockade.agents.descriptions import (
+    say_commands,
+    say_file_size,
+    say_folders,
+    say_limits,
+    say_modules,
+    say_network,
+    say_project_packages,
+    say_review,
+    say_workdir,
+)
 from stockade.agents.replies import Reply
-from stockade.errors import FileError, file_error
-from stockade.policy import Policy
-from stockade.policy.values import format_size, writable_workspace
-from stockade.results import FileInfo
+from stockade.agents.scripts.search import MOST_MATCHES
+from stockade.agents.tool import PAGE, Arguments, Stateful, Tool
+from stockade.policy.values import format_size
 from stockade.sandbox.facades import AsyncSandbox
 
-_MOST_NAMES = 30
-LARGEST_READ = 16 << 20
-_PAGE = 20_000  # characters
-
-
-class Arguments(msgspec.Struct, forbid_unknown_fields=True):
-    pass
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    purpose: str
-    arguments: type[Arguments]
-    run: Callable[[AsyncSandbox, Any], Awaitable[Reply]]  # called on the runtime's thread
-    rules: Sequence[Callable[[Policy], str]] = ()  # each adds a sentence about the policy to the description
-    about_figures: str = ""  # said only where figures reach the model
-    is_read_only: bool = False
-
-
-def say_limits(policy: Policy) -> str:
-    return (
-        f"Limits: {policy.timeout:g} s a call, {format_size(policy.memory)} of memory, "
-        f"{format_size(policy.disk)} of disk."
-    )
-
-
-def say_network(policy: Policy) -> str:
-    if not policy.allowed_domains:
-        return "There is no network, so nothing can be downloaded or installed."
-    targets = ["any public address" if each == "*" else each for each in policy.allowed_domains]
-    return f"The network reaches only: {_listed(targets)}."
-
-
-def say_folders(policy: Policy) -> str:
-    own = writable_workspace(policy.paths)
-    text = f"Relative paths start at /workspace. Writable: {_listed([*own, '/home/user', '/tmp'])}."
-    if shared := [mount.guest for mount in policy.mounts if mount.writable]:
-        text += f" Also writable, and changes there reach the user's real files: {_listed(shared)}."
-    if shown := [mount.guest for mount in policy.mounts if not mount.writable]:
-        text += f" The user's files, read-only: {_listed(shown)}."
-    return text
-
-
-def say_file_size(policy: Policy) -> str:
-    return f"A file holds at most {format_size(policy.max_file_size)}."
-
-
-def say_modules(policy: Policy) -> str:
-    text = "" if not policy.packages else f"Installed packages: {_listed(policy.packages)}. "
-    if policy.modules is not None:
-        others = f", and: {_listed(policy.modules)}" if policy.modules else ""
-        text += f"Imports are limited to the standard library, less what starts programs or connects{others}."
-    return text.strip()
-
-
-def say_commands(policy: Policy) -> str:
-    if policy.commands is None:
-        return ""
-    if not policy.commands:
-        return "The policy allows no programs, so every shell command is refused."
-    return f"Only these programs may be run: {_listed(policy.commands)}."
-
-
-def say_review(policy: Policy) -> str:
-    return {
-        "log": "",
-        "auto": "Risky actions may need a person's approval.",
-        "ask": "Risky actions need a person's approval.",
-        "block": "Risky actions are refused.",
-        "always": "Every call needs a person's approval.",
-    }[policy.review]
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
-_Path = Annotated[str, Meta(description="Absolute, or relative to /workspace.")]
+SHARE_FILE = "share_file"
 
 
 class _RunCode(Arguments):
     code: Annotated[str, Meta(description="Python source.")]
 
 
-class _RunCommand(Arguments):
-    command: Annotated[str, Meta(description="A bash command line.")]
-
-
-class _ReadFile(Arguments):
-    path: _Path
-    offset: Annotated[int, Meta(ge=0, description="How many characters to skip.")] = 0
-
-
-class _WriteFile(Arguments):
-    path: _Path
-    content: Annotated[str, Meta(description="The whole text of the file.")]
-
-
-class _ListFiles(Arguments):
-    path: _Path = "."
-    recursive: Annotated[bool, Meta(description="Whether to list the folders inside it too.")] = False
-
-
 async def _run_code(box: AsyncSandbox, given: _RunCode) -> Reply:
     return await replies.of_execution(box, await box.run_code(given.code))
-
-
-async def _run_command(box: AsyncSandbox, given: _RunCommand) -> Reply:
-    return await replies.of_execution(box, await box.commands.run(given.command))
-
-
-async def read_whole(box: AsyncSandbox, path: str) -> bytes:
-    try:
-        return await box.files.read(path, max_size=LARGEST_READ)
-    except FileError as error:
-        if error.errno != errno.EFBIG:
-            raise
-        raise file_error(errno.EFBIG, f"Over {format_size(LARGEST_READ)}; use code to read a part", path) from None
-
-
-async def _read_file(box: AsyncSandbox, given: _ReadFile) -> Reply:
-    data = await read_whole(box, given.path)
-    size = format_size(len(data))
-    if figure := await replies.fitted(box, data):
-        note = "" if figure.data is data else ", shown smaller than it is"
-        return Reply(f"[image: {figure.mime_type}, {size}{note}]", (figure,))
-    if replies.looks_like_image(data):
-        return Reply(f"[error] {given.path} cannot be shown: it has to be {replies.LIMITS}.", is_error=True)
-    if b"\0" in data:
-        return Reply(f"[error] {given.path} is binary ({size}). Use code to look into it.", is_error=True)
-    text, end = data.decode(errors="replace"), given.offset + _PAGE
-    if given.offset and given.offset >= len(text):
-        return Reply(f"[error] {given.path} has only {len(text)} characters.", is_error=True)
-    more = f"\n[{len(text) - end:,} more characters: continue with offset={end}]" if end < len(text) else ""
-    return Reply(text[given.offset : end] + more or "[empty file]")
-
-
-async def _write_file(box: AsyncSandbox, given: _WriteFile) -> Reply:
-    await box.files.write(given.path, given.content)
-    return Reply(f"Wrote {format_size(len(given.content.encode(errors='surrogateescape')))} to {given.path}.")
-
-
-async def _list_files(box: AsyncSandbox, given: _ListFiles) -> Reply:
-    entries = await box.files.list(given.path, recursive=given.recursive)
-    lines, room = [], _PAGE
-    for index, entry in enumerate(entries):
-        lines.append(_line_for(entry))
-        room -= len(lines[-1]) + 1
-        if room < 0:
-            lines[-1] = f"[{len(entries) - index:,} more entries: list a smaller folder]"
-            break
-    return Reply("\n".join(lines) or "[empty folder]")
-
-
-def _line_for(entry: FileInfo) -> str:
-    def quoted(name: str) -> str:  # a line break in a name must not pass for another entry
-        return name if name.isprintable() else repr(name)
-
-    if entry.kind == "link":
-        return f"{quoted(entry.path)} -> {quoted(entry.target or '')}"
-    return f"{quoted(entry.path)}/" if entry.is_dir else f"{quoted(entry.path)} ({format_size(entry.size)})"
 
 
 async def _restart(box: AsyncSandbox, _: Arguments) -> Reply:
@@ -196,37 +47,39 @@ TOOLS = (
         "Gives what was printed and the value of the last expression; long output is cut in the middle.",
         _RunCode,
         _run_code,
-        (say_limits, say_network, say_folders, say_modules, say_commands, say_review),
+        (say_limits, say_network, say_folders, say_project_packages, say_modules, say_commands, say_review),
         about_figures="Matplotlib figures come back as images.",
     ),
     Tool(
         "run_command",
         "Run a bash command in the sandbox. Each call is a new shell with no input; files last from call to call. "
         "Long output is cut in the middle.",
-        _RunCommand,
-        _run_command,
+        command_tools.RunCommand,
+        command_tools.run_command,
         (say_commands, say_limits, say_network, say_folders, say_review),
     ),
     Tool(
         "read_file",
-        f"Read a text file in the sandbox, {_PAGE:,} characters at a time.",
-        _ReadFile,
-        _read_file,
+        f"Read a text file in the sandbox, {PAGE:,} characters at a time. "
+        "With start_line or end_line it gives those lines of a file of any size, each after its number and a tab.",
+        file_tools.ReadFile,
+        file_tools.read_file,
+        (say_workdir,),
         about_figures="A PNG or JPEG file comes back as an image.",
         is_read_only=True,
     ),
     Tool(
         "write_file",
         "Write a text file in the sandbox, making its folders and replacing any file that is there.",
-        _WriteFile,
-        _write_file,
+        file_tools.WriteFile,
+        file_tools.write_file,
         (say_folders, say_file_size, say_review),
     ),
     Tool(
         "list_files",
         "List a folder in the sandbox, with the size of each file.",
-        _ListFiles,
-        _list_files,
+        file_tools.ListFiles,
+        file_tools.list_files,
         (say_folders,),
         is_read_only=True,
     ),
@@ -235,5 +88,62 @@ TOOLS = (
         "Restart the sandbox's Python, ending any cell that runs. Variables and imports are lost; files are kept.",
         Arguments,
         _restart,
+    ),
+    Tool(
+        "edit_file",
+        "Replace exact text in a file in the sandbox. It has to occur once, unless replace_all is set. "
+        "The file keeps its line ends and its mode.",
+        file_tools.EditFile,
+        Stateful(asyncio.Lock, file_tools.edit_file),
+        (say_folders, say_review),
+    ),
+    Tool(
+        "search_files",
+        f"Find text in the sandbox's files, as up to {MOST_MATCHES} lines of path:line:text, or find files by a glob. "
+        "It passes over .git, links, binary files and whatever .gitignore covers.",
+        file_tools.SearchFiles,
+        file_tools.search_files,
+        (say_workdir,),
+        is_read_only=True,
+    ),
+    Tool(
+        "start_job",
+        "Start a bash command in the background, such as a server or a long test run, and give the job's number. "
+        f"It runs until it ends, is stopped or the sandbox closes. {MOST_JOBS} may run at once.",
+        command_tools.StartJob,
+        Stateful(Jobs, Jobs.start),
+        (say_commands, say_network, say_workdir, say_review),
+    ),
+    Tool(
+        "read_job",
+        "Give what a background job has printed since it was last read, and whether it has ended.",
+        command_tools.ReadJob,
+        Stateful(Jobs, Jobs.read),
+        is_read_only=True,
+    ),
+    Tool(
+        "stop_job",
+        "Kill a background job and all that it started, and give the rest of its output.",
+        command_tools.StopJob,
+        Stateful(Jobs, Jobs.stop),
+    ),
+    Tool(
+        "show_changes",
+        "Show how your copy of the user's files differs from theirs: a summary, then a patch, "
+        f"{PAGE:,} characters at a time. Only the user can apply the changes.",
+        change_tools.ShowChanges,
+        change_tools.show_changes,
+        (say_workdir,),
+        is_read_only=True,
+        suits=lambda policy: bool(change_tools.copied_folders(policy)),
+    ),
+    Tool(
+        SHARE_FILE,
+        f"Hand the user a file from the sandbox, of up to {format_size(file_tools.LARGEST_SHARED)}, as an attachment. "
+        "For a folder, make an archive first.",
+        file_tools.ShareFile,
+        file_tools.share_file,
+        (say_workdir,),
+        is_read_only=True,
     ),
 )

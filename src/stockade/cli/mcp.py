@@ -1,5 +1,6 @@
 """`stockade mcp`: checks its flags, and turns them into what the MCP server offers."""
 
+import contextlib
 import functools
 import ipaddress
 import os
@@ -70,7 +71,8 @@ def mcp(
     """Offer sandboxes to an MCP host, one for each client.
 
     The flags set the policy, which the tools' descriptions state and no call can change. Approval is asked of the
-    host's user; where the host cannot ask, what needs approval is refused.
+    host's user; where the host cannot ask, what needs approval runs only in a sandbox with no writable mount, network
+    or --env. Changes to a --project are kept for `stockade changes`.
     """
     with exits.reporting_failures() as printer:
         require_extra("mcp", "mcp")
@@ -112,6 +114,7 @@ def _screen_size(desktop: bool, size: str | None, watch: bool) -> "Size | None":
 def _offer(
     options: LaunchOptions, tool_names: list[str] | None, printer: Printer, screen: "Size | None", watch: bool
 ) -> "Offer":
+    from stockade.agents.change_tools import copied_folders
     from stockade.agents.desktop_tools import desktop_tools
     from stockade.agents.toolbox import choose
     from stockade.agents.tools import TOOLS
@@ -120,11 +123,14 @@ def _offer(
     from stockade.desktop.screen import with_desktop_limits
     from stockade.gate.approval import Decision
     from stockade.gate.audit.store import user_name
+    from stockade.mcp_server import unattended
     from stockade.mcp_server.clients import Offer
     from stockade.sandbox.facades import AsyncSandbox
 
-    tools = choose(tool_names or None, [*TOOLS, *(desktop_tools(screen) if screen else ())])
     policy, env, metadata, uploads, backend, image = launch.read_options(options, printer)
+    tools = choose(tool_names or None, policy, [*TOOLS, *(desktop_tools(screen) if screen else ())])
+    if copied_folders(policy):  # no client can apply them, so they would always be lost
+        policy = policy.replace(keep_changes=True)
     upload_to = launch.uploader(uploads, printer)
     kind = functools.partial(AsyncDesktop, size=screen) if screen else AsyncSandbox
     if screen:
@@ -155,7 +161,25 @@ def _offer(
         return box
 
     make(None, {})  # starts nothing, but refuses a bad flag now rather than at the first call
-    return Offer(policy=policy, tools=tools, start=start, word_question=word_question)
+    if copied_folders(policy):
+        printer.notice("Changes to the project are kept until you apply or discard them. See `stockade changes list`.")
+    return Offer(
+        policy=policy,
+        tools=tools,
+        start=start,
+        word_question=word_question,
+        unattended=unattended.decide(policy, env),
+        after_close=lambda box: _tell_of_changes(box.sandbox_id, printer) if copied_folders(policy) else None,
+    )
+
+
+def _tell_of_changes(sandbox_id: str, printer: Printer) -> None:
+    from stockade.sandbox import kept
+
+    with contextlib.suppress(OSError):  # the host may have gone, and stderr with it
+        for each in kept.listed():
+            if each.sandbox_id == sandbox_id:
+                printer.notice(f"The changes to {each.project} are kept. See `stockade changes show {each.id}`.")
 
 
 def word_question(request: "ApprovalRequest") -> str:

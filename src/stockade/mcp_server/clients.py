@@ -10,9 +10,10 @@ from typing import Any
 
 from stockade import runtime
 from stockade.agents import replies
+from stockade.agents.change_tools import copied_folders
 from stockade.agents.replies import Reply
+from stockade.agents.tool import Tool
 from stockade.agents.toolbox import Toolbox
-from stockade.agents.tools import Tool
 from stockade.errors import SandboxClosed, StockadeError
 from stockade.gate.approval import POLICY, ApprovalRequest, Decision
 from stockade.policy import Policy
@@ -23,6 +24,10 @@ AsyncApprover = Callable[[ApprovalRequest], Awaitable[Decision]]
 MOST_SESSIONS = 4096  # with a sandbox or without
 _MOST_CALLS = 64  # of one client, at once
 _START_AGAIN = "Its files and variables are gone. The next call gets a new sandbox."
+_START_AGAIN_IN_PROJECT = (
+    "Any changes to the project are kept: tell the user to review them with `stockade changes list`. "
+    "The next call gets a new sandbox, with only the changes that the user has applied by then."
+)
 
 _logger = logging.getLogger(__name__)
 # A sandbox has one approver, and calls run side by side: this says whose question it is.
@@ -37,6 +42,8 @@ class Offer:
     tools: Sequence[Tool]
     start: Callable[[AsyncApprover, dict[str, str]], Awaitable[AsyncSandbox]]  # given labels for the audit log
     word_question: Callable[[ApprovalRequest], str]  # what a person is shown
+    unattended: Decision  # the answer to every question, for a client that cannot ask a person
+    after_close: Callable[[AsyncSandbox], None]  # it may block
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,7 @@ class Clients:
             try:
                 if not start.cancelled() and start.exception() is None:
                     await start.result().close()
+                    await asyncio.to_thread(self.offer.after_close, start.result())
             finally:
                 self._starts.discard(start)
 
@@ -144,6 +152,7 @@ class Client:
         self.name = name  # as the client gave it, unverified
         self._clients = clients
         self._start: asyncio.Task[AsyncSandbox] | None = None
+        self._toolbox: Toolbox | None = None  # it holds the background jobs
         self._calls: set[RunningCall] = set()
         self._parked: dict[str, tuple[RunningCall, Question]] = {}
         self._idle: asyncio.TimerHandle | None = None
@@ -182,19 +191,23 @@ class Client:
         self._drop(self._start)
 
     async def _carry_out(self, call: RunningCall) -> Reply:
+        offer = self._clients.offer
+        again = _START_AGAIN_IN_PROJECT if copied_folders(offer.policy) else _START_AGAIN
         if self._news:
             news, self._news = self._news, None
-            return Reply(f"[error] This call did not run. {news} {_START_AGAIN}", is_error=True)
+            return Reply(f"[error] This call did not run. {news} {again}", is_error=True)
         start = sandbox = None
         try:
             if self._start is None:
                 await self._clients.wait_for_closing()  # or a place that is being freed would count as taken
             start = self._start = self._start or self._clients.start_sandbox({"mcp_client": self.name})
             sandbox = await asyncio.shield(start)
-            return await call.carry_out(Toolbox(sandbox, self._clients.offer.tools))
+            if self._toolbox is None or self._toolbox.sandbox is not sandbox:
+                self._toolbox = Toolbox(sandbox, offer.tools)
+            return await call.carry_out(self._toolbox)
         except SandboxClosed as closed:
             self._drop(start)
-            return Reply(f"[error] {str(closed).removesuffix(' Start a new one.')} {_START_AGAIN}", is_error=True)
+            return Reply(f"[error] {str(closed).removesuffix(' Start a new one.')} {again}", is_error=True)
         except Exception as error:
             if sandbox is None:
                 self._drop(start)
@@ -214,7 +227,7 @@ class Client:
 
     def _drop(self, start: asyncio.Task[AsyncSandbox] | None) -> None:
         if start and start is self._start:  # a call beside this one may have replaced it
-            self._start = None
+            self._start = self._toolbox = None
             if self._idle:
                 self._idle.cancel()
             self._clients.close_sandbox(start)

@@ -1,10 +1,12 @@
 """The MCP handlers, which put approvals to the client as elicitation, and the stdio transport."""
 
 import asyncio
+import base64
 import contextlib
 import signal
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 import mcp.types as types
 from mcp.server import Server, ServerRequestContext
@@ -14,9 +16,10 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from stockade import __version__
 from stockade.agents import replies
-from stockade.agents.replies import Reply
+from stockade.agents.change_tools import copied_folders
+from stockade.agents.replies import Reply, SharedFile
+from stockade.agents.tool import PAGE, Tool
 from stockade.agents.toolbox import define
-from stockade.agents.tools import Tool
 from stockade.gate.approval import POLICY, Decision
 from stockade.mcp_server.clients import Busy, Client, Clients, Offer, Question, RunningCall
 from stockade.policy import Policy, values
@@ -27,6 +30,10 @@ Outcome = types.CallToolResult | types.InputRequiredResult
 _INSTRUCTIONS = (
     "These tools share one sandbox, which is yours alone and is destroyed when you disconnect. "
     "Its policy is stated in the tools' descriptions; the operator set it, and no call can change it."
+)
+_ABOUT_PROJECT = (
+    " It holds a copy of the user's project. Your changes to that are kept when you disconnect, and only the user "
+    "can apply them: when you are done, tell them to run `stockade changes list`, then `show ID` and `apply ID`."
 )
 _ANSWER = "approval"
 _STALE = "[refused] It did not run. That question has expired, was answered, or was about another call. Call again."
@@ -41,11 +48,6 @@ _FORM: dict[str, Any] = {
     },
     "required": ["approve"],
 }
-_CANNOT_ASK = Decision(
-    False,
-    POLICY,
-    "this MCP client cannot ask a person, as it lacks elicitation; the operator may choose another `--review`",
-)
 _TOO_LONG = Decision(False, POLICY, f"it is too long to show to a person (over {_LONGEST_QUESTION:,} characters)")
 
 
@@ -107,7 +109,7 @@ def make_server(clients: Clients, session_id: Callable[[RequestContext], str]) -
     async def attend(context: RequestContext, client: Client, call: RunningCall) -> Outcome:
         while isinstance(event := await call.next_event(), Question):
             if not can_ask(context.session.client_capabilities):
-                event.settle(_CANNOT_ASK)
+                event.settle(offer.unattended)
             elif len(event.request.code) > _LONGEST_QUESTION:
                 event.settle(_TOO_LONG)
             elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
@@ -120,8 +122,9 @@ def make_server(clients: Clients, session_id: Callable[[RequestContext], str]) -
                 await _elicit(context, event, offer.word_question(event.request), client.name)
         return _result(event)
 
+    instructions = _INSTRUCTIONS + (_ABOUT_PROJECT if copied_folders(offer.policy) else "")
     return Server(
-        "stockade", version=__version__, instructions=_INSTRUCTIONS, on_list_tools=list_tools, on_call_tool=call_tool
+        "stockade", version=__version__, instructions=instructions, on_list_tools=list_tools, on_call_tool=call_tool
     )
 
 
@@ -154,8 +157,23 @@ def _listed(tool: Tool, policy: Policy) -> types.Tool:
 
 def _result(reply: Reply) -> types.CallToolResult:
     images = [types.ImageContent(data=figure.base64, mime_type=figure.mime_type) for figure in reply.figures]
+    content: list[types.ContentBlock] = [types.TextContent(text=reply.text), *images, *map(_attached, reply.files)]
     # Some hosts pass a result on to their model's API just as it is.
-    return types.CallToolResult(content=[types.TextContent(text=reply.text), *images], is_error=reply.is_plain_error)
+    return types.CallToolResult(content=content, is_error=reply.is_plain_error)
+
+
+def _attached(file: SharedFile) -> types.ImageContent | types.EmbeddedResource:
+    for_user = types.Annotations(audience=["user"])
+    if figure := replies.as_figure(file.data):
+        return types.ImageContent(data=figure.base64, mime_type=figure.mime_type, annotations=for_user)
+    uri = f"stockade:///{quote(file.name)}"  # a host would look for a file: URL on its own disk
+    # Some hosts give a text resource to the model too, so only a short one goes as text.
+    if len(file.data) <= PAGE and b"\0" not in file.data:
+        with contextlib.suppress(UnicodeDecodeError):
+            text = types.TextResourceContents(uri=uri, mime_type=file.mime_type, text=file.data.decode())
+            return types.EmbeddedResource(resource=text, annotations=for_user)
+    blob = types.BlobResourceContents(uri=uri, mime_type=file.mime_type, blob=base64.b64encode(file.data).decode())
+    return types.EmbeddedResource(resource=blob, annotations=for_user)
 
 
 def can_ask(capabilities: types.ClientCapabilities | None) -> bool:

@@ -30,8 +30,8 @@ class Background:
         self._is_terminal = is_terminal
         self._longest_line = longest_line  # of an interpreter's input, which we hold until the line ends
         self._unfinished_line = ""
-        self._read_up_to = 0
-        self._decoder = Decoder(errors="replace")
+        self._read_up_to = [0, 0]  # in stdout and in stderr
+        self._decoders = [Decoder(errors="replace"), Decoder(errors="replace")]
         self._writing = asyncio.Lock()
         self._done = runtime.current().spawn(run.complete(), runtime.detached_caller())
         self._done.add_done_callback(lambda _: run.progress.set())
@@ -58,16 +58,16 @@ class Background:
             await self.wait()
         return self
 
-    async def read(self, timeout: float | None = None) -> str:
-        """The stdout since the last read, once there is some. Gives "" at the end, or after `timeout` seconds."""
+    async def read(self, timeout: float | None = None, *, stderr: bool = False) -> str:
+        """The stdout, or stderr, since its last read, once there is some. Gives "" at the end, or after `timeout`."""
         self._session.require_own_process()
-        stdout, text = self._run.stdout, ""
+        stream, text = self._run.stderr if arguments.flag("stderr", stderr) else self._run.stdout, ""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_optional_seconds(timeout)):
                 while not text:
                     finished = self._done.done()
-                    text = self._decoder.decode(stdout.since(self._read_up_to), finished)
-                    self._read_up_to = stdout.size
+                    text = self._decoders[stderr].decode(stream.since(self._read_up_to[stderr]), finished)
+                    self._read_up_to[stderr] = stream.size
                     if finished:
                         break
                     if not text:

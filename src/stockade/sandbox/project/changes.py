@@ -109,7 +109,16 @@ class Changes(Sequence[Change]):
     @functools.cached_property
     def patch(self) -> str:
         """The files' changes, marked ones included, as `git apply` takes them."""
-        return self._make_patch() if self._steps else ""
+        return self._make_patch(list(self._steps.values())) if self._steps else ""
+
+    def patch_of(self, paths: Sequence[str]) -> str:
+        """The part of `patch` for these changes' paths."""
+        return self._make_patch([self._steps[path] for path in paths])
+
+    def size_of(self, path: str) -> int:
+        """The bytes that a change's patch compares: the old file's and the new one's."""
+        step = self._steps[path]
+        return sum(self._blobs.size_of(version.digest) for version in (step.old, step.new) if version)
 
     def apply(self, paths: Sequence[PathLike] | None = None, *, marked: bool = False) -> list[Change]:
         """Writes all of the changes to the host, or none, and gives those that it wrote.
@@ -226,9 +235,9 @@ class Changes(Sequence[Change]):
         except git.GitError as error:
             self.left_out[COMMITS] = f"they failed their check: {error}"
 
-    def _make_patch(self) -> str:
+    def _make_patch(self, steps: list[Step]) -> str:
         """Git compares two commits that we make in an empty repository, where no setting of the project's counts."""
-        sides = {side: [(step.path, getattr(step, side)) for step in self._steps.values()] for side in ("old", "new")}
+        sides = {side: [(step.path, getattr(step, side)) for step in steps] for side in ("old", "new")}
         with (
             tempfile.TemporaryDirectory(dir=home.state_folder()) as folder,
             tempfile.TemporaryFile(dir=folder) as orders,
