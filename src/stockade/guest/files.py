@@ -46,8 +46,11 @@ def read_many(stream: Stream, request: messages.ReadMany) -> None:
 def _framed(top: str, names: Sequence[str]) -> Iterator[bytes]:
     for name in names:
         try:
-            with open(_open_regular(f"{top}/{name}", os.O_RDONLY), "rb", buffering=0) as file:
-                yield from wire.file_frames(file.fileno())
+            descriptor = _open_regular(f"{top}/{name}", os.O_RDONLY)
+            try:
+                yield from wire.file_frames(descriptor)
+            finally:
+                os.close(descriptor)
         except OSError as error:
             yield wire.frame(wire.FAIL, 0, wire.encode(failure(error)))
 
@@ -178,6 +181,7 @@ def write_many(stream: Stream, request: messages.WriteMany) -> None:
 
 def _write_each(top: str, request: messages.WriteMany) -> Generator[None, bytes, None]:
     """It is sent each file's content in pieces, and then an empty one."""
+    made = set()  # folders that were empty a moment ago, which saves a look for each of their files
     for name, mode, target, modified in request.items:
         path = f"{top}/{name}"
         try:
@@ -186,14 +190,21 @@ def _write_each(top: str, request: messages.WriteMany) -> Generator[None, bytes,
                     os.unlink(path)
                 os.symlink(target, path)
             elif stat.S_ISDIR(mode):
-                _make_folders(path)
+                try:
+                    os.mkdir(path)
+                    made.add(name)
+                except OSError:
+                    _make_folders(path)
             else:
-                with contextlib.closing(_Draft(path, is_new=not os.path.lexists(path))) as draft:
+                draft = _Draft(path, is_new=name.rpartition("/")[0] in made or not os.path.lexists(path))
+                try:
                     while data := (yield):
                         draft.append(data)
                     if modified is not None:
                         os.utime(draft.descriptor, ns=(modified, modified))
                     draft.commit(bool(mode & stat.S_IXUSR))
+                finally:
+                    draft.close()
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror}, for {name}") from None
     yield
@@ -273,8 +284,11 @@ def _walk(top: str, request: messages.List) -> Iterator[Entry]:
     while pending:
         name = pending.pop()
         path = f"{top}/{name}"
-        with contextlib.suppress(OSError if detailed else FileNotFoundError):
+        try:
             entry = entry_at(path, name, detailed)
+            if stat.S_ISREG(entry.mode) and not entry.target:
+                yield entry
+                continue
             goes_deeper = entry.kind == "dir" and not entry.target and (depth is None or name.count("/") + 1 < depth)
             goes_deeper = goes_deeper and closed.isdisjoint((f"/{name}", name.rpartition("/")[2]))
             if entry.target and (real := os.path.realpath(path)).startswith(top + "/"):
@@ -284,18 +298,24 @@ def _walk(top: str, request: messages.List) -> Iterator[Entry]:
             yield entry
             if goes_deeper and not entry.unreadable:
                 pending += [f"{name}/{each}" for each in sorted(os.listdir(path), reverse=True)]
+        except OSError as error:
+            if not detailed and error.errno != errno.ENOENT:
+                raise
 
 
 def _batches(entries: Iterator[Entry]) -> Iterator[bytes]:
-    batch: list[bytes] = []
-    size = 0
+    """Each fits in a frame, even if every character takes twelve bytes of JSON."""
+    batch: list[Entry] = []
+    characters = 0
     for entry in entries:
-        batch.append(wire.dumps(wire.to_plain(entry)))
-        size += len(batch[-1])
-        if size > 65536:
-            yield b"[" + b",".join(batch) + b"]"
-            batch, size = [], 0
-    yield b"[" + b",".join(batch) + b"]"
+        batch.append(entry)
+        characters += 32 + len(entry.name)
+        if entry.target or entry.attributes:
+            characters += len(f"{entry.target}{entry.leads_to}{entry.attributes}")
+        if characters > 8192:
+            yield wire.dumps(wire.to_plain(batch))
+            batch, characters = [], 0
+    yield wire.dumps(wire.to_plain(batch))
 
 
 def _remove(path: str) -> None:

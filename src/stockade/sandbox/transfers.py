@@ -8,7 +8,6 @@ import contextlib
 import errno
 import fnmatch
 import functools
-import io
 import os
 import posixpath
 import re
@@ -16,7 +15,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from stockade import runtime
 from stockade.errors import FileError, StockadeError, file_error
@@ -28,6 +27,9 @@ from stockade.sandbox.remote_files import MOST_ENTRIES, NAMES_PER_REQUEST, Piece
 
 # Separators and drives, a trailing dot or space (which is dropped), and the names of devices.
 _ODD_ON_WINDOWS = re.compile(r'[\\:*?"<>|]|[. ]$|^(CON(IN\$|OUT\$)?|PRN|AUX|NUL|(COM|LPT).) *(\.|$)', re.IGNORECASE)
+_BINARY = getattr(os, "O_BINARY", 0)
+_TO_READ = os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
+_NEVER_NAMES = frozenset(("", ".", ".."))
 
 
 class Item(NamedTuple):
@@ -88,7 +90,7 @@ class Upload:
         size, at = sum(item.info.st_size for item in files), 0
         for request in self.requests:
             if isinstance(request, messages.Write):
-                with self._opened(files[0]) as file:
+                with host_errors(), open(self._open(files[0]), "rb", buffering=0) as file:
                     size = await remote.write(request, file)
             elif isinstance(request, messages.WriteMany):
                 await remote.write_many(request, self._frames(self._items[at : at + len(request.items)]))
@@ -99,25 +101,32 @@ class Upload:
         return Transfer(count, size, tuple(self._skipped))
 
     def _frames(self, items: list[Item]) -> Iterator[bytes]:
-        for item in items:
-            if item.content is not None:
-                pieces = (item.content[at : at + 65536] for at in range(0, len(item.content), 65536))
-                yield from (wire.frame(wire.DATA, 0, piece) for piece in pieces)
-                yield wire.frame(wire.END, 0)
-            elif stat.S_ISREG(item.info.st_mode):
-                with self._opened(item) as file:
-                    yield from wire.file_frames(file.fileno())
+        with host_errors():
+            for item in items:
+                if item.content is not None:
+                    pieces = (item.content[at : at + 65536] for at in range(0, len(item.content), 65536))
+                    yield from (wire.frame(wire.DATA, 0, piece) for piece in pieces)
+                    yield wire.frame(wire.END, 0)
+                elif stat.S_ISREG(item.info.st_mode):
+                    descriptor = self._open(item)
+                    try:
+                        yield from wire.file_frames(descriptor)
+                    finally:
+                        os.close(descriptor)
 
     def _path(self, item: Item) -> str:
         return f"{self._host}/{item.name}" if item.name else self._host
 
-    @contextlib.contextmanager
-    def _opened(self, item: Item) -> Iterator[IO[bytes]]:
-        with host_errors(), open(self._path(item), "rb", buffering=0, opener=_open_without_waiting) as file:
+    def _open(self, item: Item) -> int:
+        descriptor = os.open(self._path(item), _TO_READ)
+        try:
             # A sandbox that has this folder mounted could have swapped in a link since we looked.
-            if not os.path.samestat(os.fstat(file.fileno()), item.info):
+            if not os.path.samestat(os.fstat(descriptor), item.info):
                 raise file_error(errno.ESTALE, "The file was replaced during the upload", self._path(item))
-            yield file
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
 
 
 @contextlib.contextmanager
@@ -129,10 +138,6 @@ def host_errors() -> Iterator[None]:
         if isinstance(error, StockadeError):
             raise
         raise file_error(error.errno or errno.EIO, f"{error.strerror or error} on the host", error.filename) from error
-
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0))
 
 
 def walk(top: str, is_left_out: Callable[[str], bool]) -> list[Item]:
@@ -198,7 +203,8 @@ def plain_parts(relative: str) -> list[str]:
         os.fsencode(relative)
     except UnicodeEncodeError:
         parts = [""]
-    if any(part in ("", ".", "..") or "\0" in part or _is_odd_on_windows(part) for part in parts):
+    is_odd_on_windows = os.name == "nt" and any(map(_ODD_ON_WINDOWS.search, parts))
+    if not _NEVER_NAMES.isdisjoint(parts) or "\0" in relative or is_odd_on_windows:
         raise file_error(errno.EINVAL, "The sandbox gave a name that is not safe to use on the host", relative)
     return parts
 
@@ -210,7 +216,7 @@ async def _download_folder(
     entries = await runtime.in_thread(lambda: _without(entries, exclude)) if exclude else entries
     wanted = [entry for entry in entries if _can_be_copied(entry)]
     skipped = [entry.name for entry in entries if not _can_be_copied(entry)]
-    files = {entry.name: entry for entry in wanted if entry.kind == "file"}
+    files = {entry.name: entry for entry in wanted if stat.S_ISREG(entry.mode)}
     too_large = file_error(errno.EFBIG, f"More than {format_size(limit)} to fetch; pass a larger max_size", guest)
     if sum(entry.size for entry in files.values()) > limit:
         raise too_large
@@ -224,7 +230,7 @@ async def _download_folder(
         nonlocal size
         with turn:
             for folder in {name.rpartition("/")[0] for name, _ in pieces}:
-                _refuse_links(root, root / folder)
+                _refuse_links(root, folder)
             for name, piece in pieces if files else ():
                 if isinstance(piece, FileError):
                     raise piece
@@ -263,13 +269,13 @@ def _without(entries: list[Entry], exclude: Sequence[str]) -> list[Entry]:
 
 
 def _can_be_copied(entry: Entry) -> bool:
-    return (entry.kind in ("file", "dir") and not entry.unreadable) or bool(entry.leads_to)
+    return (stat.S_IFMT(entry.mode) in (stat.S_IFREG, stat.S_IFDIR) and not entry.unreadable) or bool(entry.leads_to)
 
 
-def _passes_a_link(root: Path, path: Path) -> bool:
+def _passes_a_link(root: Path, relative: str) -> bool:
     step = str(root)
-    for part in path.parts[len(root.parts) :]:
-        step = os.path.join(step, part)
+    for part in filter(None, relative.split("/")):
+        step = f"{step}/{part}"
         try:
             if stat.S_ISLNK(os.lstat(step).st_mode):
                 return True
@@ -278,31 +284,35 @@ def _passes_a_link(root: Path, path: Path) -> bool:
     return False
 
 
-def _refuse_links(root: Path, folder: Path) -> None:
+def _refuse_links(root: Path, folder: str) -> None:
     if _passes_a_link(root, folder):
-        raise file_error(errno.ELOOP, "A link on the host is in the way", str(folder))
+        raise file_error(errno.ELOOP, "A link on the host is in the way", str(root / folder))
 
 
 def _prepare(root: Path, entries: list[Entry], overwrite: bool) -> None:
     """Checks every name, and only then makes the folders."""
+    absent = set()  # nothing can be in the way below these
     for entry in entries:
         plain_parts(entry.name)
-        _check_free(f"{root}/{entry.name}", entry, overwrite)
+        if entry.name.rpartition("/")[0] in absent or not _check_free(f"{root}/{entry.name}", entry, overwrite):
+            absent.add(entry.name)
     root.mkdir(parents=True, exist_ok=True)
-    for path in (root / entry.name for entry in entries if entry.kind == "dir"):
-        _refuse_links(root, path.parent)
-        path.mkdir(exist_ok=True)
+    for name in (entry.name for entry in entries if stat.S_ISDIR(entry.mode)):
+        _refuse_links(root, name.rpartition("/")[0])
+        (root / name).mkdir(exist_ok=True)
 
 
-def _check_free(path: str, entry: Entry, overwrite: bool) -> None:
+def _check_free(path: str, entry: Entry, overwrite: bool) -> bool:
+    """Gives whether something is there already, which may be used or replaced."""
     try:
         is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
     except FileNotFoundError:
-        return
+        return False
     if is_folder != (entry.kind == "dir"):
         raise file_error(errno.EEXIST, "Something of another kind is in the way on the host", path)
     if not is_folder and not overwrite:
         raise file_error(errno.EEXIST, "It exists on the host; pass overwrite=True to replace it", path)
+    return True
 
 
 class _Arrival:
@@ -310,37 +320,42 @@ class _Arrival:
 
     def __init__(self, path: str, entry: Entry, overwrite: bool) -> None:
         self._path, self._entry, self._overwrite = path, entry, overwrite
-        self._temporary = f"{os.path.dirname(path) or '.'}/.stockade-{os.urandom(6).hex()}"
+        folder = path[: max(path.rfind("/"), path.rfind(os.sep)) + 1]
+        self._temporary = f"{folder}.stockade-{os.urandom(6).hex()}"
         mode = 0o777 if entry.mode & stat.S_IXUSR else 0o666
-        self._file = io.FileIO(self._temporary, "x", opener=lambda name, flags: os.open(name, flags, mode))
+        self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode)
+        self._turn = threading.Lock()  # once it is closed, a late write would go to whichever file got its number
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
-        while rest:
-            rest = rest[self._file.write(rest) :]
+        with self._turn:
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
 
     def finish(self) -> None:
-        self._file.close()
+        self._close_file()
         _check_free(self._path, self._entry, self._overwrite)
         os.replace(self._temporary, self._path)
 
     def close(self) -> None:
-        self._file.close()
+        self._close_file()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._temporary)
+
+    def _close_file(self) -> None:
+        with self._turn:
+            descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
 
 
 def _link(root: Path, entry: Entry, overwrite: bool) -> bool:
     """An honest guest names the link's final target, so there is no other link on the way to it."""
     path, target = root / entry.name, inside(root, entry.leads_to or "")
-    _refuse_links(root, path.parent)
-    if _passes_a_link(root, target):
+    _refuse_links(root, entry.name.rpartition("/")[0])
+    if _passes_a_link(root, entry.leads_to or ""):
         return False
     if overwrite:
         path.unlink(missing_ok=True)
     path.symlink_to(os.path.relpath(target, path.parent))
     return True
-
-
-def _is_odd_on_windows(part: str) -> bool:
-    return os.name == "nt" and _ODD_ON_WINDOWS.search(part) is not None
