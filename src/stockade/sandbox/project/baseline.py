@@ -1,5 +1,6 @@
 """A folder as a sandbox finds it: its names, its ignore rules, its repository, and what is hidden from the guest."""
 
+import bisect
 import contextlib
 import functools
 import logging
@@ -58,7 +59,7 @@ class Baseline:
         self.names = functools.cache(self._names)
         self.is_ignored = functools.cache(self._is_ignored)
         self._rules = functools.cache(lambda folder: Globs(self.ignore_rules[folder].replace("\r", "").split("\n")))
-        self._index = functools.cache(self._read_index)
+        self.index = functools.cache(self._read_index)
 
     def has(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
@@ -76,7 +77,11 @@ class Baseline:
     def is_tracked(self, path: str) -> bool:
         """By the nearest repository. A folder is if anything in it is."""
         top = next((folder for folder in parents(path) if ".git" in self.names(folder)), None)
-        return top is not None and path[len(top) :].lstrip("/") in self._index(top)
+        if top is None:
+            return False
+        index, path = self.index(top), path[len(top) :].lstrip("/")
+        at, below = bisect.bisect_left(index, path), bisect.bisect_left(index, f"{path}/")
+        return index[at : at + 1] == [path] or (below < len(index) and index[below].startswith(f"{path}/"))
 
     def _names(self, folder: str) -> frozenset[str]:
         return frozenset(filter(None, self.folders.get(folder, (0, ""))[1].split("/")))
@@ -90,13 +95,11 @@ class Baseline:
                 return verdict
         return is_folder and name in NEVER_SOURCE
 
-    def _read_index(self, top: str) -> set[str]:
+    def _read_index(self, top: str) -> list[str]:
         with contextlib.suppress(GitError, OSError):
             root = os.path.join(self.root, top).rstrip("/")
-            paths = git.tracked(git.find(root).git_dir, root)
-            folders = {path.rpartition("/")[0] for path in paths}
-            return paths.union(folders, *map(parents, folders))
-        return set()
+            return git.tracked(git.find(root).git_dir, root)
+        return []
 
 
 def parents(path: str) -> Iterator[str]:
@@ -108,8 +111,10 @@ def parents(path: str) -> Iterator[str]:
 def survey(root: str, hide: Sequence[str]) -> Baseline:
     """It lists folders and looks at no single file, which is why a later change on the host is told by its ctime."""
     start = Baseline(root, time.time_ns())
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         reading = pool.submit(_read_repository, start) if os.path.lexists(f"{root}/.git") else None
+        if reading:
+            pool.submit(start.index, "")  # most projects have a file that is hidden unless it is tracked
         _list_folders(start)
         known = reading.result() if reading else {}
     _read_ignore_rules(start, dict(known.get("", ())).get("core.excludesfile"))

@@ -169,6 +169,8 @@ class Changes(Sequence[Change]):
         # Nothing in the layer shows that it deleted a file which it had made itself.
         written |= {path: None for path in settled if not (path in written or start.has(path) or path in self.left_out)}
         marks = Marks(start, written, self._blobs)
+        self._settled_folders = {folder for path in settled for folder in parents(path)}
+        self._host_names: dict[str, frozenset[str]] = {}
         with trees.root_at(self.project) as root:
             for path, new in sorted(written.items()):
                 if problem := self._problem_with(path, new, written):
@@ -208,10 +210,12 @@ class Changes(Sequence[Change]):
             info = os.lstat(name, dir_fd=folder)
             # What appeared later may be a secret, so it is not kept for the patch.
             old = trees.read_version(name, folder, info, self._blobs if existed else None)
-            if old == new and (existed or name in os.listdir(folder)):  # in that very letter case
+            if old == new and not existed and above not in self._host_names:
+                self._host_names[above] = frozenset(os.listdir(folder))
+            if old == new and (existed or name in self._host_names[above]):  # in that very letter case
                 return old, existed, False
             if not existed or old.mode in (trees.FOLDER, trees.OTHER):
-                was_folder = path in start.folders or any(each.startswith(f"{path}/") for each in settled)
+                was_folder = path in start.folders or path in self._settled_folders
                 return None, existed, bool(new) and (existed or not (old.mode == trees.FOLDER and was_folder))
             if path in settled:
                 return old, True, old != settled[path]

@@ -53,7 +53,9 @@ class _Folder:
         self.guest = store.origin.copies[0].guest
         self.is_writable = is_writable
         self.mirror: mirror.Mirror | None = None
-        self.turn = asyncio.Lock()  # held by whoever reads the layers
+        self.turn = asyncio.Lock()  # held by whoever reviews, measures or removes the layers
+        # A command's look has its own, so that it never waits while a large node_modules is measured.
+        self.looking = asyncio.Lock()
 
 
 class Copies:
@@ -164,7 +166,7 @@ class Copies:
 
     async def changes(self, wanted: str | None) -> Changes:
         folder = self._find(wanted)
-        async with folder.turn:
+        async with folder.turn, folder.looking:
             if not self._guest.channel.closed:
                 async with await self._gate.admit(Action(code=f"take the changes to {folder.store.origin.project}")):
                     await self._catch_up(folder)
@@ -215,7 +217,7 @@ class Copies:
         """The guest's own index would have to read the whole project, where an upper layer holds only what changed."""
 
         def look(folder: _Folder) -> _Look:
-            found = layers.scan(folder.store, layers.Selection(folder.store.start), also=lambda path: True)
+            found = layers.scan(folder.store, layers.Selection(folder.store.start), every_file=True)
             return {
                 f"{folder.guest}/{path}": info and (info.st_ino, info.st_size, info.st_ctime_ns)
                 for path, _, info in found
@@ -223,7 +225,7 @@ class Copies:
 
         looks: _Look = {}
         for folder in (each for each in self._folders if not each.mirror):
-            async with folder.turn:
+            async with folder.looking:
                 with contextlib.suppress(OSError):  # the sandbox has closed, and the layer is gone
                     looks |= await runtime.in_thread(lambda: look(folder))  # noqa: B023
         return looks
@@ -316,7 +318,7 @@ class Copies:
             await asyncio.wait([self._task])
         kept = []
         for folder in () if self._is_borrowed else self._folders:
-            async with folder.turn:
+            async with folder.turn, folder.looking:
                 if await runtime.in_thread(lambda: _keep_or_remove(folder, keep, is_saved)):  # noqa: B023
                     kept.append(folder.store)
         return kept
@@ -361,14 +363,13 @@ def _keep_or_remove(folder: _Folder, keep: bool, is_saved: bool) -> bool:
 
 
 def _differences(before: _Look, after: _Look, existed: Callable[[str], bool], workdir: str) -> Iterator[ChangedFile]:
-    for path in sorted(before.keys() | after.keys()):
-        if before.get(path, ()) != after.get(path, ()):
-            was_there = before[path] is not None if path in before else existed(path)
-            name = path.removeprefix(f"{workdir}/")
-            if after.get(path):
-                yield ChangedFile(name, "modified" if was_there else "created")
-            elif was_there:
-                yield ChangedFile(name, "deleted")
+    for path in sorted({path for path, _ in before.items() ^ after.items()}):
+        was_there = before[path] is not None if path in before else existed(path)
+        name = path.removeprefix(f"{workdir}/")
+        if after.get(path):
+            yield ChangedFile(name, "modified" if was_there else "created")
+        elif was_there:
+            yield ChangedFile(name, "deleted")
 
 
 def _free_space() -> int:

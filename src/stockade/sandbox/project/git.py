@@ -183,9 +183,10 @@ def _bare_url(url: str) -> str:
     )
 
 
-def tracked(git_dir: str, root: str) -> set[str]:
+def tracked(git_dir: str, root: str) -> list[str]:
+    """Sorted."""
     listed = run("--git-dir", git_dir, "--work-tree", root, "ls-files", "-z", cwd=root)
-    return set(os.fsdecode(listed).split("\0")[:-1])
+    return sorted(os.fsdecode(listed).split("\0")[:-1])
 
 
 def tips(repository: Repository) -> list[str]:

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from stockade.policy.values import format_size
 from stockade.sandbox.project import trees
@@ -103,8 +103,8 @@ def _read_copied(store: Store, selection: Selection, blobs: Blobs) -> Written:
     return versions
 
 
-def scan(store: Store, selection: Selection, also: Callable[[str], bool] = lambda path: False) -> Iterator[_Found]:
-    """An upper layer's files, links and deletions. `also` may ask for an unwanted file in a folder that is wanted."""
+def scan(store: Store, selection: Selection, every_file: bool = False) -> Iterator[_Found]:
+    """An upper layer's files, links and deletions. `every_file` adds the unwanted files of a folder that is wanted."""
     start = selection.start
 
     def below(prefix: str, folder: int, is_replaced: bool) -> Iterator[_Found]:
@@ -123,7 +123,7 @@ def scan(store: Store, selection: Selection, also: Callable[[str], bool] = lambd
                 if is_folder and selection.wants(path, True):
                     with _entered(name, folder, info) as inner:
                         yield from below(f"{path}/", inner, is_replaced)
-                elif not (is_folder or is_whiteout) and (selection.wants(path, False) or also(path)):
+                elif not (is_folder or is_whiteout) and (every_file or selection.wants(path, False)):
                     yield path, folder, info
             except OSError as error:
                 selection.left_out[path] = f"it could not be read ({error.strerror})"
@@ -170,6 +170,9 @@ def _unlocked(name: str, folder: int | None, info: os.stat_result, rights: int) 
         return
     with trees.opened(name, folder, os.O_PATH) as locked:  # Linux refuses to chmod a link that is reached this way
         mode = stat.S_IMODE(os.fstat(locked).st_mode)
+        if mode & rights == rights:  # another thread has unlocked it, and will lock it again
+            yield
+            return
         os.chmod(f"/proc/self/fd/{locked}", mode | rights)
         try:
             yield
