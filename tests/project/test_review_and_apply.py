@@ -58,6 +58,16 @@ def test_the_patch_and_apply_both_give_what_the_guest_has(open_project, tmp_path
     check_round_trip(box.changes(), project, picture(tmp_path / "guest"), tmp_path / "patched")
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_patch_that_is_made_in_parts_applies_as_one(make_box, tmp_path, monkeypatch, steps):
+    monkeypatch.setattr(project_changes, "_STEPS_IN_A_DIFF", steps)
+    project = repository(tmp_path / "p", FILES)
+    box = make_box(project=project)
+    assert not box.run_code(AWKWARD).error
+    box.files.download(".", tmp_path / "guest")
+    check_round_trip(box.changes(), project, picture(tmp_path / "guest"), tmp_path / "patched")
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_work_comes_through_whole(open_project, tmp_path, seed):
     dice = random.Random(seed)

@@ -31,6 +31,8 @@ from stockade.sandbox.transfers import host_errors
 COMMITS = "(commits)"  # as a key of `left_out`
 _MOST_IN_SUMMARY = 100
 _LONGEST_TARGET = 4095
+# Git's time grows with the square of a folder's files, and of the lines of attributes.
+_STEPS_IN_A_DIFF = 500
 
 _Settled = dict[str, Version | None]
 
@@ -109,7 +111,7 @@ class Changes(Sequence[Change]):
     @functools.cached_property
     def patch(self) -> str:
         """The files' changes, marked ones included, as `git apply` takes them."""
-        return self._make_patch(list(self._steps.values())) if self._steps else ""
+        return self._make_patch(list(self._steps.values()))
 
     def patch_of(self, paths: Sequence[str]) -> str:
         """The part of `patch` for these changes' paths."""
@@ -240,6 +242,9 @@ class Changes(Sequence[Change]):
             self.left_out[COMMITS] = f"they failed their check: {error}"
 
     def _make_patch(self, steps: list[Step]) -> str:
+        return "".join(self._diff(steps[at : at + _STEPS_IN_A_DIFF]) for at in range(0, len(steps), _STEPS_IN_A_DIFF))
+
+    def _diff(self, steps: list[Step]) -> str:
         """Git compares two commits that we make in an empty repository, where no setting of the project's counts."""
         sides = {side: [(step.path, getattr(step, side)) for step in steps] for side in ("old", "new")}
         with (
