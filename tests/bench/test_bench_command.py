@@ -1,5 +1,6 @@
 """The benchmark runs and reports in the right shape. Nothing here depends on how fast anything is."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ import typer
 from typer.testing import CliRunner
 
 from stockade import Sandbox
-from stockade.bench import memory, rows, speed, suite, work
+from stockade.bench import memory, projects, rows, speed, suite, work
 from stockade.bench.report import QUICK, Measurement, PeerFigure, Scale
 from stockade.bench.rows import TimesAsLong, TimesFaster, Under
 from stockade.bench.work import PRINT_ONE, Program, WrongOutput
@@ -63,6 +64,33 @@ def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
         "short run",
     ):
         assert part in shown
+
+
+@pytest.mark.parametrize("name", ["project-open", "project-changes", "project-tests", "upload", "download", "port"])
+def test_a_project_row_has_a_peer_and_leaves_nothing(name, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    small = dataclasses.replace(TINY, rounds=1, project_files=200, folder_files=30, tested_modules=1)
+    row = rows.measure(rows.ROWS[name], small)
+    if row.verdict == "skipped" and "`test` package" in row.problem:
+        pytest.skip(row.problem)
+    assert row.verdict in ("met", "missed"), row.problem
+    (peer,) = row.measurement.peers
+    assert len(row.measurement.rounds) == len(peer.rounds) == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_review_that_lacks_an_edit_is_never_timed(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    changes = Sandbox.changes
+    monkeypatch.setattr(Sandbox, "changes", lambda box: changes(box)[1:])
+    row = rows.measure(rows.ROWS["project-changes"], dataclasses.replace(TINY, project_files=projects.EDITS))
+    assert row.verdict == "failed" and "as the changes" in row.problem
+
+
+@pytest.mark.parametrize(("figure", "verdicts"), [(99, ["met", "missed"]), (101, ["missed", "met"])])
+def test_the_bars_in_milliseconds_and_megabytes_a_second(figure, verdicts):
+    measured = Measurement(figure=figure, unit="ms")
+    assert [rows.ROWS[name].bar.judge(measured) for name in ("project-changes", "port")] == verdicts
 
 
 def test_only_chooses_rows_and_json_is_all_that_is_printed(report, monkeypatch):

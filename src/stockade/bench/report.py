@@ -16,11 +16,14 @@ class Scale:
     open_sandboxes: int
     file_mebibytes: int
     with_rivals: bool = False
+    project_files: int = 20_000
+    folder_files: int = 3000
+    tested_modules: int = 6
 
 
 FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=1000, file_mebibytes=256, with_rivals=True)
 # The file stays larger than its bar, so that holding it in memory would still show.
-QUICK = Scale(rounds=3, batch_seconds=0.2, open_sandboxes=30, file_mebibytes=64)
+QUICK = Scale(rounds=3, batch_seconds=0.2, open_sandboxes=30, file_mebibytes=64, project_files=2000, tested_modules=1)
 
 
 class Verdict(enum.StrEnum):
@@ -45,7 +48,7 @@ class PeerFigure:
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
     figure: float
-    unit: Literal["ms", "MB"]
+    unit: Literal["ms", "MB", "MB/s"]
     is_upper_bound: bool = False
     rounds: list[float] = field(default_factory=list)
     p99: float | None = None  # of single calls

@@ -16,7 +16,7 @@ import msgspec
 
 from stockade import BackendUnavailable, Policy, Sandbox, StockadeError
 from stockade.backends import without_spares
-from stockade.bench import memory, service, speed, work, workloads
+from stockade.bench import memory, projects, service, speed, work, workloads
 from stockade.bench.report import Measurement, RowResult, Scale, Verdict
 from stockade.bench.work import BARE, PANDAS_SUM, PRINT_ONE, WrongOutput
 
@@ -43,6 +43,28 @@ class TimesAsLong:
 
     def __str__(self) -> str:
         return f">= 1/{self.most:g}x"
+
+
+@dataclass(frozen=True)
+class Within:
+    milliseconds: float
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        return Verdict.MET if measurement.figure <= self.milliseconds else Verdict.MISSED
+
+    def __str__(self) -> str:
+        return f"<= {self.milliseconds:g} ms"
+
+
+@dataclass(frozen=True)
+class AtLeast:
+    megabytes_a_second: float
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        return Verdict.MET if measurement.figure >= self.megabytes_a_second else Verdict.MISSED
+
+    def __str__(self) -> str:
+        return f">= {self.megabytes_a_second:g} MB/s"
 
 
 @dataclass(frozen=True)
@@ -84,7 +106,7 @@ class Row:
     name: str
     work: str  # may name the fields of Scale in braces
     measure: Callable[[Policy, Scale], Measurement]
-    bar: TimesFaster | TimesAsLong | Under | FixedVerdict = _NO_BAR
+    bar: TimesFaster | TimesAsLong | Within | AtLeast | Under | FixedVerdict = _NO_BAR
     preload: tuple[str, ...] = ()  # from the `data` extra
     backend: str = "native"
     needs: tuple[str, ...] = ()  # other modules
@@ -122,6 +144,38 @@ _ROWS = (
     Row("import", "import stockade", partial(workloads.against_a_bare_start, workloads.IMPORT), TimesAsLong(6)),
     Row("help", "stockade --help", partial(workloads.against_a_bare_start, workloads.HELP), TimesAsLong(15)),
     Row("human-eval", "grade HumanEval in a batch", workloads.human_eval, TimesFaster(1), needs=("human_eval",)),
+    Row(
+        "project-open",
+        "open a project of {project_files:,} files",
+        projects.opening,
+        TimesAsLong(1.5),
+        precondition=partial(projects.require, "git", "find"),
+    ),
+    Row(
+        "project-changes",
+        f"changes() after {projects.EDITS} edits",
+        projects.review,
+        Within(100),
+        precondition=partial(projects.require, "git", "sed"),
+    ),
+    Row(
+        "project-tests",
+        "a project's test suite",
+        projects.its_tests,
+        TimesAsLong(1.15),
+        precondition=projects.require_test_suite,
+    ),
+    *(
+        Row(
+            name,
+            "a folder of {folder_files:,} files",
+            move,
+            TimesAsLong(4),
+            precondition=partial(projects.require, "tar"),
+        )
+        for name, move in (("upload", projects.upload), ("download", projects.download))
+    ),
+    Row("port", "{file_mebibytes} MiB each way through a port", projects.through_a_port, AtLeast(100)),
     Row("service", "E2B SDK: create, print(1), kill", service.against_docker_run, TimesFaster(2), backend="docker"),
     Row(
         "service-crowd",

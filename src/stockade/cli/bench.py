@@ -11,7 +11,8 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="Measure only this row: start, pandas, pandas-spare, cell, density, transfer, import, help, "
-            "human-eval, service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
+            "human-eval, project-open, project-changes, project-tests, upload, download, port, "
+            "service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
             "gvisor-cell, qemu-snapshot, kubernetes-spare, native-cold, docker-cold, podman-cold, gvisor-cold or "
             "qemu-cold. Repeatable.",
         ),
