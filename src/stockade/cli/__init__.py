@@ -7,9 +7,17 @@ flags       the flags that several commands have
 printing    stdout and stderr, made safe for a terminal
 exits       exit statuses, and the line that explains one
 listing     code, laid out for a person to judge
-launch      the sandbox that the flags describe, with its uploads    (these three load the sandbox)
+launch      the sandbox that the flags describe, with its uploads    (these four load the sandbox)
 prompt      the approval question on the terminal
 saving      figures and changed files, for --output
+reviewing   a project's changes: shown, asked about and applied
+
+And for `exec`:
+
+coding      its policy's defaults, the command's own files, and --home
+attaching   the command's input, output and signals
+terminal    raw mode, and giving the terminal back
+escapes     the sequences that a sandbox may send to it
 """
 
 

@@ -13,6 +13,8 @@ from stockade import __version__
 COMMANDS = {
     "run": ("run:run", "Run a Python script in a new sandbox."),
     "shell": ("shell:shell", "Work in a sandbox, cell by cell."),
+    "exec": ("execute:execute", "Run any command in a new sandbox, on this terminal."),
+    "changes": ("changes:changes_app", "Review, apply or discard a project's kept changes."),
     "batch": ("batch:batch", "Run many jobs, each in its own sandbox."),
     "check": ("check:check", "Say what analysis flags in some code, without running it."),
     "mcp": ("mcp:mcp", "Offer sandboxes to an MCP host."),
@@ -22,7 +24,7 @@ COMMANDS = {
     "approvals": ("approvals:approvals_app", "See and answer what waits for approval on the server."),
     "audit": ("audit:audit", "Read, verify, export, prune and rotate the audit log."),
     "image": ("image:image_app", "Build, list, export and remove images."),
-    "ps": ("containers:ps", "List the containers and pods of running sandboxes."),
+    "ps": ("containers:ps", "List the sandboxes that run, and whose they are."),
     "prune": ("containers:prune", "Remove the containers and pods whose owner is gone."),
     "doctor": ("doctor:doctor", "Check what works on this host."),
     "bench": ("bench:bench", "Measure Stockade against its peers."),

@@ -1,9 +1,13 @@
-"""`stockade ps` and `stockade prune`: the sandboxes' containers in Docker and Podman, or their pods in Kubernetes."""
+"""`stockade ps` and `stockade prune`: native sandboxes, containers in Docker and Podman, and pods in Kubernetes."""
 
 import contextlib
 import functools
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from stockade.cli.exits import UsageError, reporting_failures
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
     from stockade.backends.shared.owners import Listed
 
 _KINDS: "tuple[Kind, ...]" = ("docker", "podman")
+_WITHOUT_ENGINE = ("native", "landlock")
 _UNITS = (86400, "d"), (3600, "h"), (60, "m"), (1, "s")
 
 Backend = Annotated[str | None, flag("--backend", "NAME", "docker, podman (both of those) or kubernetes.")]
@@ -29,10 +34,28 @@ class _Found(NamedTuple):
     remove: Callable[[], None]
 
 
-def ps(backend: Backend = None, host: Host = None, as_json: JsonList = False) -> None:
-    """List the sandboxes that run in Docker, Podman or Kubernetes, and whose they are."""
-    with reporting_failures(as_json) as printer, _finding(backend, host, printer) as everything:
-        found = [(each.engine, each.listed) for each in everything]
+def ps(
+    backend: Annotated[
+        str | None, flag("--backend", "NAME", "native, docker, podman (all three) or kubernetes.")
+    ] = None,
+    host: Host = None,
+    as_json: JsonList = False,
+) -> None:
+    """List the sandboxes that run on this host, in Docker, Podman or Kubernetes, and whose they are."""
+    with reporting_failures(as_json) as printer:
+        if backend not in (None, "native", *_KINDS, "kubernetes"):
+            raise UsageError(f"--backend must be native, docker, podman or kubernetes, not {backend!r}.")
+        if backend == "native" and host:
+            raise UsageError("--host is for Docker and Podman.")
+        found = _native() if backend in (None, "native") and not host else []
+        if backend != "native":
+            try:
+                with _finding(backend, host, printer) as everything:
+                    found += [(each.engine, each.listed) for each in everything]
+            except BackendUnavailable:
+                if backend or host:
+                    raise
+                printer.notice("Containers are not listed, since no engine answered. `--backend docker` says why.")
         if as_json:
             printer.json([{"engine": kind, **asdict(each), "leftover": each.is_leftover} for kind, each in found])
             return
@@ -59,6 +82,26 @@ def prune(
             printer.stdout.write_line(f"{'Would remove' if dry_run else 'Removed'} {one_line(each.listed.name)}")
         if not found:
             printer.stdout.write_line("Nothing is left over.")
+
+
+def _native() -> "list[tuple[str, Listed]]":
+    """From the audit log, so that a start does no further work. Each ends with its owner, so none is left over."""
+    from stockade.backends.shared import owners
+    from stockade.gate.audit.log import AuditLog
+
+    log, now = AuditLog(), datetime.now(UTC)
+    if sys.platform != "linux" or not os.path.exists(log.path):
+        return []
+    # An hour more, since the clock may have been set since the boot.
+    starts = log.unclosed(since=now - timedelta(seconds=time.clock_gettime(time.CLOCK_BOOTTIME), hours=1))
+    found = []
+    for start in starts:
+        pid, backend = start.body.get("pid"), start.body.get("backend")
+        if backend in _WITHOUT_ENGINE and isinstance(pid, int) and owners.is_alive(pid, start.body.get("pid_mark")):
+            age = (now - datetime.fromisoformat(start.time)).total_seconds()
+            owner = f"{pid}@{os.uname().nodename}"
+            found.append((backend, owners.Listed(start.sandbox_id, "running", max(age, 0), owner, "alive")))
+    return found
 
 
 @contextlib.contextmanager

@@ -37,8 +37,11 @@ class LaunchOptions:
     metadata: Annotated[
         list[str] | None, flag("--metadata", "KEY=VALUE", "Record this with the sandbox in the audit log. Repeatable.")
     ] = None
-    upload: Annotated[
-        list[str] | None, flag("--upload", "HOST[:GUEST]", "Copy a file or folder into /workspace. Repeatable.")
+    upload: Annotated[list[str] | None, flag("--upload", "HOST[:GUEST]", "Copy a file or folder in. Repeatable.")] = (
+        None
+    )
+    exclude: Annotated[
+        list[str] | None, flag("--exclude", "GLOB", "Leave this out of the folders that are copied. Repeatable.")
     ] = None
     env: Annotated[
         list[str] | None, flag("--env", "NAME[=VALUE]", "Set a variable, or pass on your own. Repeatable.")
@@ -48,7 +51,17 @@ class LaunchOptions:
 
 
 @dataclass(frozen=True)
-class SandboxOptions(LaunchOptions):
+class SingleOptions(LaunchOptions):
+    """For the commands that start only one sandbox."""
+
+    publish: Annotated[
+        list[str] | None,
+        flag("--publish", "[HOST_PORT:]PORT", "Offer a port of the sandbox on this host's loopback. Repeatable."),
+    ] = None
+
+
+@dataclass(frozen=True)
+class SandboxOptions(SingleOptions):
     """For `run` and `shell`, which can also save what the code made."""
 
     output: Annotated[str | None, flag("--output", "DIR", "Save figures and new or changed files here.")] = None

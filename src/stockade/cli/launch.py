@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -11,11 +12,11 @@ from stockade import backends
 from stockade.backends.base import Backend
 from stockade.backends.shared import packages
 from stockade.cli.exits import UsageError, describe
-from stockade.cli.flags import LaunchOptions, parse_metadata
+from stockade.cli.flags import LaunchOptions, SingleOptions, parse_metadata
 from stockade.cli.printing import Printer
 from stockade.cli.prompt import Prompt
 from stockade.errors import FileError, InvalidArgument, StockadeError
-from stockade.policy import Policy
+from stockade.policy import Mount, Policy
 from stockade.policy.model import FLAGS, Flag
 from stockade.policy.mounts import split_paths
 from stockade.results import Transfer
@@ -27,6 +28,7 @@ WORKSPACE = "/workspace"
 class Upload(NamedTuple):
     host: str
     guest: str  # absolute
+    exclude: tuple[str, ...]
     was_redirected: bool = False  # its usual place is read-only
 
 
@@ -50,16 +52,46 @@ def read_options(options: LaunchOptions, printer: Printer) -> Launch:
 
 
 @contextlib.contextmanager
-def open_sandbox(options: LaunchOptions, printer: Printer, prompt: Prompt) -> Iterator[Sandbox]:
-    policy, env, metadata, uploads, backend, image = read_options(options, printer)
-    with (
-        Sandbox(policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver) as box,
-        prompt.taking_answers(),
-    ):
-        for upload in uploads:
-            with _naming_failure(upload):
-                _report(upload, box.files.upload(upload.host, upload.guest), printer)
-        yield box
+def open_sandbox(
+    options: SingleOptions,
+    printer: Printer,
+    prompt: Prompt,
+    launch: Launch | None = None,
+    on_kept: Callable[[str], None] | None = None,
+) -> Iterator[Sandbox]:
+    """Changes that it leaves are announced, or else `on_kept` gets the id of each folder's after an orderly end."""
+    ports = [_parse_ports(each) for each in options.publish or ()]
+    policy, env, metadata, uploads, backend, image = launch or read_options(options, printer)
+    if policy.layered_mounts:
+        policy = policy.with_defaults(keep_changes=True)
+    box = Sandbox(policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver)
+    try:
+        with box, prompt.taking_answers():
+            for upload in uploads:
+                with _naming_failure(upload):
+                    _report(upload, box.files.upload(upload.host, upload.guest, upload.exclude), printer)
+            for host_port, port in ports:
+                printer.notice(f"Port {port} is at {box.expose(port, host_port).url}")
+            yield box
+    except BaseException:
+        on_kept = None
+        raise
+    finally:
+        if policy.layered_mounts and policy.keep_changes:
+            from stockade.cli import reviewing
+
+            for kept_id in reviewing.kept_by(box.sandbox_id):
+                if on_kept:
+                    on_kept(kept_id)
+                else:
+                    reviewing.say_kept(kept_id, printer)
+
+
+def _parse_ports(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text)
+    if not found or not 0 < int(found[2]) < 65536 or int(found[1] or 0) > 65535:
+        raise UsageError(f"--publish {text}: expected PORT or HOST_PORT:PORT, such as 3000 or 8080:3000.")
+    return int(found[1] or found[2]), int(found[2])
 
 
 def uploader(uploads: list[Upload], printer: Printer) -> Callable[[AsyncFiles], Awaitable[None]]:
@@ -69,7 +101,7 @@ def uploader(uploads: list[Upload], printer: Printer) -> Callable[[AsyncFiles], 
     async def upload_to(files: AsyncFiles) -> None:
         for upload in uploads:
             with _naming_failure(upload):  # not a FileError then, so a batch's job counts as unavailable
-                transfer = await files.upload(upload.host, upload.guest)
+                transfer = await files.upload(upload.host, upload.guest, upload.exclude)
             if upload in unreported:
                 unreported.remove(upload)
                 _report(upload, transfer, printer)
@@ -78,30 +110,39 @@ def uploader(uploads: list[Upload], printer: Printer) -> Callable[[AsyncFiles], 
 
 
 def script_path(file: Path, box: Sandbox, options: LaunchOptions) -> str | None:
-    """Beside its siblings if they came along, or else in /workspace or /tmp. None means a temporary file."""
+    """Beside its siblings if they came along, or else in the working folder or /tmp. None means a temporary file."""
     real, uploads = Path(os.path.realpath(file)), _uploads(options, box.policy)
-    for mount in box.policy.mounts:
+    for mount in box.policy.all_mounts:
         if real.is_relative_to(mount.host):
             return _joined(mount.guest, real.relative_to(mount.host).as_posix())
-    for host, guest, _ in uploads:
+    for host, guest, *_ in uploads:
         if real.is_relative_to(top := os.path.realpath(host)):
             path = _joined(guest, real.relative_to(top).as_posix())
-            return posixpath.join(path, Path(host).name) if box.files.stat(path).is_dir else path
-    path = posixpath.join(WORKSPACE, file.name)
+            is_folder = box.files.exists(path) and box.files.stat(path).is_dir
+            return posixpath.join(path, Path(host).name) if is_folder else path
+    path = posixpath.join(box.policy.workdir, file.name)
     if not _is_within_paths(box.policy, path):
         path = posixpath.join("/tmp", file.name)
-    # Saving it there must neither write to the host nor replace an upload.
+    # Saving it there must change neither the host, the project nor an upload.
     may_be_taken = any(PurePosixPath(path).is_relative_to(upload.guest) for upload in uploads)
     return None if is_mounted(box.policy, path) or (may_be_taken and box.files.exists(path)) else path
 
 
 def is_mounted(policy: Policy, guest_path: str) -> bool:
-    return any(PurePosixPath(WORKSPACE, guest_path).is_relative_to(mount.guest) for mount in policy.mounts)
+    return mount_at(policy, guest_path) is not None
+
+
+def mount_at(policy: Policy, guest_path: str) -> Mount | None:
+    path = PurePosixPath(policy.workdir, guest_path)
+    around = [mount for mount in policy.all_mounts if path.is_relative_to(mount.guest)]
+    return max(around, key=lambda mount: mount.guest, default=None)
 
 
 def _is_within_paths(policy: Policy, guest_path: str) -> bool:
-    path = PurePosixPath(WORKSPACE, guest_path)
-    return policy.paths is None or any(path.is_relative_to(f"{WORKSPACE}/{folder}") for folder in policy.paths)
+    path = PurePosixPath(policy.workdir, guest_path)
+    if policy.paths is None or not path.is_relative_to(WORKSPACE):
+        return True
+    return any(path.is_relative_to(f"{WORKSPACE}/{folder}") for folder in policy.paths)
 
 
 def _joined(folder: str, path: str) -> str:
@@ -137,10 +178,10 @@ def _environment(options: LaunchOptions) -> dict[str, str]:
 
 
 def _uploads(options: LaunchOptions, policy: Policy) -> list[Upload]:
-    return [_parse_upload(each, policy) for each in options.upload or ()]
+    return [_parse_upload(each, policy, tuple(options.exclude or ())) for each in options.upload or ()]
 
 
-def _parse_upload(text: str, policy: Policy) -> Upload:
+def _parse_upload(text: str, policy: Policy, exclude: tuple[str, ...]) -> Upload:
     host, guest = (text, "") if os.path.exists(text) else split_paths(text)
     path = Path(os.path.expanduser(host))
     if not host or not path.exists():
@@ -148,15 +189,15 @@ def _parse_upload(text: str, policy: Policy) -> Upload:
     if not guest:
         guest = "." if path.name == ".." else path.name
         if not (_is_within_paths(policy, guest) or is_mounted(policy, guest)):
-            return Upload(str(path), posixpath.normpath(f"{_first_folder(text, policy)}/{guest}"), True)
+            return Upload(str(path), posixpath.normpath(f"{_first_folder(text, policy)}/{guest}"), exclude, True)
     elif not path.is_dir() and posixpath.basename(guest) in ("", "."):
         guest = posixpath.join(guest, path.name)
-    return Upload(str(path), _joined(WORKSPACE, guest))
+    return Upload(str(path), _joined(policy.workdir, guest), exclude)
 
 
 def _first_folder(text: str, policy: Policy) -> str:
     for folder in policy.paths or ():
-        if not is_mounted(policy, folder):
+        if not is_mounted(policy, f"{WORKSPACE}/{folder}"):
             return f"{WORKSPACE}/{folder}"
     raise UsageError(f"--upload {text}: the policy's `paths` leaves no folder for it. Name a place, as in HOST:/tmp/.")
 

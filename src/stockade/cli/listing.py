@@ -69,7 +69,7 @@ class Listing:
     def _rows(self, number: int) -> Iterator[Row]:
         is_flagged = number in self._flagged
         text = _PADDING.sub(lambda run: f" [{len(run[0]):,} spaces] ", code_line(self._lines[number - 1]))
-        for index, piece in enumerate(_wrapped(text, self._room)):
+        for index, piece in enumerate(wrapped(text, self._room)):
             yield Row(f"{'>' if is_flagged else ' '} {'' if index else number:>{self._digits}} | {piece}", is_flagged)
 
     def _note(self, text: str) -> Row:
@@ -87,7 +87,7 @@ def whole_code(code: str, findings: Iterable[Finding], indent: int = 0) -> list[
     return [row.text for row in Listing(code, flagged, shutil.get_terminal_size((1 << 30, 0)).columns - indent).whole()]
 
 
-def _wrapped(text: str, room: int) -> Iterator[str]:
+def wrapped(text: str, room: int) -> Iterator[str]:
     start = used = 0
     for index, character in enumerate(text):
         columns = 2 if unicodedata.east_asian_width(character) in "WF" else 1

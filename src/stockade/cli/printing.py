@@ -11,6 +11,7 @@ import os
 import re
 import select
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
@@ -91,13 +92,18 @@ class OutputStream:
         self._encoding = stream.encoding if stream else "utf-8"
         self._filter = TerminalFilter() if os.isatty(self._descriptor) else None
         self._mid_line = False
+        self.turn = threading.RLock()
 
     @property
     def is_terminal(self) -> bool:
         return self._filter is not None
 
     def write(self, data: bytes) -> None:
-        self._send(self._filter.feed(data).encode(self._encoding, "backslashreplace") if self._filter else data)
+        if not self._filter:
+            self._send(data)
+            return
+        with self.turn:
+            self._send(self._filter.feed(data).encode(self._encoding, "backslashreplace"))
 
     def write_line(self, text: str) -> None:
         self.end_line()
@@ -116,15 +122,20 @@ class OutputStream:
     def _send(self, data: bytes) -> None:
         if visible := data.removesuffix(RESET.encode()):
             self._mid_line = not visible.endswith(b"\n")
-        rest = memoryview(data)
-        while rest:
-            try:
-                rest = rest[os.write(self._descriptor, rest) :]
-            except BlockingIOError:  # another program that shares the descriptor made it non-blocking
-                select.select([], [self._descriptor], [])
-            except OSError as error:
-                error.filename = self.name
-                raise
+        try:
+            write_all(self._descriptor, data)
+        except OSError as error:
+            error.filename = self.name
+            raise
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # another program that shares the descriptor made it non-blocking
+            select.select([], [descriptor], [])
 
 
 class Printer:
@@ -137,6 +148,13 @@ class Printer:
         if self.stdout.is_terminal and self.stderr.is_terminal:
             self.stdout.end_line()
         self.stderr.write_line(f"stockade: {one_line(message)}")
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Other threads' writes to a terminal wait meanwhile."""
+        with self.stdout.turn, self.stderr.turn:
+            self.flush()
+            yield
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]], if_empty: str = "") -> None:
         if if_empty and not rows:

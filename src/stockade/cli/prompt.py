@@ -10,7 +10,8 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TextIO
 
 from stockade.cli.listing import Listing, Row
@@ -30,7 +31,9 @@ class _Withdrawn(Exception):
 
 
 class Prompt:
-    def __init__(self) -> None:
+    def __init__(self, making_room: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext) -> None:
+        """Each question is asked inside `making_room`, for a command that has given the terminal to a sandbox."""
+        self._making_room = making_room
         self._withdrawn = threading.Event()
         self._asking = threading.Lock()
 
@@ -39,7 +42,7 @@ class Prompt:
         """None where there is no terminal, or where this job may not read it."""
         with contextlib.suppress(OSError):
             if sys.platform != "win32":
-                with _open_terminal() as terminal:
+                with open_terminal() as terminal:
                     return self._decide if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() else None
         return None
 
@@ -54,11 +57,14 @@ class Prompt:
             if self._asking.acquire(timeout=2):  # it may be stuck writing to a terminal that Ctrl-S stopped
                 self._asking.release()
 
+    def withdraw(self) -> None:
+        self._withdrawn.set()
+
     def _decide(self, request: ApprovalRequest) -> Decision:
         # Only the command itself makes file calls, to carry out this person's own flags.
         if request.kind == "file" and all(finding.rule == "sensitive-path" for finding in request.findings):
             return Decision(True, user_name(), "asked for on the command line")
-        with self._asking, _open_terminal() as terminal:
+        with self._asking, self._making_room(), open_terminal() as terminal:
             try:
                 return _Question(request, terminal, self._withdrawn).ask()
             except _Withdrawn:
@@ -67,60 +73,24 @@ class Prompt:
                 return Decision(False, user_name(), "the terminal's input ended")
 
 
-class _Question:
-    def __init__(self, request: ApprovalRequest, terminal: TextIO, withdrawn: threading.Event) -> None:
-        self._request = request
-        self._descriptor = terminal.fileno()
+class Dialogue:
+    """Lines of our own on the terminal, and the answers to them. The end of the input raises EOFError."""
+
+    def __init__(self, keyboard: int, terminal: TextIO, withdrawn: threading.Event | None = None) -> None:
+        self._descriptor = keyboard
         self._stream = OutputStream(terminal, _TERMINAL)
-        self._withdrawn = withdrawn
-        self._flagged = [finding for finding in request.findings if finding.is_flagged]
+        self._withdrawn = withdrawn or threading.Event()
         size = os.get_terminal_size(self._descriptor)
-        self._page = max((size.lines or 24) - 2, 3)
-        self._listing = Listing(request.code, [finding.line for finding in self._flagged], size.columns or 80)
+        self._page, self.columns = max((size.lines or 24) - 2, 3), size.columns or 80
 
-    def ask(self) -> Decision:
-        self._show_request()
-        while True:
-            answer = self._read("Approve? [y/a/v/N] ")
-            if answer in ("y", "yes"):
-                return Decision(True, user_name())
-            if answer == "a":
-                return Decision(True, user_name(), scope="sandbox")
-            if answer in ("", "n", "no"):
-                return Decision(False, user_name())
-            if answer == "v":
-                self._page_through_code()
-            self._show_findings_and_choices()
-
-    def _show_request(self) -> None:
-        subject = _SUBJECTS.get(self._request.kind, "This action")
-        rows = list(itertools.islice(self._listing.whole(), _MOST_ROWS_SHOWN_WHOLE + 1))
-        is_long = len(rows) > _MOST_ROWS_SHOWN_WHOLE
-        if is_long:
-            rows = list(self._listing.excerpt() if self._flagged else self._listing.whole())
-        self._show(Row(""), Row(f"stockade: {subject} needs your approval (audit id {self._request.id[:8]})."), *rows)
-        if is_long or len(rows) + len(self._request.findings) + len(self._request.details) + 6 > self._page:
-            self._show(Row("Not all of it is on the screen."))
-        self._show_findings_and_choices()
-
-    def _show_findings_and_choices(self) -> None:
-        rules = ", ".join(sorted({finding.rule for finding in self._flagged})) or f"unflagged {self._request.kind}"
-        self._show(
-            *(Row(one_line(f"  {name}: {value!a}")) for name, value in self._request.details.items()),
-            *(Row(one_line(f"  {finding}"), finding.is_flagged) for finding in self._request.findings),
-            Row(""),
-            Row("  y  approve once         a  approve for this sandbox: " + one_line(rules)),
-            Row("  n  deny (the default)   v  view all of it, page by page"),
-        )
-
-    def _page_through_code(self) -> None:
-        for index, row in enumerate(self._listing.whole()):
-            if index and index % self._page == 0 and self._read("-- Enter for more, q to stop -- "):
+    def page_through(self, rows: Iterable[Row]) -> None:
+        for index, row in enumerate(rows):
+            if index and index % self._page == 0 and self.read("-- Enter for more, q to stop -- "):
                 return
-            self._show(row)
-        self._read("-- The end. Enter goes back to the question -- ")
+            self.show(row)
+        self.read("-- The end. Enter goes back to the question -- ")
 
-    def _show(self, *rows: Row) -> None:
+    def show(self, *rows: Row) -> None:
         highlight = "" if os.environ.get("NO_COLOR") else _HIGHLIGHT
         for row in rows:
             if self._withdrawn.is_set():
@@ -128,7 +98,7 @@ class _Question:
             text = f"{highlight}{row.text}{RESET}" if row.is_flagged else row.text
             self._stream.write(f"{text}\n".encode())
 
-    def _read(self, label: str) -> str:
+    def read(self, label: str) -> str:
         self._discard_input()  # what was typed before the question appeared does not answer it
         self._stream.write(label.encode())
         typed = b""
@@ -156,5 +126,48 @@ class _Question:
         termios.tcflush(self._descriptor, termios.TCIFLUSH)
 
 
-def _open_terminal() -> TextIO:
+class _Question(Dialogue):
+    def __init__(self, request: ApprovalRequest, terminal: TextIO, withdrawn: threading.Event) -> None:
+        super().__init__(terminal.fileno(), terminal, withdrawn)
+        self._request = request
+        self._flagged = [finding for finding in request.findings if finding.is_flagged]
+        self._listing = Listing(request.code, [finding.line for finding in self._flagged], self.columns)
+
+    def ask(self) -> Decision:
+        self._show_request()
+        while True:
+            answer = self.read("Approve? [y/a/v/N] ")
+            if answer in ("y", "yes"):
+                return Decision(True, user_name())
+            if answer == "a":
+                return Decision(True, user_name(), scope="sandbox")
+            if answer in ("", "n", "no"):
+                return Decision(False, user_name())
+            if answer == "v":
+                self.page_through(self._listing.whole())
+            self._show_findings_and_choices()
+
+    def _show_request(self) -> None:
+        subject = _SUBJECTS.get(self._request.kind, "This action")
+        rows = list(itertools.islice(self._listing.whole(), _MOST_ROWS_SHOWN_WHOLE + 1))
+        is_long = len(rows) > _MOST_ROWS_SHOWN_WHOLE
+        if is_long:
+            rows = list(self._listing.excerpt() if self._flagged else self._listing.whole())
+        self.show(Row(""), Row(f"stockade: {subject} needs your approval (audit id {self._request.id[:8]})."), *rows)
+        if is_long or len(rows) + len(self._request.findings) + len(self._request.details) + 6 > self._page:
+            self.show(Row("Not all of it is on the screen."))
+        self._show_findings_and_choices()
+
+    def _show_findings_and_choices(self) -> None:
+        rules = ", ".join(sorted({finding.rule for finding in self._flagged})) or f"unflagged {self._request.kind}"
+        self.show(
+            *(Row(one_line(f"  {name}: {value!a}")) for name, value in self._request.details.items()),
+            *(Row(one_line(f"  {finding}"), finding.is_flagged) for finding in self._request.findings),
+            Row(""),
+            Row("  y  approve once         a  approve for this sandbox: " + one_line(rules)),
+            Row("  n  deny (the default)   v  view all of it, page by page"),
+        )
+
+
+def open_terminal() -> TextIO:
     return open(os.open(_TERMINAL, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK), "w")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,11 @@ from stockade.cli.printing import Printer, limited_streams
 
 # Click's UsageError, whether Typer depends on Click or carries its own copy.
 _ParserError: Any = typer.BadParameter.__base__
+# These may follow FILE. The list never grows, or a script with a flag of the same name would lose it.
+_ALSO_AFTER_FILE = re.compile(
+    "--(allow-domain|backend|cpus|disk|env|image|json|max-file-size|max-output|memory|metadata|mount|output|overwrite"
+    "|package|policy|preload|processes|review|strict-limits|timeout|upload)"
+)
 
 
 @with_options(SandboxOptions)
@@ -27,8 +33,8 @@ def run(
 ) -> None:
     """Run a Python script in a new sandbox.
 
-    Give FILE, -c CODE, or - to read the script from stdin. The flags below may come before or after it;
-    other words, and everything after --, go to the script.
+    Give FILE, -c CODE, or - to read the script from stdin. Put the flags below before it. Those for limits, files
+    and output may also follow it; other words, and everything after --, go to the script.
 
     The exit status is the script's, or 124 for a timeout, 137 for the memory limit, 126 if the policy or a person
     refused it, and 125 if Stockade failed.
@@ -43,7 +49,7 @@ def run(
             saver = Saver(box, options, printer)
             filename = launch.script_path(script.file, box, options) if script.file else None
             if filename:
-                saver.script = filename.removeprefix(f"{launch.WORKSPACE}/")
+                saver.script = filename.removeprefix(f"{box.policy.workdir}/")
             stdout, stderr = limited_streams(printer, box.policy.max_output)
             execution = box.run_script(
                 script.source,
@@ -83,7 +89,7 @@ COMMAND_CLASS = _RunCommand
 def _split_arguments(args: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str], list[str]]:
     """Gives Stockade's words, and FILE with the script's.
 
-    Until FILE or -c names the program, every flag is ours. After that only our long flags are, apart from --help.
+    Until FILE or -c names the program, every flag is ours. After that only those of the first release are.
     """
     own: list[str] = []
     script: list[str] = []
@@ -93,7 +99,7 @@ def _split_arguments(args: list[str], takes_value: Mapping[str, bool]) -> tuple[
         name = word.partition("=")[0]
         if word == "--":
             script += words
-        elif (name in takes_value and name != "-c") if program_is_named else (word.startswith("-") and word != "-"):
+        elif _ALSO_AFTER_FILE.fullmatch(name) if program_is_named else (word.startswith("-") and word != "-"):
             own.append(word)
             program_is_named |= word.startswith("-c")
             if takes_value.get(word):
@@ -115,15 +121,15 @@ class _Script(NamedTuple):
 
 def _read_script(code: str | None, words: list[str]) -> _Script:
     if code is not None:
-        return _Script(code.encode(errors="surrogateescape"), words, _own_stdin())
+        return _Script(code.encode(errors="surrogateescape"), words, own_stdin())
     if not words:
         raise exits.UsageError("Nothing to run. Give a FILE, -c CODE, or - to read the script from stdin.")
     name, *args = words
     source = read_source(name)
-    return _Script(source, args, None) if name == "-" else _Script(source, args, _own_stdin(), Path(name))
+    return _Script(source, args, None) if name == "-" else _Script(source, args, own_stdin(), Path(name))
 
 
-def _own_stdin() -> IO[bytes] | None:
+def own_stdin() -> IO[bytes] | None:
     """Unbuffered, since a thread that waits on a buffered file holds a lock that the interpreter needs to exit."""
     if sys.stdin is None:
         return None

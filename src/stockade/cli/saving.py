@@ -1,21 +1,24 @@
 """Saves figures and changed files under --output. The guest chooses the names, so each is checked first."""
 
+import contextlib
+import dataclasses
 import errno
 import itertools
 import os
 import posixpath
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from stockade.cli.exits import UsageError, describe
 from stockade.cli.flags import SandboxOptions
-from stockade.cli.launch import WORKSPACE, is_mounted
+from stockade.cli.launch import WORKSPACE, is_mounted, mount_at
 from stockade.cli.printing import Printer
 from stockade.errors import ApprovalDenied, PolicyViolation, SandboxClosed, StockadeError
+from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.results import Execution, FileInfo, Result
 from stockade.sandbox.facades import Sandbox
-from stockade.sandbox.transfers import inside
+from stockade.sandbox.transfers import inside, is_excluded
 
 _MOST_NAMED = 10
 
@@ -28,8 +31,9 @@ class Saver:
         self._printer = printer
         self._folder = options.output
         self._overwrite = options.overwrite
-        self._root = Path() if options.output is None else _make_folder(options.output)
-        self._known = {} if options.output is None else {info.path: info for info in self._workspace()}
+        self._exclude = options.exclude or ()
+        self._root = Path() if options.output is None else _make_folder(options.output, box.policy)
+        self._known = {} if options.output is None else {info.path: info for info in self._everything()}
         self._copies: dict[str, Path] = {}  # by guest path: a later version replaces our own earlier copy
         self._written: set[Path] = set()
         self._figure_numbers = itertools.count(1)
@@ -46,7 +50,9 @@ class Saver:
             return
         changed = {each.path: each.is_dir for each in execution.changed_files if each.kind != "deleted"}
         # Files go first, so that a figure never takes a name that the code chose.
-        saved = self._save_files(changed, search=execution.changed_files_truncated)
+        policy = self._box.policy
+        is_watched = PurePosixPath(policy.workdir).is_relative_to(WORKSPACE) or is_mounted(policy, ".")
+        saved = self._save_files(changed, search=execution.changed_files_truncated or not is_watched)
         self._announce(saved + [path for figure in figures if (path := self._save_figure(*figure))])
 
     def save_unreported(self) -> None:
@@ -60,7 +66,7 @@ class Saver:
         saved = []
         try:
             for name, is_folder in ((self._search() if search else {}) | changed).items():
-                if is_mounted(self._box.policy, name):
+                if not self._is_wanted(name):
                     continue
                 try:
                     if is_folder:
@@ -77,7 +83,7 @@ class Saver:
 
     def _search(self) -> dict[str, bool]:
         try:
-            listed = list(self._workspace())
+            listed = list(self._everything())
         except OSError as error:
             self._fail("all of the changed files", describe(error))
             return {}
@@ -85,12 +91,36 @@ class Saver:
         self._known = {info.path: info for info in listed}
         return {name: is_folder for name, is_folder in changed.items() if name != self.script}
 
-    def _workspace(self, folder: str = ".") -> Iterator[FileInfo]:
-        """Leaves out mounts, which may be huge and are on the host already."""
-        policy, prefix = self._box.policy, posixpath.normpath(posixpath.join(WORKSPACE, folder)) + "/"
+    def _is_wanted(self, name: str) -> bool:
+        """A plain mount's files are on the host already, and a project's repository comes only through review."""
+        parts, mount = name.removeprefix(f"{WORKSPACE}/").split("/"), mount_at(self._box.policy, name)
+        if name == WORKSPACE or (
+            mount and (not mount.copy_on_write or not parts[0] or ".git" in map(str.lower, parts))
+        ):
+            return False
+        return not any(is_excluded("/".join(parts[: end + 1]), self._exclude) for end in range(len(parts)))
+
+    def _everything(self) -> Iterator[FileInfo]:
+        """Named as in `changed_files`: from the working folder, or else from the root."""
+        policy, files = self._box.policy, self._box.files
+        listed = list(self._workspace("." if policy.workdir == WORKSPACE else WORKSPACE))
+        if not PurePosixPath(policy.workdir).is_relative_to(WORKSPACE):
+            listed += self._workspace(".")
+        for mount in (each for each in policy.all_mounts if each.copy_on_write):
+            for change in (each for each in self._box.changes(mount.guest) if each.kind != "deleted"):
+                with contextlib.suppress(FileNotFoundError):  # a link that leads nowhere
+                    listed.append(files.stat(f"{mount.guest}/{change.path}"))
+        for info in listed:
+            if info.path != policy.workdir:
+                yield dataclasses.replace(info, path=info.path.removeprefix(f"{policy.workdir}/"))
+
+    def _workspace(self, folder: str) -> Iterator[FileInfo]:
+        """Leaves out mounts, which may be huge."""
+        policy = self._box.policy
+        prefix = posixpath.normpath(posixpath.join(policy.workdir, folder)) + "/"
         if is_mounted(policy, folder):
             return
-        holds_mount = any(mount.guest.startswith(prefix) for mount in policy.mounts)
+        holds_mount = any(mount.guest.startswith(prefix) for mount in policy.all_mounts)
         for info in self._box.files.list(folder, recursive=not holds_mount):
             yield info
             if holds_mount and info.is_dir:
@@ -125,7 +155,7 @@ class Saver:
         return path
 
     def _place(self, name: str) -> Path:
-        path = inside(self._root, name)
+        path = inside(self._root, name.removeprefix(f"{WORKSPACE}/"))
         if Path(os.path.realpath(path.parent)) != path.parent:
             raise OSError(errno.ELOOP, "A link on the host is in the way")
         return path
@@ -148,10 +178,13 @@ class Saver:
         return os.path.join(self._folder or "", path.relative_to(self._root))
 
 
-def _make_folder(name: str) -> Path:
+def _make_folder(name: str, policy: Policy) -> Path:
     if not name:
         raise UsageError("--output needs a folder's name.")
     folder = Path(os.path.realpath(os.path.expanduser(name)))
+    for mount in policy.all_mounts:
+        if mount.copy_on_write and Path(mount.host).is_relative_to(folder):
+            raise UsageError(f"--output {name} would let files into {mount.host} with no review. Name another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

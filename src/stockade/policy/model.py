@@ -174,6 +174,10 @@ class Policy:
         """A copy in which these values stand for the keys that were never set."""
         return Policy(**{**keys, **self._given})._from_profile(self.profile)
 
+    def sets(self, key: str) -> bool:
+        """Whether the key was given, and is not only at its default."""
+        return key in self._given
+
     @property
     def all_mounts(self) -> tuple[Mount, ...]:
         """`mounts`, after the one that `project` stands for."""

@@ -10,6 +10,7 @@ from typing import Self
 from stockade import runtime
 from stockade.errors import BackendUnavailable, InvalidArgument, StockadeError
 from stockade.gate.actions import Action
+from stockade.gate.audit.store import user_name
 from stockade.protocol import messages, wire
 from stockade.results import Execution
 from stockade.sandbox import arguments
@@ -74,10 +75,14 @@ class Background:
                         await self._progress()
         return text
 
-    async def write(self, data: Content) -> None:
-        """Sends to the command's stdin, waiting while the command is behind in reading it."""
+    async def write(self, data: Content, *, typed: bool = False) -> None:
+        """Sends to the command's stdin, waiting while the command is behind in reading it.
+
+        `typed` is for a person's own keys, which may be a password. They are admitted line by line, and a line's text
+        is recorded only if the policy can refuse it.
+        """
         self._session.require_own_process()
-        content = arguments.content("data", data)
+        content, typed = arguments.content("data", data), arguments.flag("typed", typed)
         if not self.running:
             await self.wait()
             raise StockadeError("The process has ended, so it cannot take input.")
@@ -88,7 +93,8 @@ class Background:
                 if self._is_terminal and (cause := self._run.instance.no_ctrl_c) and b"\x03" in bytes(piece):
                     raise BackendUnavailable(cause)
                 action, unfinished_line = self._input_action(piece)
-                async with await self._session.admit(action):
+                admitted = self._as_typed(action, bytes(piece)) if typed else action
+                async with await self._session.admit(admitted) if admitted else contextlib.nullcontext():
                     self._unfinished_line = unfinished_line
                     await self._run.stream.write(piece)
 
@@ -150,6 +156,15 @@ class Background:
         if not re.search(r"[\n\x04]", typed):
             return Action(kind="input", code=typed, details=details), unfinished_line
         return Action(kind="input", code=text, language=language, details=details), unfinished_line
+
+    def _as_typed(self, action: Action, keys: bytes) -> Action | None:
+        policy, ends_line = self._session.policy, re.search(rb"[\r\n\x04]", keys)
+        if not ends_line and policy.review != "always":
+            return None
+        if action.language and (policy.review != "log" or policy.commands is not None or policy.modules is not None):
+            return action
+        line = f"type {'a line' if ends_line else 'keys'} to process {self.pid}"
+        return Action(kind="input", code=line, by=user_name(), details={"process": self._run.permit.id})
 
     def _control(self, message: messages.Control) -> None:
         self._session.require_own_process()

@@ -74,7 +74,7 @@ class Upload:
     @classmethod
     def _of_folder(cls, top: str, guest: str, exclude: Sequence[str]) -> "Upload":
         items, skipped = [], []
-        for item in walk(top, lambda name: _is_excluded(name, exclude)):
+        for item in walk(top, lambda name: is_excluded(name, exclude)):
             if stat.S_ISREG(item.info.st_mode) or stat.S_ISDIR(item.info.st_mode):
                 items.append(item)
             elif item.link_to and (real := Path(os.path.realpath(path := Path(top, item.name)))).is_relative_to(top):
@@ -160,7 +160,7 @@ def walk(top: str, is_left_out: Callable[[str], bool]) -> list[Item]:
     return items
 
 
-def _is_excluded(relative: str, exclude: Sequence[str]) -> bool:
+def is_excluded(relative: str, exclude: Sequence[str]) -> bool:
     return bool(exclude) and any(_matches(relative, pattern) for pattern in exclude)
 
 
@@ -263,7 +263,7 @@ async def _download_folder(
 def _without(entries: list[Entry], exclude: Sequence[str]) -> list[Entry]:
     gone: set[str] = set()
     for entry in entries:
-        if entry.name.rpartition("/")[0] in gone or _is_excluded(entry.name, exclude):
+        if entry.name.rpartition("/")[0] in gone or is_excluded(entry.name, exclude):
             gone.add(entry.name)
     return [entry for entry in entries if entry.name not in gone]
 

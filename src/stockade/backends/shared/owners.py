@@ -1,6 +1,7 @@
 """The labels that say whose a container is, and whether that process still lives."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import socket
@@ -36,6 +37,20 @@ class Listed:
 
 def labels() -> dict[str, str]:
     return {PID: str(os.getpid()), STARTED: _started(os.getpid()), HOST: socket.gethostname(), PLACE: _place()}
+
+
+@functools.cache
+def mark_of(pid: int) -> str:
+    """What no other process shares with this one: not a later one with its pid, nor one on another machine."""
+    return f"{_place()}-{_started(pid)}"
+
+
+def is_alive(pid: int, mark: object) -> bool:
+    """On Linux. A process that has ended, and that its parent has yet to collect, does not count."""
+    with contextlib.suppress(OSError):
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        return state != b"Z" and mark == mark_of.__wrapped__(pid)
+    return False
 
 
 def identify(labels: Mapping[str, str]) -> tuple[str, Liveness]:

@@ -1,5 +1,6 @@
 """Reads, verifies, prunes and rotates the audit log."""
 
+import bisect
 import contextlib
 import json
 import os
@@ -25,6 +26,9 @@ _HOLDS_TEXT = """(
         WHERE part.type = 'text' AND part.path NOT LIKE '$.figures%' AND instr(lower(part.atom), lower(?))
     )
 )"""
+_UNCLOSED = f"""
+SELECT {_COLUMNS} FROM records WHERE seq >= ?1 AND kind = 'sandbox'
+AND id NOT IN (SELECT id FROM records WHERE seq >= ?1 AND kind = 'closed') ORDER BY seq"""
 _REFUSED = "(json_extract(body, '$.decision.allow') = 0 OR json_array_length(body, '$.denials') > 0)"
 
 
@@ -130,6 +134,30 @@ class AuditLog:
         with self._open() as database:
             for row in database.execute(f"{query} {'DESC' if newest_first else 'ASC'} LIMIT ?", values):
                 yield _record(row)
+
+    def unclosed(self, since: datetime) -> list[AuditRecord]:
+        """The starts since then that have no end on record, with the backend that "auto" chose. Oldest first.
+
+        It reads rotated files too, and nothing from before that time.
+        """
+        limit, found = _timestamp("since", since), list[AuditRecord]()
+        later: list[tuple[AuditLog, range]] = []
+        for log in self._files():
+            with log._open() as database:
+                seqs, is_whole = _seqs_since(database, limit)
+                starts = [_record(row) for row in database.execute(_UNCLOSED, [seqs.start])]
+            later.append((log, seqs))
+            by_id = {start.id: start for start in starts}
+            for each, part in later if starts else ():
+                for record in each.records(kinds=["backend", "closed", "outcome"], ids=list(by_id), seqs=part):
+                    if record.kind != "backend":
+                        by_id.pop(record.id, None)
+                    elif record.id in by_id:
+                        by_id[record.id].body.update(record.body)
+            found[:0] = by_id.values()
+            if not is_whole:
+                break
+        return found
 
     def verify(self, head: str | None = None) -> Verification:
         """Checks the whole chain, through the rotated files that are still beside this one.
@@ -297,6 +325,20 @@ def _timestamp(name: str, moment: object) -> str:
     if not isinstance(moment, datetime):
         raise InvalidArgument(f"{name} must be a datetime, not {type(moment).__name__}.")
     return store.timestamp(moment)
+
+
+def _seqs_since(database: sqlite3.Connection, limit: str) -> tuple[range, bool]:
+    """And whether that is all of the file. Times have no index, but they rise with `seq`."""
+
+    def time_at(seq: int) -> str:
+        return str(
+            database.execute("SELECT time FROM records WHERE seq >= ? ORDER BY seq LIMIT 1", [seq]).fetchone()[0]
+        )
+
+    first = database.execute("SELECT min(seq) FROM records").fetchone()[0] or 1
+    seqs = range(first, store.head_of(database)[0] + 1)
+    skipped = bisect.bisect_left(seqs, limit, key=time_at)
+    return seqs[skipped:], not skipped
 
 
 def _record(row: Sequence[Any]) -> AuditRecord:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from stockade.backends.shared import owners
 from stockade.errors import AuditError, SandboxClosed
 from stockade.gate.actions import Action
 from stockade.gate.approval import Decision
@@ -29,7 +30,7 @@ _MOST_CHARACTERS = 1 << 20
 _ROOM_FOR_FIGURES = 300_000
 # These hold our own words. Masking them for a value such as "error" would change what the record says.
 _NEVER_MASKED = frozenset(
-    {"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures"}
+    {"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures", "pid_mark"}
 )
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -61,7 +62,7 @@ class Trail:
 
     async def record_start(self, policy: Policy, backend: str, env: Mapping[str, str]) -> None:
         body = {"backend": backend, "profile": policy.profile, "policy": policy.to_dict(), "metadata": self.metadata}
-        owner = {"user": store.user_name(), "pid": os.getpid()}
+        owner = {"user": store.user_name(), "pid": os.getpid(), "pid_mark": owners.mark_of(os.getpid())}
         await self.record("sandbox", self.id, {**body, "env": dict.fromkeys(env, MASK), **owner})
 
     async def record_action(

@@ -1,17 +1,27 @@
 """Finds what a program outside the system's folders needs, so that the native backend can show that and no more."""
 
+import contextlib
 import glob
+import hashlib
 import logging
 import os
 import re
+import shlex
 import shutil
+import subprocess
+import tempfile
 from dataclasses import dataclass, field
 
+from stockade import home
 from stockade.errors import PolicyError
 from stockade.sandbox.project.git import read_small
 
 _PYTHON = re.compile(r"(python|pypy)3\.\d+t?")
-_NODE_PACKAGE = re.compile(r".*?/node_modules/(@[^/]+/)?[^/]+")
+# Bun and yarn put a global package's dependencies beside it.
+_NODE_PACKAGE = re.compile(r".*?/(global/node_modules(?=/)|node_modules/(@[^/]+/)?[^/]+)")
+_PYENV_SHIM = re.compile(r'^exec "(/[^"\n]*/pyenv)" exec "\$program"', re.MULTILINE)
+# Not its top, where uv, pipx and pip note the index that they used, with its password.
+_VENV_PARTS = ("bin", "lib", "lib64", "share", "pyvenv.cfg")
 # Besides its standard library. Conda's and uv's keep their certificates, terminal tables and time zones here.
 _PYTHON_PARTS = (
     "lib/*.so*",
@@ -54,15 +64,18 @@ class Programs:
             if is_required:
                 raise PolicyError(f"programs: {name[:200]!r} is not a command on this host.")
             return
-        if (found := os.path.abspath(found)) in self.shown:
+        if (found := _behind_shim(os.path.abspath(found))) in self.shown:
             return
+        if packages := _user_packages(found):
+            self.shown += [packages, launcher := _launcher(found)]
+            self.on_path.append(os.path.dirname(launcher))
         self.shown.append(found)
         real = os.path.realpath(found)
         prefix = os.path.dirname(os.path.dirname(real))
         if not found.startswith(("/usr/bin/", "/usr/local/bin/", "/bin/")):
             self.on_path.append(os.path.dirname(found))
         if os.path.isfile(f"{prefix}/pyvenv.cfg"):
-            self.shown.append(prefix)
+            self.shown += [path for part in _VENV_PARTS if os.path.exists(path := f"{prefix}/{part}")]
             self._add_base_of(prefix, prefix)
         elif package := _NODE_PACKAGE.match(real):
             self.shown.append(package[0])
@@ -98,6 +111,54 @@ class Programs:
         self.shown += [path, real, *stdlib, *(_conda_libraries(prefix) or ()), *_parts(prefix, _PYTHON_PARTS)]
         self.unshown += () if with_packages else _parts(prefix, ["lib*/p*/site-packages", "lib/node_modules"])
         return True
+
+
+def as_run_inside(path: str) -> str:
+    """What starts this command in a sandbox, where its name alone would have found that on PATH."""
+    path = _behind_shim(path)
+    return _launcher(path) if _user_packages(path) else path
+
+
+def _behind_shim(path: str) -> str:
+    """A shim of pyenv's needs all of pyenv, so the program that it would run is shown instead."""
+    shims, name = os.path.split(path)
+    if os.path.basename(shims) != "shims" or not (shim := _PYENV_SHIM.search(read_small(path))):
+        return path
+    root, chosen = os.path.dirname(shims), ""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        env = {**os.environ, "PYENV_ROOT": root}
+        said = subprocess.run([shim[1], "which", name], env=env, input=b"", capture_output=True, timeout=30).stdout
+        chosen = os.path.normpath(os.fsdecode(said).removesuffix("\n"))
+    # A project's .python-version has a say in that, and may hold a path.
+    others = os.pathsep.join(each for each in os.get_exec_path() if os.path.normpath(each) != shims)
+    if not (chosen.startswith(f"{root}/versions/") or chosen == shutil.which(name, path=others)):
+        raise PolicyError(f"programs: pyenv has no {name!r} in the version chosen here. See `pyenv which {name}`.")
+    return chosen
+
+
+def _user_packages(script: str) -> str | None:
+    """Where `pip install --user` put the packages of this script, if it made it."""
+    base = os.path.expanduser(os.environ.get("PYTHONUSERBASE") or "~/.local")
+    if os.path.dirname(os.path.realpath(script)) != os.path.realpath(f"{base}/bin"):
+        return None
+    interpreter = shutil.which(_interpreter_of(script) or "")
+    version = _PYTHON.fullmatch(os.path.basename(os.path.realpath(_behind_shim(interpreter)))) if interpreter else None
+    folder = os.path.realpath(base) + f"/lib/{version[0]}/site-packages" if version else ""
+    return folder if os.path.isdir(folder) else None
+
+
+def _launcher(script: str) -> str:
+    """Python looks for those packages under HOME, and the sandbox has a home of its own."""
+    base = os.path.dirname(os.path.dirname(os.path.realpath(script)))
+    text = os.fsencode(f'#!/bin/sh\nPYTHONUSERBASE={shlex.quote(base)} exec {shlex.quote(script)} "$@"\n')
+    folder = os.path.join(home.cache_folder(), "launchers", hashlib.sha256(text).hexdigest()[:16])
+    if not os.path.exists(path := os.path.join(folder, os.path.basename(script))):
+        os.makedirs(folder, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(text)
+        os.chmod(file.name, 0o755)
+        os.replace(file.name, path)
+    return path
 
 
 def _parts(prefix: str, patterns: "list[str] | tuple[str, ...]") -> list[str]:
