@@ -1,11 +1,13 @@
 """A project on every backend, through an overlay or as a copy. tests/project goes deeper on the native one."""
 
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from support.projects import SECRET, git, kinds, picture, repository, sh, write
 
-from stockade import Conflict
+from stockade import BackendUnavailable, Conflict, Mount
 
 pytestmark = pytest.mark.needs("project")
 
@@ -66,6 +68,58 @@ def test_commits_arrive_on_a_branch_of_their_own(make_box, project):
     changes = box.changes()
     changes.apply()
     assert git(project, "rev-parse", f"stockade/{changes.id}") == tip != git(project, "rev-parse", "main")
+
+
+ODD = "a b,ro 'q\" $(HOME) `id`;\\é\n-x"
+
+
+@pytest.mark.needs("project_anywhere")
+def test_a_project_outside_tmp(make_box, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as outside:
+        project = write(Path(outside, "shop"), {"app.py": "print(1)\n"})
+        box = make_box(project=project, mounts=[Mount(tmp_path, "/srv/empty", copy_on_write=True)])
+        assert sh(box, "pwd; python3 app.py; echo 2 | tee /srv/empty/new > app.py") == f"{project}\n1"
+        box.changes().apply()
+        assert (project / "app.py").read_text() == "2\n"
+
+
+@pytest.mark.needs("paths")
+def test_a_copy_can_lie_anywhere_within_disk_and_opens_nothing_else(make_box, tmp_path):
+    places = [f"/Users/me/{ODD}", "/root/shop", "/home/alice/shop", "/workspace/sub"]
+    folders = [write(tmp_path / name, {"run": "#!/bin/sh\necho ran"}) for name in "abcd"]
+    mounts = [Mount(folder, place, copy_on_write=True) for folder, place in zip(folders, places, strict=True)]
+    box = make_box(mounts=mounts, paths=["out"], disk="16m", max_file_size="64m")
+    script = 'for each; do cd "$each"; ls -A; chmod +x run; ./run; echo x > new; done'
+    assert box.commands.run(["sh", "-ec", script, "sh", *places]).stdout == "run\nran\n" * 4
+    assert [kinds(box.changes(place)) for place in places] == [{"new": "created", "run": "modified"}] * 4
+
+    around = ["/", "/Users", "/Users/me", "/root", "/home", "/home/alice", "/workspace", "/usr"]
+    script = 'for each; do chmod u+w "$each"; mkdir "$each/made" && echo "$each"; done'
+    assert box.commands.run(["sh", "-c", script, "sh", *around]).stdout == ""
+    run = box.commands.run("trap 'rm big' EXIT; head -c 40M /dev/zero > big && sleep 20", cwd="/root/shop")
+    assert "No space left" in run.stderr or [each.rule for each in run.denials] == ["disk"]
+
+
+@pytest.mark.needs("mounts")
+def test_a_mount_in_a_copy_gets_none_of_its_files_and_is_no_change(make_box, project, tmp_path):
+    data = write(tmp_path / "data", {"theirs": "1"})
+    mounts = [Mount(project, "/srv/shop", copy_on_write=True), Mount(data, "/srv/shop/lib/deep")]
+    box = make_box(mounts=mounts)
+    (data / "later").write_text("2")
+    assert sh(box, "cd /srv/shop; echo > lib/util.py; ls lib/deep") == "later\ntheirs"
+    assert kinds(box.changes()) == {"lib/util.py": "modified"}
+
+
+def test_a_copy_in_a_writable_mount_never_reaches_the_host(make_writable_box, project, tmp_path):
+    (outer := tmp_path / "outer").mkdir()
+    (outer / "shop").mkdir()
+    try:
+        box = make_writable_box(outer, "/srv", [Mount(project, "/srv/shop", copy_on_write=True)])
+        sh(box, "echo > /srv/shop/app.py")
+    except BackendUnavailable as error:
+        if "cannot lie in the mount" not in str(error):
+            raise
+    assert picture(outer) == {}
 
 
 def test_a_workdir_is_made_and_is_where_everything_starts(make_box):

@@ -50,8 +50,11 @@ class Spec:
 
     @property
     def listed_folders(self) -> list[str] | None:
-        """`paths`, as the guest sees them."""
-        return None if self.paths is None else writable_workspace(self.paths)
+        """`paths`, as the guest sees them, and the copies beside them."""
+        if self.paths is None:
+            return None
+        copied = [each.guest for each in self.copies if each.writable and each.guest.startswith("/workspace/")]
+        return list(dict.fromkeys([*writable_workspace(self.paths), *copied]))
 
     @property
     def room_for_files(self) -> int:

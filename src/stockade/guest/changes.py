@@ -48,7 +48,7 @@ def report(parts: list[Changes]) -> Changes:
 
 class Index:
     def __init__(self, roots: Sequence[str], unchanging: Sequence[str]) -> None:
-        self._roots = [path for path in roots if os.path.isdir(path)]
+        self._roots = [path for path in roots if not os.path.isfile(path)]  # a copy's folder may be made later
         self._lone_files = [path.rpartition("/")[::2] for path in roots if path not in self._roots]
         self._unchanging = frozenset(unchanging)
         self._folders: dict[str, dict[str, int]] = {}

@@ -60,6 +60,7 @@ class Scratch(NamedTuple):
     size: int
     files: int
     paths: Sequence[str] | None = None  # if given, the rest of /workspace is read-only
+    folders: Sequence[str] = ()  # further ones, at which an image may have nothing to mount on
 
 
 class MountPoint(NamedTuple):

@@ -14,6 +14,7 @@ from stockade.linux.syscalls_unsafe import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSU
 SCRATCH = ("/workspace", "/home/user", "/dev/shm", "/tmp")
 CGROUP_FOLDERS = {name: f"/sys/fs/cgroup/{name}" for name in ("memory", "cpu", "cpuacct", "cpuset")}
 _STAGE = "/tmp"
+_OPEN_TO_ALL = stat.S_IROTH | stat.S_IXOTH
 _HIDDEN_IN_PROC = ("/proc/cmdline", "/proc/keys")
 
 
@@ -54,7 +55,9 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[MountPoint
             mount("tmpfs", _STAGE + target, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
     for target, tree in overlays.items():
         _attach_read_only(tree, _STAGE + target)
-    _make_links(view.links, _STAGE)
+    # /var/tmp leads into the scratch space, unless something is to be mounted in it.
+    in_the_way = {path for path in view.links for each in mount_points if is_within(each.path, path)}
+    _make_links({path: to for path, to in view.links.items() if not (path in in_the_way and in_scratch(to))}, _STAGE)
     for each in mount_points:
         make_mount_point(_STAGE + each.path, each.is_folder)
     _make_read_only(_STAGE, recursive=True)
@@ -64,25 +67,82 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[MountPoint
 
 
 def mount_scratch(scratch: Scratch, view: View | None = None, mounts: Sequence[MountPoint] = ()) -> None:
-    """Gives the writable folders one tmpfs, so that its limits hold for all of them together."""
+    os.close(open_scratch(scratch, view, mounts))
+
+
+def open_scratch(scratch: Scratch, view: View | None = None, mounts: Sequence[MountPoint] = ()) -> int:
+    """Gives the writable folders one tmpfs, so that its limits hold for all of them together. Returns its top."""
     covered = {target: syscalls_unsafe.clone_tree(target) for target in view.covered} if view else {}
     mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={scratch.size},nr_inodes={scratch.files}")
+    top = os.open(_STAGE, os.O_PATH)
     own = [each.path for each in mounts if each.tree is None and not in_scratch(each.path)]
     for index, folder in enumerate((*own, *SCRATCH)):
         os.mkdir(f"{_STAGE}/{index}")
+        make_mount_point(folder, is_folder=True)  # it may lie in the one before
         mount(f"{_STAGE}/{index}", folder, flags=MS_BIND)
     os.chmod("/tmp", 0o1777)
     for target, tree in covered.items():
         _attach_read_only(tree, target)
     _make_links(view.covered_links if view else {}, "")
     for each in mounts:
-        if in_scratch(each.path):
+        if any(is_within(each.path, folder) for folder in (*own, *SCRATCH)):
             make_mount_point(each.path, each.is_folder)
     if scratch.paths is not None:
         for path in scratch.paths:
             os.makedirs(path, exist_ok=True)
             mount(path, path, flags=MS_BIND | MS_REC)
         _make_read_only("/workspace", recursive=False)
+    return top
+
+
+def add_folders(top: int, folders: Sequence[str]) -> None:
+    """Cuts further folders from the scratch space, and mounts them in a root that is read-only. Closes `top`."""
+    os.fchdir(top)
+    os.close(top)
+    trees = []
+    for index in range(len(folders)):
+        os.mkdir(f"own{index}")
+        trees.append(syscalls_unsafe.clone_tree(f"own{index}"))
+    os.chdir("/")
+    for folder, tree in zip(folders, trees, strict=True):
+        if cover := make_room("", folder, is_folder=True):
+            _make_read_only(cover, recursive=False)
+        attach_mount(tree, folder)
+
+
+def make_room(root: str, target: str, is_folder: bool) -> str | None:
+    """Makes a mount point that anyone can reach in a read-only image. Returns the folder that it had to cover."""
+    path, cover = root + target, None
+    if os.path.realpath(path) != path:
+        raise OSError(errno.ELOOP, f"nothing can be mounted at {target}, since the image has a link on the way")
+    parent = root or "/"
+    for name in target.split("/")[1:-1]:
+        if not os.path.isdir(inner := os.path.join(parent, name)):
+            break
+        parent = inner
+        if os.stat(parent).st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL:  # as /root is, whose content must stay unseen
+            mount("tmpfs", cover := parent, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    if not os.path.exists(path) and os.statvfs(parent).f_flag & os.ST_RDONLY:
+        _cover_with_copy(cover := parent)
+    make_mount_point(path, is_folder)
+    return cover
+
+
+def _cover_with_copy(folder: str) -> None:
+    """Puts a folder that we can add to over one of the image's, with the same entries."""
+    entries = list(os.scandir(folder))
+    links = {each.name: os.readlink(each.path) for each in entries if each.is_symlink()}
+    trees = {each.name: syscalls_unsafe.clone_tree(each.path) for each in entries if each.name not in links}
+    place = _STAGE if folder == "/" else folder  # no process would see a mount over its root
+    mount("tmpfs", place, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    for name, target in links.items():
+        os.symlink(target, f"{place}/{name}")
+    for name, tree in trees.items():
+        make_mount_point(f"{place}/{name}", stat.S_ISDIR(os.fstat(tree).st_mode))
+        syscalls_unsafe.attach_tree(tree, f"{place}/{name}")
+        os.close(tree)
+    if folder == "/":
+        syscalls_unsafe.pivot_into(place)
 
 
 def mount_kernel_filesystems() -> None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # The long run, which does not fit CI's time.
 RUNS_ALL = bool(os.environ.get("STOCKADE_TEST_ALL"))
+# Where a project lies, which each engine sees to in its own way.
+PROJECTS = ("test_a_project_is_edited", "test_a_project_outside", "test_a_copy_can_lie")
 # What depends on the backend most. The rest tests the guest and the gate, which every backend shares.
 WALLS = (
     "threats/",
@@ -19,6 +21,7 @@ WALLS = (
     "lifetime",
     "outlast",
     "test_ports",
+    *PROJECTS,
 )
 # The slowest of those, which say little about an engine.
 SLOW = ("test_output_does_not_bloat", "test_output_keeps_its_head", "test_a_plot_comes_back")

@@ -4,7 +4,7 @@ import os
 
 from stockade import BackendUnavailable
 from stockade.backends.docker.backend import DockerBackend, PodmanBackend
-from support.engines import RUNS_ALL, SLOW, WALLS, Refusal, Variant, gvisor, in_the_short_run
+from support.engines import PROJECTS, RUNS_ALL, SLOW, WALLS, Refusal, Variant, gvisor, in_the_short_run
 
 
 def rig(kind):
@@ -23,7 +23,7 @@ if os.geteuid() == 0:
 _SHOWN_BY_GVISOR = frozenset({"/proc/1/environ", "/proc/1/fd", "/dev/fuse"})
 
 # The guest runs another way in an image than on the native backend, and here its own tests cover that.
-_GUEST = ("test_commands", "test_kernels", "test_recovery", "test_preload")
+_GUEST = ("test_commands", "test_kernels", "test_recovery", "test_preload", "test_project")
 _USER_CASES = ("test_user_cases",) if RUNS_ALL else ("test_a_hog_does_not",)
 
 VARIANTS = {
@@ -36,13 +36,13 @@ VARIANTS = {
     "podman": Variant(
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
-        only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", "test_ports", *_USER_CASES),
+        only=("threats/", "test_mounts", "test_paths", "test_nothing_outlives", "test_ports", *PROJECTS, *_USER_CASES),
         without=in_the_short_run(*SLOW, "test_neighbours", "test_a_fork_flood", "test_empty_files", "test_file_size"),
     ),
     "docker-runsc": Variant(
         lambda: DockerBackend(rig("docker"), "runsc", spares=0),
         _CANNOT | gvisor.CANNOT,
-        only=("test_secrets", "test_neighbours", "test_ports", *_USER_CASES),
+        only=("test_secrets", "test_neighbours", "test_ports", *PROJECTS, *_USER_CASES),
         without=in_the_short_run("test_neighbours"),
         exposes=_SHOWN_BY_GVISOR,
     ),

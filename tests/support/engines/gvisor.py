@@ -18,7 +18,7 @@ VARIANTS = {
         lambda: GvisorBackend(spares=0),
         CANNOT,
         slowness=3,
-        only=in_the_short_run(*WALLS, "terminal"),
+        only=in_the_short_run(*WALLS, "terminal", "test_project"),
         without=in_the_short_run(*SLOW, "test_a_timeout_kills_a_child", "test_empty_files", "test_a_fork_flood"),
     )
 }

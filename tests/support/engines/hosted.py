@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stockade import BackendUnavailable
 from stockade.backends.e2b.backend import E2BBackend
-from support.engines import Refusal, Variant, in_the_short_run
+from support.engines import PROJECTS, Refusal, Variant, in_the_short_run
 
 CONFIG = """
 [templates.code-interpreter-v1]
@@ -55,6 +55,7 @@ _CANNOT = {
     "packages": _refusal("packages"),
     "paths": _refusal("paths"),
     "fractional_cpus": _refusal("cpus"),
+    "project_anywhere": Refusal(BackendUnavailable, "cannot give a writable folder at"),  # it allows no namespaces
     "small_disk": _refusal("disk"),
     "forked_callers": Refusal(AssertionError, "SDK cannot be used after a fork"),  # as its client reports it
 }
@@ -65,6 +66,7 @@ _PART = (
     *("over_http_and_https[e2b-urllib", "the_refusal_is_named[e2b-http-urllib", "test_only_ordinary_sockets"),
     *("test_processes[", "test_close_ends_every_process", "test_a_cell_holds_no_capability"),
     "test_ports",
+    *PROJECTS,
 )
 
 VARIANTS = {"e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=in_the_short_run(*_PART))}

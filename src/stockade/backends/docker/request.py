@@ -21,6 +21,7 @@ from stockade.protocol.wire import GUEST_ID
 
 # Podman makes these writable on a read-only root, and both engines leave /dev/mqueue so.
 _TO_COVER = {"docker": ("/dev/mqueue",), "podman": ("/dev/mqueue", "/run", "/var/tmp")}
+_EMPTY = "ro,size=65536,mode=755"
 _CPU_PERIOD = 100_000
 # Podman hands its own to every container, and they may hold a password.
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
@@ -85,7 +86,7 @@ def _tmpfs(spec: Spec, kind: str, user: tuple[int, int], volumes: Iterable[str],
 
     `volumes` are the image's, which would otherwise be writable, unlimited and on the engine's disk.
     """
-    owned, inodes, empty = f"uid={user[0]},gid={user[1]}", f",nr_inodes={spec.most_files}", "ro,size=65536,mode=755"
+    owned, inodes, empty = f"uid={user[0]},gid={user[1]}", f",nr_inodes={spec.most_files}", _EMPTY
     if kind == "podman":
         owned, inodes, empty = "notmpcopyup,U", "", f"{empty},notmpcopyup"
     writable = f"rw,exec,nosuid,nodev,{owned},size={spec.room_for_files}{inodes}"
@@ -94,6 +95,8 @@ def _tmpfs(spec: Spec, kind: str, user: tuple[int, int], volumes: Iterable[str],
     return {
         **shim,
         **dict.fromkeys(sorted(covered - {mount.guest for mount in spec.mounts}), empty),
+        # Owned, since some runtimes give a tmpfs the mode of the folder that it covers.
+        **dict.fromkeys(layout.closed_folders(spec), f"{_EMPTY},{owned}"),
         **{folder: f"{writable},mode={1777 if folder == '/tmp' else 755}" for folder in layout.writable_folders(spec)},
     }
 
@@ -129,6 +132,8 @@ def check_mounts(engine: Engine, spec: Spec) -> None:
         _check_mount_point(engine, mount, spec.mounts)
     if engine.kind == "podman" and any(":" in path for path in (*(spec.paths or ()), *(m.guest for m in spec.mounts))):
         raise BackendUnavailable("Podman cannot take a colon in `paths` or in the guest path of `mounts`. Rename it.")
+    if engine.kind == "podman" and any(":" in folder for folder in layout.writable_folders(spec)):
+        raise BackendUnavailable("Podman cannot take a colon in the path of `project`, or of another copy. Rename it.")
 
 
 def stat_mounts(mounts: Sequence[Mount]) -> list[os.stat_result]:

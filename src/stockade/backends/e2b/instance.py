@@ -15,10 +15,10 @@ import e2b
 from stockade import runtime
 from stockade.backends.base import Instance, Spec
 from stockade.backends.e2b.inside import DIED_FOR_MEMORY, GREETING, HostedOrder, HostedReport
-from stockade.backends.shared import filters, handshake, streams
+from stockade.backends.shared import filters, handshake, layout, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
-from stockade.jail.orders import Scratch, Standalone
+from stockade.jail.orders import Standalone
 from stockade.linux.seccomp import MACHINES
 from stockade.policy import Policy
 from stockade.policy.values import format_size
@@ -76,13 +76,14 @@ class HostedInstance(Instance):
     async def build(self, template: str, seconds: int, connection: Mapping[str, str | None]) -> None:
         self.lease = await Lease.take(self._spec, template, seconds, connection)
         self.limits = await self.lease.check(self._spec)
-        with contextlib.suppress(e2b.SandboxException):  # the report tells whether there is one
-            await self.lease.sandbox.files.make_dir("/workspace", user="user")
+        for folder in ("/workspace", *layout.copied_folders(self._spec)):
+            with contextlib.suppress(e2b.SandboxException):  # namespaces do without, and a lack is found later
+                await self.lease.sandbox.files.make_dir(folder, user="user")
         await self._pump.open(self.lease.sandbox, _COMMAND)
         held = dataclasses.replace(self._spec, memory=min(self._spec.memory, self.lease.memory))
         cores = int(held.cpus) if self.limits["cpus"] == "affinity" else None
         aimed = {machine: [*filters.numbers(machine).values()] for machine in MACHINES}
-        order = HostedOrder(_KILL_COUNTERS, aimed, Scratch(held.room_for_files, held.most_files), cores)
+        order = HostedOrder(_KILL_COUNTERS, aimed, layout.scratch(held), cores)
         await handshake.shake_hands(
             self.stream, order, HostedReport, self._judge, self._no_report, cure=_NEEDS_PYTHON, also=(_FOR_MOUNTS,)
         )

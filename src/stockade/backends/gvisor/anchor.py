@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 from stockade.jail import lockdown
 from stockade.jail.anchor import start_mount_helper
 from stockade.jail.orders import MountPoint, Refused, Scratch
-from stockade.jail.rootfs import SCRATCH, in_scratch, is_within, make_mount_point
+from stockade.jail.rootfs import SCRATCH, is_within, make_mount_point, make_room
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.linux.descriptors import read_whole, write_file
 from stockade.linux.processes import close_others, die_with_process, fork
@@ -140,14 +140,15 @@ def _build_bundle(order: RunscOrder) -> None:
     _attach(order.runsc, _RUNSC)
     _attach(order.image, ROOT)
     _mount_scratch(order.scratch)
-    for folder in (*_SYSTEM_MOUNT_POINTS, *SCRATCH):
-        _make_room_in_image(folder, is_folder=True)
+    writable = (*SCRATCH, *order.scratch.folders)
+    for folder in (*_SYSTEM_MOUNT_POINTS, *writable):
+        make_room(ROOT, folder, is_folder=True)
     for path, content in order.added_files.items():
         _add_to_image(path, content)
     for index, each in enumerate(order.mounts):
         assert each.tree is not None
         _attach(each.tree, f"{MOUNTS}/{index}")
-        _prepare_target(each.path, each.is_folder, earlier=[outer.path for outer in order.mounts[:index]])
+        _prepare_target(each.path, each.is_folder, writable, earlier=[outer.path for outer in order.mounts[:index]])
     syscalls_unsafe.restrict_tree(os.open(ROOT, os.O_PATH), MS_RDONLY | MS_NOSUID | MS_NODEV)
     with open(f"{_BUNDLE}/config.json", "wb") as file:
         file.write(order.configuration)
@@ -157,57 +158,30 @@ def _mount_scratch(scratch: Scratch) -> None:
     """One tmpfs of the host's for all the writable folders. gVisor's own has a size each, and counts no files."""
     os.mkdir(SCRATCH_SPACE)
     mount("tmpfs", SCRATCH_SPACE, "tmpfs", MS_NOSUID | MS_NODEV, f"size={scratch.size},nr_inodes={scratch.files}")
-    for folder in (*SCRATCH, *(scratch.paths or ())):
+    for folder in (*SCRATCH, *scratch.folders, *(scratch.paths or ())):
         os.makedirs(SCRATCH_SPACE + folder, exist_ok=True)
     os.chmod(f"{SCRATCH_SPACE}/tmp", 0o1777)
 
 
-def _prepare_target(target: str, is_folder: bool, earlier: Sequence[str]) -> None:
+def _prepare_target(target: str, is_folder: bool, writable: Sequence[str], earlier: Sequence[str]) -> None:
     """runsc would otherwise make the mount point itself, in the image or in the caller's own folder."""
     outer = [index for index, each in enumerate(earlier) if is_within(target, each)]
     if outer:
         path = f"{MOUNTS}/{outer[-1]}" + target.removeprefix(earlier[outer[-1]])
         if os.path.realpath(path) != path or not os.path.exists(path):
             raise OSError(errno.ENOENT, f"{target} is inside another mount, so it must exist there and not be a link")
-    elif in_scratch(target):
+    elif any(is_within(target, folder) for folder in writable):
         make_mount_point(SCRATCH_SPACE + target, is_folder)
     else:
-        _make_room_in_image(target, is_folder)
+        make_room(ROOT, target, is_folder)
 
 
 def _add_to_image(target: str, content: bytes) -> None:
     """An image's own file of that name stays."""
     if not os.path.lexists(ROOT + target):
-        _make_room_in_image(target, is_folder=False)
+        make_room(ROOT, target, is_folder=False)
         with open(ROOT + target, "wb") as file:
             file.write(content)
-
-
-def _make_room_in_image(target: str, is_folder: bool) -> None:
-    path = ROOT + target
-    if os.path.realpath(path) != path:
-        raise OSError(errno.ELOOP, f"nothing can be mounted at {target}, since the image has a link on the way")
-    if os.path.exists(path):
-        return
-    parent = os.path.dirname(path)
-    while not os.path.exists(parent):
-        parent = os.path.dirname(parent)
-    if os.statvfs(parent).f_flag & os.ST_RDONLY:
-        _cover_with_copy(parent)
-    make_mount_point(path, is_folder)
-
-
-def _cover_with_copy(folder: str) -> None:
-    """Puts a folder that we can add to over one of the image's, with the same entries."""
-    entries = list(os.scandir(folder))
-    links = {each.path: os.readlink(each.path) for each in entries if each.is_symlink()}
-    trees = {each.path: syscalls_unsafe.clone_tree(each.path) for each in entries if each.path not in links}
-    mount("tmpfs", folder, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
-    for path, target in links.items():
-        os.symlink(target, path)
-    for path, tree in trees.items():
-        _attach(tree, path)
-        os.close(tree)
 
 
 def _attach(tree: int, path: str) -> None:

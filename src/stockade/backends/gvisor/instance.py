@@ -16,11 +16,11 @@ from stockade.backends.base import Spec
 from stockade.backends.gvisor.anchor import HelperStarted, NotBuilt, Progress, RunscOrder, RunscStarted
 from stockade.backends.gvisor.runsc import Runsc, configuration
 from stockade.backends.gvisor.watchdog import PtraceWatchdog, SentryWatchdog
-from stockade.backends.shared import anchor, handshake
+from stockade.backends.shared import anchor, handshake, layout
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.limits import GET_CGROUPS, LimitedInstance
 from stockade.errors import BackendUnavailable
-from stockade.jail.orders import MountPoint, Refused, RemoveAtExit, Scratch
+from stockade.jail.orders import MountPoint, Refused, RemoveAtExit
 from stockade.linux import cgroups, descriptors, host, seccomp, syscalls_unsafe
 from stockade.protocol import bundle, wire
 from stockade.protocol.wire import Descriptor
@@ -106,7 +106,7 @@ class GvisorInstance(LimitedInstance):
                 runsc=program,
                 image=root,
                 mounts=mounts,
-                scratch=Scratch(spec.room_for_files, spec.most_files, spec.listed_folders),
+                scratch=layout.scratch(spec),
                 added_files=runsc.added_files(),
                 guest_id=guest_id,
                 cores=self._pick_cores(),

@@ -11,7 +11,7 @@ from typing import Any
 from stockade.backends.base import Spec
 from stockade.backends.gvisor.anchor import MOUNTS, ROOT, SCRATCH_SPACE
 from stockade.backends.images import definition
-from stockade.backends.shared import handshake, statx_shim
+from stockade.backends.shared import handshake, layout, statx_shim
 from stockade.errors import BackendUnavailable
 from stockade.jail.rootfs import SCRATCH, is_within
 
@@ -118,7 +118,7 @@ def configuration(spec: Spec) -> dict[str, Any]:
 
 def _mounts(spec: Spec) -> list[dict[str, Any]]:
     scratch = dict.fromkeys(SCRATCH, True) | {"/workspace": spec.paths is None}
-    scratch |= dict.fromkeys(spec.listed_folders or (), True)
+    scratch |= dict.fromkeys([*(spec.listed_folders or ()), *layout.copied_folders(spec)], True)
     # Through the gofer, a named semaphore never wakes a process that opened it by name, and multiprocessing hangs.
     del scratch["/dev/shm"]
     options = ["mode=1777", f"size={spec.room_for_files}"]

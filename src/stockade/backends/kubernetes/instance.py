@@ -15,7 +15,7 @@ from stockade.backends.kubernetes.options import Options
 from stockade.backends.kubernetes.pod import Pod, container_of
 from stockade.backends.shared import handshake, layout
 from stockade.errors import BackendUnavailable
-from stockade.jail.orders import Scratch, Standalone
+from stockade.jail.orders import Standalone
 
 _SMALLEST_CPUS = 0.01
 _HOLDS_NO_DATA = "/dev/mqueue"  # RLIMIT_MSGQUEUE is 0
@@ -67,9 +67,7 @@ class PodInstance(Pod, Instance):
         return str(container_of(self.latest)["containerID"]).rpartition("/")[2]
 
     async def build(self) -> "PodInstance":
-        spec = self._spec
-        scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
-        order = PodOrder(None if self._has_volume else scratch)
+        order = PodOrder(None if self._has_volume else layout.scratch(self._spec))
         try:
             self.stream = await self.open()
             await handshake.shake_hands(

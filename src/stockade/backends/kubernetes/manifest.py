@@ -94,23 +94,30 @@ def for_pod(backend: Options, spec: Spec, owner: str, bootstrap: Sequence[str]) 
 
 def add_volume(pod: ApiObject, spec: Spec) -> None:
     """Cuts the writable folders from one tmpfs, so that `disk` holds for all of them together."""
+    copied = layout.copied_folders(spec)
+
+    def part_for(folder: str) -> str:
+        """A copy's path can be anything, so it is kept apart from our own names."""
+        return f"copies{folder}" if folder in copied else folder[1:]
+
     writable = layout.writable_folders(spec)
     read_only = {"/etc/passwd": "passwd", _SHUT: "shut"}
+    read_only |= {folder: f"copies{folder}" for folder in layout.closed_folders(spec)}
     if "/workspace" not in writable:
         read_only["/workspace"] = "workspace"
-    folders = ["/workspace", *writable, *(spec.listed_folders or ())]
+    parts = map(part_for, ["/workspace", *writable, *(spec.listed_folders or ())])
     container = pod["spec"]["containers"][0]
     init_container = {
         **container,
         "name": "make-folders",
-        "command": [*handshake.COMMAND[:-1], _MAKE_FOLDERS, *(os.fsencode(folder[1:]).hex() for folder in folders)],
+        "command": [*handshake.COMMAND[:-1], _MAKE_FOLDERS, *(os.fsencode(part).hex() for part in parts)],
         "workingDir": "/mnt",
         "volumeMounts": [{"name": "scratch", "mountPath": "/mnt"}],
     }
     container["terminationMessagePath"] = f"{_SHUT}/log"
     container["volumeMounts"] = [
         *({"name": "scratch", "mountPath": at, "subPath": part, "readOnly": True} for at, part in read_only.items()),
-        *({"name": "scratch", "mountPath": folder, "subPath": folder[1:]} for folder in writable),
+        *({"name": "scratch", "mountPath": folder, "subPath": part_for(folder)} for folder in writable),
     ]
     # Whole pages, or a full one would be over its limit and the kubelet would evict the pod. One more is for passwd.
     size = (spec.room_for_files // _PAGE + 1) * _PAGE

@@ -53,7 +53,7 @@ def main(settings: dict[str, Any]) -> NoReturn:
     cgroup = _make_cgroup(order.memory)
     log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     _mount_devices()
-    rootfs.mount_scratch(Scratch(order.memory, order.memory // 4096))  # until the policy's own size is known
+    scratch = rootfs.open_scratch(Scratch(order.memory, order.memory // 4096))  # until the policy's size is known
     for folder in rootfs.SCRATCH:
         os.chown(folder, GUEST_ID, GUEST_ID)
 
@@ -65,7 +65,7 @@ def main(settings: dict[str, Any]) -> NoReturn:
     for expected in (LateLimits, Renewal):
         if guest in select.select([guest, CONTROL], [], [])[0]:
             break
-        _obey(wire.Reader(expected), cgroup)
+        _obey(wire.Reader(expected), cgroup, scratch)
     # The host has nothing more to say, so a readable control line means that it is gone.
     select.select([guest, CONTROL], [], [])
     _tell_host(GuestEnded(by_memory=_was_killed_for_memory(pid, log)))
@@ -135,7 +135,7 @@ def _become_guest(order: Standalone, cgroup: int) -> NoReturn:
     standalone.run(order)
 
 
-def _obey(reader: wire.Reader[LateLimits | Renewal], cgroup: int) -> None:
+def _obey(reader: wire.Reader[LateLimits | Renewal], cgroup: int, scratch: int) -> None:
     line = b""
     while not line.endswith(b"\n"):
         line += os.read(CONTROL, 65536) or os._exit(0)
@@ -143,17 +143,20 @@ def _obey(reader: wire.Reader[LateLimits | Renewal], cgroup: int) -> None:
         if isinstance(order := reader.decode(line), Renewal):
             _renew(bytes.fromhex(order.entropy), order.time_ns)
         else:
-            _apply_limits(order, cgroup)
+            _apply_limits(order, cgroup, scratch)
     except OSError as error:
         _tell_host(NotApplied(str(error)))
         os._exit(1)
     _tell_host(Applied())
 
 
-def _apply_limits(limits: LateLimits, cgroup: int) -> None:
-    size, files, paths = limits.scratch
+def _apply_limits(limits: LateLimits, cgroup: int, scratch: int) -> None:
+    size, files, paths, folders = limits.scratch
     if paths is not None:
         _restrict_workspace(paths)
+    rootfs.add_folders(scratch, folders)
+    for folder in folders:
+        os.chown(folder, GUEST_ID, GUEST_ID)
     mount("none", "/tmp", "", _MS_REMOUNT | MS_NOSUID | MS_NODEV, f"size={size},nr_inodes={files}")
     if limits.cpus % 1:
         write_file("cpu.max", b"%d %d" % (max(_LEAST_CPU_QUOTA, limits.cpus * _CPU_PERIOD), _CPU_PERIOD), cgroup)

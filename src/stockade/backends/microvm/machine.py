@@ -16,10 +16,9 @@ from stockade import runtime
 from stockade.backends.base import Instance, Spec
 from stockade.backends.microvm.boot import Plan, find_program
 from stockade.backends.microvm.lines import BOOTED, Applied, GuestEnded, LateLimits, NotApplied, Renewal
-from stockade.backends.shared import anchor, handshake
+from stockade.backends.shared import anchor, handshake, layout
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable
-from stockade.jail.orders import Scratch
 from stockade.linux import host
 from stockade.protocol import wire
 from stockade.protocol.channel import parse
@@ -185,8 +184,7 @@ class Machine(Instance):
         await handshake.load(self.stream, plan.code, TIMEOUT)
 
     async def release(self, spec: Spec) -> None:
-        scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
-        await self._order(LateLimits(spec.cpus, spec.processes, spec.max_file_size, scratch))
+        await self._order(LateLimits(spec.cpus, spec.processes, spec.max_file_size, layout.scratch(spec)))
         # Only now is the VM known to be running, so that the time is not stale when it arrives.
         await self._order(Renewal(os.urandom(64).hex(), time.time_ns()))
         await handshake.release(self.stream)

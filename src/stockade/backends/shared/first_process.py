@@ -33,15 +33,23 @@ def take_namespaces(scratch: Scratch | None, seal: bool = False) -> bool:
 
     A fork tries first: a machine may grant a namespace and then refuse its use, and there is no way back out of one.
     """
+    works = _can_enter(scratch, seal)
+    # A folder that cannot be had must not cost a wall. The host finds it missing, and refuses.
+    if not works and scratch and scratch.folders:
+        works = _can_enter(scratch := scratch._replace(folders=()), seal)
+    if works:
+        _enter_namespaces(scratch, seal)
+    return works
+
+
+def _can_enter(scratch: Scratch | None, seal: bool) -> bool:
     if not (pid := os.fork()):
         try:
             _enter_namespaces(scratch, seal)
             os._exit(0)
         finally:
             os._exit(1)
-    if works := os.waitpid(pid, 0)[1] == 0:
-        _enter_namespaces(scratch, seal)
-    return works
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def _enter_namespaces(scratch: Scratch | None, seal: bool) -> None:
@@ -63,10 +71,11 @@ def _enter_namespaces(scratch: Scratch | None, seal: bool) -> None:
         syscalls_unsafe.attach_tree(proc, "/proc")
         close_all([proc, root])
     if scratch:
-        rootfs.mount_scratch(scratch)
+        top = rootfs.open_scratch(scratch)
         # A read-only mount would not close the sockets in /run.
         for folder in filter(os.path.isdir, ["/dev/mqueue", "/run"] if seal else ["/dev/mqueue"]):
             syscalls_unsafe.mount("tmpfs", folder, "tmpfs", MS_RDONLY)
+        rootfs.add_folders(top, scratch.folders)
     syscalls_unsafe.empty_bounding_set()
     syscalls_unsafe.limit_capabilities()
 
@@ -87,7 +96,7 @@ def writable_mount_points() -> list[str]:
 
 def read(path: str) -> str:
     try:
-        with open(path, errors="surrogateescape") as file:
+        with open(path, errors="surrogateescape", newline="\n") as file:
             return file.read()
     except FileNotFoundError:
         return ""

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from stockade.backends.base import Spec
-from stockade.policy.values import writable_workspace
+from stockade.jail.orders import Scratch
 from stockade.protocol import wire
 
 # Where installers put commands when they cannot write to the system's folders.
 HOME_PATH = "/home/user/.local/bin:/home/user/go/bin:/home/user/.cargo/bin"
+_ALWAYS_WRITABLE = ("/home/user", "/tmp", "/dev/shm")
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
 _CORE_COUNTS = (*_THREAD_POOLS, "GOMAXPROCS", "PYTHON_CPU_COUNT")
 _PROXY_SETTINGS = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
@@ -51,9 +52,26 @@ def base_environment(cpus: float) -> dict[str, str]:
     return {**_FIXED, **dict.fromkeys(_CORE_COUNTS, str(math.ceil(cpus)))}
 
 
+def scratch(spec: Spec) -> Scratch:
+    return Scratch(spec.room_for_files, spec.most_files, spec.listed_folders, copied_folders(spec))
+
+
+def copied_folders(spec: Spec) -> list[str]:
+    """The places of the copies that lie in no folder which the guest has anyway."""
+    given = [*_ALWAYS_WRITABLE, "/workspace", *(mount.guest for mount in spec.mounts)]
+    places = {copy.guest for copy in spec.copies if not _is_within(copy.guest, given)}
+    return sorted(place for place in places if not _is_within(place, places - {place}))
+
+
+def closed_folders(spec: Spec) -> list[str]:
+    """Those on the way to a copy that images keep from the guest. An engine has to put an empty one in their place."""
+    return ["/root"] * any(folder.startswith("/root/") for folder in copied_folders(spec))
+
+
 def writable_folders(spec: Spec) -> list[str]:
     """Each is mounted separately in a container."""
-    roots = {"/home/user", "/tmp", "/dev/shm", *writable_workspace(spec.paths)}
+    in_workspace = ["/workspace"] if spec.listed_folders is None else spec.listed_folders
+    roots = {*_ALWAYS_WRITABLE, *in_workspace, *copied_folders(spec)}
     roots = {root for root in roots if not _is_within(root, roots - {root})}
     # The engine would make the folders above a mount as root, and the guest could not write beside it.
     above = {str(parent) for mount in spec.mounts for parent in PurePosixPath(mount.guest).parents}

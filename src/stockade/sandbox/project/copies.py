@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import logging
 import os
 import posixpath
@@ -38,6 +39,7 @@ _SECONDS_BETWEEN_LOOKS = 5
 _LEAST_OVERSHOOT = 256 << 20
 _LONGEST_CLOCK_TICK = 0.01
 _MOST_REPORTED = 1000
+_NO_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 _NODE_PROGRAMS = ("node", "npm", "pnpm", "yarn", "bun")
 
 _logger = logging.getLogger("stockade")
@@ -61,6 +63,7 @@ class _Folder:
 class Copies:
     def __init__(self, policy: Policy, folders: list[_Folder], programs: Programs) -> None:
         self._policy = policy
+        self._plain_mounts = [each for each in policy.mounts if not each.is_layered]
         self._folders = folders
         self._programs = programs
         self._runs: set[Run] = set()
@@ -136,7 +139,8 @@ class Copies:
             for copy in (each for each in folder.store.origin.copies if each.guest not in instance.overlaid):
                 await self._copy_in(folder, copy)
             if folder.guest not in instance.overlaid:
-                folder.mirror = await runtime.in_thread(lambda: mirror.Mirror(folder.store, folder.guest))  # noqa: B023
+                mounted = self._mounted_in(folder.guest)
+                folder.mirror = await runtime.in_thread(lambda: mirror.Mirror(folder.store, folder.guest, mounted))  # noqa: B023
                 await folder.mirror.begin(self._reader(folder))
             # File times move in ticks, and an edit that the caller makes next must count as later than the start.
             while time.time_ns() - folder.store.start.time < _LONGEST_CLOCK_TICK * 1e9:
@@ -150,19 +154,30 @@ class Copies:
             raise BackendUnavailable(f"With no overlay here, `hide` for {copy.host} needs copy_on_write=True.")
         if folder.store.has("copied.json") or not _is_empty(f"{copy.folder}/upper"):
             raise BackendUnavailable(f"The changes to {copy.host} cannot be carried into a sandbox with no overlay.")
+        if outer := next((each.guest for each in self._plain_mounts if inside(each.guest, copy.guest)), None):
+            raise BackendUnavailable(f"With no overlay here, {copy.guest} cannot lie in the mount at {outer}. Move it.")
         # A virtual environment needs the host's interpreter.
         venv = None if instance.shows_host or copy.guest != folder.guest else folder.store.start.environment
-        upload = await runtime.in_thread(lambda: mirror.plan_upload(copy, venv))
+        upload = await runtime.in_thread(lambda: mirror.plan_upload(copy, [venv, *self._mounted_in(copy.guest)]))
         action = Action(code=f"copy {copy.host} in", requests=upload.requests, is_own=True)
         try:
             async with await self._gate.admit(action) as permit:
                 permit.result = {"size": (await upload.carry_out(RemoteFiles(permit, self._policy))).size}
         except FileError as error:
+            if error.errno in _NO_PLACE:
+                raise BackendUnavailable(
+                    f"The {instance.backend} backend cannot give a writable folder at {copy.guest}: {error.strerror}. "
+                    f"Use Mount({copy.host!r}, '/workspace', copy_on_write=True) instead."
+                ) from error
             why = instance.no_overlay or f"the {instance.backend} backend has no overlay"
             raise BackendUnavailable(
                 f"{copy.host} has to be copied in, since {why}, and that failed: {error.strerror}. "
                 "Raise `disk` and `memory`, or leave large folders out with `hide`."
             ) from error
+
+    def _mounted_in(self, guest: str) -> list[str]:
+        """What is copied in there would land in another host folder, and what is found there is no change."""
+        return [place for each in self._plain_mounts if (place := inside(guest, each.guest))]
 
     async def changes(self, wanted: str | None) -> Changes:
         folder = self._find(wanted)

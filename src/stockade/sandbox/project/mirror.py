@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import stat
+from collections.abc import Iterable, Sequence
 
 from stockade import runtime
 from stockade.backends.base import Copy
@@ -22,8 +23,8 @@ _CLOCK_TICK = 0.02  # two writes this close may leave one ctime
 _Stamp = tuple[int, int, float]  # mode, size and ctime
 
 
-def plan_upload(copy: Copy, also_left_out: str | None) -> Upload:
-    left_out, replaced = {*copy.hidden, also_left_out}, dict(copy.replaced)
+def plan_upload(copy: Copy, also_left_out: Iterable[str | None]) -> Upload:
+    left_out, replaced = {*copy.hidden, *also_left_out}, dict(copy.replaced)
 
     def as_sent(item: Item) -> Item:
         if item.name not in replaced:
@@ -36,12 +37,14 @@ def plan_upload(copy: Copy, also_left_out: str | None) -> Upload:
 
 
 class Mirror:
-    def __init__(self, store: Store, guest: str) -> None:
+    def __init__(self, store: Store, guest: str, mounted: Sequence[str]) -> None:
+        self._mounted = mounted
         self._store = store
         self._guest = guest
         self._selection = layers.Selection(store.start)
         self._closed = {
             ".git",
+            *(f"/{path}" for path in mounted),
             *(name for name in NEVER_SOURCE if not any(map(store.start.is_tracked, self._named(name)))),
         }
         self._at_start: dict[str, _Stamp] = {}
@@ -106,7 +109,7 @@ class Mirror:
 
     def _select(self, entries: list[messages.Entry]) -> dict[str, messages.Entry]:
         found = {}
-        for entry in entries:
+        for entry in (each for each in entries if each.name not in self._mounted):
             plain_parts(entry.name)
             (entry.target or "").encode(errors="surrogateescape")
             is_closed = entry.kind == "dir" and entry.name.rpartition("/")[2] in self._closed
