@@ -103,6 +103,12 @@ def test_the_command_runs_read_only_and_the_rest_of_home_is_unseen(cli, home, la
         assert (done.stdout, done.stderr) == (b"ran\n", b"")
 
 
+def test_the_python_of_an_environment_has_its_packages(cli, home):
+    home.pyenv()
+    done = cli("exec", home.path / ".pyenv/versions/tools/bin/python", "-c", "import made_up_agent", env=home.env)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_shim_that_leads_out_of_pyenv_is_refused(cli, home):
     home.pyenv()
     write(home.path, {".pyenv/libexec/pyenv": f"#!/bin/sh\necho {home.path}/.pyenv/versions/../../.ssh/id_rsa\n"})

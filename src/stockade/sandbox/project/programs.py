@@ -20,8 +20,8 @@ _PYTHON = re.compile(r"(python|pypy)3\.\d+t?")
 # Bun and yarn put a global package's dependencies beside it.
 _NODE_PACKAGE = re.compile(r".*?/(global/node_modules(?=/)|node_modules/(@[^/]+/)?[^/]+)")
 _PYENV_SHIM = re.compile(r'^exec "(/[^"\n]*/pyenv)" exec "\$program"', re.MULTILINE)
-# Not its top, where uv, pipx and pip note the index that they used, with its password.
-_VENV_PARTS = ("bin", "lib", "lib64", "share", "pyvenv.cfg")
+# Not its top, where uv, pipx and pip note the index that they used, with its password. Nor all of ~/.local/share.
+_VENV_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 # Besides its standard library. Conda's and uv's keep their certificates, terminal tables and time zones here.
 _PYTHON_PARTS = (
     "lib/*.so*",
@@ -74,9 +74,12 @@ class Programs:
         prefix = os.path.dirname(os.path.dirname(real))
         if not found.startswith(("/usr/bin/", "/usr/local/bin/", "/bin/")):
             self.on_path.append(os.path.dirname(found))
-        if os.path.isfile(f"{prefix}/pyvenv.cfg"):
-            self.shown += [path for part in _VENV_PARTS if os.path.exists(path := f"{prefix}/{part}")]
-            self._add_base_of(prefix, prefix)
+        # A virtual environment's own `python` is a link that leads out of it.
+        tops = (prefix, os.path.dirname(os.path.dirname(found)))
+        if venv := next((top for top in tops if os.path.isfile(f"{top}/pyvenv.cfg")), None):
+            parts = _VENV_PARTS if os.path.basename(venv) == ".local" else (*_VENV_PARTS, "share")
+            self.shown += [path for part in parts if os.path.exists(path := f"{venv}/{part}")]
+            self._add_base_of(venv, venv)
         elif package := _NODE_PACKAGE.match(real):
             self.shown.append(package[0])
             self.add_command("node", is_required=False)
