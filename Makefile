@@ -17,7 +17,7 @@ ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods 
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test test-native test-parts test-engines test-schedulers lint filters install
+.PHONY: demo test test-native test-parts test-engines test-schedulers lint filters machine-code install
 .PRECIOUS: $(BIN)/pip
 
 demo: $(VENV)/.installed-data
@@ -37,7 +37,7 @@ endif
 test-parts: $(INSTALLED)
 	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
 ifeq ($(shell id -u),0)
-	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/project
+	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/project tests/snapshots -k 'not its_threads'
 endif
 
 # Skips each engine that is absent, and says so. One at a time, so that an emulated VM starves no other's deadlines.
@@ -63,6 +63,11 @@ lint: $(INSTALLED)
 # The system call filters that containers load, from the policy in linux/seccomp.py. A test fails while they are stale.
 filters: $(INSTALLED)
 	$(BIN)/python -c 'from stockade.backends.shared import filters; filters.generate()'
+
+# The few routines of exact snapshots that are in C. A test fails while this is stale.
+machine-code: $(INSTALLED)
+	$(BIN)/python .ci/machine_code.py >$(VENV)/machine_code.py
+	mv $(VENV)/machine_code.py src/stockade/guest/python/snapshots/
 
 install: $(INSTALLED)
 

@@ -20,13 +20,16 @@ _EXPORTS = {
     "desktop.screen": "Observation",
     "errors": (
         "ApprovalDenied AuditError BackendUnavailable CloseReason Conflict DesktopError FileError InvalidArgument "
-        "MissingExtra PolicyError PolicyViolation SandboxClosed StockadeError"
+        "MissingExtra PolicyError PolicyViolation SandboxClosed SnapshotError StockadeError"
     ),
     "analysis": "analyze",
     "gate.approval": "ApprovalRequest Decision",
     "gate.audit.log": "AuditLog AuditRecord Verification",
     "policy": "Mount Policy",
-    "results": "ChangedFile Denial Execution ExecutionError FileInfo Finding Outcome Result Severity Transfer Usage",
+    "results": (
+        "ChangedFile Denial Execution ExecutionError FileInfo Finding Outcome Restored Result Severity Transfer Usage"
+    ),
+    "sandbox.snapshot": "Snapshot",
     "sandbox.base": "BaseSandbox",
     "sandbox.project.changes": "Change Changes",
     "sandbox.record": "EnvironmentType SandboxInfo SandboxStatus",

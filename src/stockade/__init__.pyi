@@ -24,6 +24,7 @@ from stockade.errors import (
     PolicyError,
     PolicyViolation,
     SandboxClosed,
+    SnapshotError,
     StockadeError,
 )
 from stockade.gate.approval import ApprovalRequest, Decision
@@ -37,6 +38,7 @@ from stockade.results import (
     FileInfo,
     Finding,
     Outcome,
+    Restored,
     Result,
     Severity,
     Transfer,
@@ -57,6 +59,7 @@ from stockade.sandbox.facades import (
 )
 from stockade.sandbox.project.changes import Change, Changes
 from stockade.sandbox.record import EnvironmentType, SandboxInfo, SandboxStatus
+from stockade.sandbox.snapshot import Snapshot
 from stockade.sandbox.tools.model import ActionResult, Context, ToolImage
 
 __version__: str
@@ -113,6 +116,7 @@ __all__ = [
     "Port",
     "Process",
     "QemuBackend",
+    "Restored",
     "Result",
     "Sandbox",
     "SandboxClosed",
@@ -120,6 +124,8 @@ __all__ = [
     "SandboxStatus",
     "Severity",
     "SlurmBackend",
+    "Snapshot",
+    "SnapshotError",
     "StockadeError",
     "SuperSandbox",
     "ToolImage",

@@ -12,6 +12,7 @@ StockadeError
 ├── SandboxClosed
 │   └── InstanceReplaced
 ├── Conflict
+├── SnapshotError
 ├── DesktopError
 └── FileError (also OSError, and FileNotFoundError or another subclass where one fits)
 """
@@ -68,6 +69,7 @@ class MissingExtra(BackendUnavailable):
 class CloseReason(enum.StrEnum):
     CLOSED = "closed"
     LIFETIME = "lifetime"
+    IDLE = "idle"
     MEMORY = "memory"
     DISK = "disk"
     CRASHED = "crashed"
@@ -81,6 +83,7 @@ class CloseReason(enum.StrEnum):
 _EXPLANATIONS = {
     CloseReason.CLOSED: "it was closed",
     CloseReason.LIFETIME: "its lifetime ran out (`lifetime` or set_lifetime() gives it longer)",
+    CloseReason.IDLE: "it had no call for `idle_timeout` seconds",
     CloseReason.MEMORY: "it ran out of memory and could not recover (raise `memory`)",
     CloseReason.DISK: "its changes to the project grew far past `disk` (they are kept: see `stockade changes`)",
     CloseReason.CRASHED: "it crashed",
@@ -129,6 +132,10 @@ class Conflict(StockadeError):
         more = f" and {len(self.paths) - 10:,} more" if len(self.paths) > 10 else ""
         listed = ", ".join(map(ascii, self.paths[:10]))
         return f"Nothing was written, because the host has changed {listed}{more}. {self.args[1]}"
+
+
+class SnapshotError(StockadeError):
+    """A snapshot could not be taken, stored or restored. A running sandbox stays as it was."""
 
 
 class DesktopError(StockadeError):

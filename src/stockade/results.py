@@ -231,6 +231,14 @@ class Transfer:
     skipped: tuple[str, ...] = ()  # links that lead out of the folder, unreadable folders, sockets, pipes and devices
 
 
+@dataclass(frozen=True)
+class Restored:
+    """How a snapshot came through."""
+
+    exact: bool
+    lost: list[str]  # a line for each thing that did not
+
+
 def as_shown(output: str) -> str:
     """What a terminal would end up showing. Of a flood of redraws, only the two ends are worked through."""
     return redrawn(_shortened(output, _MOST_REDRAWN)) if redraws(output) else output

@@ -1,5 +1,6 @@
 """What a sandbox's record holds, and what happens to it when the instance is replaced."""
 
+import asyncio
 import datetime
 import json
 
@@ -97,13 +98,13 @@ def test_the_old_instance_runs_on_if_no_other_starts(scripted, monkeypatch):
 
 
 def test_a_sandbox_that_closes_meanwhile_leaves_no_new_instance(scripted, monkeypatch):
-    box, start = scripted({}), ScriptedBackend.start
+    box, start, closing = scripted({}), ScriptedBackend.start, []
 
     async def start_too_late(backend, spec):
-        await box._core.close()
+        closing.append(asyncio.create_task(box._core.close()))
         return await start(backend, spec)
 
     monkeypatch.setattr(ScriptedBackend, "start", start_too_late)
     with pytest.raises(StockadeError, match="it was closed"):
         replace_instance(box)
-    assert [guest.destroyed.is_set() for guest in scripted.guests] == [True, True]
+    assert eventually(lambda: [guest.destroyed.is_set() for guest in scripted.guests] == [True, True])

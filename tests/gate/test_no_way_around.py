@@ -42,7 +42,15 @@ LOCAL_STATE = {
     *("box.timeout", "box.logger", "box.mcpservers", "box.usage"),
     *("process.pid", "process.running", "process.read", "process.wait"),
 }
-TESTED_ELSEWHERE = {"box.changes", "box.expose"}  # tests/project, tests/ports
+TESTED_ELSEWHERE = {
+    "box.snapshot",
+    "box.fork",
+    "box.rollback",
+    "box.pause",
+    "box.resume",
+    "box.changes",
+    "box.expose",
+}  # tests/project, tests/ports
 ALWAYS_POSSIBLE = {"box.close", "box.cleanup", "box.remove", "process.kill", "process.resize", "process.close_stdin"}
 
 

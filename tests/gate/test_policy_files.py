@@ -43,6 +43,8 @@ def test_a_file_has_the_same_keys_as_the_class(write):
         "timeout": 1,
         "lifetime": 2,
         "max_lifetime": 3,
+        "idle_pause": 5,
+        "idle_timeout": 6,
         "approval_timeout": 4,
         "review": "block",
         "paths": ["a"],

@@ -84,7 +84,7 @@ def test_a_start_that_is_cancelled_at_any_moment_leaves_nothing():
         import asyncio, glob, threading
         from stockade import backends, runtime
         from stockade.sandbox.record import Record
-        from stockade.sandbox.session import spec_for
+        from stockade.sandbox.lifecycle import spec_for
 
         def has_children():
             try:

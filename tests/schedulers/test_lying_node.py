@@ -10,8 +10,8 @@ from stockade.backends.shared.node_agent.caller import NodeAgent
 from stockade.backends.shared.node_agent.protocol import Started
 from stockade.errors import CannotIsolate
 from stockade.protocol import wire
+from stockade.sandbox.lifecycle import spec_for
 from stockade.sandbox.record import Record
-from stockade.sandbox.session import spec_for
 
 STARTED = wire.frame(wire.EVENT, 1, wire.dumps({"op": "started", "limits": {"memory": "watchdog"}}))
 

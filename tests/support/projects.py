@@ -56,7 +56,7 @@ def picture(folder, with_git=False):
 
 def sh(box, command):
     run = box.commands.run(f"set -e; {command}")
-    assert run.exit_code == 0, run
+    assert run.exit_code == 0, str(run)
     return run.stdout.strip()
 
 

@@ -17,6 +17,7 @@ ERRORS = [
     stockade.BackendUnavailable("message"),
     stockade.MissingExtra("message"),
     stockade.DesktopError("message"),
+    stockade.SnapshotError("message"),
     stockade.Conflict(["a.txt"]),
     SandboxClosed(CloseReason.PROTOCOL, "detail"),
     file_error(errno.ENOENT, "No such file", "a.txt"),

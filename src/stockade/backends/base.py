@@ -78,6 +78,7 @@ class Instance(ABC):
     shows_host: bool = False  # whether the guest's programs are this host's own
     overlaid: Collection[str] = ()  # the guest paths of the copies that it gave as overlays
     no_overlay: str | None = None  # why it gave one as an empty folder, where it has overlays
+    handover: socket.socket | None = None  # where the guest can be sent open files, as exact snapshots need
     no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal
     no_ports: str | None = None  # the cause and the cure, where the guest has no IP sockets
     ending: SandboxClosed | None = None  # why it ended, where the engine says; set before the stream is closed
@@ -89,6 +90,10 @@ class Instance(ABC):
     def memory_kills(self) -> int:
         """How many processes the memory limit has killed so far, by the host's own count."""
         return 0
+
+    async def open_read_only(self, path: str) -> int:
+        """Where there is a `handover`: a host's file, on a mount through which it cannot be changed."""
+        raise NotImplementedError
 
     def is_stale(self) -> bool:
         """Whether a spare was made from something that has since been replaced."""

@@ -37,7 +37,7 @@ class Action:
     violation: Denial | None = None  # where the caller has found already that the policy forbids it
     kernel: int = 0  # of a cell
     by: str | None = None  # the person who does it, where that is not the agent
-    is_own: bool = False  # Stockade's own filling of a new sandbox, which is recorded but not screened
+    is_own: bool = False  # Stockade's own work on an instance, which is recorded but not screened
     details: dict[str, Any] = field(default_factory=dict)  # recorded as they are
 
     def __post_init__(self) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -38,7 +39,7 @@ _APPROVAL_KINDS: dict[str, approval.Kind] = {
 _BY_POLICY = Decision(True, POLICY)
 
 # What the gate sends for its own purposes, with no action.
-_Unrecorded = messages.Configure | messages.Measure | messages.Locate | messages.Dial
+_Unrecorded = messages.Configure | messages.Measure | messages.Locate | messages.Dial | messages.SnapshotRequest
 # Each request and its encoding, by its id().
 _Judged = dict[int, tuple[messages.Request, bytes]]
 
@@ -54,6 +55,7 @@ class Permit:
         self._dials = tuple(action.dials)
         self._kernel = action.kernel
         self.id = action_id
+        self.is_background = False  # it may last as long as the sandbox, so nothing waits for it
         self.findings = screened.findings
         self.input_language = screened.input_language
         self.denials: list[Denial] = []
@@ -104,6 +106,7 @@ class Permit:
         if self not in self._gate._under_way:  # the gate ended it, as the sandbox closed
             return
         self._gate._under_way.remove(self)
+        self._gate.last_call = time.monotonic()
         output = self.output_so_far() if error and self.output_so_far else {}
         self._judged, self._dials, self._reads_under, self.output_so_far = {}, (), None, None
         if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
@@ -115,9 +118,20 @@ class Gate:
     _channel: Channel  # the present instance's
 
     def __init__(
-        self, policy: Policy, approver: Approver | None, trail: Trail, grants: dict[str, Decision], spent: Spent
+        self,
+        policy: Policy,
+        approver: Approver | None,
+        trail: Trail,
+        grants: dict[str, Decision],
+        spent: Spent,
+        wake: Callable[[], Awaitable[None]],
     ) -> None:
-        """`grants` and `spent` are parts of the sandbox's record, which the gate keeps up to date."""
+        """`grants` and `spent` are parts of the sandbox's record, which the gate keeps up to date.
+
+        `wake` returns once an instance runs, since the sandbox may have paused while an action was being approved.
+        """
+        self._wake = wake
+        self.last_call = time.monotonic()
         self._policy = policy
         self._approver = approver
         self.trail = trail
@@ -126,7 +140,7 @@ class Gate:
         self._review = policy.review
         if policy.review == "auto":
             self._review = "ask" if approver or any(mount.writable for mount in policy.mounts) else "log"
-        self._aliases: dict[int, Mapping[str, str]] = {}  # by kernel
+        self.aliases: dict[int, Mapping[str, str]] = {}  # by kernel
         self._released: asyncio.Event | None = None  # there is one while the agent is held back
         self._under_way: set[Permit] = set()
         self._questions: set[asyncio.Task[Decision]] = set()
@@ -142,7 +156,7 @@ class Gate:
     ) -> None:
         """Guards this instance from now on. It takes requests in order, so nothing need wait for the first."""
         self._channel, policy = channel, self._policy
-        self._aliases.clear()
+        self.aliases.clear()
         channel.services = {"proxy": self._serve_connection}
         watched = [*watched, *(mount.guest for mount in policy.mounts if mount.writable)]
         env = {**bypass_settings(policy.allowed_domains), **env}
@@ -163,9 +177,10 @@ class Gate:
         """Policy, analysis, approval and audit, in that order. Raises if any of them says no."""
         is_large = len(action.requests) > _MOST_ENCODED_INLINE
         judged = await runtime.in_thread(lambda: _encoded(action)) if is_large else _encoded(action)
-        await self._wait_for_turn(action)
+        if not action.is_own:
+            await self._wait_for_turn(action)
         action_id = new_id()
-        screened = await screen(action, self._policy, self._aliases.get(action.kernel, {}), self._locate)
+        screened = await screen(action, self._policy, self.aliases.get(action.kernel, {}), self._locate)
         self.trail.hide({name: value for name, value in action.env.items() if name not in screened.env_as_code})
         flagged = [finding for finding in screened.findings if finding.is_flagged]
         # Here only a writable mount turned review on, and nobody could say yes.
@@ -190,14 +205,28 @@ class Gate:
         if refusal:
             raise refusal
         if screened.aliases is not None:
-            self._aliases[action.kernel] = screened.aliases
-        if self._released:  # a person took over while this was being approved
+            self.aliases[action.kernel] = screened.aliases
+        if not action.is_own:
             try:
-                await self._wait_for_turn(action)
+                if self._released:  # a person took over while this was being approved
+                    await self._wait_for_turn(action)
+                await self._wake()
             except BaseException as error:
                 await self.trail.record_outcome(action_id, error)
                 raise
         return Permit(self, action_id, action, judged, screened)
+
+    def return_to(self, channel: Channel, aliases: Mapping[int, Mapping[str, str]]) -> None:
+        """Guards the earlier instance again, since the new one failed."""
+        self._channel, self.aliases = channel, dict(aliases)
+
+    @property
+    def is_busy(self) -> bool:
+        return not all(permit.is_background for permit in self._under_way)
+
+    def carry(self, request: messages.SnapshotRequest, *, may_idle: bool = False) -> Stream:
+        """For one step of a snapshot, a restore or a pause, which is recorded as a whole."""
+        return self._send(request, may_idle=may_idle)
 
     def permit_to_read(self, path: str, bundle: messages.Bundle | None = None) -> Permit:
         """For keeping a project's changes on the host's disk, which happens too often to be recorded."""
@@ -230,7 +259,7 @@ class Gate:
 
     def forget_aliases(self, kernel: int) -> None:
         """The kernel that held those names is gone."""
-        self._aliases.pop(kernel, None)
+        self.aliases.pop(kernel, None)
 
     async def is_folder(self, path: str) -> bool:
         """For planning an action, before there is one to admit."""

@@ -3,11 +3,23 @@
 import errno
 import os
 import signal
+from collections.abc import Callable
 
 from stockade.guest import children
 from stockade.guest.channel import Outlet, Stream
 from stockade.guest.executions import Running, State
-from stockade.guest.interpreters import SUMMARIES, CellOrder, Interpreter, Summary
+from stockade.guest.interpreters import (
+    ANSWERS,
+    FOR_AN_ERRAND,
+    STANDARD_STREAMS,
+    SUMMARIES,
+    CellOrder,
+    Errand,
+    Interpreter,
+    LoadOrder,
+    SaveOrder,
+    Summary,
+)
 from stockade.linux import descriptors
 from stockade.linux.processes import Exit
 from stockade.protocol import messages, wire
@@ -29,9 +41,11 @@ class KernelSlot:
         self._is_being_replaced = False
         self._stays_stopped = False
         self._held_cell: tuple[Stream, messages.Cell] | None = None
-        self._used = False
+        self.is_used = False
         self._died_unnoticed = False
         self._cpu_time = 0.0
+        self._errand: Errand | None = None
+        self._on_renewed: Callable[[OSError | None], object] | None = None
 
     def start(self, stream: Stream | None = None) -> Interpreter:
         """`stream` is ended once the new process is up."""
@@ -48,7 +62,7 @@ class KernelSlot:
         process.on_frame = self._received
         process.on_exit = self._exited
         self._waiting_for_start += [stream] if stream else []
-        self._used = False
+        self.is_used = False
         self._cpu_time = 0.0
         return process
 
@@ -63,23 +77,39 @@ class KernelSlot:
         cell = self._cell = _RunningCell(self._state, stream, request.timeout, self)
         cell.watch_files()
         cell.begin(self._outlets)
-        setup = None if self._used else self._state.setup({}, request.served_from)
-        self._used = True
+        setup = None if self.is_used else self._state.setup({}, request.served_from)
+        self.is_used = True
         process.send(CellOrder(request.code, request.env, cell.tag, setup))
 
     def hand_over(self, stdio: list[int]) -> Interpreter | None:
         """Gives away a process that has run no cell, which saves a script its own fork. A cell then starts another."""
         process = self.process
-        if process is None or self._used or self._waiting_for_start or not process.pid:
+        if process is None or self.is_used or self._waiting_for_start or not process.pid:
             return None
         try:
-            process.redirect(stdio)
+            process.give(STANDARD_STREAMS, stdio)
         except OSError:  # it has just died
             return None
         self.process = None
         return process
 
-    def restart(self, stream: Stream) -> None:
+    def run_errand(self, order: SaveOrder | LoadOrder, given: list[int], on_answer: Errand) -> None:
+        if self._cell or self._errand or self._is_being_replaced:
+            raise OSError(errno.EBUSY, "the kernel is busy")
+        if isinstance(order, SaveOrder) and not (self.process and self.is_used):
+            raise OSError(errno.ESRCH, "the kernel has just ended")
+        process = self.process or self.start()
+        process.give(FOR_AN_ERRAND, given)
+        process.send(order)
+        self._errand, self.is_used = on_answer, True
+        self._died_unnoticed &= isinstance(order, SaveOrder)
+
+    def renew(self, then: Callable[[OSError | None], object]) -> None:
+        """Calls back once a new process is up."""
+        self._on_renewed = then
+        self.restart(None)
+
+    def restart(self, stream: Stream | None) -> None:
         self._stays_stopped = False
         self._replace(stream)
 
@@ -87,8 +117,8 @@ class KernelSlot:
         self._stays_stopped = True
         self._replace(stream)
 
-    def _replace(self, stream: Stream) -> None:
-        self._waiting_for_start.append(stream)
+    def _replace(self, stream: Stream | None) -> None:
+        self._waiting_for_start += [stream] if stream else []
         children.kill_tagged(self.tags)
         if self.process:
             self._is_being_replaced = True
@@ -122,8 +152,15 @@ class KernelSlot:
                 stream.fail(error)
             else:
                 stream.end()
+        then, self._on_renewed = self._on_renewed, None
+        if then:
+            then(error)
 
     def _received(self, kind: int, payload: bytes) -> None:
+        if self._errand and kind == wire.END:  # before any cell that was sent after it was given up
+            errand, self._errand = self._errand, None
+            errand(ANSWERS.decode(payload))
+            return
         if self._cell is None:
             return
         if kind != wire.END:
@@ -136,12 +173,18 @@ class KernelSlot:
 
     def _exited(self, ending: Exit, problem: str) -> None:
         self.process = None
+        if errand := self._errand:
+            self._errand, cause = (
+                None,
+                os.strerror(ending.status - 100) if ending.status > 100 else f"status {ending.status}",
+            )
+            errand(OSError(errno.EIO, problem or f"the kernel ended ({cause})"))
         if self._cell:
             self._cell.kill_processes()
             own_share = ending._replace(cpu_time=max(0.0, ending.cpu_time - self._cpu_time))
             self._finish_cell(self._cell, Summary(), own_share, problem, state_kept=False)
         else:
-            self._died_unnoticed |= self._used
+            self._died_unnoticed |= self.is_used
         if self._is_being_replaced:
             self._start_afresh()
         else:

@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from stockade.guest.channel import Stream, failure
 from stockade.protocol import messages, wire
@@ -36,11 +36,11 @@ def read(stream: Stream, request: messages.Read) -> None:
     info = os.fstat(descriptor)
     if info.st_size > request.limit:
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-    _send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
+    send_all(stream, iter(lambda: os.read(descriptor, wire.CHUNK), b""))
 
 
 def read_many(stream: Stream, request: messages.ReadMany) -> None:
-    _send_all(stream, wire.gathered(_framed(resolve(request.path), request.names)))
+    send_all(stream, wire.gathered(_framed(resolve(request.path), request.names)))
 
 
 def _framed(top: str, names: Sequence[str]) -> Iterator[bytes]:
@@ -56,7 +56,7 @@ def _framed(top: str, names: Sequence[str]) -> Iterator[bytes]:
 
 
 def list_entries(stream: Stream, request: messages.List) -> None:
-    _send_all(stream, _batches(_walk(os.path.realpath(resolve(request.path)), request)))
+    send_all(stream, _batches(_walk(os.path.realpath(resolve(request.path)), request)))
 
 
 def describe(stream: Stream, request: messages.Stat) -> None:
@@ -92,7 +92,7 @@ def move(stream: Stream, request: messages.Move) -> None:
 
 
 def remove(stream: Stream, request: messages.Remove) -> None:
-    _remove(resolve(request.path).rstrip("/") or "/")
+    remove_path(resolve(request.path).rstrip("/") or "/")
     stream.end()
 
 
@@ -231,12 +231,12 @@ def _is_mounted_file(path: str) -> bool:
     return os.path.exists(path) and mount_id(path) != mount_id(os.path.dirname(path))
 
 
-def _send_all(stream: Stream, chunks: Iterator[bytes]) -> None:
+def send_all(stream: Stream, chunks: Iterator[bytes], reply: Callable[[], wire.Message] = messages.Done) -> None:
     def send_more() -> None:
         while stream.credit > 0:
             chunk = next(chunks, None)
             if chunk is None:
-                stream.end()
+                stream.end(reply())
                 return
             stream.send(wire.DATA, chunk)
 
@@ -273,7 +273,7 @@ def entry_at(path: str, name: str, detailed: bool) -> Entry:
         return Entry(name, info.st_mode, info.st_size, info.st_mtime, target, changed=info.st_ctime)
     with contextlib.suppress(OSError):
         info = os.stat(path) if target else info
-    (owner, group), attributes = _names(info.st_uid, info.st_gid), _attributes(path)
+    (owner, group), attributes = _names(info.st_uid, info.st_gid), attributes_of(path)
     return Entry(name, info.st_mode, info.st_size, info.st_mtime, target, None, False, owner, group, attributes)
 
 
@@ -318,7 +318,7 @@ def _batches(entries: Iterator[Entry]) -> Iterator[bytes]:
     yield wire.dumps(wire.to_plain(batch))
 
 
-def _remove(path: str) -> None:
+def remove_path(path: str) -> None:
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         os.unlink(path)
         return
@@ -343,7 +343,7 @@ def _move_across_mounts(source: str, destination: str) -> None:
     shutil.move(source, destination)
 
 
-def _attributes(path: str) -> dict[str, str]:
+def attributes_of(path: str) -> dict[str, str]:
     found, room = {}, _ROOM_FOR_ATTRIBUTES
     with contextlib.suppress(OSError):
         for name in os.listxattr(path):

@@ -12,7 +12,7 @@ from stockade.linux import descriptors
 from stockade.linux.processes import Exit
 from stockade.linux.reactor import Reactor
 from stockade.protocol import wire
-from stockade.protocol.messages import Raised
+from stockade.protocol.messages import Carried, Raised
 
 # In place of an exit status: the fork server is gone, so nobody could tell us how this interpreter ends.
 ORPHANED = -128
@@ -44,6 +44,28 @@ class ScriptOrder(NamedTuple):
     setup: Setup
 
 
+class SaveOrder(NamedTuple):
+    """It and LoadOrder come with descriptors, and are answered with a Carried."""
+
+    layer: str | None
+    known: Sequence[str]
+    library: str
+
+
+class LoadOrder(NamedTuple):
+    layers: Sequence[tuple[str, int, int]]
+    library: str
+    reseeds: bool
+    setup: Setup
+    tag: int
+
+
+Order = CellOrder | ScriptOrder | SaveOrder | LoadOrder
+Errand = Callable[[Carried | OSError], object]  # is told how a SaveOrder or a LoadOrder went
+# The payloads of the frames that carry descriptors to an interpreter.
+STANDARD_STREAMS, FOR_AN_ERRAND = b"", b"errand"
+
+
 class Summary(NamedTuple):
     """An interpreter's account of how its code ended."""
 
@@ -63,6 +85,7 @@ class Ended(NamedTuple):
 
 
 SUMMARIES = wire.Reader[Summary](Summary)
+ANSWERS = wire.Reader[Carried](Carried)
 _ENDINGS = wire.Reader[Ended](Ended)
 
 
@@ -75,6 +98,7 @@ class Forks:
         self._namespaces = namespaces
         self._waiting: dict[int, Callable[[Exit, str], None]] = {}
         self._last_ticket = 0
+        self.server_pid = 0  # where it is inside the sandbox
         reactor.on_readable(server.fileno(), self._read)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
@@ -116,15 +140,17 @@ class Interpreter:
         os.set_blocking(self._control, False)
         reactor.on_readable(self._control, self._read)
 
-    def send(self, order: CellOrder | ScriptOrder) -> None:
+    def send(self, order: Order) -> None:
         self._unsent += wire.frame(wire.OPEN, 0, wire.encode(order))
         self._write()
 
-    def redirect(self, stdio: Sequence[int]) -> None:
-        """Gives new standard streams to an interpreter that has had no order yet."""
+    def give(self, purpose: bytes, given: Sequence[int]) -> None:
+        """Descriptors for the next order."""
+        if self._unsent:
+            raise OSError(errno.EBUSY, "the kernel is busy")
         line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._control)
         try:
-            descriptors.send(line, wire.frame(wire.EVENT, 0, b""), stdio)
+            descriptors.send(line, wire.frame(wire.EVENT, 0, purpose), given)
         finally:
             line.detach()
 

@@ -33,13 +33,17 @@ _LIFETIME_MARGIN = 2.0
 
 
 class Supervisor:
-    def __init__(self, ends: tuple[int, int], forks: Forks, oom_score: int, settings: messages.Settings) -> None:
+    def __init__(
+        self, ends: tuple[int, int], forks: Forks, oom_score: int, settings: messages.Settings, handover: int = -1
+    ) -> None:
         # A first process gets only the signals that it handles, so the agent cannot interrupt it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         self._state = State(forks, oom_score, settings)
         self._channel = Channel(forks.reactor, ends, self._serve)
         self._relay = Relay(forks.reactor, self._channel, settings.proxy_address)
         self._kernels: dict[int, KernelSlot] = {}
+        self._handover = handover
+        self._snapshots: Callable[[Stream, messages.SnapshotRequest], None] | None = None
         self._watch: Callable[[Stream, messages.Watch], None] | None = None
 
     def run(self) -> NoReturn:
@@ -86,6 +90,11 @@ class Supervisor:
 
                 self._watch = self._watch or Watches(state.reactor).serve
                 self._watch(stream, request)
+            case _ if isinstance(request, messages.SnapshotRequest):
+                from stockade.guest.snapshots import Snapshots  # most sandboxes never take one
+
+                self._snapshots = self._snapshots or Snapshots(state, self._kernels, self._kernel, self._handover).serve
+                self._snapshots(stream, request)
             case _:
                 try:
                     _FILE_REQUESTS[type(request)](stream, request)

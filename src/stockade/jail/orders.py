@@ -92,6 +92,7 @@ class SandboxOrder(NamedTuple):
     """To the zygote, for each sandbox."""
 
     channel: Descriptor  # first, since the zygote may have to report on it without reading the order
+    handover: Descriptor  # on which the caller sends the files of snapshots' images
     cgroups: list[Descriptor]
     scratch: Scratch
     mounts: list[MountPoint]

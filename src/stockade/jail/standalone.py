@@ -117,19 +117,19 @@ class _OwnForks(Forks):
 
     def __init__(self, server: socket.socket, pid: int, preload: Sequence[str]) -> None:
         super().__init__(Reactor(), server, namespaces=())
-        self._pid = pid
+        self.server_pid = pid
         self._preload = preload
 
     def wake_server(self) -> None:
         """The agent can stop it too. Replacing it would end the kernels, which are its children."""
         if self._server.fileno() >= 0:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGCONT)
+                os.kill(self.server_pid, signal.SIGCONT)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
         if self._server.fileno() < 0:
             # The request waits in the socket, so a fork server that never loads holds up nothing else.
-            self._server, self._pid = _start_fork_server(self._preload)
+            self._server, self.server_pid = _start_fork_server(self._preload)
             self._server.setblocking(False)
             self.reactor.on_readable(self._server.fileno(), self._read_verdict)
         super().request(given, on_exit)

@@ -154,6 +154,7 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailO
         syscalls_unsafe.unshare(_OWN_NAMESPACES)
         syscalls_unsafe.bring_up_loopback()
         proc, scratch = _build_filesystem(order, jail.view)
+        _draw_first_pid(proc)
         oom_score = _enter_own_user_namespace(proc)
         namespaces = [os.open(f"self/ns/{name}", os.O_RDONLY, dir_fd=proc) for name in lockdown.NAMESPACES]
         rulesets = [Descriptor(lockdown.landlock_rules(order.mounts))] if landlock.IS_USABLE else []
@@ -166,7 +167,7 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailO
         _report_failure(order.channel, error)
         os._exit(1)
     forks = Forks(Reactor(), fork_server, namespaces)
-    Supervisor((order.channel, order.channel), forks, oom_score, order.settings).run()
+    Supervisor((order.channel, order.channel), forks, oom_score, order.settings, order.handover).run()
 
 
 def _report_failure(channel: int, error: OSError) -> None:
@@ -187,6 +188,12 @@ def _build_filesystem(order: SandboxOrder, view: View) -> tuple[int, int]:
         if mount.tree is not None:
             rootfs.attach_mount(mount.tree, mount.path)
     return opened
+
+
+def _draw_first_pid(proc: int) -> None:
+    """A restored kernel must have a pid that it never had, and would otherwise have to be started a second time."""
+    with contextlib.suppress(OSError):
+        write_file("sys/kernel/ns_last_pid", b"%d" % (300 + int.from_bytes(os.urandom(2)) % 16384), proc)
 
 
 def _enter_own_user_namespace(proc: int) -> int:

@@ -81,8 +81,8 @@ def _call(number: int, *arguments: int | bytes | None) -> int:
 
 
 # The standard library makes the next four calls only in a Python built against a recent libc, which conda's is not.
-def memfd_create(name: str) -> int:
-    return _checked(_libc.memfd_create(name.encode(), 1), "memfd_create")  # closed on exec
+def memfd_create(name: str, may_seal: bool = False) -> int:
+    return _checked(_libc.memfd_create(name.encode(), 1 | 2 * may_seal), "memfd_create")  # closed on exec
 
 
 def pidfd_open(pid: int) -> int:
@@ -201,6 +201,21 @@ def landlock_enforce(ruleset: int) -> None:
 def advise(address: int, length: int, advice: int) -> None:
     """A hint, so a failure does not matter."""
     _madvise(address, length, advice)
+
+
+def eventfd(count: int, is_semaphore: bool) -> int:
+    descriptor = _checked(_libc.eventfd(0, int(is_semaphore)), "eventfd")
+    os.write(descriptor, struct.pack("Q", count))
+    return descriptor
+
+
+def epoll_open() -> int:
+    return _checked(_libc.epoll_create1(0), "epoll_create1")
+
+
+def epoll_watch(epoll: int, descriptor: int, events: int, data: int) -> None:
+    """On x86-64. select.epoll cannot set the word that comes back with an event."""
+    _checked(_libc.epoll_ctl(epoll, 1, descriptor, struct.pack("=IQ", events, data)), "epoll_ctl")
 
 
 def inotify_open() -> int:

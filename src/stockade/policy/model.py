@@ -88,6 +88,10 @@ class Policy:
     timeout: float = _key(30, values.seconds, Flag("SECONDS", "Time for a script or a cell (30).", float))
     lifetime: float = _key(None, values.seconds)
     max_lifetime: float = _key(86400, values.seconds)
+    idle_pause: float | None = _key(None, values.seconds, Flag("SECONDS", "Pause after this long with no call.", float))
+    idle_timeout: float | None = _key(
+        None, values.seconds, Flag("SECONDS", "Close after this long with no call.", float)
+    )
     strict_limits: bool = _key(
         False, values.flag, Flag(None, "Refuse a host where a limit could only be watched.", bool)
     )
@@ -187,6 +191,10 @@ class Policy:
     def layered_mounts(self) -> list[Mount]:
         """Those that are copy-on-write, or hide something."""
         return [mount for mount in self.all_mounts if mount.is_layered]
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, as replace() takes them."""
+        return dict(self._given)
 
     def to_dict(self) -> dict[str, Any]:
         """Every key's value, fit for JSON."""

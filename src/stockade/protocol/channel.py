@@ -236,6 +236,10 @@ class Channel(asyncio.BufferedProtocol):
         stream.send(wire.OPEN, request)
         return stream
 
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._streams)
+
     def send(self, frame: bytes) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(frame)

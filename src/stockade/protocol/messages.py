@@ -185,9 +185,58 @@ class Dial(NamedTuple):
     port: int
 
 
+# The steps of snapshots and pauses. Unless one says otherwise, its reply is Carried.
+
+
+class Survey(NamedTuple):
+    """The reply is Surveyed."""
+
+
+class PackFiles(NamedTuple):
+    """The scratch space comes as data, less `mounts`, and of the `copies` only the entries that are named."""
+
+    mounts: Sequence[str] = ()
+    copies: Sequence[str] = ()
+    changed: Sequence[str] = ()
+    removed: Sequence[str] = ()
+
+
+class UnpackFiles(NamedTuple):
+    skipped: Sequence[str]
+
+
+class SaveKernel(NamedTuple):
+    """Into the file that was handed over under the name `layer`, or else as data, pickled with `library`."""
+
+    kernel: int
+    layer: str | None = None
+    known: Sequence[str] = ()  # the earlier layers that the host still has
+    library: str = ""
+
+
+class LoadKernel(NamedTuple):
+    """From the files that were handed over under `token`, or else from the data that follows."""
+
+    kernel: int
+    layers: Sequence[tuple[str, int, int]] = ()  # each one's name, and its start and size in its file
+    token: str = ""
+    earlier_pids: Sequence[int] = ()
+    reseeds: bool = True
+    library: str = ""
+
+
+class Freeze(NamedTuple):
+    """The reply is Done."""
+
+    is_frozen: bool
+
+
+SnapshotRequest = Survey | PackFiles | UnpackFiles | SaveKernel | LoadKernel | Freeze
 Runnable = Cell | BashCell | Script | Command
 FileRequest = Read | Write | ReadMany | WriteMany | Stat | List | Locate | Mkdir | Move | Remove | Watch
-Request = Runnable | Bundle | Helper | FileRequest | Configure | Expire | Restart | Stop | Measure | Dial
+Request = (
+    Runnable | Bundle | Helper | FileRequest | Configure | Expire | Restart | Stop | Measure | Dial | SnapshotRequest
+)
 
 
 # What the host may send on a stream that is open.
@@ -319,6 +368,24 @@ class Measurement(NamedTuple):
     memory: Amount
     cpu_time: Seconds
     disk: Amount
+
+
+Lost = Annotated[list[Sentence], Bounds(max_length=300)]
+
+
+class Surveyed(NamedTuple):
+    # Those that have run a cell, and how much memory only that process has.
+    kernels: Annotated[list[tuple[Annotated[int, Bounds(ge=0, le=255)], Amount]], Bounds(max_length=256)]
+    others: Lost  # processes
+
+
+class Carried(NamedTuple):
+    lost: Lost
+    size: Amount = 0  # of an image
+    needs: Amount = 0  # where its file was too small
+    layers: Annotated[list[Name], Bounds(max_length=100)] = []  # noqa: RUF012  # that it refers to
+    pid: Amount = 0
+    problem: Sentence = ""
 
 
 # Before the first frame.

@@ -27,7 +27,7 @@ _TIMEOUT = 30
 class Background:
     def __init__(self, session: Session, run: Run, is_terminal: bool, longest_line: int | None = None) -> None:
         self._session = session
-        self._run = run
+        self._run, run.permit.is_background = run, True
         self._is_terminal = is_terminal
         self._longest_line = longest_line  # of an interpreter's input, which we hold until the line ends
         self._unfinished_line = ""
@@ -64,7 +64,7 @@ class Background:
         self._session.require_own_process()
         stream, text = self._run.stderr if arguments.flag("stderr", stderr) else self._run.stdout, ""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_optional_seconds(timeout)):
+            async with self._awake(), asyncio.timeout(_optional_seconds(timeout)):
                 while not text:
                     finished = self._done.done()
                     text = self._decoders[stderr].decode(stream.since(self._read_up_to[stderr]), finished)
@@ -135,8 +135,11 @@ class Background:
     async def wait(self, timeout: float | None = None) -> Execution:
         """Waits for the command to end. After `timeout` seconds it raises TimeoutError, and the command runs on."""
         self._session.require_own_process()
-        async with asyncio.timeout(_optional_seconds(timeout)):
+        async with self._awake(), asyncio.timeout(_optional_seconds(timeout)):
             return await asyncio.shield(self._done)
+
+    def _awake(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._session.in_use() if self.running else contextlib.nullcontext()
 
     def _input_action(self, piece: memoryview) -> tuple[Action, str]:
         """What a shell or an interpreter is sent is code too. It is screened as each line is finished."""

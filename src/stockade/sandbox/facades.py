@@ -12,14 +12,18 @@ from stockade.backends.base import Backend
 from stockade.gate.approval import Approver, HeldApprover
 from stockade.policy import Policy
 from stockade.sandbox import arguments, base, commands, files, ports
+from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.base import BaseSandbox
 from stockade.sandbox.commands import Background
+from stockade.sandbox.lifecycle import TOOL_HISTORY, Extension
 from stockade.sandbox.record import EnvironmentType, Record, SandboxInfo, SandboxStatus, environment_of
-from stockade.sandbox.session import Extension, Session
+from stockade.sandbox.session import Session
+from stockade.sandbox.snapshot import Snapshot
 from stockade.sandbox.tools import config as tool_config
 from stockade.sandbox.tools.servers import ToolServers
 
 Core = TypeVar("Core")
+Held = TypeVar("Held", covariant=True)
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -27,10 +31,10 @@ _DEFAULT_POLICY = Policy()
 _USUAL_BACKENDS = {EnvironmentType.KUBERNETES: "kubernetes", EnvironmentType.SUPERCOMPUTER: "slurm"}
 
 
-class Facade(Generic[Core]):
+class Facade(Generic[Held]):
     """Only this package reads `_core`."""
 
-    def __init__(self, core: Core, owner: object) -> None:
+    def __init__(self, core: Held, owner: object) -> None:
         self._core = core
         self._owner = owner  # keeps the sandbox from being collected while a part of it is in use
 
@@ -221,11 +225,20 @@ class AnySandbox(Facade[Session]):
         mcp_config: tool_config.Config | None = None,
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
+        snapshot: Snapshot | str | None = None,
         **overrides: Any,
     ) -> None:
         """`policy` may be a profile's name or a TOML file's path.
 
-        Any policy key, such as `timeout` or `preload`, may be given here to override the policy's."""
+        Any policy key, such as `timeout` or `preload`, may be given here to override the policy's.
+        With a `snapshot` it starts from that, and both override the snapshot's own policy."""
+        origin = None
+        if snapshot is not None:
+            snapshot = snapshots.resolve(snapshot)
+            origin, given = snapshots.origin_of(snapshot), effective_policy(policy, {}).given()
+            policy = snapshots.policy_of(snapshot).replace(**given)
+            if backend == "auto" and (place := snapshots.place_of(snapshot)):
+                backend, image = place[0], image or place[1]
         chosen = self._choose(backend)
         if image is not None and not chosen.takes_image:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
@@ -239,9 +252,13 @@ class AnySandbox(Facade[Session]):
             is_desktop=self._is_desktop,
             is_served=self._is_served,
         )
+        self._given_approver = approver
         self._approver = None if approver is None else HeldApprover(approver)
         ask = None if self._approver is None else self._approver.weakly()
-        session = Session(record, chosen, arguments.env(env), ask, self._extend)
+        session = Session(record, chosen, arguments.env(env), ask, origin)
+        session.extension = self._extend(session)
+        if origin:
+            session.require_snapshots()
         Facade.__init__(self, session, owner=None)
         self._tool_servers = self._make_tool_servers(mcp_config)
         weakref.finalize(self, session.abandon).atexit = False
@@ -256,6 +273,11 @@ class AnySandbox(Facade[Session]):
 
     def _after_init(self) -> None:
         pass
+
+    def _child(self, snapshot: Snapshot, keys: Mapping[str, Any]) -> Self:
+        metadata = {key: each for key, each in self.metadata.items() if key != TOOL_HISTORY}
+        inherited: dict[str, Any] = {"approver": self._given_approver, "metadata": metadata}
+        return type(self)(**{**inherited, **keys}, snapshot=snapshot)
 
     def _make_tool_servers(self, config: tool_config.Config | None) -> ToolServers:
         logger = functools.partial(base.logger_for, type(self), self.sandbox_id)
@@ -314,7 +336,16 @@ class Sandbox(AnySandbox):
     stop_kernel = blocking(Session.stop_kernel)
     usage = blocking(Session.usage)
     changes = blocking(Session.changes)
+    snapshot = blocking(snapshots.take)
+    rollback = blocking(snapshots.rollback)
+    pause = blocking(Session.pause)
+    resume = blocking(Session.resume)
     close = remove = blocking(Session.close)
+
+    def fork(self, **keys: Any) -> Self:
+        """Another sandbox with its variables, files, policy and approver. `keys` are the constructor's."""
+        with self.snapshot() as snapshot:
+            return self._child(snapshot, keys)
 
     def expose(self, port: int, host_port: int = 0) -> Port:
         """Shows the sandbox's TCP `port` on the host's loopback, at `host_port` or else at a free one."""
@@ -370,7 +401,16 @@ class AsyncSandbox(AnySandbox, BaseSandbox):
     stop_kernel = awaitable(Session.stop_kernel)
     usage = awaitable(Session.usage)
     changes = awaitable(Session.changes)
+    snapshot = awaitable(snapshots.take)
+    rollback = awaitable(snapshots.rollback)
+    pause = awaitable(Session.pause)
+    resume = awaitable(Session.resume)
     close = remove = awaitable(Session.close)
+
+    async def fork(self, **keys: Any) -> Self:
+        """Another sandbox with its variables, files, policy and approver. `keys` are the constructor's."""
+        with await self.snapshot() as snapshot:
+            return await self._child(snapshot, keys).__aenter__()
 
     async def expose(self, port: int, host_port: int = 0) -> AsyncPort:
         """Shows the sandbox's TCP `port` on the host's loopback, at `host_port` or else at a free one."""

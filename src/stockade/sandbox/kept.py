@@ -80,7 +80,7 @@ def _fetch_commits(store: Store) -> str:
     async def fetch() -> None:
         policy = Policy(disk=store.origin.limit)
         record = Record(sandbox_id=store.origin.sandbox_id, policy=policy, backend="native")
-        session = Session(record, backends.without_spares("native"), {}, None, lambda _: None)
+        session = Session(record, backends.without_spares("native"), {}, None)
         session.copies = reopened = copies.Copies.reopened(policy, store)
         try:
             await session.start()

@@ -59,7 +59,7 @@ class Exposed:
         self.port: int = listeners[0].getsockname()[1]
         self.url = f"http://{_LOOPBACK[0]}:{self.port}"
         self._session = session
-        self._permit = permit
+        self._permit, permit.is_background = permit, True
         self._totals = permit.result = {"connections": 0, "sent": 0, "received": 0}  # as the sandbox sees them
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = asyncio.Event()
@@ -106,9 +106,13 @@ class Exposed:
             places.release()
 
         self._totals["connections"] += 1
-        task = runtime.current().spawn(_Connection(client, self._totals).carry(self._permit))
+        task = runtime.current().spawn(self._carry(client))
         self._tasks.add(task)
         task.add_done_callback(forget)
+
+    async def _carry(self, client: socket.socket) -> None:
+        async with self._session.in_use():
+            await _Connection(client, self._totals).carry(self._permit)
 
 
 class _Connection:

@@ -13,6 +13,7 @@ from stockade.errors import CloseReason, StockadeError
 from stockade.gate.approval import Decision
 from stockade.gate.network import Spent
 from stockade.policy import Policy, model
+from stockade.results import Restored
 
 _VERSION = 1
 
@@ -54,6 +55,7 @@ class Record:
 class SandboxStatus(enum.StrEnum):
     CREATED = "created"
     RUNNING = "running"
+    PAUSED = "paused"
     CLOSED = "closed"
 
 
@@ -87,6 +89,7 @@ class SandboxInfo:
     started_at: datetime | None
     expires_at: datetime | None
     close_reason: CloseReason | None
+    restored: Restored | None = None  # how its last restore from a snapshot or a pause went
 
     @property
     def env_type(self) -> EnvironmentType:

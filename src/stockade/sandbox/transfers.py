@@ -83,6 +83,9 @@ class Upload:
                 skipped.append(item.name)
         return cls(top, guest, items, skipped)
 
+    def names(self) -> list[str]:
+        return [item.name for item in self._items]
+
     async def carry_out(self, remote: RemoteFiles) -> Transfer:
         files = [item for item in self._items if stat.S_ISREG(item.info.st_mode)]
         if largest := max(files, key=lambda item: item.info.st_size, default=None):

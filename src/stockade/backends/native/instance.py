@@ -44,6 +44,10 @@ class NativeInstance(LimitedInstance):
         host.make_room_for_descriptors(self.stream.fileno())
         given = [channel := Descriptor(theirs.detach())]
         try:
+            self.handover, theirs = descriptors.message_pair()
+            given.append(handover := Descriptor(theirs.detach()))
+            self.handover.setblocking(False)
+            self.handover.shutdown(socket.SHUT_RD)
             self._cgroup = jail.cgroups.create(spec.memory, spec.cpus)
             given += (cgroups := list(map(Descriptor, self._cgroup.open_entrances())))
             mounts = []
@@ -57,7 +61,9 @@ class NativeInstance(LimitedInstance):
             scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
             limits = self._limits()
             shown = size.describe(spec.memory, spec.cpus, limits.cores, self._cgroup.folders)
-            await jail.request_sandbox(SandboxOrder(channel, cgroups, scratch, mounts, limits, shown, self._settings()))
+            await jail.request_sandbox(
+                SandboxOrder(channel, handover, cgroups, scratch, mounts, limits, shown, self._settings())
+            )
         finally:
             descriptors.close_all(given)
         verdict, received = await anchor.receive(self.stream, 1)
@@ -87,11 +93,20 @@ class NativeInstance(LimitedInstance):
                 return tree
         return None
 
+    async def open_read_only(self, path: str) -> int:
+        tree = await self._lease.jail.fetch(path, writable=False, is_for_guest=False)
+        try:
+            return os.open(f"/proc/self/fd/{tree}", os.O_RDONLY | os.O_NONBLOCK)
+        finally:
+            os.close(tree)
+
     def is_stale(self) -> bool:
         return not self._lease.jail.is_usable
 
     async def destroy(self) -> None:
         self._stop_watching()
+        if self.handover:
+            self.handover.close()
         if self._supervisor >= 0:
             with contextlib.suppress(ProcessLookupError):
                 syscalls_unsafe.pidfd_send_signal(self._supervisor, signal.SIGKILL)

@@ -101,8 +101,11 @@ class Jail:
             os.killpg(self._anchor.pid, signal.SIGCONT)
         self._waking = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_WAKES, self._wake)
 
-    async def fetch(self, path: str, writable: bool, layers: str | None = None) -> wire.Descriptor:
-        return await anchor.fetch(self._helper, path, writable, self.guest_id, self._helper_lock, layers)
+    async def fetch(
+        self, path: str, writable: bool, layers: str | None = None, is_for_guest: bool = True
+    ) -> wire.Descriptor:
+        guest_id = self.guest_id if is_for_guest else None
+        return await anchor.fetch(self._helper, path, writable, guest_id, self._helper_lock, layers)
 
     async def request_sandbox(self, order: SandboxOrder) -> None:
         given: list[int] = []

@@ -44,10 +44,22 @@ class Trail:
         self.metadata = metadata
         self._path = store.default_path()
         self._masks = Masks()
+        self._output_masks = Masks()
+        self._hidden: dict[str, None] = {}
 
     def hide(self, env: Mapping[str, str]) -> None:
         """From now on, since the agent may have kept a value that one call gave it."""
-        self._masks.add(env.values())
+        if env:
+            self._masks.add(env.values())
+            self._hidden.update(dict.fromkeys(env.values()))
+
+    def hide_in_output(self, env: Mapping[str, str]) -> None:
+        """Only in what the sandbox prints, for values that somebody else may have chosen."""
+        self._output_masks.add(env.values())
+        self._hidden.update(dict.fromkeys(env.values()))
+
+    def hidden(self) -> list[str]:
+        return list(self._hidden)
 
     async def record(self, kind: str, record_id: str, body: dict[str, Any], decided_by: str = "") -> None:
         text = _encode(self._masked(body) if self._masks.longest else body)
@@ -60,9 +72,12 @@ class Trail:
         except AuditError as error:
             _logger.error("A record of kind %r is missing from the audit log: %s", kind, error.__cause__ or error)
 
-    async def record_start(self, policy: Policy, backend: str, env: Mapping[str, str]) -> None:
+    async def record_start(
+        self, policy: Policy, backend: str, env: Mapping[str, str], origin: Mapping[str, str] | None = None
+    ) -> None:
         body = {"backend": backend, "profile": policy.profile, "policy": policy.to_dict(), "metadata": self.metadata}
         owner = {"user": store.user_name(), "pid": os.getpid(), "pid_mark": owners.mark_of(os.getpid())}
+        owner |= {"origin": origin} if origin else {}
         await self.record("sandbox", self.id, {**body, "env": dict.fromkeys(env, MASK), **owner})
 
     async def record_action(
@@ -127,6 +142,7 @@ class Trail:
         return self._bounded(text)
 
     def _bounded(self, text: str, longest: int = _LONGEST_OUTPUT) -> str:
+        text = self._output_masks.masked(text) if self._output_masks.longest else text
         if len(text) <= longest:
             return text
         # Masked before the cut, which could otherwise leave half of a value showing.
@@ -197,10 +213,14 @@ class ClientTrail(Trail):
             del self._recent[oldest]
 
     def _bounded(self, text: str, longest: int = _LONGEST_OUTPUT) -> str:
+        text = self._output_masks.masked(text)
         if len(text) <= longest:
             return self._part(text, 0, len(text))
         half = longest // 2
         return f"{self._part(text, 0, half)}\n[... cut ...]\n{self._part(text, len(text) - half, len(text))}"
+
+    def hidden(self) -> list[str]:
+        return [*super().hidden(), *(self._lasting or ()), *self._recent]
 
     def _part(self, text: str, start: int, end: int) -> str:
         """Also masks the half of a value that lies across either end."""

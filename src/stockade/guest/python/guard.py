@@ -25,18 +25,22 @@ _ASKING_FOR_THEMSELVES = ("platform", "uuid")
 _OTHER_SPAWNING = ("os.system", "pty.spawn")
 
 
+_rules: dict[str, Sequence[str] | None] = {}  # a restored kernel has its hooks already, and gets other rules
+
+
 def install(reporter: Reporter, modules: Sequence[str] | None, commands: Sequence[str] | None) -> None:
-    if modules is not None:
-        _guard_imports(reporter, modules)
-    if commands is not None:
-        _guard_commands(reporter, commands)
+    for name, allowed, guard in (("modules", modules, _guard_imports), ("commands", commands, _guard_commands)):
+        if allowed is not None and name not in _rules:
+            guard(reporter)
+        if allowed is not None or name in _rules:
+            _rules[name] = allowed
 
 
-def _guard_imports(reporter: Reporter, allowed: Sequence[str]) -> None:
+def _guard_imports(reporter: Reporter) -> None:
     real_import, real_import_module = builtins.__import__, importlib.import_module
 
     def check(name: str) -> None:
-        if refusal := rules.module_refusal(name, allowed):
+        if (allowed := _rules.get("modules")) is not None and (refusal := rules.module_refusal(name, allowed)):
             _report(reporter, "modules", refusal)
             raise ImportError(refusal[1], name=name)
 
@@ -64,11 +68,11 @@ def _guard_imports(reporter: Reporter, allowed: Sequence[str]) -> None:
     importlib.import_module = guarded_import_module
 
 
-def _guard_commands(reporter: Reporter, allowed: Sequence[str]) -> None:
+def _guard_commands(reporter: Reporter) -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _SPAWNING and event not in _OTHER_SPAWNING:
             return
-        if _is_a_librarys_doing(sys._getframe().f_back):
+        if (allowed := _rules.get("commands")) is None or _is_a_librarys_doing(sys._getframe().f_back):
             return
         if refusal := rules.command_refusal(_command_of(event, arguments), allowed):
             _report(reporter, "commands", refusal)

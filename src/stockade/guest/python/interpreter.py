@@ -17,11 +17,12 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from stockade.guest import children
-from stockade.guest.interpreters import ScriptOrder, Setup
+from stockade.guest.interpreters import CellOrder, ScriptOrder, Setup
 from stockade.guest.python import guard, libraries, streams, warmup
 from stockade.guest.python.kernel import INLINE_FIGURES, Kernel, create_shell
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import run_script
+from stockade.guest.python.snapshots import renewal
 from stockade.guest.python.warmup import Footprint
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.linux.processes import limit_open_files
@@ -43,6 +44,8 @@ class LoadedInterpreter:
         _forget_finalizers()
         self._kernel = Kernel(shell)
         self._preloaded = bool(preload)
+        self._setup: Setup | None = None
+        self._has_run_a_cell = False
         libraries.install()
         for name in preload:
             _preload(name)
@@ -52,6 +55,7 @@ class LoadedInterpreter:
             _refuse_shared_memory()
         LatePackages.install()
         self._environment = dict(os.environ)
+        self._kernel.own_names = dict(shell.user_ns)
         signal.signal(signal.SIGINT, self._reporter.on_sigint)
         # Without this, the first collection in each fork would copy every page that holds an object.
         gc.collect()
@@ -60,38 +64,53 @@ class LoadedInterpreter:
 
     def serve(self, control: int, peak_reset: int) -> NoReturn:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
-        _reseed()
+        renewal.reseed()
         limit_open_files(0)
         reporter = self._reporter
         reporter.connect(control)
+        reporter.roles |= {"peak": peak_reset} if peak_reset >= 0 else {}
         if self._footprint:
             self._footprint.fault_in_until_readable(control)
-        for order in reporter.orders():
+        for order, given in reporter.orders():
+            if not self._setup:
+                reporter.note_identities()
+            if not isinstance(order, CellOrder | ScriptOrder):
+                from stockade.guest.python.snapshots.errands import Errands  # most kernels are never saved
+
+                answer = Errands(self._kernel, reporter, self._set_up).carry_out(order, given, self._setup)
+                reporter.send(wire.END, wire.encode(answer))
+                continue
             children.set_tag(order.tag)
             if order.setup:
                 self._set_up(order.setup)
             if isinstance(order, ScriptOrder):
                 run_script(reporter, order.argv, order.folder)
-            if order.setup and sys.version_info >= (3, 14):
+            if not self._has_run_a_cell and sys.version_info >= (3, 14):
                 libraries.when_imported("multiprocessing.context", libraries.fork_by_default)
+            self._has_run_a_cell = True
             with contextlib.suppress(OSError):
                 os.write(peak_reset, b"5")
             reporter.send(wire.END, wire.encode(self._kernel.run(order.code, order.env)))
         os._exit(0)
 
     def _set_up(self, setup: Setup) -> None:
+        """In a restored kernel, only what differs from its last sandbox's."""
+        last, self._setup = self._setup, setup
+        env, before = setup.env, last.env if last else self._environment
+        if setup == last:
+            return
         self._reporter.max_output = setup.max_output
-        with contextlib.suppress(OSError):  # the agent has locked or removed it, and needs a kernel to undo that
-            os.chdir(setup.workdir)
-        env, before = setup.env, self._environment
+        if not last or last.workdir != setup.workdir:
+            with contextlib.suppress(OSError):  # the agent has locked or removed it, and needs a kernel to undo that
+                os.chdir(setup.workdir)
         for name, value in env.items():
             if before.get(name) != value and (name, value) != ("MPLBACKEND", "Agg"):
                 os.environ[name] = value
         if "TZ" in env:
             time.tzset()
-        if env.get("PYTHONPATH") != before.get("PYTHONPATH"):
+        if env.get("PYTHONPATH") not in (None, before.get("PYTHONPATH")):
             sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
-        if self._preloaded and setup.cpus > 1:
+        if self._preloaded and setup.cpus > 1 and not last:
             _size_thread_pools(math.ceil(setup.cpus))
         if folder := setup.served_from:
             from stockade.guest.python import served  # only the server asks for it
@@ -143,19 +162,6 @@ def _refuse_shared_memory() -> None:
     with open("/proc/self/maps", "rb") as maps:
         if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
             raise PreloadError("a module mapped shared memory, which all sandboxes would see; import it in a cell")
-
-
-def _reseed() -> None:
-    """Forks share random state. The `random` module renews its own."""
-    modules = sys.modules
-    if "numpy.random" in modules:
-        modules["numpy.random"].seed(memoryview(os.urandom(32)).cast("I").tolist())
-    if "torch" in modules:
-        modules["torch"].seed()
-    if "multiprocessing.process" in modules:
-        modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
-    if "tempfile" in modules:
-        modules["tempfile"]._name_sequence = None  # type: ignore[attr-defined]
 
 
 def _size_thread_pools(threads: int) -> None:

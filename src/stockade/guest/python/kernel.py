@@ -138,6 +138,8 @@ class Kernel:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._count = 0
         self._future_flags = 0
+        self.own_names: Mapping[str, object] = {}  # what the namespace holds before any cell
+        self._missing: Mapping[str, str] = {}
 
     def run(self, code: str, env: Mapping[str, str]) -> Summary:
         reporter, shell = self._reporter, self._shell
@@ -162,6 +164,8 @@ class Kernel:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
                 sys.last_type, sys.last_value, sys.last_traceback = type(error), error, None
+                if isinstance(error, NameError) and (why := self._missing.get(str(error.name))):
+                    error.add_note(f"A snapshot did not carry this variable: {why}")
                 raised, out_of_memory = describe(error), isinstance(error, MemoryError)
                 # The frames may hold what ran the sandbox out of memory.
                 BaseException.with_traceback(error, None)
@@ -176,6 +180,14 @@ class Kernel:
         self._shell.reset(new_session=False)
         del self._shell.user_ns["In"][1:]
         self._count = 0
+        for name in [name for name in linecache.cache if name.startswith("<cell ")]:
+            del linecache.cache[name]
+
+    def take_over(self, missing: Mapping[str, str]) -> None:
+        """After another kernel's variables were loaded. Their functions name its cells, so ours come after those."""
+        self._missing = missing
+        numbers = (name[6:-1] for name in linecache.cache if name.startswith("<cell "))
+        self._count = max(map(int, filter(str.isdigit, numbers)), default=0)
 
     def _run(self, code: str) -> None:
         shell = self._shell

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from stockade.guest.interpreters import CellOrder, ScriptOrder
+from stockade.guest.interpreters import STANDARD_STREAMS, Order
 from stockade.linux import descriptors
 from stockade.protocol import wire
 from stockade.protocol.bundle import FILENAME_PREFIX
@@ -18,7 +18,7 @@ _MOST_RESULTS = 1000
 _LONGEST_VALUE = 4000
 _LONGEST_TRACEBACK = 20_000
 _NOT_THE_AGENTS = (FILENAME_PREFIX, "<frozen ", sysconfig.get_path("stdlib") + os.sep)
-_ORDERS = wire.Reader[CellOrder | ScriptOrder](CellOrder | ScriptOrder)
+_ORDERS = wire.Reader[Order](Order)
 
 
 class Reporter:
@@ -30,6 +30,8 @@ class Reporter:
         self._interrupt_waiting = False
         self._shown = 0
         self._room = 0
+        self.roles: dict[str, int] = {}  # the descriptors that Stockade gave this process
+        self.identities: dict[str, tuple[int, int]] = {}  # by which they are known, wherever the agent moves them
         self.max_output = 0
         self.truncated = False
         self.interruptible = False
@@ -37,31 +39,37 @@ class Reporter:
     def connect(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._pid = os.getpid()
+        self.roles = {"stdout": 1, "stderr": 2, "control": descriptor}
         self.send(wire.EVENT, b"%d" % self._pid)
+
+    def note_identities(self) -> None:
+        """Before the agent's code runs."""
+        self.identities = {role: ((info := os.fstat(each)).st_dev, info.st_ino) for role, each in self.roles.items()}
+
+    def adopt(self, identities: dict[str, tuple[int, int]]) -> None:
+        """In a process that was restored from an image."""
+        self._pid, self.identities = os.getpid(), identities
 
     @property
     def in_own_process(self) -> bool:
         """False in a process that the agent's code forked, which must keep off the line."""
         return os.getpid() == self._pid
 
-    def orders(self) -> Iterator[CellOrder | ScriptOrder]:
-        decoder = wire.Decoder(wire.MAX_FROM_HOST)
-        data = self._first_read()
-        while data:
-            for kind, _, payload in decoder.feed(data):
-                if kind == wire.OPEN:
-                    yield _ORDERS.decode(payload)
-            data = os.read(self._descriptor, 65536)
-
-    def _first_read(self) -> bytes:
-        """A script that takes an unused kernel's place brings its own standard streams."""
+    def orders(self) -> Iterator[tuple[Order, list[int]]]:
+        """Each with the descriptors that came for it."""
+        decoder, given = wire.Decoder(wire.MAX_FROM_HOST), list[int]()
         line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._descriptor)
-        data, stdio = descriptors.receive(line)
-        line.detach()
-        for number, descriptor in enumerate(stdio):
-            os.dup2(descriptor, number)
-        descriptors.close_all(stdio)
-        return data
+        while (received := descriptors.receive(line))[0]:
+            given += received[1]
+            for kind, _, payload in decoder.feed(received[0]):
+                if kind == wire.OPEN:
+                    for_it, given = given, []
+                    yield _ORDERS.decode(payload), for_it
+                elif payload == STANDARD_STREAMS:  # of a script that takes an unused kernel's place
+                    for number, descriptor in enumerate(given):
+                        os.dup2(descriptor, number)
+                    descriptors.close_all(given)
+                    given = []
 
     def begin(self) -> None:
         self._shown, self._room, self.truncated = 0, self.max_output, False

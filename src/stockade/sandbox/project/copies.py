@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import errno
+import glob
 import logging
 import os
 import posixpath
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -28,7 +29,7 @@ from stockade.sandbox.project import layers, mirror
 from stockade.sandbox.project.baseline import inside, survey, survey_git_dir
 from stockade.sandbox.project.changes import COMMITS, Changes
 from stockade.sandbox.project.programs import Programs
-from stockade.sandbox.project.store import Origin, Store
+from stockade.sandbox.project.store import Origin, Store, remove_folders
 from stockade.sandbox.record import Record
 from stockade.sandbox.remote_files import RemoteFiles
 from stockade.sandbox.run import Run
@@ -55,6 +56,7 @@ class _Folder:
         self.guest = store.origin.copies[0].guest
         self.is_writable = is_writable
         self.mirror: mirror.Mirror | None = None
+        self.sent: dict[str, list[str]] = {}  # what was copied in, by the guest's path
         self.turn = asyncio.Lock()  # held by whoever reviews, measures or removes the layers
         # A command's look has its own, so that it never waits while a large node_modules is measured.
         self.looking = asyncio.Lock()
@@ -71,13 +73,13 @@ class Copies:
         self._is_borrowed = False  # the stores stay as they are, whatever becomes of the sandbox
 
     @classmethod
-    def open(cls, record: Record, trail_id: str) -> "Copies":
-        """It blocks."""
+    def open(cls, record: Record, trail_id: str, since: Mapping[str, int]) -> "Copies":
+        """It blocks. `since` has the time from which a folder's changes count, where a snapshot brings some."""
         self = cls(record.policy, [], Programs())
         try:
             with host_errors():
                 for mount in record.policy.layered_mounts:
-                    self._add(mount, record, trail_id)
+                    self._add(mount, record, trail_id, since.get(mount.host))
                 for name in record.policy.programs:
                     if not any(inside(each.store.origin.project, shutil.which(name) or "/") for each in self._folders):
                         self._programs.add_command(name)
@@ -92,9 +94,10 @@ class Copies:
         self._is_borrowed = True
         return self
 
-    def _add(self, mount: Mount, record: Record, trail_id: str) -> None:
+    def _add(self, mount: Mount, record: Record, trail_id: str, since: int | None) -> None:
         policy = self._policy
         start = survey(mount.host, (*policy.hide, *mount.hide))
+        start.time = min(start.time, since or start.time)
         parts = [(start, mount.guest)]
         if start.repository and not inside(start.root, start.repository.common_dir):
             parts.append((survey_git_dir(start.repository), start.repository.common_dir))
@@ -152,13 +155,14 @@ class Copies:
         instance = self._guest.instance
         if not copy.writable:
             raise BackendUnavailable(f"With no overlay here, `hide` for {copy.host} needs copy_on_write=True.")
-        if folder.store.has("copied.json") or not _is_empty(f"{copy.folder}/upper"):
+        if not _is_empty(f"{copy.folder}/upper"):
             raise BackendUnavailable(f"The changes to {copy.host} cannot be carried into a sandbox with no overlay.")
         if outer := next((each.guest for each in self._plain_mounts if inside(each.guest, copy.guest)), None):
             raise BackendUnavailable(f"With no overlay here, {copy.guest} cannot lie in the mount at {outer}. Move it.")
         # A virtual environment needs the host's interpreter.
         venv = None if instance.shows_host or copy.guest != folder.guest else folder.store.start.environment
         upload = await runtime.in_thread(lambda: mirror.plan_upload(copy, [venv, *self._mounted_in(copy.guest)]))
+        folder.sent[copy.guest] = upload.names()
         action = Action(code=f"copy {copy.host} in", requests=upload.requests, is_own=True)
         try:
             async with await self._gate.admit(action) as permit:
@@ -203,6 +207,74 @@ class Copies:
         if len(folders) != 1:
             raise InvalidArgument("changes() needs a `project`, or else `folder` must name one copy-on-write mount.")
         return folders[0]
+
+    def places(self) -> dict[str, tuple[str, int]]:
+        """By the guest's path: the host's, and the time of its baseline."""
+        return {
+            each.guest: (each.host, folder.store.start.time)
+            for folder in self._folders
+            for each in folder.store.origin.copies
+            if each.writable
+        }
+
+    async def differences(self, with_overlays: bool) -> tuple[list[str], list[str]]:
+        """For a snapshot: every path that the guest has written, ignored ones too, and those that it has removed."""
+        changed, removed = [], []
+        for folder, copy in [(owner, each) for owner in self._folders for each in owner.store.origin.copies]:
+            async with folder.turn:
+                if copy.guest in folder.sent:
+                    entries = await RemoteFiles(self._gate.permit_to_read(copy.guest), self._policy).entries(
+                        messages.List(copy.guest, None)
+                    )
+                    began, names = folder.mirror.began if folder.mirror else 0, {each.name for each in entries}
+                    changed += [f"{copy.guest}/{each.name}" for each in entries if each.changed > began]
+                    removed += [f"{copy.guest}/{name}" for name in folder.sent[copy.guest] if name not in names]
+                elif with_overlays:
+                    with host_errors():
+                        found = await runtime.in_thread(lambda: layers.everything(f"{copy.folder}/upper", copy.guest))  # noqa: B023
+                    changed += found[0]
+                    removed += found[1]
+        return changed, removed
+
+    async def rest(self) -> None:
+        """While no instance runs."""
+        if task := self._task:
+            self._task = None
+            task.cancel()
+            await asyncio.wait([task])
+
+    @contextlib.asynccontextmanager
+    async def replacing(self, keeps_layers: bool) -> AsyncIterator[None]:
+        """Around the start of another instance, which gets empty layers unless told. A failure restores these."""
+        was_running, guest = self._task is not None, getattr(self, "_guest", None)
+        await self.rest()
+        before = [(each, each.mirror, each.sent) for each in self._folders]
+        places = [copy.folder for each in self._folders for copy in each.store.origin.copies]
+        stale = [each for place in places for each in glob.glob(f"{glob.escape(place)}/mount-*")]
+        for folder in self._folders:
+            folder.mirror, folder.sent = None, {}
+        for place in () if keeps_layers else places:
+            os.rename(place, f"{place}.old")
+            os.mkdir(place)
+        try:
+            yield
+        except BaseException:
+            await self.rest()
+            stale = [] if keeps_layers else [f"{place}.new" for place in places]
+            for place in () if keeps_layers else places:
+                os.rename(place, f"{place}.new")
+                os.rename(f"{place}.old", place)
+            for folder, old_mirror, sent in before:
+                folder.mirror, folder.sent = old_mirror, sent
+                if folder.mirror:
+                    folder.mirror.write_down()
+            self._guest = guest or self._guest
+            self._task = runtime.current().spawn(self._look_after()) if was_running else None
+            raise
+        else:
+            stale += [f"{place}.old" for place in places]
+        finally:
+            await runtime.in_thread(lambda: remove_folders(stale))
 
     async def follow(self) -> Callable[[Run], None]:
         """Call before an execution starts, and hand its Run to the result."""
@@ -263,6 +335,8 @@ class Copies:
         if folder.store.start.repository and (folder.mirror or _has_git_objects(folder.store)):
             problem = await self._fetch_commits(folder)
             folder.store.write("commits.json", problem)
+        else:  # a rollback may have taken them back
+            folder.store.flag("commits.bundle", False)
 
     def _reader(self, folder: _Folder) -> RemoteFiles:
         return RemoteFiles(self._gate.permit_to_read(folder.guest), self._policy)
@@ -328,9 +402,7 @@ class Copies:
 
     async def end(self, keep: bool, is_saved: bool) -> list[Store]:
         """Once no process of the guest is left. Gives what it kept. `is_saved` says that save() had the last word."""
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await self.rest()
         kept = []
         for folder in () if self._is_borrowed else self._folders:
             async with folder.turn, folder.looking:

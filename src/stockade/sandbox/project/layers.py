@@ -1,6 +1,7 @@
 """What a guest wrote to a copy-on-write folder. It may still be writing, and chose every name, mode and size here."""
 
 import contextlib
+import errno
 import functools
 import math
 import os
@@ -109,8 +110,7 @@ def scan(store: Store, selection: Selection, every_file: bool = False) -> Iterat
 
     def below(prefix: str, folder: int, is_replaced: bool) -> Iterator[_Found]:
         names = sorted(os.listdir(folder))
-        with contextlib.suppress(OSError):
-            is_replaced = is_replaced or os.getxattr(folder, "user.overlay.opaque") == b"y"
+        is_replaced = is_replaced or _is_opaque(folder)
         for name in sorted(start.names(prefix[:-1]).difference(names)) if is_replaced else ():
             yield from ((each, folder, None) for each in selection.deleted_at(prefix + name))
         for name in names:
@@ -131,6 +131,34 @@ def scan(store: Store, selection: Selection, every_file: bool = False) -> Iterat
     if os.path.isdir(upper := f"{store.folder}/0/upper"):
         with _entered(upper, None, os.lstat(upper)) as top:
             yield from below("", top, False)
+
+
+def everything(upper: str, guest: str) -> tuple[list[str], list[str]]:
+    """For a snapshot: the guest's paths of all that the layer holds, and of what it removes from below."""
+    changed, removed = list[str](), list[str]()
+
+    def below(path: str, folder: int, depth: int) -> None:
+        for name in os.listdir(folder):
+            with contextlib.suppress(FileNotFoundError):
+                info, inner = os.lstat(name, dir_fd=folder), f"{path}/{name}"
+                (removed if stat.S_ISCHR(info.st_mode) else changed).append(inner)
+                if stat.S_ISDIR(info.st_mode):
+                    if depth > 2 * DEEPEST:
+                        raise OSError(errno.ELOOP, "its folders are nested too deeply", guest)
+                    with _entered(name, folder, info) as opened:
+                        removed.extend([inner] * _is_opaque(opened))
+                        below(inner, opened, depth + 1)
+
+    with _entered(upper, None, os.lstat(upper)) as top:
+        below(guest, top, 0)
+    return changed, removed
+
+
+def _is_opaque(folder: int) -> bool:
+    """Whether it was made in place of one that was removed."""
+    with contextlib.suppress(OSError):
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    return False
 
 
 def room_used(upper: str) -> float:

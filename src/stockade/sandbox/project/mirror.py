@@ -48,6 +48,8 @@ class Mirror:
             *(name for name in NEVER_SOURCE if not any(map(store.start.is_tracked, self._named(name)))),
         }
         self._at_start: dict[str, _Stamp] = {}
+        self._table: list[object] = [{}, {}, []]
+        self.began = 0.0  # by the guest's clock; whatever the agent changes has a later ctime
         self._fetched: dict[str, tuple[_Stamp | None, int, str]] = {}  # with the mode and the name in objects/
 
     def _named(self, name: str) -> list[str]:
@@ -55,8 +57,9 @@ class Mirror:
 
     async def begin(self, remote: RemoteFiles) -> None:
         os.makedirs(f"{self._store.folder}/objects", exist_ok=True)
-        self._store.write("copied.json", [{}, {}, []])
+        self.write_down()
         self._at_start = {path: _stamp(entry) for path, entry in (await self._list(remote)).items()}
+        self.began = max((each[2] for each in self._at_start.values()), default=0)
         self._selection.ignored.clear()
         await asyncio.sleep(_CLOCK_TICK)
 
@@ -131,9 +134,13 @@ class Mirror:
         unseen = tuple(f"{path}/" for path in self._selection.left_out)
         deleted = (path for path in self._at_start if path not in listed and not path.startswith(unseen))
         written = dict.fromkeys(deleted) | {path: each[1:] for path, each in fetched.items()}
-        with host_errors():
-            self._store.write("copied.json", [written, self._selection.left_out, sorted(self._selection.ignored)])
+        self._table = [written, dict(self._selection.left_out), sorted(self._selection.ignored)]
+        self.write_down()
         self._fetched = fetched
+
+    def write_down(self) -> None:
+        with host_errors():
+            self._store.write("copied.json", self._table)
 
     def _remove_unused(self) -> None:
         for name in set(os.listdir(f"{self._store.folder}/objects")) - {each[2] for each in self._fetched.values()}:

@@ -137,12 +137,16 @@ class Store:
             self._lock = -1
 
     def remove(self) -> None:
-        """The guest may have locked its folders, or nested them deeper than shutil can go."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{self.folder}/record.json")
-        script = 'chmod -R u+rwx -- "$1"; rm -rf -- "$1"' if os.geteuid() else 'rm -rf -- "$1"'
-        subprocess.run(["/bin/sh", "-c", script, "sh", self.folder], env={"PATH": os.defpath}, capture_output=True)
+        remove_folders([self.folder])
         self.unlock()
+
+
+def remove_folders(paths: list[str]) -> None:
+    """The guest may have locked its folders, or nested them deeper than shutil can go."""
+    script = 'chmod -R u+rwx -- "$@"; rm -rf -- "$@"' if os.geteuid() else 'rm -rf -- "$@"'
+    subprocess.run(["/bin/sh", "-c", script, "sh", *paths], env={"PATH": os.defpath}, capture_output=True)
 
 
 def one_id(start_of_id: str, ids: list[str], what: str) -> str:

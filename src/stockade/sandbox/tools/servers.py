@@ -17,7 +17,8 @@ from stockade.gate.gate import Permit
 from stockade.policy import values
 from stockade.results import Denial
 from stockade.sandbox import arguments
-from stockade.sandbox.session import TOOL_HISTORY, Session
+from stockade.sandbox.lifecycle import TOOL_HISTORY
+from stockade.sandbox.session import Session
 from stockade.sandbox.tools.config import Secrets, ServerConfig
 from stockade.sandbox.tools.model import (
     SEPARATOR,
