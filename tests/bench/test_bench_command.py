@@ -79,6 +79,15 @@ def test_a_project_row_has_a_peer_and_leaves_nothing(name, monkeypatch, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    "name", ["child-floats", "rollback-strings", "resume-strings", "snapshot-strings", "children-strings", "paused"]
+)
+def test_a_snapshot_row_is_measured(name):
+    row = rows.measure(rows.ROWS[name], dataclasses.replace(TINY, rounds=1, state_megabytes=1, children=2))
+    assert row.verdict in ("met", "missed", "unknown"), row.problem
+    assert row.measurement.figure > 0
+
+
 def test_a_review_that_lacks_an_edit_is_never_timed(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     changes = Sandbox.changes

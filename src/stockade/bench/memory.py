@@ -28,7 +28,7 @@ def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
             PRINT_ONE.run_in(boxes[-1])
             starts.append((time.perf_counter() - began) * 1000)
         settle()
-        jail = _descendants(os.getpid())
+        jail = descendants(os.getpid())
         if len(jail) < len(boxes):
             raise WrongOutput("The sandboxes' processes are not visible from here, so their memory cannot be read.")
         measurement = share_of(jail, len(boxes))
@@ -88,7 +88,7 @@ def _digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _descendants(ancestor: int) -> list[int]:
+def descendants(ancestor: int) -> list[int]:
     children = defaultdict(list)
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):

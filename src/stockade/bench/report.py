@@ -19,11 +19,22 @@ class Scale:
     project_files: int = 20_000
     folder_files: int = 3000
     tested_modules: int = 6
+    state_megabytes: int = 200
+    children: int = 100
 
 
 FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=1000, file_mebibytes=256, with_rivals=True)
 # The file stays larger than its bar, so that holding it in memory would still show.
-QUICK = Scale(rounds=3, batch_seconds=0.2, open_sandboxes=30, file_mebibytes=64, project_files=2000, tested_modules=1)
+QUICK = Scale(
+    rounds=3,
+    batch_seconds=0.2,
+    open_sandboxes=30,
+    file_mebibytes=64,
+    project_files=2000,
+    tested_modules=1,
+    state_megabytes=20,
+    children=10,
+)
 
 
 class Verdict(enum.StrEnum):

@@ -16,7 +16,7 @@ import msgspec
 
 from stockade import BackendUnavailable, Policy, Sandbox, StockadeError
 from stockade.backends import without_spares
-from stockade.bench import memory, projects, service, speed, work, workloads
+from stockade.bench import memory, projects, service, snapshots, speed, work, workloads
 from stockade.bench.report import Measurement, RowResult, Scale, Verdict
 from stockade.bench.work import BARE, PANDAS_SUM, PRINT_ONE, WrongOutput
 
@@ -117,6 +117,13 @@ class Row:
         return RowResult(name=self.name, work=work, bar=str(self.bar), verdict=verdict, problem=problem)
 
 
+_SNAPSHOT_ROWS: tuple[tuple[str, str, Callable[[str, Policy, Scale], Measurement], TimesAsLong | Under], ...] = (
+    ("child", "a child's first result", snapshots.child, TimesAsLong(2.5)),
+    ("rollback", "roll back, to a result", snapshots.rollback, TimesAsLong(2.5)),
+    ("resume", "resume, to a result", snapshots.resume, TimesAsLong(2.5)),
+    ("snapshot", "a further snapshot", snapshots.further, TimesAsLong(1.5)),
+    ("children", "each of {children} children", snapshots.memory_per_child, Under(10)),
+)
 _ROWS = (
     Row("start", "create, print(1), close", partial(workloads.in_new_sandboxes, PRINT_ONE), TimesFaster(1.5)),
     Row(
@@ -176,6 +183,18 @@ _ROWS = (
         for name, move in (("upload", projects.upload), ("download", projects.download))
     ),
     Row("port", "{file_mebibytes} MiB each way through a port", projects.through_a_port, AtLeast(100)),
+    *(
+        Row(
+            f"{name}-{kind}",
+            f"{{state_megabytes}} MB of {kind}: {what}",
+            partial(measure, kind),
+            bar,
+            needs=("numpy",) * (kind == "floats"),
+        )
+        for name, what, measure, bar in _SNAPSHOT_ROWS
+        for kind in snapshots.STATES
+    ),
+    Row("paused", "each sandbox that is paused to disk", snapshots.paused, Under(0.1)),
     Row("service", "E2B SDK: create, print(1), kill", service.against_docker_run, TimesFaster(2), backend="docker"),
     Row(
         "service-crowd",
