@@ -9,7 +9,7 @@ import zlib
 PLOT = "import matplotlib.pyplot as p; p.plot([3,1,2]); p.show()"
 SUM_OF_PRIMES = "76127"  # what the examples work out
 TOOL_NAMES = ["run_code", "run_command", "read_file", "write_file", "list_files", "restart"]
-TOOL_NAMES += ["edit_file", "search_files", "start_job", "read_job", "stop_job"]
+TOOL_NAMES += ["edit_file", "search_files", "start_job", "read_job", "stop_job", "checkpoint", "rollback"]
 
 
 def png(width=1, height=1):

@@ -12,7 +12,7 @@ from stockade import runtime
 from stockade.agents import replies
 from stockade.agents.replies import Reply
 from stockade.agents.tool import PAGE, Arguments
-from stockade.errors import InvalidArgument
+from stockade.errors import InstanceReplaced, InvalidArgument
 from stockade.results import Outcome, as_shown
 from stockade.sandbox.facades import AsyncProcess, AsyncSandbox
 from stockade.sandbox.output import Text, render_both
@@ -103,8 +103,12 @@ class Jobs:
 
     async def read(self, box: AsyncSandbox, given: ReadJob) -> Reply:
         job, ran = self._find(given.job), None
-        with contextlib.suppress(TimeoutError):
-            ran = await job.process.wait(min(given.wait, box.policy.timeout) if job.process.running else None)
+        try:
+            with contextlib.suppress(TimeoutError):
+                ran = await job.process.wait(min(given.wait, box.policy.timeout) if job.process.running else None)
+        except InstanceReplaced:
+            self._jobs.pop(given.job, None)
+            return Reply(f"{await job.new_output()}\n[job {given.job} was ended by a rollback]".lstrip("\n"))
         output = await job.new_output()
         if ran is None:
             return Reply(f"{output or '[no new output]'}\n[job {given.job} is running]")
@@ -128,5 +132,8 @@ class Jobs:
         return self._jobs[number]
 
     def _listed(self) -> str:
-        listed = ", ".join(f"{number} ({job.command[:60]!r})" for number, job in self._jobs.items())
+        listed = ", ".join(
+            f"{number} ({job.command[:60]!r}{'' if job.process.running else ', ended'})"
+            for number, job in self._jobs.items()
+        )
         return f"Jobs: {listed or 'none'}."

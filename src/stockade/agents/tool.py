@@ -41,6 +41,7 @@ class Tool:
     about_figures: str = ""  # said only where figures reach the model
     is_read_only: bool = False
     suits: Callable[[Policy], bool] = lambda policy: True  # whether it is offered unless it is named
+    needs_snapshots: bool = False  # which a desktop lacks
 
 
 def paged(text: str, offset: int, name: str) -> str:

@@ -10,10 +10,12 @@ import msgspec
 
 from stockade import runtime
 from stockade.agents import replies
+from stockade.agents.checkpoints import ROLLBACK, Checkpoints
 from stockade.agents.replies import Reply, SharedFile
 from stockade.agents.tool import Stateful, Tool
 from stockade.agents.tools import SHARE_FILE, TOOLS
-from stockade.errors import InvalidArgument
+from stockade.desktop.facades import AsyncDesktop
+from stockade.errors import InstanceReplaced, InvalidArgument
 from stockade.policy import Policy, values
 from stockade.sandbox import arguments as checks
 from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
@@ -38,9 +40,9 @@ def define(tool: Tool, policy: Policy, figures: bool = True) -> Definition:
     return Definition(tool.name, " ".join(filter(None, sentences)), schema)
 
 
-def choose(chosen: Choice, policy: Policy, offered: Sequence[Tool] = TOOLS) -> list[Tool]:
+def choose(chosen: Choice, policy: Policy, offered: Sequence[Tool] = TOOLS, is_desktop: bool = False) -> list[Tool]:
     if chosen is None:
-        return [tool for tool in offered if tool.suits(policy)]
+        return [tool for tool in offered if tool.suits(policy) and not (is_desktop and tool.needs_snapshots)]
     if isinstance(chosen, str) or not isinstance(chosen, Sequence) or not chosen:
         checks.refuse("tools", "a list of one or more tool names", chosen)
     tools = [each if isinstance(each, Tool) else _find(each, offered) for each in chosen]
@@ -53,7 +55,7 @@ class Toolbox:
     def __init__(self, sandbox: Sandbox | AsyncSandbox, tools: Choice = None, *, figures: bool = True) -> None:
         """`tools` names those to offer, by default all. `figures` says whether the model can be shown images."""
         self._box = as_async(sandbox)
-        self._tools = choose(tools, sandbox.policy)
+        self._tools = choose(tools, sandbox.policy, is_desktop=isinstance(self._box, AsyncDesktop))
         self._states: dict[Callable[[], object], object] = {}
         self._shows_figures = figures
         self.sandbox = sandbox
@@ -61,6 +63,11 @@ class Toolbox:
     @property
     def definitions(self) -> list[Definition]:
         return [define(tool, self.sandbox.policy, self._shows_figures) for tool in self._tools]
+
+    @property
+    def can_roll_back(self) -> bool:
+        """Whether the model has a checkpoint, to which it can return even after a crash."""
+        return bool(self._states.get(Checkpoints)) and any(tool.name == ROLLBACK for tool in self._tools)
 
     def call(self, name: str, arguments: Given = None) -> Reply:
         return runtime.run_blocking(self.carry_out(name, arguments))
@@ -81,6 +88,8 @@ class Toolbox:
             return await work.run(self._states[work.make], self._box, given)
         except replies.MISTAKES as error:
             return replies.of_error(error)
+        except InstanceReplaced:
+            return Reply("[error] A rollback cut this call short. The sandbox goes on.", is_error=True)
 
 
 class AdapterToolbox(Toolbox):

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from stockade.agents import change_tools, command_tools, file_tools, replies
+from stockade.agents.checkpoints import CHECKPOINT, MOST_CHECKPOINTS, ROLLBACK, Checkpoint, Checkpoints, Rollback
 from stockade.agents.command_tools import MOST_JOBS, Jobs
 from stockade.agents.descriptions import (
     say_commands,
@@ -126,6 +127,22 @@ TOOLS = (
         "Kill a background job and all that it started, and give the rest of its output.",
         command_tools.StopJob,
         Stateful(Jobs, Jobs.stop),
+    ),
+    Tool(
+        CHECKPOINT,
+        "Remember the sandbox's variables and files as they are now, before a step that you may want to undo. "
+        f"It says what it cannot hold, such as background jobs. The latest {MOST_CHECKPOINTS} are kept.",
+        Checkpoint,
+        Stateful(Checkpoints, Checkpoints.take),
+        needs_snapshots=True,
+    ),
+    Tool(
+        ROLLBACK,
+        "Put the sandbox's variables and files back to a checkpoint, which stays for another time. Every background "
+        "job ends. Nothing outside the sandbox is undone, such as a request that was sent or a user's real file.",
+        Rollback,
+        Stateful(Checkpoints, Checkpoints.roll_back),
+        needs_snapshots=True,
     ),
     Tool(
         "show_changes",

@@ -3,16 +3,18 @@
 import base64
 import codecs
 import contextlib
+import dataclasses
 import json
 import os
 import sqlite3
 import stat
 import sys
-from collections.abc import Iterator
-from typing import IO, Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, Literal, NamedTuple
 
 from stockade.batch.jobs import Job, JobId, JobResult, NoAnswer, is_id
 from stockade.errors import InvalidArgument, StockadeError
+from stockade.gate.audit.masking import Masks
 from stockade.policy.values import format_size, shown, without_repeats
 
 LONGEST_LINE = 64 << 20
@@ -24,6 +26,8 @@ _OTHER_FORMATS = {
 IfNotEmpty = Literal["refuse", "resume", "overwrite"]
 VERSION = 1
 _LINE_START = b'{"id": '
+_QUOTING_THE_JOB = ("stdout", "stderr", "text", "error", "results", "changed_files", "findings", "denials")
+_NEVER_QUOTING = ("kind", "rule", "severity", "png", "jpeg", "pdf")
 
 
 class IdIndex:
@@ -154,8 +158,30 @@ def _content(name: str, given: object) -> object:
         raise InvalidArgument(f"The content of {name} is not valid base64.") from None
 
 
-def encode(result: JobResult) -> bytes:
-    return json.dumps({**result.to_dict(), "version": VERSION}).encode() + b"\n"
+def encode(result: JobResult, hidden: Iterable[str] = ()) -> bytes:
+    """`hidden` has the values of the job's `env`, which it may have printed or written."""
+    masks = Masks()
+    masks.add(hidden)
+    if masks.longest:
+        result = dataclasses.replace(result, files={path: _masked(each, masks) for path, each in result.files.items()})
+    record = result.to_dict()
+    if masks.longest:
+        record |= {key: _masked(record[key], masks) for key in _QUOTING_THE_JOB}
+    return json.dumps({**record, "version": VERSION}).encode() + b"\n"
+
+
+def _masked(value: Any, masks: Masks) -> Any:
+    if isinstance(value, bytes):
+        return masks.masked(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    if isinstance(value, list):
+        return [_masked(each, masks) for each in value]
+    if not isinstance(value, dict):
+        return masks.masked(value) if isinstance(value, str) else value
+    masked = {key: each if key in (*_NEVER_QUOTING, "json") else _masked(each, masks) for key, each in value.items()}
+    # A displayed object may have a value in a key or a number, and may be nested to any depth, so it goes whole.
+    if masked.get("json") is not None and masks.masked(text := str(masked["json"])) != text:
+        masked["json"] = None
+    return masked
 
 
 class ResultsFile:

@@ -4,6 +4,8 @@ A failure that cannot be pinned on the job's code counts as Stockade's, so that 
 """
 
 import asyncio
+import base64
+import contextlib
 import dataclasses
 import enum
 import errno
@@ -13,7 +15,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self, TypeGuard
 
+from stockade import runtime
 from stockade.backends.base import Backend
+from stockade.batch.cells import run_as_cell
 from stockade.errors import (
     ApprovalDenied,
     CloseReason,
@@ -22,9 +26,10 @@ from stockade.errors import (
     PolicyError,
     PolicyViolation,
     SandboxClosed,
+    StockadeError,
 )
 from stockade.policy import Policy, values
-from stockade.results import Execution, ExecutionError, Outcome
+from stockade.results import Execution, ExecutionError, Outcome, Restored
 from stockade.sandbox import arguments
 from stockade.sandbox.facades import AsyncFiles, AsyncSandbox
 from stockade.sandbox.run import KILLED
@@ -32,7 +37,8 @@ from stockade.sandbox.run import KILLED
 JobId = str | int
 
 _LONGEST_ID = 1000
-_KEYS = ("id", "code", "stdin", "args", "files", "timeout")
+_MOST_COLLECTED = 100
+_KEYS = ("id", "code", "stdin", "args", "files", "timeout", "command", "env", "collect")
 # Errors that a job's own files cause, by breaking the policy's limits or by clashing with each other.
 _OWN_FILE_ERRORS = {
     *(errno.EACCES, errno.EFBIG, errno.ENOSPC, errno.EPERM, errno.EROFS),
@@ -49,25 +55,36 @@ class NoAnswer(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Job:
-    """A script for `run_many`. `files` maps paths in the sandbox to their content."""
+    """A script or a command for `run_many`. `files` maps paths in the sandbox to their content."""
 
     id: JobId
-    code: str | bytes
+    code: str | bytes | None = None
     _: KW_ONLY
     stdin: str | bytes | None = None
     args: Sequence[str] = ()
     files: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
     timeout: float | None = None
+    command: str | Sequence[str] | None = None  # in place of `code`: a string for bash, or a list with no shell
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    collect: Sequence[str] = ()  # the files to bring back
 
     def __post_init__(self) -> None:
         """Checks the shape only. Sizes are the sandbox's to refuse, so that such a job still gets its result."""
         if not is_id(self.id):
             arguments.refuse("id", f"a whole number, or a string of 1 to {_LONGEST_ID:,} characters", self.id)
-        if not isinstance(self.code, str | bytes):
+        if self.command is None and not isinstance(self.code, str | bytes):
             arguments.refuse("code", "a string", self.code)
+        if self.command is not None and (self.code is not None or self.args):
+            raise InvalidArgument("A job with a `command` takes neither `code` nor `args`.")
+        if self.command is not None and not (
+            self.command and (isinstance(self.command, str) or _is_list(self.command))
+        ):
+            arguments.refuse("command", "a shell string, or a list that starts with a program", self.command)
+        if not _is_list(self.collect) or len(self.collect) > _MOST_COLLECTED:
+            arguments.refuse("collect", f"a list of up to {_MOST_COLLECTED} paths", self.collect)
         if not isinstance(self.stdin, str | bytes | None):
             arguments.refuse("stdin", "a string", self.stdin)
-        if not isinstance(self.args, list | tuple) or not all(isinstance(each, str) for each in self.args):
+        if not _is_list(self.args):
             arguments.refuse("args", "a list of strings", self.args)
         if not isinstance(self.files, Mapping) or not all(
             isinstance(path, str) and isinstance(content, str | bytes) for path, content in self.files.items()
@@ -78,6 +95,10 @@ class Job:
         # Copies, since a generator may reuse its list or dict while this job waits.
         object.__setattr__(self, "args", tuple(self.args))
         object.__setattr__(self, "files", dict(self.files))
+        object.__setattr__(self, "env", arguments.env(self.env))
+        object.__setattr__(self, "collect", tuple(arguments.path("a path in collect", each) for each in self.collect))
+        if self.command and not isinstance(self.command, str):
+            object.__setattr__(self, "command", tuple(self.command))
 
     @classmethod
     def from_dict(cls, given: object) -> Self:
@@ -88,9 +109,10 @@ class Job:
             if key not in _KEYS:
                 raise InvalidArgument(f"{values.shown(key)} is not one of a job's keys: {', '.join(_KEYS)}.")
         present = {key: value for key, value in given.items() if value is not None}
-        for key in ("id", "code"):
-            if key not in present:
-                raise InvalidArgument(f"The job has no `{key}`.")
+        if "id" not in present:
+            raise InvalidArgument("The job has no `id`.")
+        if "code" not in present and "command" not in present:
+            raise InvalidArgument("The job has no `code` or `command`.")
         return cls(**present)
 
 
@@ -101,6 +123,13 @@ class JobResult(Execution):
     id: JobId | None  # type: ignore[assignment]  # None for a malformed job that has no id
     outcome: Outcome | NoAnswer  # type: ignore[assignment]
     execution_id: str | None  # its record in the audit log
+    files: Mapping[str, bytes | None] = dataclasses.field(default_factory=dict)  # by `collect`; None if not to be had
+    kept_changes: str | None = None  # the id that `stockade changes` has for what it did to the project
+    restored: Restored | None = None  # how the snapshot came through
+
+    def to_dict(self) -> dict[str, Any]:
+        """Fit for JSON. A file that is not UTF-8 is {"base64": "..."}."""
+        return {**super().to_dict(), "files": {path: _for_json(content) for path, content in self.files.items()}}
 
     @classmethod
     def of(cls, job_id: JobId, execution: Execution) -> Self:
@@ -133,6 +162,17 @@ class JobResult(Execution):
         return not isinstance(self.outcome, NoAnswer)
 
 
+def _for_json(content: bytes | None) -> object:
+    try:
+        return None if content is None else content.decode()
+    except UnicodeDecodeError as error:
+        return {"base64": base64.b64encode(error.object).decode()}
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
+
+
 def is_id(value: object) -> TypeGuard[JobId]:
     if isinstance(value, str):
         return 0 < len(value) <= _LONGEST_ID
@@ -162,6 +202,11 @@ async def run_job(job: Job, settings: BatchSettings) -> JobResult:
     """Raises only PolicyError, which every other job would meet too."""
     result = await _attempt(job, settings)
     if _may_have_been_killed_from_outside(result, settings.policy) and _is_safe_to_repeat(settings.policy):
+        if kept_id := result.kept_changes:  # no result would lead to them
+            from stockade.sandbox import kept
+
+            with contextlib.suppress(StockadeError):
+                await runtime.in_thread(lambda: kept.discard(kept_id))
         return await _attempt(job, settings)
     return result
 
@@ -170,13 +215,23 @@ async def _attempt(job: Job, settings: BatchSettings) -> JobResult:
     box = settings.new_sandbox(settings.policy, backend=settings.backend)
     box.metadata["job"] = job.id  # if that makes the metadata too large, the start fails and the job is refused
     try:
-        return await _run_in(box, job, settings)
+        result = await _run_in(box, job, settings)
     finally:
         try:
             await box.close()
         except asyncio.CancelledError:  # the batch was stopped during the close, and must leave no sandbox open
             await box.close()
             raise
+    return dataclasses.replace(result, restored=box.info().restored, kept_changes=_kept_changes(box))
+
+
+def _kept_changes(box: AsyncSandbox) -> str | None:
+    """A project's changes take their sandbox's id, so no search through all that are kept is needed."""
+    if not box.policy.project:
+        return None
+    from stockade.sandbox.project.store import Store  # most batches never need it
+
+    return box.sandbox_id if Store.named(box.sandbox_id).has("record.json") else None
 
 
 async def _run_in(box: AsyncSandbox, job: Job, settings: BatchSettings) -> JobResult:
@@ -186,8 +241,10 @@ async def _run_in(box: AsyncSandbox, job: Job, settings: BatchSettings) -> JobRe
             await settings.prepare(box.files)
         for path, content in job.files.items():
             await box.files.write(path, content)
+        await box.start()
         has_begun = True
-        execution = await box.run_script(job.code, args=job.args, stdin=job.stdin, timeout=job.timeout)
+        execution = await _execute(box, job)
+        files = await _collect(box, job.collect, execution)
     except PolicyError:
         raise
     except Exception as error:
@@ -201,7 +258,33 @@ async def _run_in(box: AsyncSandbox, job: Job, settings: BatchSettings) -> JobRe
         if never_started or fell_silent:
             name = failure.name if never_started else SandboxClosed.__name__
             return JobResult.of_error(job.id, NoAnswer.UNAVAILABLE, name, failure.value)
-    return JobResult.of(job.id, execution)
+    return dataclasses.replace(JobResult.of(job.id, execution), files=files)
+
+
+async def _execute(box: AsyncSandbox, job: Job) -> Execution:
+    shared: dict[str, Any] = {"stdin": job.stdin, "timeout": job.timeout, "env": job.env}
+    if job.code is None:
+        assert job.command
+        return await box.commands.run(job.command, **shared)
+    if box.info().restored:
+        return await run_as_cell(box, job.code, args=job.args, **shared)
+    return await box.run_script(job.code, args=job.args, **shared)
+
+
+async def _collect(box: AsyncSandbox, paths: Sequence[str], execution: Execution) -> dict[str, bytes | None]:
+    """Together they may take `max_output`. The code decides what is there, so a miss is no failure of ours."""
+    files: dict[str, bytes | None] = dict.fromkeys(paths)
+    room = box.policy.max_output
+    for path in files:
+        try:
+            files[path] = content = await box.files.read(path, max_size=max(room, 1))
+            room -= len(content)
+        except FileError:
+            continue
+        except SandboxClosed:
+            if execution.outcome in (Outcome.OK, Outcome.ERROR):  # otherwise its own end took the sandbox along
+                raise
+    return files
 
 
 def _outcome_of(error: Exception, has_begun: bool) -> Outcome | NoAnswer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import copy
 import dataclasses
 import os
 import sys
@@ -18,8 +19,10 @@ from stockade.errors import StockadeError
 from stockade.gate.approval import Approver
 from stockade.policy import Policy
 from stockade.sandbox import arguments
+from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.facades import AsyncSandbox
 from stockade.sandbox.pool import Pool
+from stockade.sandbox.snapshot import Snapshot
 
 JobLike = Job | Mapping[str, Any]
 
@@ -139,15 +142,17 @@ def run_many(
     image: str | None = None,
     approver: Approver | None = None,
     metadata: Mapping[str, Any] | None = None,
+    snapshot: Snapshot | str | None = None,
     **overrides: Any,
 ) -> Generator[JobResult, None, None]:
     """Runs each job as `run_script` does, in a sandbox of its own, and yields the results as they finish.
 
     `jobs` is read as room comes free, on another thread. `concurrency` is the number of cores unless given, and the
     other arguments are those of `Sandbox`. Closing the iterator, or dropping it, ends the jobs under way.
+    With a `snapshot`, each sandbox starts from that, and a job's code runs as a cell among its variables.
     """
     _check_jobs(jobs, Iterable)
-    settings = checked_settings(policy, backend, env, image, approver, metadata, overrides)
+    settings = checked_settings(policy, backend, env, image, approver, metadata, overrides, snapshot)
     return results_of(jobs, JobQueue(settings, concurrency))
 
 
@@ -161,11 +166,12 @@ def run_many_async(
     image: str | None = None,
     approver: Approver | None = None,
     metadata: Mapping[str, Any] | None = None,
+    snapshot: Snapshot | str | None = None,
     **overrides: Any,
 ) -> AsyncGenerator[JobResult, None]:
     """`run_many` for `async for`. `jobs` may also be an async iterable, which is read in the caller's event loop."""
     _check_jobs(jobs, Iterable, AsyncIterable)
-    settings = checked_settings(policy, backend, env, image, approver, metadata, overrides)
+    settings = checked_settings(policy, backend, env, image, approver, metadata, overrides, snapshot)
     return _results_async(jobs, JobQueue(settings, concurrency))
 
 
@@ -177,14 +183,17 @@ def checked_settings(
     approver: Approver | None,
     metadata: Mapping[str, Any] | None,
     overrides: dict[str, Any],
+    snapshot: Snapshot | str | None = None,
 ) -> BatchSettings:
+    if snapshot is not None:
+        snapshot = copy.copy(snapshots.resolve(snapshot))  # the caller may close its own before the last job starts
+        if backend == "auto" and (place := snapshots.place_of(snapshot)):
+            backend, image = place[0], image or place[1]
     chosen = backends.choose(backend)
+    new = partial(AsyncSandbox, env=arguments.env(env), approver=approver, image=image, snapshot=snapshot)
     # It is never started. It checks the arguments, so that a bad one is raised here and not once for each job.
-    model = AsyncSandbox(
-        policy, backend=chosen, env=env, image=image, approver=approver, metadata=metadata, **overrides
-    )
-    new = partial(AsyncSandbox, env=arguments.env(env), metadata=model.metadata, approver=approver, image=image)
-    return BatchSettings(model.policy, chosen, new)
+    model = new(policy, backend=chosen, metadata=metadata, **overrides)
+    return BatchSettings(model.policy, chosen, partial(new, metadata=model.metadata))
 
 
 def usable_cores() -> int:

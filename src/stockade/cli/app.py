@@ -15,6 +15,7 @@ COMMANDS = {
     "shell": ("shell:shell", "Work in a sandbox, cell by cell."),
     "exec": ("execute:execute", "Run any command in a new sandbox, on this terminal."),
     "changes": ("changes:changes_app", "Review, apply or discard a project's kept changes."),
+    "snapshots": ("snapshots:snapshots_app", "List, show and remove saved snapshots."),
     "batch": ("batch:batch", "Run many jobs, each in its own sandbox."),
     "check": ("check:check", "Say what analysis flags in some code, without running it."),
     "mcp": ("mcp:mcp", "Offer sandboxes to an MCP host."),

@@ -40,11 +40,11 @@ def batch(
     overwrite: Annotated[bool, flag("--overwrite", None, "Start --output afresh.")] = False,
     concurrency: Annotated[int | None, flag("--concurrency", "NUMBER", "Jobs at once (one for each core).")] = None,
 ) -> None:
-    """Run many Python scripts, each in a new sandbox.
+    """Run many Python scripts or commands, each in a new sandbox.
 
-    Each line of IN.jsonl is a job: {"id": "a", "code": "print(1)"}, and optionally stdin, args, files and timeout.
-    Each job gets one line of results, in the order in which they finish. The outcomes "refused" and "unavailable"
-    mean that the code was not judged.
+    Each line of IN.jsonl is a job: {"id": "a", "code": "print(1)"}, or "command" in place of "code", and optionally
+    stdin, args, files, timeout, env and collect. Each job gets one line of results, in the order in which they
+    finish. The outcomes "refused" and "unavailable" mean that the code was not judged.
 
     The exit status is 0 whatever the jobs' code did, 125 if some job was unavailable, or else 2 if some line was bad.
     """
@@ -56,14 +56,17 @@ def batch(
         from stockade.cli.prompt import Prompt
 
         if_not_empty: Final = "resume" if resume else "overwrite" if overwrite else "refuse"
-        policy, env, metadata, uploads, _, image = launch.read_options(options, printer)
+        policy, env, metadata, uploads, _, image, snapshot = launch.read_options(options, printer)
         prompt = Prompt()
         approver = prompt.approver if _may_ask(policy) else None
         file, index, tally = _open_input(source), files.IdIndex(), _Tally(printer, source)
-        settings = running.checked_settings(policy, options.backend, env, image, approver, metadata, {})
+        settings = running.checked_settings(policy, options.backend, env, image, approver, metadata, {}, snapshot)
         settings = dataclasses.replace(settings, prepare=launch.uploader(uploads, printer))
+        env_values: dict[object, list[str]] = {}  # by id, of the jobs under way
         # Nothing runs until it is iterated. It comes first so that a bad flag leaves the output alone.
-        results = running.results_of(_jobs_to_run(file, index, tally), running.JobQueue(settings, concurrency))
+        results = running.results_of(
+            _jobs_to_run(file, index, tally, env_values), running.JobQueue(settings, concurrency)
+        )
         is_stream = _is_stream(output)
         # A bar would be drawn over a question, or over the results.
         has_bar = printer.stderr.is_terminal and not approver and not (is_stream and printer.stdout.is_terminal)
@@ -72,7 +75,8 @@ def batch(
                 bar = tally.bar(files.count_jobs(file)) if has_bar else contextlib.nullcontext()
                 with bar, prompt.taking_answers(), contextlib.closing(results):
                     for result in results:
-                        write(files.encode(result))
+                        write(files.encode(result, env_values.pop(result.id, ())))
+                        tally.say_once(launch.restore_notices(result.restored))
                         tally.add_result(result)
             except BaseException:
                 tally.sum_up(is_complete=False, can_resume=not is_stream)
@@ -96,7 +100,9 @@ def _open_input(source: str) -> IO[bytes]:
         raise UsageError(f"Cannot read the jobs in {source}: {error.strerror}.") from error
 
 
-def _jobs_to_run(file: IO[bytes], index: "IdIndex", tally: "_Tally") -> Iterator["Job"]:
+def _jobs_to_run(
+    file: IO[bytes], index: "IdIndex", tally: "_Tally", env_values: dict[object, list[str]]
+) -> Iterator["Job"]:
     """It closes `file` and `index` itself, since it may still wait for input when the batch has ended."""
     from stockade.batch.files import BadLine, read_jobs
 
@@ -107,6 +113,7 @@ def _jobs_to_run(file: IO[bytes], index: "IdIndex", tally: "_Tally") -> Iterator
             elif outcome := index.outcome_of(each.id):
                 tally.add_earlier(outcome)
             else:
+                env_values[each.id] = list(each.env.values())
                 yield each
 
 
@@ -149,6 +156,7 @@ class _Tally:
         self._bar: Progress | None = None
         self._causes: set[str] = set()
         self._earlier = 0
+        self._has_said = False
         self.outcomes: Counter[str] = Counter()
         self.bad_lines = 0
 
@@ -185,6 +193,13 @@ class _Tally:
                     self._say(f"Job {shown(result.id)} is unavailable: {cause}")
             if self._bar:
                 self._bar.update(self._task, advance=1, description=self._by_outcome())
+
+    def say_once(self, lines: list[str]) -> None:
+        """For what holds of every job."""
+        with self._lock:
+            for line in () if self._has_said else lines:
+                self._say(line)
+            self._has_said |= bool(lines)
 
     def add_earlier(self, outcome: str) -> None:
         with self._lock:

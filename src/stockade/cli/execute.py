@@ -55,6 +55,8 @@ def execute(
         attachment, given = Attachment(printer, own_stdin() is not None), launch.read_options(options, printer)
         if apply and not any(mount.copy_on_write for mount in given.policy.all_mounts):
             raise exits.UsageError("--apply needs --project, or a mount with :cow.")
+        if {"idle_pause", "idle_timeout"} & options.policy_keys.keys():
+            printer.notice("A sandbox is never idle while its command runs. To end the command, pass --timeout.")
         may_ask = attachment.is_on_terminal and not given.policy.keep_changes
         given = coding.with_defaults(given, can_ask=attachment.prompt.approver is not None)
         given, command = coding.with_command(given._replace(policy=given.policy.replace(keep_changes=True)), words)
@@ -65,6 +67,8 @@ def execute(
         ):
             execution = attachment.run(box, command, given.env)
             status = _explain(execution, attachment.stopped_by, command[0], printer)
+            if_stopped = 128 + attachment.stopped_by if attachment.stopped_by else 0
+            launch.save_snapshot(box, options.save, status or if_stopped, printer)
         was_cut_short = attachment.stopped_by or status in (exits.INTERRUPTED, exits.TIMEOUT, exits.MEMORY)
         may_ask &= attachment.stopped_by in (None, signal.SIGKILL) and not apply
         for kept_id in kept_ids:

@@ -48,6 +48,9 @@ class LaunchOptions:
     ] = None
     backend: Annotated[str, flag("--backend", "NAME", "Where the sandbox runs (STOCKADE_BACKEND, or auto).")] = "auto"
     image: Annotated[str | None, flag("--image", "NAME", "The image, for a backend that runs one.")] = None
+    snapshot: Annotated[
+        str | None, flag("--snapshot", "NAME", "Start from this saved snapshot. The other flags override its policy.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class SingleOptions(LaunchOptions):
     publish: Annotated[
         list[str] | None,
         flag("--publish", "[HOST_PORT:]PORT", "Offer a port of the sandbox on this host's loopback. Repeatable."),
+    ] = None
+    save: Annotated[
+        str | None, flag("--save", "NAME", "If it ends well, save its variables and files as this snapshot.")
     ] = None
 
 

@@ -15,14 +15,19 @@ from stockade.cli.exits import UsageError, describe
 from stockade.cli.flags import LaunchOptions, SingleOptions, parse_metadata
 from stockade.cli.printing import Printer
 from stockade.cli.prompt import Prompt
+from stockade.cli.snapshots import require_saved
 from stockade.errors import FileError, InvalidArgument, StockadeError
 from stockade.policy import Mount, Policy
 from stockade.policy.model import FLAGS, Flag
 from stockade.policy.mounts import split_paths
-from stockade.results import Transfer
+from stockade.results import Restored, Transfer
+from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.facades import AsyncFiles, Sandbox
+from stockade.sandbox.snapshot import Snapshot
+from stockade.sandbox.state import stored
 
 WORKSPACE = "/workspace"
+_MOST_LOST, _LONGEST_LOST = 20, 300
 
 
 class Upload(NamedTuple):
@@ -41,14 +46,56 @@ class Launch(NamedTuple):
     uploads: list[Upload]
     backend: Backend
     image: str | None
+    snapshot: Snapshot | None = None
 
 
 def read_options(options: LaunchOptions, printer: Printer) -> Launch:
-    policy, env, metadata = _policy(options), _environment(options), parse_metadata(options.metadata)
+    if isinstance(options, SingleOptions) and options.save is not None:
+        _check_name("--save", options.save)
+    snapshot = None
+    if options.snapshot is not None:
+        _check_name("--snapshot", options.snapshot)
+        require_saved(options.snapshot)
+        snapshot = Snapshot.load(options.snapshot)
+    policy, env, metadata = _policy(options, snapshot), _environment(options), parse_metadata(options.metadata)
     uploads, backend = _uploads(options, policy), backends.without_spares(options.backend)
     if policy.packages and not packages.is_built(policy.packages):
         printer.notice(f"Preparing {', '.join(policy.packages)}. A first build takes a while; later runs reuse it.")
-    return Launch(policy, env, metadata, uploads, backend, options.image)
+    if snapshot and (keys := snapshots.not_passed_on(snapshot, policy)):
+        printer.notice(f"A saved snapshot does not pass on its {', '.join(keys)}. Give flags for what you need.")
+    return Launch(policy, env, metadata, uploads, backend, options.image, snapshot)
+
+
+def _check_name(flag: str, name: str) -> None:
+    try:
+        stored.path_of(name)
+    except InvalidArgument as error:
+        raise UsageError(f"{flag}: the {error}") from None
+
+
+def restore_notices(restored: Restored | None) -> list[str]:
+    """A snapshot that is no longer exact has a line for that too."""
+    return _lost("Not restored", restored.lost) if restored else []
+
+
+def _lost(heading: str, lost: list[str]) -> list[str]:
+    more = [f"{len(lost) - _MOST_LOST:,} more things"] * (len(lost) > _MOST_LOST)
+    return [f"{heading}: {line[:_LONGEST_LOST]}" for line in (*lost[:_MOST_LOST], *more)]
+
+
+def save_snapshot(box: Sandbox, name: str | None, status: int, printer: Printer) -> None:
+    """Only after a success, so that a broken set-up never replaces a good snapshot."""
+    if name is None:
+        return
+    if status:
+        with contextlib.suppress(OSError):  # the terminal may have hung up
+            printer.notice(f"The snapshot {name} was not saved, since the exit status is {status}.")
+        return
+    with box.snapshot() as snapshot:
+        snapshot.save(name)
+    printer.notice(f"Saved the snapshot {name} ({'exact' if snapshot.exact else 'portable'}).")
+    for line in _lost("Not saved", snapshot.lost):
+        printer.notice(line)
 
 
 @contextlib.contextmanager
@@ -61,12 +108,16 @@ def open_sandbox(
 ) -> Iterator[Sandbox]:
     """Changes that it leaves are announced, or else `on_kept` gets the id of each folder's after an orderly end."""
     ports = [_parse_ports(each) for each in options.publish or ()]
-    policy, env, metadata, uploads, backend, image = launch or read_options(options, printer)
+    policy, env, metadata, uploads, backend, image, snapshot = launch or read_options(options, printer)
     if policy.layered_mounts:
         policy = policy.with_defaults(keep_changes=True)
-    box = Sandbox(policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver)
+    box = Sandbox(
+        policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver, snapshot=snapshot
+    )
     try:
         with box, prompt.taking_answers():
+            for line in restore_notices(box.info().restored):
+                printer.notice(line)
             for upload in uploads:
                 with _naming_failure(upload):
                     _report(upload, box.files.upload(upload.host, upload.guest, upload.exclude), printer)
@@ -149,14 +200,16 @@ def _joined(folder: str, path: str) -> str:
     return posixpath.normpath(posixpath.join(folder, path))
 
 
-def _policy(options: LaunchOptions) -> Policy:
+def _policy(options: LaunchOptions, snapshot: Snapshot | None) -> Policy:
     keys = {key: _value(FLAGS[key], given) for key, given in options.policy_keys.items()}
+    policy = Policy(**keys) if options.policy is None else Policy.load(options.policy).replace(**keys)
+    if snapshot:
+        policy = policy.with_defaults(**snapshots.policy_of(snapshot).given())
     if options.policy is not None:
-        return Policy.load(options.policy).replace(**keys)
-    policy = Policy(**keys)
+        return policy
     # The sandbox ends with the command, so the usual hour must not cut short a shell or a long --timeout.
-    lifetime = max(policy.max_lifetime, policy.timeout)
-    return policy.replace(lifetime=lifetime, max_lifetime=lifetime)
+    lifetime = policy.max_lifetime if policy.sets("max_lifetime") else max(policy.max_lifetime, policy.timeout)
+    return policy.with_defaults(lifetime=lifetime, max_lifetime=lifetime)
 
 
 def _value(declared: Flag, given: object) -> object:

@@ -27,6 +27,7 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9._-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\]")
 _MAKE_A_TOKEN = 'Make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _MOST_CLIENTS = 1000
+_IDLE_OVER_HTTP = 1800  # a client there may vanish without a word
 
 
 class _HttpFlags(NamedTuple):
@@ -35,7 +36,6 @@ class _HttpFlags(NamedTuple):
     token_file: str | None
     allow_host: list[str] | None
     max_clients: int | None
-    idle_timeout: float | None
 
     def require_none(self) -> None:
         for name, value in self._asdict().items():
@@ -64,15 +64,12 @@ def mcp(
     max_clients: Annotated[
         int | None, flag("--max-clients", "NUMBER", "With --http: how many may have a sandbox at once (16).")
     ] = None,
-    idle_timeout: Annotated[
-        float | None, flag("--idle-timeout", "SECONDS", "With --http: close a sandbox that has no calls (1800).")
-    ] = None,
 ) -> None:
     """Offer sandboxes to an MCP host, one for each client.
 
     The flags set the policy, which the tools' descriptions state and no call can change. Approval is asked of the
     host's user; where the host cannot ask, what needs approval runs only in a sandbox with no writable mount, network
-    or --env. Changes to a --project are kept for `stockade changes`.
+    or --env. Changes to a --project are kept for `stockade changes`. With --http, --idle-timeout is 1800 unless set.
     """
     with exits.reporting_failures() as printer:
         require_extra("mcp", "mcp")
@@ -81,16 +78,21 @@ def mcp(
         import asyncio
         import logging
 
+        from stockade.sandbox import arguments
+
         logging.basicConfig(format="stockade: %(message)s", level=logging.WARNING)
-        given = _HttpFlags(host, port, token_file, allow_host, max_clients, idle_timeout)
+        given = _HttpFlags(host, port, token_file, allow_host, max_clients)
         screen = _screen_size(desktop, size, watch)
+        if "idle_timeout" in options.policy_keys:
+            arguments.seconds("--idle-timeout", options.policy_keys["idle_timeout"])
         if http:
             _serve_http(_offer(options, tool, printer, screen, watch), given, printer)
         else:
             from stockade.mcp_server import server
 
             given.require_none()
-            asyncio.run(server.serve_stdio(_offer(options, tool, printer, screen, watch)))
+            offer = _offer(options, tool, printer, screen, watch)
+            asyncio.run(server.serve_stdio(offer, offer.policy.idle_timeout))
 
 
 def _screen_size(desktop: bool, size: str | None, watch: bool) -> "Size | None":
@@ -126,18 +128,25 @@ def _offer(
     from stockade.mcp_server import unattended
     from stockade.mcp_server.clients import Offer
     from stockade.sandbox.facades import AsyncSandbox
+    from stockade.sandbox.snapshot import origin_of
 
-    policy, env, metadata, uploads, backend, image = launch.read_options(options, printer)
-    tools = choose(tool_names or None, policy, [*TOOLS, *(desktop_tools(screen) if screen else ())])
+    policy, env, metadata, uploads, backend, image, snapshot = launch.read_options(options, printer)
+    tools = choose(tool_names or None, policy, [*TOOLS, *(desktop_tools(screen) if screen else ())], bool(screen))
     if copied_folders(policy):  # no client can apply them, so they would always be lost
         policy = policy.replace(keep_changes=True)
     upload_to = launch.uploader(uploads, printer)
-    kind = functools.partial(AsyncDesktop, size=screen) if screen else AsyncSandbox
+    if screen and snapshot:
+        raise UsageError("--snapshot does not go with --desktop, since a desktop has no snapshots.")
+    kind = (
+        functools.partial(AsyncDesktop, size=screen) if screen else functools.partial(AsyncSandbox, snapshot=snapshot)
+    )
+    said: set[str] = set()
     if screen:
         policy = with_desktop_limits(policy)  # here too, since the tools' descriptions state them
 
     def make(approver: "AsyncApprover | None", labels: dict[str, str]) -> AsyncSandbox:
-        return kind(policy, backend=backend, image=image, env=env, metadata=labels | metadata, approver=approver)
+        own = policy.replace(idle_timeout=None)  # the server keeps that time, since it has a place to free
+        return kind(own, backend=backend, image=image, env=env, metadata=labels | metadata, approver=approver)
 
     async def start(ask_client: "AsyncApprover", labels: dict[str, str]) -> AsyncSandbox:
         is_uploading = True
@@ -150,6 +159,10 @@ def _offer(
         box = make(approver, labels)
         try:
             await box.start()
+            for line in launch.restore_notices(box.info().restored):
+                if line not in said:
+                    said.add(line)
+                    printer.notice(line)
             await upload_to(box.files)
             # The start-up check's sandbox has no client, and is closed at once.
             if watch and "mcp_client" in labels and isinstance(box, AsyncDesktop):
@@ -168,7 +181,7 @@ def _offer(
         tools=tools,
         start=start,
         word_question=word_question,
-        unattended=unattended.decide(policy, env),
+        unattended=unattended.decide(policy, [*env, *(origin_of(snapshot).env if snapshot else ())]),
         after_close=lambda box: _tell_of_changes(box.sandbox_id, printer) if copied_folders(policy) else None,
     )
 
@@ -200,7 +213,7 @@ def _serve_http(offer: "Offer", given: _HttpFlags, printer: Printer) -> None:
     from stockade.mcp_server import http
 
     host = "127.0.0.1" if given.host is None else given.host.strip("[]")
-    settings = _http_settings(given, host)
+    settings = _http_settings(given, host, offer.policy.idle_timeout or _IDLE_OVER_HTTP)
     with _listen(host, 8765 if given.port is None else given.port) as listener:
         asyncio.run(_try_a_sandbox(offer))
         address, port = listener.getsockname()[:2]
@@ -210,9 +223,8 @@ def _serve_http(offer: "Offer", given: _HttpFlags, printer: Printer) -> None:
         asyncio.run(http.serve(offer, settings, listener))
 
 
-def _http_settings(given: _HttpFlags, host: str) -> "HttpSettings":
+def _http_settings(given: _HttpFlags, host: str, idle: float) -> "HttpSettings":
     from stockade.mcp_server.http import HttpSettings
-    from stockade.sandbox import arguments
 
     names = given.allow_host or []
     for name in names:
@@ -225,7 +237,6 @@ def _http_settings(given: _HttpFlags, host: str) -> "HttpSettings":
     most = 16 if given.max_clients is None else given.max_clients
     if not 1 <= most <= _MOST_CLIENTS:
         raise UsageError(f"--max-clients {most}: expected a number from 1 to {_MOST_CLIENTS}.")
-    idle = 1800 if given.idle_timeout is None else arguments.seconds("--idle-timeout", given.idle_timeout)
     hosts = [*_LOOPBACK, *names]
     return HttpSettings(token=_token(given.token_file), hosts=hosts, max_clients=most, idle_timeout=idle)
 

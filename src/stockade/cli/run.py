@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Annotated, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand
@@ -14,6 +14,11 @@ from typer.core import TyperCommand
 from stockade.cli import exits
 from stockade.cli.flags import SandboxOptions, flag, read_source, with_options
 from stockade.cli.printing import Printer, limited_streams
+from stockade.errors import StockadeError
+
+if TYPE_CHECKING:
+    from stockade.results import Execution
+    from stockade.sandbox.facades import Sandbox
 
 # Click's UsageError, whether Typer depends on Click or carries its own copy.
 _ParserError: Any = typer.BadParameter.__base__
@@ -34,7 +39,8 @@ def run(
     """Run a Python script in a new sandbox.
 
     Give FILE, -c CODE, or - to read the script from stdin. Put the flags below before it. Those for limits, files
-    and output may also follow it; other words, and everything after --, go to the script.
+    and output may also follow it; other words, and everything after --, go to the script. With --snapshot
+    or --save it runs as a cell, so that it shares the snapshot's variables.
 
     The exit status is the script's, or 124 for a timeout, 137 for the memory limit, 126 if the policy or a person
     refused it, and 125 if Stockade failed.
@@ -51,23 +57,36 @@ def run(
             if filename:
                 saver.script = filename.removeprefix(f"{box.policy.workdir}/")
             stdout, stderr = limited_streams(printer, box.policy.max_output)
-            execution = box.run_script(
-                script.source,
-                args=script.args,
-                stdin=script.stdin,
-                filename=filename,
-                on_stdout=None if as_json else stdout,
-                on_stderr=None if as_json else stderr,
-                binary=True,
-            )
+            how: dict[str, Any] = {"args": script.args, "stdin": script.stdin, "filename": filename}
+            how |= {} if as_json else {"on_stdout": stdout, "on_stderr": stderr}
+            if options.snapshot is None and options.save is None:
+                execution = box.run_script(script.source, binary=True, **how)
+            else:
+                if filename and not launch.is_mounted(box.policy, filename):
+                    box.files.write(filename, script.source)
+                execution = _run_as_cell(box, script.source, how, will_save=options.save is not None)
             exits.explain_ending(printer, execution, traceback_was_cut=stderr.was_cut)
             if execution.truncated and not (as_json or stdout.was_cut or stderr.was_cut):
                 printer.notice("The run went over --max-output, so some of its figures may be missing.")
             if options.output is not None or not as_json:
                 saver.save(execution)
+            launch.save_snapshot(box, options.save, exits.status_of(execution), printer)
         if as_json:
             printer.json(execution.to_dict())
     raise typer.Exit(exits.status_of(execution) or (exits.OWN_FAILURE if saver.has_failed else 0))
+
+
+def _run_as_cell(box: "Sandbox", source: bytes, how: dict[str, Any], will_save: bool) -> "Execution":
+    from stockade import runtime
+    from stockade.batch import cells
+    from stockade.sandbox.facades import as_async
+
+    execution = runtime.run_blocking(cells.run_as_cell(as_async(box), source, **how))
+    if will_save and not execution.error:
+        if not execution.state_kept:
+            raise StockadeError("The script ended its own process, so its variables cannot be saved. Use sys.exit().")
+        runtime.run_blocking(cells.forget_input(as_async(box)))
+    return execution
 
 
 class _RunCommand(TyperCommand):

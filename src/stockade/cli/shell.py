@@ -36,13 +36,14 @@ def shell(options: SandboxOptions) -> None:
     Variables last from cell to cell, and !commands and %magics work. Ctrl-C interrupts a cell; Ctrl-D leaves.
     """
     with exits.reporting_failures() as printer:
-        from stockade.cli.launch import open_sandbox
+        from stockade.cli.launch import open_sandbox, save_snapshot
         from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
 
         prompt = Prompt()
         with open_sandbox(options, printer, prompt) as box:
             status = _Notebook(box, Saver(box, options, printer), printer, prompt).run()
+            save_snapshot(box, options.save, status, printer)
     raise typer.Exit(status)
 
 

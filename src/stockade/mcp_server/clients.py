@@ -11,10 +11,11 @@ from typing import Any
 from stockade import runtime
 from stockade.agents import replies
 from stockade.agents.change_tools import copied_folders
+from stockade.agents.checkpoints import ROLLBACK
 from stockade.agents.replies import Reply
 from stockade.agents.tool import Tool
 from stockade.agents.toolbox import Toolbox
-from stockade.errors import SandboxClosed, StockadeError
+from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.gate.approval import POLICY, ApprovalRequest, Decision
 from stockade.policy import Policy
 from stockade.sandbox.facades import AsyncSandbox
@@ -28,6 +29,8 @@ _START_AGAIN_IN_PROJECT = (
     "Any changes to the project are kept: tell the user to review them with `stockade changes list`. "
     "The next call gets a new sandbox, with only the changes that the user has applied by then."
 )
+_OR_ROLL_BACK = f"To get a checkpoint back, call {ROLLBACK} next. Otherwise:"
+_ACCIDENTS = (CloseReason.CRASHED, CloseReason.MEMORY, CloseReason.DISK, CloseReason.UNRESPONSIVE, CloseReason.PROTOCOL)
 
 _logger = logging.getLogger(__name__)
 # A sandbox has one approver, and calls run side by side: this says whose question it is.
@@ -157,6 +160,7 @@ class Client:
         self._parked: dict[str, tuple[RunningCall, Question]] = {}
         self._idle: asyncio.TimerHandle | None = None
         self._news: str | None = None  # of a sandbox that ended between calls
+        self._wreck: AsyncSandbox | None = None  # one that crashed, and is kept in case a rollback comes next
 
     @property
     def has_sandbox(self) -> bool:
@@ -196,6 +200,10 @@ class Client:
         if self._news:
             news, self._news = self._news, None
             return Reply(f"[error] This call did not run. {news} {again}", is_error=True)
+        if self._wreck and call.name != ROLLBACK:
+            if self._wreck.status == "closed":
+                self._drop(self._start)
+            self._wreck = None
         start = sandbox = None
         try:
             if self._start is None:
@@ -206,7 +214,11 @@ class Client:
                 self._toolbox = Toolbox(sandbox, offer.tools)
             return await call.carry_out(self._toolbox)
         except SandboxClosed as closed:
-            self._drop(start)
+            may_revive = start is self._start and call.name != ROLLBACK and closed.reason in _ACCIDENTS
+            if may_revive and self._toolbox and self._toolbox.can_roll_back:
+                self._wreck, again = sandbox, f"{_OR_ROLL_BACK} {again}"
+            else:
+                self._drop(start)
             return Reply(f"[error] {str(closed).removesuffix(' Start a new one.')} {again}", is_error=True)
         except Exception as error:
             if sandbox is None:
@@ -227,7 +239,7 @@ class Client:
 
     def _drop(self, start: asyncio.Task[AsyncSandbox] | None) -> None:
         if start and start is self._start:  # a call beside this one may have replaced it
-            self._start = self._toolbox = None
+            self._start = self._toolbox = self._wreck = None
             if self._idle:
                 self._idle.cancel()
             self._clients.close_sandbox(start)

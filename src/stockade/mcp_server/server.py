@@ -51,9 +51,9 @@ _FORM: dict[str, Any] = {
 _TOO_LONG = Decision(False, POLICY, f"it is too long to show to a person (over {_LONGEST_QUESTION:,} characters)")
 
 
-async def serve_stdio(offer: Offer) -> None:
+async def serve_stdio(offer: Offer, idle_timeout: float | None = None) -> None:
     """Serves the one client that started this process."""
-    clients, loop = Clients(offer), asyncio.get_running_loop()
+    clients, loop = Clients(offer, idle_timeout=idle_timeout), asyncio.get_running_loop()
     server = make_server(clients, lambda _: "stdio")
     endings = []
 

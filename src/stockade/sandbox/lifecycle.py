@@ -446,6 +446,7 @@ class Lifecycle:
             if was_closed:
                 self.expire_in(self._time_left())
                 self._mind_idleness()
+                await gate.trail.record_afterwards("backend", gate.trail.id, {"backend": self.record.backend})
             if self.policy.all_mounts or not state:  # otherwise nothing shows that it is still on its way out
                 await old.destroy()
 

@@ -22,6 +22,7 @@ from stockade.results import Restored
 from stockade.sandbox import arguments
 from stockade.sandbox.lifecycle import Origin
 from stockade.sandbox.session import Session
+from stockade.sandbox.session import why_not_exact as why_not_exact
 from stockade.sandbox.state import stored
 from stockade.sandbox.state.carrying import Captured
 
@@ -147,6 +148,12 @@ def policy_of(snapshot: Snapshot) -> Policy:
         raise SnapshotError(f"The snapshot {snapshot.id} is damaged: {printable(str(error))}") from None
     # Building them would have the host download whatever the file names.
     return policy if policy.packages is None or packages.is_built(policy.packages) else policy.replace(packages=None)
+
+
+def not_passed_on(snapshot: Snapshot, policy: Policy) -> list[str]:
+    """The keys that its sandbox had, and that a child with this policy goes without."""
+    keys = (*_NEVER_FROM_DISK, "packages")
+    return [key for key in keys if key != "keep_changes" and snapshot._about.policy.get(key) and not policy.sets(key)]
 
 
 async def take(session: Session, *, portable: bool = False) -> Snapshot:

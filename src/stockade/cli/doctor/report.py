@@ -10,12 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stockade import runtime
 from stockade.backends import without_spares
 from stockade.cli.doctor import canaries, host
 from stockade.cli.doctor.host import Verdict
 from stockade.cli.printing import Printer, one_line
 from stockade.errors import StockadeError
 from stockade.sandbox.facades import Sandbox
+from stockade.sandbox.snapshot import why_not_exact
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "off": "dim"}
 _HOLDERS = {
@@ -58,10 +60,20 @@ def examine(backend_name: str) -> Diagnosis:
             checks = canaries.check_walls(box, planted) + canaries.check_limits(box, backend)
     if info.backend == "native":
         verdicts.append(_cgroups(set(info.limits.values())))
+    verdicts.append(_exact_snapshots(info.backend))
     limits = [_limit(name, holder) for name, holder in info.limits.items()]
     limits += [Verdict(name, "ok", "Stockade, on the host") for name in ("max_output", "timeout")]
     started = Verdict("sandbox", "ok", f"starts on the {info.backend} backend")
     return Diagnosis(verdicts, started, limits, checks, host.backend_verdicts())
+
+
+def _exact_snapshots(backend: str) -> Verdict:
+    name, instead = "exact snapshots", "Snapshots are portable: variables are pickled"
+    if backend != "native":
+        return Verdict(name, "off", f"they need the native backend. {instead}")
+    if why := runtime.run_blocking(why_not_exact()):
+        return Verdict(name, "warn", f"{why.rstrip('.')}. {instead}")
+    return Verdict(name, "ok", "a kernel's memory was restored in another sandbox")
 
 
 def _cgroups(holders: set[str]) -> Verdict:

@@ -28,7 +28,8 @@ _HOLDS_TEXT = """(
 )"""
 _UNCLOSED = f"""
 SELECT {_COLUMNS} FROM records WHERE seq >= ?1 AND kind = 'sandbox'
-AND id NOT IN (SELECT id FROM records WHERE seq >= ?1 AND kind = 'closed') ORDER BY seq"""
+AND id NOT IN (SELECT id FROM records WHERE seq >= ?1 AND kind = 'closed' AND instr(body, '"reason":"closed"'))
+ORDER BY seq"""
 _REFUSED = "(json_extract(body, '$.decision.allow') = 0 OR json_array_length(body, '$.denials') > 0)"
 
 
@@ -138,6 +139,7 @@ class AuditLog:
     def unclosed(self, since: datetime) -> list[AuditRecord]:
         """The starts since then that have no end on record, with the backend that "auto" chose. Oldest first.
 
+        A `backend` record after the end says that a rollback revived it.
         It reads rotated files too, and nothing from before that time.
         """
         limit, found = _timestamp("since", since), list[AuditRecord]()
@@ -148,13 +150,13 @@ class AuditLog:
                 starts = [_record(row) for row in database.execute(_UNCLOSED, [seqs.start])]
             later.append((log, seqs))
             by_id = {start.id: start for start in starts}
-            for each, part in later if starts else ():
+            is_open = dict.fromkeys(by_id, True)
+            for each, part in reversed(later) if starts else ():
                 for record in each.records(kinds=["backend", "closed", "outcome"], ids=list(by_id), seqs=part):
-                    if record.kind != "backend":
-                        by_id.pop(record.id, None)
-                    elif record.id in by_id:
+                    is_open[record.id] = record.kind == "backend"
+                    if record.kind == "backend":
                         by_id[record.id].body.update(record.body)
-            found[:0] = by_id.values()
+            found[:0] = (start for start in starts if is_open[start.id])
             if not is_whole:
                 break
         return found
