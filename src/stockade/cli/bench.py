@@ -12,6 +12,8 @@ def bench(
             metavar="NAME",
             help="Measure only this row: start, pandas, pandas-spare, cell, density, transfer, import, help, "
             "human-eval, project-open, project-changes, project-tests, upload, download, port, "
+            "child-floats, child-strings, rollback-floats, rollback-strings, resume-floats, resume-strings, "
+            "snapshot-floats, snapshot-strings, children-floats, children-strings, paused, "
             "service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
             "gvisor-cell, qemu-snapshot, kubernetes-spare, native-cold, docker-cold, podman-cold, gvisor-cold or "
             "qemu-cold. Repeatable.",
