@@ -36,6 +36,7 @@ endif
 # The rest that needs no engine: the channel, the command line, tools, batches, the server, the console and the desktop.
 test-parts: $(INSTALLED)
 	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
+	STOCKADE_TEST_BACKENDS=restored $(PYTEST) tests/conformance/threats
 ifeq ($(shell id -u),0)
 	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/project tests/snapshots -k 'not its_threads'
 endif

@@ -16,11 +16,35 @@ def slowness(request):
     return backends.VARIANTS[request.node.callspec.params["backend"]].slowness
 
 
+@pytest.fixture(scope="session")
+def image():
+    with Sandbox(backend="native") as box:
+        box.run_code("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()")
+        snapshot = box.snapshot()
+    if not snapshot.exact:
+        backends.skip_unless_it_must_work("this host has no exact snapshots")
+    return snapshot
+
+
 @pytest.fixture
-def make_box(make_box, slowness):
+def origin(request):
+    """Further arguments for each sandbox."""
+    is_restored = backends.VARIANTS[request.node.callspec.params["backend"]].is_restored
+    return {"snapshot": request.getfixturevalue("image")} if is_restored else {}
+
+
+def as_it_should_start(box, origin):
+    assert not origin or box.info().restored.exact
+    return box
+
+
+@pytest.fixture
+def make_box(make_box, slowness, origin):
     """Stretches the default `timeout`, and leaves alone one that a test or its policy sets."""
     stretched = {"timeout": Policy().timeout * slowness} if slowness > 1 else {}
-    return lambda *args, **keys: make_box(*args, **(keys if args else stretched | keys))
+    return lambda *args, **keys: as_it_should_start(
+        make_box(*args, **origin, **(keys if args else stretched | keys)), origin
+    )
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +54,14 @@ def kept_boxes():
 
 
 @pytest.fixture
-def shared_box(request, backend, slowness, kept_boxes):
+def shared_box(request, backend, slowness, origin, kept_boxes):
     """One sandbox for all the cases of a table that leave nothing behind, since most engines take a second to start."""
     boxes, stack = kept_boxes
     key = request.node.originalname, request.node.callspec.params["backend"]
     if key not in boxes or boxes[key].status == "closed":
         stack.close()
-        boxes[key] = stack.enter_context(Sandbox(backend=backend, timeout=Policy().timeout * slowness))
-    return boxes[key]
+        boxes[key] = stack.enter_context(Sandbox(backend=backend, timeout=Policy().timeout * slowness, **origin))
+    return as_it_should_start(boxes[key], origin)
 
 
 @pytest.fixture

@@ -66,6 +66,7 @@ _PART = (
     *("over_http_and_https[e2b-urllib", "the_refusal_is_named[e2b-http-urllib", "test_only_ordinary_sockets"),
     *("test_processes[", "test_close_ends_every_process", "test_a_cell_holds_no_capability"),
     "test_ports",
+    "test_snapshots",
     *PROJECTS,
 )
 

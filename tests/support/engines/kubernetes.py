@@ -46,6 +46,7 @@ VARIANTS = {
         _CANNOT | {"ports": Refusal(BackendUnavailable, "cannot give ports here")},
         only=(
             "test_ports",
+            "test_snapshots",
             "test_a_copy_can_lie",
             *("test_disk", "test_processes", "test_empty_files", "test_only_the_scratch", "test_only_the_listed"),
             *(
