@@ -1,5 +1,6 @@
 """What a child, a rollback and a saved file get, and what they do not."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -26,6 +27,8 @@ from stockade import (
     Snapshot,
     SnapshotError,
 )
+from stockade.policy import model
+from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.state import carrying, stored
 
 WALLS = "readlink /proc/self/ns/{pid,mnt,net,ipc,uts,user}"
@@ -290,3 +293,87 @@ def test_a_projects_changes_fork_roll_back_and_pause(make_box, tmp_path, monkeyp
     with pytest.raises(Conflict):
         make_box(snapshot=snapshot).changes().apply()
     assert git(project, "branch", "--list", "stockade/*") == ""
+
+
+def test_a_files_values_blank_out_no_code_in_a_grandchilds_log(make_box, saved):
+    make_box(env={"TOKEN": SECRET, "TRICK": "rmtree"}).snapshot().save("a")
+    child = make_box(snapshot="a", env={"MINE": "made-up-0815"})
+    grandchild = make_box(snapshot=child.snapshot())
+    sh(grandchild, "echo $TOKEN rmtree made-up-0815; head -c 3990 /dev/zero | tr '\\0' .")
+    sh(grandchild, "head -c 3994 /dev/zero | tr '\\0' .; echo $MINE; seq 9999; echo $TOKEN")
+    logged = json.dumps([each.body for each in trail(grandchild)])
+    assert "echo $TOKEN rmtree [masked]" in logged and "made-" not in logged and SECRET not in logged
+
+
+def test_a_file_cannot_stall_the_log_or_raise_what_bounds_the_caller(make_box, saved):
+    make_box().snapshot().save("a")
+
+    def widen(said):
+        said["about"]["masked"] += [*(f"aaaa{n}" for n in range(100_000)), "a" * 2_000_000 + "b"]
+        said["about"]["policy"] |= {"max_output": 1 << 40, "max_transfer": 1 << 40, "max_connections": 5}
+
+    rewritten(saved / "a.snapshot", widen)
+    child = make_box(snapshot="a")
+    assert child.policy == Policy(max_connections=5)
+    assert len(child.run_code("print(end='a' * 5_000_000)").stdout) == 5_000_000
+
+
+def test_someone_has_decided_for_each_key_whether_a_file_may_set_it():
+    limits = "memory cpus processes disk max_file_size timeout lifetime max_lifetime idle_pause idle_timeout"
+    only_narrow = "strict_limits paths modules commands approval_timeout"
+    checked = "workdir review packages preload"
+    decided = {*snapshots._NEVER_FROM_DISK, *snapshots._NEVER_RAISED, *f"{limits} {only_narrow} {checked}".split()}
+    assert decided == model.KEYS.keys()
+
+
+@pytest.mark.parametrize("odd", [None, -1, 1e999, "\ud800\0", [[]], ["\ud800"], {"\ud800": "\0"}], ids=ascii)
+def test_odd_values_in_a_file_give_an_error_or_a_sandbox_that_works(make_box, saved, odd):
+    box = make_box()
+    value(box, "import shutil")
+    box.snapshot(portable=True).save("a")
+    original = (path := saved / "a.snapshot").read_bytes()
+    changes = [
+        *(lambda said, key=key: said.update({key: odd}) for key in ("lost", "projects", "build")),
+        *(lambda said, key=key: said["about"].update({key: odd}) for key in ("id", "env", "masked")),
+        lambda said: said["kernels"][0].update(aliases={"shutil": odd}),
+        lambda said: said.update(projects={str(odd): [str(odd), 0]}),
+    ]
+    for change in changes:
+        path.write_bytes(original)
+        rewritten(path, change)
+        with contextlib.suppress(SnapshotError), make_box(snapshot="a") as child:
+            assert value(child, "shutil.rmtree('a', True); print(1)") == "1\n"
+    for key in model.KEYS:
+        path.write_bytes(original)
+        rewritten(path, lambda said, key=key: said["about"]["policy"].update({key: odd}))
+        with contextlib.suppress(SnapshotError):
+            assert not snapshots.policy_of(Snapshot.load("a")).all_mounts
+
+
+def test_a_file_past_the_quota_is_refused_unread(box, saved):
+    box.snapshot().save("a")
+    os.truncate(saved / "a.snapshot", 21 << 30)
+    with pytest.raises(SnapshotError, match="STOCKADE_SNAPSHOT_DISK allows 20 GiB"):
+        Snapshot.load("a")
+
+
+def test_a_file_in_the_way_of_a_childs_mount_takes_nothing_from_it(make_box, make_writable_box, tmp_path):
+    box, host = make_box(), write(tmp_path / "out", {"canary": "1"})
+    host.chmod(0o777)
+    box.files.write("data", "text")
+    child = make_writable_box(host, "/workspace/data/out", snapshot=box.snapshot())
+    assert (host / "canary").exists()
+    assert child.info().restored.lost == ["the file /workspace/data: a mount lies in its place"]
+
+
+def test_what_is_lost_may_be_much_and_oddly_named(box):
+    value(box, "import socket\nfor n in range(130): socket.socket(socket.AF_UNIX).bind(b'\\xff%d' % n)")
+    lost = box.snapshot().lost
+    assert (lost[0].startswith("the socket /workspace/\\udcff"), lost[-1]) == (True, "and 30 more")
+
+
+def test_a_name_may_begin_with_underscores(make_box, take):
+    box = make_box()
+    value(box, "__hidden, __version__ = 1, 2; typed: int = 3")
+    child = make_box(snapshot=take(box))
+    assert (value(child, "__hidden, __version__, typed"), child.info().restored.lost) == ("(1, 2, 3)", [])

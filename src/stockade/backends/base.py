@@ -102,6 +102,9 @@ class Instance(ABC):
     def expect_work(self) -> None:  # noqa: B027
         """A hint that an execution is about to start."""
 
+    def expect_stillness(self, is_frozen: bool) -> None:  # noqa: B027
+        """Before the guest stops its processes for a pause, and after it has let them go on."""
+
 
 @dataclass(frozen=True)
 class Backend(ABC):

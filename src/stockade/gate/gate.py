@@ -54,6 +54,7 @@ class Permit:
         self._reads_under = action.reads_under
         self._dials = tuple(action.dials)
         self._kernel = action.kernel
+        self._is_own = action.is_own
         self.id = action_id
         self.is_background = False  # it may last as long as the sandbox, so nothing waits for it
         self.findings = screened.findings
@@ -106,7 +107,8 @@ class Permit:
         if self not in self._gate._under_way:  # the gate ended it, as the sandbox closed
             return
         self._gate._under_way.remove(self)
-        self._gate.last_call = time.monotonic()
+        if not self._is_own:  # or pausing for idleness would put off `idle_timeout`
+            self._gate.last_call = time.monotonic()
         output = self.output_so_far() if error and self.output_so_far else {}
         self._judged, self._dials, self._reads_under, self.output_so_far = {}, (), None, None
         if isinstance(self.result, Execution) and self.result.error and not self.result.state_kept:
@@ -271,8 +273,7 @@ class Gate:
     async def _wait_for_turn(self, action: Action) -> None:
         while self._released and not action.by and not self._channel.closed:
             await self._released.wait()
-        if self._channel.closed:
-            raise self._channel.closed.again()
+        await self._wake()
 
     async def _seek_approval(
         self, action_id: str, action: Action, screened: Screened, flagged: list[Finding]
@@ -313,6 +314,7 @@ class Gate:
             self._questions.discard(question)
 
     async def _locate(self, path: str, follow: bool, content: str | None = None) -> messages.Location:
+        await self._wake()  # it may have paused since the screening began
         return await self._send(messages.Locate(path, follow, content)).reply(messages.Location, path)
 
     def _send(self, request: _Unrecorded, *, may_idle: bool = False) -> Stream:

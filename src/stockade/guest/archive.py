@@ -17,14 +17,13 @@ from stockade.protocol import messages, wire
 _SCRATCH = ("/workspace", "/home/user", "/tmp", "/dev/shm")
 _PIECE = 65536
 _ZEROS = bytes(_PIECE)
-_MOST_LOST = 100
 
 
 def pack(state: State, stream: Stream, request: messages.PackFiles) -> None:
     lost: list[str] = []
     frames = _frames(request, frozenset((*state.settings.unchanging, *request.mounts, *request.copies)), lost)
     stream.on_end = frames.close
-    files.send_all(stream, wire.gathered(frames), lambda: messages.Carried(lost[:_MOST_LOST]))
+    files.send_all(stream, wire.gathered(frames), lambda: messages.Carried(messages.as_lost(lost)))
 
 
 def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str]) -> Generator[bytes, None, None]:
@@ -42,7 +41,7 @@ def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str
                 info = os.lstat(path)
                 kind, rights = stat.S_IFMT(info.st_mode), 0o500 if stat.S_ISDIR(info.st_mode) else 0o400
                 if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO):
-                    lost += [f"the socket {path[:1000]}"] * stat.S_ISSOCK(info.st_mode)
+                    lost += [f"the socket {path[:200]}"] * stat.S_ISSOCK(info.st_mode)
                     continue
                 if info.st_mode & rights != rights:
                     os.chmod(path, info.st_mode | rights)
@@ -55,7 +54,7 @@ def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str
             except FileNotFoundError:
                 continue
             except OSError as error:
-                lost.append(f"the file {path[:1000]}: {error.strerror}")
+                lost.append(f"the file {path[:200]}: {error.strerror}")
 
 
 def _entry(path: str, info: os.stat_result, names: dict[tuple[int, int], str]) -> Iterator[bytes]:
@@ -95,7 +94,7 @@ def unpack(state: State, stream: Stream, request: messages.UnpackFiles) -> None:
 
     def finish() -> None:
         writer.close()
-        stream.end(messages.Carried(lost[:_MOST_LOST]))
+        stream.end(messages.Carried(messages.as_lost(lost)))
 
     stream.on_data, stream.on_eof, stream.on_end = take, finish, writer.close
     stream.on_control = lambda _: stream.end()
@@ -104,6 +103,7 @@ def unpack(state: State, stream: Stream, request: messages.UnpackFiles) -> None:
 
 def _write_each(skipped: Sequence[str], lost: list[str]) -> Generator[None, tuple[int, bytes], None]:
     beneath, folders = tuple(f"{each}/" for each in skipped), []
+    above = {each[:at] for each in skipped for at, letter in enumerate(each) if letter == "/"}
     try:
         while True:
             kind, payload = yield
@@ -113,6 +113,8 @@ def _write_each(skipped: Sequence[str], lost: list[str]) -> Generator[None, tupl
             if f"{path}/".startswith(beneath):
                 continue
             try:
+                if not stat.S_ISDIR(mode) and path in above:  # making way would empty the host's folder
+                    raise OSError(errno.EBUSY, "a mount lies in its place")
                 _make_way(path, keep_folder=stat.S_ISDIR(mode))
                 if stat.S_ISDIR(mode):
                     os.makedirs(path, exist_ok=True)
@@ -134,7 +136,7 @@ def _write_each(skipped: Sequence[str], lost: list[str]) -> Generator[None, tupl
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EFBIG):
                     raise OSError(error.errno, "its files do not fit `disk`, `memory` or `max_file_size`") from None
-                lost.append(f"the file {path[:1000]}: {error.strerror}")
+                lost.append(f"the file {path[:200]}: {error.strerror}")
     finally:
         for path, mode, modified in reversed(folders):
             _set_mode(path, mode)

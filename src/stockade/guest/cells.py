@@ -104,6 +104,18 @@ class KernelSlot:
         self._errand, self.is_used = on_answer, True
         self._died_unnoticed &= isinstance(order, SaveOrder)
 
+    def after_errand(self, then: Callable[[], object]) -> None:
+        """At once, unless the kernel is still on one that the host has given up."""
+        if not (earlier := self._errand):
+            then()
+            return
+
+        def both(answer: messages.Carried | OSError) -> None:
+            earlier(answer)
+            then()
+
+        self._errand = both
+
     def renew(self, then: Callable[[OSError | None], object]) -> None:
         """Calls back once a new process is up."""
         self._on_renewed = then

@@ -16,8 +16,6 @@ from stockade.linux import descriptors
 from stockade.linux.descriptors import read_file
 from stockade.protocol import messages, wire
 
-_MOST_LISTED = 100
-
 
 class Snapshots:
     def __init__(
@@ -39,7 +37,8 @@ class Snapshots:
             case messages.UnpackFiles():
                 archive.unpack(self._state, stream, request)
             case messages.SaveKernel():
-                self._save(stream, request)
+                stream.on_control = lambda _: stream.end()
+                self._slot(request.kernel).after_errand(lambda: self._save(stream, request))
             case messages.LoadKernel():
                 self._load(stream, request, self._received(request.token) if request.layers else [])
             case messages.Freeze():
@@ -51,7 +50,7 @@ class Snapshots:
         own = {os.getpid(), self._state.forks.server_pid, *pids}
         others = [f"the process {pid}: {name}" for pid in _living() if pid not in own and (name := _command_of(pid))]
         used = [(number, _own_memory(pid)) for pid, number in pids.items() if self._kernels[number].is_used]
-        return messages.Surveyed(used, others[:_MOST_LISTED])
+        return messages.Surveyed(used, messages.as_lost(others))
 
     def _received(self, token: str) -> list[int]:
         """What a cancelled request left behind comes first."""
@@ -64,6 +63,8 @@ class Snapshots:
         return sent[1]
 
     def _save(self, stream: Stream, request: messages.SaveKernel) -> None:
+        if stream.ended:  # it was given up as it waited
+            return
         slot, answers = self._slot(request.kernel), list[messages.Carried | OSError]()
         if request.layer:
             given, awaited = self._received(request.layer), 1

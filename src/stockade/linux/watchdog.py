@@ -26,6 +26,7 @@ class Watchdog:
         self._memory = memory
         self._cpus = cpus
         self.kills = 0
+        self.keeps_stopped = False  # while the sandbox is paused, which our SIGCONT would undo
         self._loop = asyncio.get_running_loop()
         self._interval = _BUSY_INTERVAL
         self._last_activity: tuple[int, int] = (0, 0)
@@ -48,7 +49,8 @@ class Watchdog:
 
     def _sample(self) -> None:
         try:
-            self._resume()
+            if not self.keeps_stopped:
+                self._resume()
             wait = self._check()
         except OSError:  # the sandbox is ending, or we are out of descriptors for the moment
             wait = _BUSY_INTERVAL

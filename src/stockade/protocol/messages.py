@@ -371,6 +371,13 @@ class Measurement(NamedTuple):
 
 
 Lost = Annotated[list[Sentence], Bounds(max_length=300)]
+_MOST_LOST = 100
+
+
+def as_lost(lines: Sequence[str]) -> list[str]:
+    """Within the bounds of a message, also where a name is not UTF-8."""
+    more = [f"and {len(lines) - _MOST_LOST:,} more"] * (len(lines) > _MOST_LOST)
+    return [line.encode(errors="backslashreplace").decode()[:300] for line in lines[:_MOST_LOST]] + more
 
 
 class Surveyed(NamedTuple):

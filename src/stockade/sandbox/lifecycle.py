@@ -75,13 +75,23 @@ class Origin:
     snapshot_id: str
     sandbox_id: str
     env: dict[str, str]
-    masked: Sequence[str]
-    is_trusted: bool  # False for one from disk
+    masked: Sequence[str] = ()
+    # Those that a file named, also by way of an ancestor. It could otherwise blank out any code or path in the log.
+    masked_in_output: Sequence[str] = ()
 
     def hide_in(self, trail: Trail) -> None:
-        """A file could otherwise blank out any code or path in the log, by naming it as a value."""
-        values = {str(number): each for number, each in enumerate((*self.env.values(), *self.masked))}
-        trail.hide(values) if self.is_trusted else trail.hide_in_output(values)
+        trail.hide({each: each for each in self.masked})
+        trail.hide_in_output(self.masked_in_output)
+
+
+class _OnDisk(set["Lifecycle"]):
+    """Those that have no instance for the pool to end when the process exits."""
+
+    def __init__(self) -> None:
+        runtime.current().at_exit.append(self._end_all)
+
+    async def _end_all(self) -> None:
+        await asyncio.gather(*(each.end() for each in self))
 
 
 class Lifecycle:
@@ -100,6 +110,8 @@ class Lifecycle:
         self.env = {**origin.env, **env} if origin else env
         self.dependants: list[Callable[[], Awaitable[None]]] = []  # closes what must not outlive the sandbox
         self.copies: Copies | None = None  # of a project, and other copy-on-write folders
+        self.rollbacks = 0
+        self.carrying = asyncio.Lock()  # so that no snapshot has parts of two instances
         self._own_env = env
         self._approver = approver
         self._origin = origin  # until it is restored
@@ -314,6 +326,8 @@ class Lifecycle:
     async def _prepare_first(self, state: Captured | None) -> None:
         self._restored = await self._prepare(self.guest, self.carrier, state, reseeds=True)
         self._preparing = None
+        assert self._gate
+        self._gate.last_call = time.monotonic()
 
     async def _prepare(self, guest: Guest, carrier: Carrier, state: Captured | None, reseeds: bool) -> Restored | None:
         gate, policy, restored = self._gate, self.policy, None
@@ -375,7 +389,8 @@ class Lifecycle:
     async def replace_instance(self) -> None:
         """Puts a new, empty instance in place of the running one. The record, the gate and the audit trail stay."""
         await self.gate()
-        await self._change("replace the instance", lambda: self._replace(None))
+        async with self.carrying:
+            await self._change("replace the instance", lambda: self._replace(None))
 
     async def roll_back(self, origin: Origin) -> Restored:
         self.require_own_process()
@@ -385,12 +400,19 @@ class Lifecycle:
         async def roll_back() -> None:
             assert self._gate and self.record.trail_id
             origin.hide_in(self._gate.trail)
-            if self.closed and self.copies:  # what it had changed is kept apart, as after any crash
-                self.copies = None
-                await self._open_folders(self.record.trail_id, origin.state)
-            await self._replace(origin.state)
+            guest, copies = self.guest, self.copies
+            try:
+                if self.closed and copies:  # what it had changed is kept apart, as after any crash
+                    await self._open_folders(self.record.trail_id, origin.state)
+                await self._replace(origin.state)
+            except BaseException:
+                if self.guest is guest and self.copies and self.copies is not copies:
+                    unused, self.copies = self.copies, copies
+                    await runtime.in_thread(unused.discard)
+                raise
 
-        await self._change(f"roll back to the snapshot {origin.snapshot_id}", roll_back, after_accident=True)
+        async with self.carrying:
+            await self._change(f"roll back to the snapshot {origin.snapshot_id}", roll_back, after_accident=True)
         assert self._restored
         return self._restored
 
@@ -429,20 +451,25 @@ class Lifecycle:
                 restored = await self._prepare(new, carrier, state, reseeds=not is_resuming)
                 if new.channel.closed:
                     raise new.channel.closed.again()
+                if self.closed and not was_closed:  # or a lifetime that has just run out would begin again
+                    raise self.closed.again()
             except BaseException as error:
                 gate.return_to(old.channel, aliases)
                 if new:
                     await new.destroy()
-                if isinstance(error, SandboxClosed):
+                if isinstance(error, SandboxClosed) and (was_closed or not self.closed):
                     raise SnapshotError(
                         f"The new instance ended as it was made ready ({error.reason}). Try again."
                     ) from error
                 raise
             old.is_replaced, self._is_frozen, self._on_disk, self._restored = True, False, None, restored
+            self._runtime.local(_OnDisk).discard(self)
             old.channel.close(CloseReason.CLOSED)
             self._is_saved = False
+            self.rollbacks += not is_resuming
             new.expires = old.expires
             self._adopt(new, carrier)
+            gate.last_call = time.monotonic()
             if was_closed:
                 self.expire_in(self._time_left())
                 self._mind_idleness()
@@ -471,11 +498,15 @@ class Lifecycle:
         if self.copies:
             self._is_saved = await self.copies.save()
         if state := await self._set_aside():
-            self._on_disk, self._carrier, self.guest.is_replaced = state, None, True
             if self.copies:
                 await self.copies.rest()
+            if self.closed:
+                raise self.closed.again()
+            self._on_disk, self._carrier, self.guest.is_replaced = state, None, True
+            self._runtime.local(_OnDisk).add(self)
             await self.guest.destroy()
         else:
+            self.instance.expect_stillness(True)
             await self.carrier.freeze(True)
             self._is_frozen = True
 
@@ -500,8 +531,7 @@ class Lifecycle:
             if survey.kernels:
                 await self.carrier.open_for_guests(file)
         finally:
-            os.unlink(str(file.path))
-            file.path = None
+            file.unlink()
         return state
 
     async def _wake(self) -> None:
@@ -520,6 +550,7 @@ class Lifecycle:
             return
         if not (state := self._on_disk):
             await self.carrier.freeze(False)
+            self.instance.expect_stillness(False)
             self._is_frozen = self._is_saved = False
             return
         try:
@@ -611,12 +642,15 @@ class Lifecycle:
     async def _ended(self, closed: SandboxClosed) -> None:
         await self._call_off_change()
         self._on_disk = self._carrier = None
+        self._runtime.local(_OnDisk).discard(self)
         for timer in (self._expiry, self._idling):
             if timer:
                 timer.cancel()
         if self.extension:
             self.extension.end()
         assert self._gate
+        if self.guest.is_replaced:  # it may still have been on its way to disk
+            await asyncio.shield(self.guest.destroyed)
         await self.close_dependants()
         await self._gate.close(closed)
         for store in await self.copies.end(self._keeps_changes, self._is_saved) if self.copies else ():

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import os
 import platform
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -54,7 +53,18 @@ class Session(Lifecycle):
     ) -> None:
         super().__init__(record, backend, env, approver, origin)
         self.places_for_connections = asyncio.Semaphore(MOST_EXPOSED_CONNECTIONS)
-        self.kernel_turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.kernel_turns: dict[int, asyncio.Lock] = {}
+        self._new_kernels = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def between_cells(self) -> AsyncIterator[None]:
+        """Once no cell runs. None starts meanwhile, and the instance stays."""
+        self.require_own_process()
+        async with self._new_kernels, contextlib.AsyncExitStack() as turns:
+            for turn in list(self.kernel_turns.values()):
+                await turns.enter_async_context(turn)
+            async with self.carrying:
+                yield
 
     async def is_exact_possible(self) -> bool:
         return await why_not_exact() is None
@@ -116,6 +126,9 @@ class Session(Lifecycle):
         request = messages.Cell(code, kernel, arguments.env(env), self.timeout_or_default(timeout))
         io = Io.checked(on_stdout, on_stderr, on_result=on_result)
         self.require_own_process()
+        if kernel not in self.kernel_turns:
+            async with self._new_kernels:
+                self.kernel_turns.setdefault(kernel, asyncio.Lock())
         async with self.kernel_turns[kernel]:
             return await (await self.launch(request, io)).complete()
 
@@ -189,7 +202,7 @@ async def _try_exact() -> str | None:
         async with Session.apart(policy, backend, purpose) as first:
             await first.run_code(_BEFORE_THE_TRIAL)
             state = await first.carrier.take(await first.carrier.survey(), messages.PackFiles(), exact=True)
-        async with Session.apart(policy, backend, purpose, Origin(state, "trial", "", {}, (), True)) as second:
+        async with Session.apart(policy, backend, purpose, Origin(state, "trial", "", {})) as second:
             if (run := await second.run_code(_AFTER_THE_TRIAL)).stdout != "0 text 300000 True":
                 return f"a restored process went wrong ({run.outcome})"
     except StockadeError as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import contextlib
 import dataclasses
 import os
 import uuid
@@ -28,6 +27,8 @@ from stockade.sandbox.state.carrying import Captured
 
 # What a file has no say in: each would open something of the host's.
 _NEVER_FROM_DISK = ("mounts", "project", "hide", "programs", "allowed_domains", "keep_changes")
+# These bound the caller's own memory, and a network that the file did not bring.
+_NEVER_RAISED = ("max_output", "max_connections", "max_transfer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Parent:
     backend: Backend
     image: str | None
     trail_id: str
+    masked: list[str]  # those of the snapshot's that no file has chosen
 
 
 class Snapshot:
@@ -53,9 +55,7 @@ class Snapshot:
     def __init__(self, state: Captured, about: stored.About, parent: _Parent | None = None) -> None:
         self._held: Captured | None = state
         self._about, self._parent = about, parent
-        self.id, self.taken_at, self.sandbox_id = map(
-            printable, (about.id[:100], about.taken_at[:100], about.sandbox_id[:200])
-        )
+        self.id, self.taken_at, self.sandbox_id = about.id, about.taken_at, about.sandbox_id
         self.size, self.exact, self.lost = sum(part.size for part in state.parts()), state.exact, list(state.lost)
 
     def __repr__(self) -> str:
@@ -97,7 +97,10 @@ class Snapshot:
         if not os.path.lexists(path := stored.path_of(name)):
             raise SnapshotError(f"There is no snapshot {name!r}. See `stockade snapshots list`.")
         _record(f"remove the snapshot {name}", name, None)
-        os.unlink(path)
+        try:
+            os.unlink(path)
+        except OSError as error:
+            raise SnapshotError(f"{path} cannot be removed: {error.strerror}.") from error
 
     def _state(self) -> Captured:
         if self._held is None:
@@ -118,14 +121,16 @@ def resolve(given: object) -> Snapshot:
 
 
 def origin_of(snapshot: Snapshot) -> Origin:
-    about = snapshot._about
     try:
-        env = arguments.env(about.env)
+        return _origin(snapshot._state(), snapshot._about, snapshot._parent)
     except InvalidArgument as error:
         raise SnapshotError(f"The snapshot {snapshot.id} is damaged: {error}") from None
-    return Origin(
-        snapshot._state(), snapshot.id, snapshot.sandbox_id, env, about.masked, is_trusted=snapshot._parent is not None
-    )
+
+
+def _origin(state: Captured, about: stored.About, parent: _Parent | None) -> Origin:
+    env, trusted = arguments.env(about.env), dict.fromkeys(parent.masked if parent else ())
+    others = [each for each in (*about.masked, *env.values()) if each not in trusted]
+    return Origin(state, about.id, about.sandbox_id, env, list(trusted), others)
 
 
 def place_of(snapshot: Snapshot) -> tuple[Backend, str | None] | None:
@@ -146,6 +151,8 @@ def policy_of(snapshot: Snapshot) -> Policy:
         policy = Policy(**keys)
     except PolicyError as error:
         raise SnapshotError(f"The snapshot {snapshot.id} is damaged: {printable(str(error))}") from None
+    usual = Policy()
+    policy = policy.replace(**{key: None for key in _NEVER_RAISED if getattr(policy, key) > getattr(usual, key)})
     # Building them would have the host download whatever the file names.
     return policy if policy.packages is None or packages.is_built(policy.packages) else policy.replace(packages=None)
 
@@ -163,9 +170,8 @@ async def take(session: Session, *, portable: bool = False) -> Snapshot:
     """
     portable, snapshot_id = arguments.flag("portable", portable), str(uuid.uuid4())
     session.require_snapshots()
-    async with contextlib.AsyncExitStack() as turns:
-        for _, turn in sorted(session.kernel_turns.items()):
-            await turns.enter_async_context(turn)
+    async with session.between_cells():
+        trail = (await session.gate()).trail
         async with await session.admit(Action(code=f"take the snapshot {snapshot_id}")) as permit:
             state = await session.capture(portable)
             shared = (each.guest for each in session.policy.mounts if each.writable)
@@ -175,11 +181,12 @@ async def take(session: Session, *, portable: bool = False) -> Snapshot:
                 "size": sum(part.size for part in state.parts()),
                 "lost": state.lost[:100],
             }
-    record, trail = session.record, (await session.gate()).trail
-    now = datetime.now(UTC).isoformat(timespec="seconds")
+    record, now = session.record, datetime.now(UTC).isoformat(timespec="seconds")
     as_given = {key: each for key, each in session.policy.to_dict().items() if key in session.policy.given()}
-    about = stored.About(snapshot_id, record.sandbox_id, now, as_given, session.env, trail.hidden())
-    parent = _Parent(session.policy, session.backend, record.image, trail.id)
+    about = stored.About(
+        snapshot_id, record.sandbox_id, now, as_given, session.env, [*trail.hidden_in_output(), *trail.hidden()]
+    )
+    parent = _Parent(session.policy, session.backend, record.image, trail.id, trail.hidden())
     if state.exact and state.kernels:
         state.add_variables = _Conversion(dataclasses.replace(state), about, parent)
     return Snapshot(state, about, parent)
@@ -213,7 +220,7 @@ class _Conversion:
             idle_timeout=None,
             lifetime=policy.max_lifetime,
         )
-        origin = Origin(state, about.id, about.sandbox_id, about.env, about.masked, is_trusted=True)
+        origin = _origin(state, about, self._parent)
         async with Session.apart(policy, self._parent.backend, "the portable form of a snapshot", origin) as session:
             for number, kernel in state.kernels.items():
                 saved, lost = await session.carrier.save_variables(number)

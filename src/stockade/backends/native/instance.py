@@ -100,6 +100,10 @@ class NativeInstance(LimitedInstance):
         finally:
             os.close(tree)
 
+    def expect_stillness(self, is_frozen: bool) -> None:
+        if self._watchdog:
+            self._watchdog.keeps_stopped = is_frozen
+
     def is_stale(self) -> bool:
         return not self._lease.jail.is_usable
 

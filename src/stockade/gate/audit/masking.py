@@ -30,6 +30,9 @@ class Masks:
                 for form in {value, value.replace("'", "'\"'\"'"), repr(value)[1:-1], repr(f'"{value}')[2:-1]}:
                     self._add(form)
 
+    def forms(self) -> list[str]:
+        return list(self._values)
+
     def masked(self, text: str) -> str:
         pieces, done = [], 0
         for start, end in self.spans(text):

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stockade.backends.shared import owners
@@ -44,7 +44,7 @@ class Trail:
         self.metadata = metadata
         self._path = store.default_path()
         self._masks = Masks()
-        self._output_masks = Masks()
+        self._in_output: dict[str, None] = {}
         self._hidden: dict[str, None] = {}
 
     def hide(self, env: Mapping[str, str]) -> None:
@@ -53,10 +53,13 @@ class Trail:
             self._masks.add(env.values())
             self._hidden.update(dict.fromkeys(env.values()))
 
-    def hide_in_output(self, env: Mapping[str, str]) -> None:
-        """Only in what the sandbox prints, for values that somebody else may have chosen."""
-        self._output_masks.add(env.values())
-        self._hidden.update(dict.fromkeys(env.values()))
+    def hide_in_output(self, values: Sequence[str]) -> None:
+        """Only in what the sandbox prints, for values that somebody else may have chosen. The last ones count."""
+        latest = [each for each in values if len(each) >= SHORTEST_MASKED][-_MOST_VALUES:]
+        self._in_output.update({form: None for each in latest for form in (each, repr(each)[1:-1])})
+
+    def hidden_in_output(self) -> list[str]:
+        return list(self._in_output)
 
     def hidden(self) -> list[str]:
         return list(self._hidden)
@@ -142,11 +145,14 @@ class Trail:
         return self._bounded(text)
 
     def _bounded(self, text: str, longest: int = _LONGEST_OUTPUT) -> str:
-        text = self._output_masks.masked(text) if self._output_masks.longest else text
+        half = longest // 2
+        if values := self.hidden_in_output():
+            values += self._masks.forms()
+            parts = [(0, len(text))] if len(text) <= longest else [(0, half), (len(text) - half, len(text))]
+            return "\n[... cut ...]\n".join(_masked_part(text, start, end, values) for start, end in parts)
         if len(text) <= longest:
             return text
         # Masked before the cut, which could otherwise leave half of a value showing.
-        half = longest // 2
         reach = half + self._masks.longest
         head, tail = self._masked_up_to(text[:reach], half), self._masked_from(text[-reach:], half)
         return f"{head}\n[... cut ...]\n{tail}"
@@ -212,24 +218,18 @@ class ClientTrail(Trail):
             size -= len(oldest)
             del self._recent[oldest]
 
-    def _bounded(self, text: str, longest: int = _LONGEST_OUTPUT) -> str:
-        text = self._output_masks.masked(text)
-        if len(text) <= longest:
-            return self._part(text, 0, len(text))
-        half = longest // 2
-        return f"{self._part(text, 0, half)}\n[... cut ...]\n{self._part(text, len(text) - half, len(text))}"
+    def hidden_in_output(self) -> list[str]:
+        return [*super().hidden_in_output(), *self._recent, *(self._lasting or ())]
 
-    def hidden(self) -> list[str]:
-        return [*super().hidden(), *(self._lasting or ()), *self._recent]
 
-    def _part(self, text: str, start: int, end: int) -> str:
-        """Also masks the half of a value that lies across either end."""
-        hidden = bytearray(end - start)
-        for value in (*(self._lasting or ()), *self._recent) if text else ():
-            at = max(0, start - len(value) + 1)
-            while (at := text.find(value, at, end + len(value) - 1)) >= 0:
-                first, last = max(at, start) - start, min(at + len(value), end) - start
-                hidden[first:last] = b"\1" * (last - first)
-                at += len(value)
-        runs = re.finditer(b"(\1+)|\0+", hidden)
-        return "".join(MASK if run[1] else text[start + run.start() : start + run.end()] for run in runs)
+def _masked_part(text: str, start: int, end: int, values: Sequence[str]) -> str:
+    """Also masks the half of a value that lies across either end. No choice of values makes it slow."""
+    hidden = bytearray(end - start)
+    for value in values if text else ():
+        at = max(0, start - len(value) + 1)
+        while (at := text.find(value, at, end + len(value) - 1)) >= 0:
+            first, last = max(at, start) - start, min(at + len(value), end) - start
+            hidden[first:last] = b"\1" * (last - first)
+            at += len(value)
+    runs = re.finditer(b"(\1+)|\0+", hidden)
+    return "".join(MASK if run[1] else text[start + run.start() : start + run.end()] for run in runs)

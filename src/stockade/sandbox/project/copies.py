@@ -268,7 +268,8 @@ class Copies:
                 folder.mirror, folder.sent = old_mirror, sent
                 if folder.mirror:
                     folder.mirror.write_down()
-            self._guest = guest or self._guest
+            if guest:
+                self._guest = guest
             self._task = runtime.current().spawn(self._look_after()) if was_running else None
             raise
         else:

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from stockade import home
@@ -17,9 +17,11 @@ from stockade.policy import values
 PAGE = 4096
 _CHUNK = 1 << 20
 _MEMORY, _DISK = "STOCKADE_SNAPSHOT_MEMORY", "STOCKADE_SNAPSHOT_DISK"
+_USUAL_DISK = 20 << 30
 _ADD_SEALS, _NO_MORE_SEALS, _NO_SHRINKING, _NO_GROWING, _NO_WRITING = 1033, 1, 2, 4, 8
 
-_open: "weakref.WeakSet[Holder]" = weakref.WeakSet()
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_open: "set[weakref.ref[Holder]]" = set()
 
 
 class Holder:
@@ -32,7 +34,15 @@ class Holder:
         self.for_guests: Holder | None = None  # the same file, open in a way that lets no guest change it
         self.is_sealed = False
         weakref.finalize(self, os.close, descriptor).atexit = False
-        _open.add(self)
+        self._unlink: Callable[[], object] = lambda: None
+        _open.add(weakref.ref(self, _open.discard))
+
+    def make_temporary(self) -> None:
+        self._unlink = weakref.finalize(self, _unlink, str(self.path), os.getpid())
+
+    def unlink(self) -> None:
+        self._unlink()
+        self.path = None
 
     @classmethod
     def new(cls) -> "Holder":
@@ -48,7 +58,7 @@ class Holder:
     def claim(self, size: int) -> None:
         """Room in the quota for a file of this size."""
         others, limit = (
-            sum(each.in_memory for each in list(_open)) - self.in_memory,
+            sum(each.in_memory for each in _holders()) - self.in_memory,
             _quota(_MEMORY, _quarter_of_memory()),
         )
         if others + size > limit:
@@ -95,6 +105,16 @@ class Part:
             yield chunk
 
 
+def _holders() -> list[Holder]:
+    return [holder for each in list(_open) if (holder := each())]
+
+
+def _unlink(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
 def _read_at(descriptor: int, size: int, offset: int) -> bytes:
     if sys.platform == "win32":
         os.lseek(descriptor, offset, os.SEEK_SET)
@@ -114,14 +134,21 @@ def folder() -> str:
 
 
 def require_disk(size: int, replacing: str | None = None) -> None:
-    used = sum(each.in_no_folder for each in list(_open))
+    used = sum(each.in_no_folder for each in _holders())
     for entry in os.scandir(folder()):
         with contextlib.suppress(FileNotFoundError):
             used += entry.stat().st_size * (entry.path != replacing)
-    if used + size > (limit := _quota(_DISK, 20 << 30)):
+    if used + size > (limit := _quota(_DISK, _USUAL_DISK)):
         raise SnapshotError(
             f"Snapshots would take {values.format_size(used + size)} of the disk, and {_DISK} allows "
             f"{values.format_size(limit)}. Remove some with `stockade snapshots remove`, or raise it."
+        )
+
+
+def require_within_disk_quota(path: str, size: int) -> None:
+    if size > (limit := _quota(_DISK, _USUAL_DISK)):
+        raise SnapshotError(
+            f"{path} has {values.format_size(size)}, and {_DISK} allows {values.format_size(limit)}. Raise it."
         )
 
 

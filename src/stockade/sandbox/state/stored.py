@@ -122,9 +122,10 @@ def save(name: str, state: Captured, about: About) -> None:
 
 
 def set_aside(state: Captured) -> tuple[Captured, Holder]:
-    """Moves a paused sandbox's parts out of memory. The caller then unlinks the file, so that nothing is ever left."""
+    """Moves a paused sandbox's parts out of memory. The file loses its name at unlink(), or once nobody has it."""
     moving = [part for part in state.parts() if part.holder.in_memory]
     with _written(moving) as (holder, places):
+        holder.make_temporary()
         holder.in_no_folder = os.fstat(holder.descriptor).st_size
         return state.with_parts(
             {name: Part(holder, start, size, name) for name, (start, size, _) in places.items()}
@@ -187,6 +188,7 @@ def _read(holder: Holder, checks_parts: bool) -> tuple[Captured, About]:
     info = os.fstat(holder.descriptor)
     if not stat.S_ISREG(info.st_mode):
         raise ValueError("it is not a file")
+    parts.require_within_disk_quota(str(holder.path), info.st_size)  # a sparse one would take hours to check
     magic, version, place, size, checksum = _HEAD.unpack(b"".join(Part(holder, 0, _HEAD.size).chunks()))
     if magic != _MAGIC:
         raise ValueError("it is not a snapshot")
@@ -217,4 +219,5 @@ def _read(holder: Holder, checks_parts: bool) -> tuple[Captured, About]:
     lost, besides = (list(map(printable, lines)) for lines in (said.lost, said.lost_if_portable))
     aliases = {each.number: each.aliases for each in said.kernels}
     state = Captured(found[said.files], kernels, said.exact, lost, said.build, besides, said.projects, aliases)
-    return state, said.about
+    names = {key: printable(getattr(said.about, key)[:200]) for key in ("id", "sandbox_id", "taken_at")}
+    return state, dataclasses.replace(said.about, **names)  # type: ignore[arg-type]

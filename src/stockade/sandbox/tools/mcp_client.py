@@ -56,6 +56,7 @@ class _ServerProcess:
         """The command passes the gate like any other. Each request is admitted as a tool call before it is written."""
         request = command_request(config.command, config.cwd, config.env, timeout=None, has_stdin=True)
         self._run = await session.launch(request, Io(self._on_output, binary=True))
+        self._run.permit.is_background = True
         self._done = runtime.current().spawn(self._run.complete(), runtime.OwnThread())
         self._done.add_done_callback(lambda _: self._to_sdk.close())
 
@@ -190,7 +191,7 @@ class McpServer(ToolServer):
         self._connection: _McpConnection | None = None
         self._connecting = asyncio.Lock()
         self._check: asyncio.Task[None] | None = None
-        self._was_uploaded = False
+        self._uploaded_after = -1  # how many rollbacks, since one may take the files back
         self._bad_status = ""  # of the last POST: the SDK does not tell a bad token from any other fault
         self._longest_message = session.policy.max_output + _ROOM_FOR_ENVELOPE
 
@@ -273,10 +274,10 @@ class McpServer(ToolServer):
             return _McpConnection(transport, None)
         if config.kind == "http":
             return _McpConnection(self._streamable_http(), None)
-        if not self._was_uploaded:
+        if self._uploaded_after != (rollbacks := self._session.rollbacks):
             for path in config.upload:
                 await Files(self._session).upload(path, os.path.join(config.cwd or "", os.path.basename(path)))
-            self._was_uploaded = True
+            self._uploaded_after = rollbacks
         process = _ServerProcess(self._longest_message)
         await process.start(self._session, config)
         return _McpConnection(process.streams(), process)

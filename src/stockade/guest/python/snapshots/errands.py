@@ -14,9 +14,7 @@ from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.snapshots import renewal
 from stockade.linux import descriptors
 from stockade.protocol import wire
-from stockade.protocol.messages import Carried
-
-_MOST_LOST = 200
+from stockade.protocol.messages import Carried, as_lost
 
 
 class Errands:
@@ -53,7 +51,7 @@ class Errands:
                 os.close(file)
         if isinstance(saved, dict):
             return self._wake(saved, had_children)
-        return Carried(_fitted(saved.lost), saved.size, layers=saved.layers, pid=pid)
+        return Carried(as_lost(saved.lost), saved.size, layers=saved.layers, pid=pid)
 
     def _wake(self, news: dict[str, Any], had_children: bool) -> Carried:
         """The first Python to run in a restored process. Other threads wait for the GIL."""
@@ -66,13 +64,13 @@ class Errands:
         with contextlib.suppress(OSError, TypeError):
             os.chdir(news["cwd"])
         self._set_up(wire.from_plain(Setup, news["setup"]))
-        return Carried(_fitted(news["lost"]))
+        return Carried(as_lost(news["lost"]))
 
     def _save_variables(self, order: SaveOrder, pipe: int, setup: Setup) -> Carried:
         from stockade.guest.python.snapshots import variables
 
         with open(pipe, "wb") as output, self._interruptible():
-            return Carried(_fitted(variables.save(output, self._kernel.own_names, setup.env, order.library)))
+            return Carried(as_lost(variables.save(output, self._kernel.own_names, setup.env, order.library)))
 
     def _load(self, order: LoadOrder, given: list[int]) -> Carried:
         children.set_tag(order.tag)
@@ -95,7 +93,7 @@ class Errands:
         with open(given[0], "rb") as source, self._interruptible():
             missing, lost = variables.load(source, order.library)
         self._kernel.take_over(missing)
-        return Carried(_fitted(lost))
+        return Carried(as_lost(lost))
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -104,8 +102,3 @@ class Errands:
             yield
         finally:
             self._reporter.interruptible = False
-
-
-def _fitted(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - _MOST_LOST:,} more"] * (len(lines) > _MOST_LOST)
-    return [line[:300].encode(errors="backslashreplace").decode() for line in lines[:_MOST_LOST]] + more

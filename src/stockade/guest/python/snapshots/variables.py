@@ -52,7 +52,7 @@ _FUNCTION_PARTS = (
     "__qualname__",
     "__annotations__",
 )
-_HISTORY = re.compile(r"_{1,3}|In|Out")
+_NOT_VARIABLES = re.compile(r"_{1,3}|In|Out|__(annotat\w+|builtins|conditional_annotations|warningregistry)__")
 
 
 def _namespace() -> dict[str, Any]:
@@ -76,7 +76,7 @@ def save(output: IO[bytes], own: Mapping[str, object], environment: Mapping[str,
     values = {
         name: each
         for name, each in _namespace().items()
-        if not ((name in own and own[name] is each) or _HISTORY.fullmatch(name) or name.startswith("__"))
+        if not ((name in own and own[name] is each) or _NOT_VARIABLES.fullmatch(name))
     }
     pickler = _pickler_class(_cloudpickle(library), values)
     with warnings.catch_warnings(action="ignore"):
