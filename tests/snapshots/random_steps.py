@@ -19,6 +19,7 @@ from support.host import alive, cgroups_of, descendants, eventually
 
 from stockade import NativeBackend, Sandbox, SandboxClosed, Snapshot, home
 from stockade.bench.work import settle
+from stockade.linux import syscalls_unsafe
 
 MOST_SANDBOXES, MOST_SNAPSHOTS = 4, 5
 WEIGHTS = {
@@ -136,7 +137,7 @@ class Walk:
             it.state.items.pop(0, None)
         else:
             it.box.resume()
-            signal.pidfd_send_signal(it.box._core.instance._supervisor, signal.SIGKILL)
+            syscalls_unsafe.pidfd_send_signal(it.box._core.instance._supervisor, signal.SIGKILL)
             it.is_dead = eventually(lambda: it.box.status == "closed")
 
     def check(self, it):

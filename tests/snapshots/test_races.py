@@ -26,6 +26,7 @@ from stockade import (
     runtime,
 )
 from stockade.gate import gate
+from stockade.linux import syscalls_unsafe
 from stockade.sandbox import lifecycle
 from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.project.copies import Copies
@@ -217,7 +218,7 @@ def test_a_rollback_that_fails_after_an_accident_can_be_tried_again(make_box, tm
     box = make_box(project=repository(tmp_path / "p"))
     clean = box.snapshot()
     sh(box, "echo 2 > app.py")
-    signal.pidfd_send_signal(box._core.instance._supervisor, signal.SIGKILL)
+    syscalls_unsafe.pidfd_send_signal(box._core.instance._supervisor, signal.SIGKILL)
     assert eventually(box._core.guest.destroyed.done)
     stores = os.listdir(f"{home.state_folder()}/changes")
 

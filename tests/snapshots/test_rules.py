@@ -27,6 +27,7 @@ from stockade import (
     Snapshot,
     SnapshotError,
 )
+from stockade.linux import syscalls_unsafe
 from stockade.policy import model
 from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.state import carrying, stored
@@ -113,7 +114,7 @@ def test_a_rollback_keeps_the_record_and_works_after_an_accident(make_box, take,
         {"crash": "import os; os.abort()", "memory": "y = bytearray(b'x') * 400_000_000"}.get(accident, "x = 2")
     )
     if accident == "the whole sandbox":
-        signal.pidfd_send_signal(box._core.instance._supervisor, signal.SIGKILL)
+        syscalls_unsafe.pidfd_send_signal(box._core.instance._supervisor, signal.SIGKILL)
         assert eventually(lambda: box.status == "closed")
     box.rollback(snapshot)
     run = box.run_code("x")
