@@ -25,7 +25,7 @@ _EXPORTS = {
     "analysis": "analyze",
     "gate.approval": "ApprovalRequest Decision",
     "gate.audit.log": "AuditLog AuditRecord Verification",
-    "policy": "Mount Policy",
+    "policy": "Mount Policy Secret",
     "results": (
         "ChangedFile Denial Execution ExecutionError FileInfo Finding Outcome Restored Result Severity Transfer Usage"
     ),

@@ -29,7 +29,7 @@ from stockade.errors import (
 )
 from stockade.gate.approval import ApprovalRequest, Decision
 from stockade.gate.audit.log import AuditLog, AuditRecord, Verification
-from stockade.policy import Mount, Policy
+from stockade.policy import Mount, Policy, Secret
 from stockade.results import (
     ChangedFile,
     Denial,
@@ -122,6 +122,7 @@ __all__ = [
     "SandboxClosed",
     "SandboxInfo",
     "SandboxStatus",
+    "Secret",
     "Severity",
     "SlurmBackend",
     "Snapshot",

@@ -24,11 +24,11 @@ _TICK = 1.0
 _LONGEST_STEP = 2 * _TICK
 
 
-class _Caller(Protocol):
+class Caller(Protocol):
     def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]: ...
 
 
-_caller: contextvars.ContextVar[_Caller] = contextvars.ContextVar("caller")
+_caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
 
 
 class _Clock:
@@ -102,7 +102,7 @@ class Runtime:
             self._locals[factory] = factory()
         return self._locals[factory]  # type: ignore[no-any-return]
 
-    def spawn(self, coroutine: Coroutine[Any, Any, T], caller: _Caller | None = None) -> asyncio.Task[T]:
+    def spawn(self, coroutine: Coroutine[Any, Any, T], caller: Caller | None = None) -> asyncio.Task[T]:
         """Starts a task that lives until it ends, whether or not anyone waits. Call it on the runtime's thread."""
         context = contextvars.Context()
         if caller:
@@ -175,7 +175,7 @@ if hasattr(os, "register_at_fork"):
 class _Submission:
     """A coroutine on its way to the runtime, which any thread may cancel."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], caller: _Caller, on_done: Callable[[Any], object]) -> None:
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], caller: Caller, on_done: Callable[[Any], object]) -> None:
         self._runtime = current()
         self._coroutine = coroutine
         self._caller = caller
@@ -280,9 +280,9 @@ def call_back(function: Callable[[], Any]) -> Awaitable[Any]:
     return _caller.get().invoke(function)
 
 
-def detached_caller() -> _Caller:
+def detached_caller() -> Caller:
     """Where callbacks can run once the present call has returned."""
-    caller = _caller.get()
+    caller = _caller.get(None)
     return caller if isinstance(caller, _OtherLoop) else _AnyThread()
 
 

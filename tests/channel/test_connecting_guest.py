@@ -137,7 +137,7 @@ def test_connections_that_end_at_once_leave_nothing_behind(scripted):
 
     box = scripted({"cell": cell})
     assert box.run_code("1").outcome == "ok"
-    assert eventually(lambda: not box._core._gate._proxy._tasks)
+    assert eventually(lambda: not box._core._gate._proxy._open)
 
 
 def test_a_guest_that_never_reads_is_not_buffered_for(scripted, site):

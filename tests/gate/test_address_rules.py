@@ -108,7 +108,7 @@ def test_a_number_in_disguise_or_a_malformed_name_is_no_host(host):
     with pytest.raises(ValueError):
         domains.parse_target(host, 80)
     with pytest.raises(PolicyError, match="allowed_domains"):
-        entries(host)
+        entries(host.replace("/", "//"))  # with one slash it is a path
 
 
 @pytest.mark.parametrize("entry", ["*site.test", "a.*.test", "site.*", "*.", "*.0.0.1", "*.10.0.0.1", "10.0.0.0/8", 3])

@@ -48,6 +48,7 @@ TESTED_ELSEWHERE = {
     "box.rollback",
     "box.pause",
     "box.resume",
+    "box.set_network",
     "box.changes",
     "box.expose",
 }  # tests/project, tests/ports

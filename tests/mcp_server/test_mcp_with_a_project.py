@@ -102,4 +102,4 @@ def test_each_reason_to_refuse_is_named(tmp_path):
 
 def test_the_server_can_give_nothing_that_at_stake_does_not_weigh():
     """Once it can give one of these, add that to at_stake()."""
-    assert not {"secrets", "functions", "guest_tools", "mcp_config"} & {*KEYS, *Launch._fields}
+    assert not {"functions", "guest_tools", "mcp_config"} & {*KEYS, *Launch._fields}

@@ -137,12 +137,20 @@ def test_a_client_cannot_widen_it(api, body, cause):
         ("*", [], [HOSTS_OWN, f"{HOSTS_OWN}:443"]),
         (HOSTS_OWN, [HOSTS_OWN, f"{HOSTS_OWN}:443"], [f"{HOSTS_OWN}:22"]),
         ("10.0.0.1:80", ["10.0.0.1:80"], ["10.0.0.1", "10.0.0.2:80"]),
+        ("GET a.test/x/*", ["GET a.test/x/*"], ["a.test", "a.test/x/*", "GET a.test/*"]),
+        ("a.test:5432", ["GET a.test:5432/x"], ["tcp://a.test:5432", "@ask"]),
+        ("tcp://a.test:5432", ["tcp://a.test:5432", "a.test:5432"], ["tcp://a.test:22"]),
     ],
 )
 def test_which_domains_are_narrower(monkeypatch, allowed, covered, not_covered):
     monkeypatch.setattr(routes, "_is_our_own", lambda address: str(address) == HOSTS_OWN)
     monkeypatch.setattr(routes, "has_upstream", lambda: False)
     assert [each for each in covered + not_covered if domains_cover([allowed], each)] == covered
+
+
+def test_a_client_cannot_leave_out_a_rule_that_narrows_a_wildcard():
+    asked = ["b.a.test", "GET api.a.test/x", "*.a.test", "api.a.test"]
+    assert [each for each in asked if domains_cover(["*.a.test", "GET api.a.test/x"], each)] == asked[:2]
 
 
 def test_behind_an_upstream_proxy_a_bare_wildcard_covers_no_name(monkeypatch):

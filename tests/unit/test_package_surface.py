@@ -13,9 +13,9 @@ EXPORTS = """
     Desktop DesktopError DockerBackend E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding
     FirecrackerBackend GvisorBackend InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LocalSandbox
     McpServers MissingExtra Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError
-    PolicyViolation Port Process QemuBackend Restored Result Sandbox SandboxClosed SandboxInfo SandboxStatus Severity
-    SlurmBackend Snapshot SnapshotError StockadeError SuperSandbox ToolImage Transfer Usage Verification analyze
-    run_many run_many_async
+    PolicyViolation Port Process QemuBackend Restored Result Sandbox SandboxClosed SandboxInfo SandboxStatus Secret
+    Severity SlurmBackend Snapshot SnapshotError StockadeError SuperSandbox ToolImage Transfer Usage Verification
+    analyze run_many run_many_async
 """
 
 WITHOUT_LINUX = """

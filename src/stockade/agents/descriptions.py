@@ -21,8 +21,11 @@ def say_limits(policy: Policy) -> str:
 def say_network(policy: Policy) -> str:
     if not policy.allowed_domains:
         return "There is no network, so nothing can be downloaded or installed."
-    targets = ["any public address" if each == "*" else each for each in policy.allowed_domains]
-    return f"The network reaches only: {_listed(targets)}."
+    spoken = {"*": "any public address", "@ask": "other hosts if the user agrees"}
+    text = f"The network reaches only: {_listed([spoken.get(each, each) for each in policy.allowed_domains])}."
+    for name, secret in policy.secrets.items():
+        text += f" ${name} stands for a credential, and works only in an auth header to {_listed(list(secret.hosts))}."
+    return text
 
 
 def say_workdir(policy: Policy) -> str:

@@ -13,7 +13,7 @@ from stockade.results import Finding
 POLICY = "policy"  # who decided, where no person did
 _UNNAMED = "approver"
 
-Kind = Literal["code", "command", "file", "tool"]
+Kind = Literal["code", "command", "file", "tool", "connection"]
 
 
 @dataclass(frozen=True, kw_only=True)

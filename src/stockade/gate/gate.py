@@ -15,9 +15,11 @@ from stockade.gate.approval import POLICY, ApprovalRequest, Approver, Decision
 from stockade.gate.audit.masking import MASK
 from stockade.gate.audit.store import new_id
 from stockade.gate.audit.trail import Trail
-from stockade.gate.network import Spent, bypass_settings
+from stockade.gate.network import Spent
+from stockade.gate.network.access import Access
 from stockade.gate.screening import Screened, only_puts_files_inside, screen
 from stockade.policy import Policy
+from stockade.policy.domains import Target
 from stockade.protocol import messages, wire
 from stockade.protocol.channel import Channel, Stream
 from stockade.results import Denial, Execution, Finding
@@ -36,6 +38,7 @@ _APPROVAL_KINDS: dict[str, approval.Kind] = {
     "tool": "tool",
     "desktop": "tool",
 }
+_HOST_GRANT = "connect to "
 _BY_POLICY = Decision(True, POLICY)
 
 # What the gate sends for its own purposes, with no action.
@@ -127,12 +130,16 @@ class Gate:
         grants: dict[str, Decision],
         spent: Spent,
         wake: Callable[[], Awaitable[None]],
+        access: Access,
     ) -> None:
         """`grants` and `spent` are parts of the sandbox's record, which the gate keeps up to date.
 
         `wake` returns once an instance runs, since the sandbox may have paused while an action was being approved.
         """
         self._wake = wake
+        self.access = access
+        self._caller = runtime.detached_caller()  # where an approver or a secret's function runs for a connection
+        self._asking_about_hosts = asyncio.Lock()
         self.last_call = time.monotonic()
         self._policy = policy
         self._approver = approver
@@ -161,7 +168,7 @@ class Gate:
         self.aliases.clear()
         channel.services = {"proxy": self._serve_connection}
         watched = [*watched, *(mount.guest for mount in policy.mounts if mount.writable)]
-        env = {**bypass_settings(policy.allowed_domains), **env}
+        env = {**self.access.environment(), **env}
         self._send(
             messages.Configure(
                 env,
@@ -180,6 +187,7 @@ class Gate:
         is_large = len(action.requests) > _MOST_ENCODED_INLINE
         judged = await runtime.in_thread(lambda: _encoded(action)) if is_large else _encoded(action)
         if not action.is_own:
+            self._caller = runtime.detached_caller()
             await self._wait_for_turn(action)
         action_id = new_id()
         screened = await screen(action, self._policy, self.aliases.get(action.kernel, {}), self._locate)
@@ -217,6 +225,13 @@ class Gate:
                 await self.trail.record_outcome(action_id, error)
                 raise
         return Permit(self, action_id, action, judged, screened)
+
+    async def set_network(self, policy: Policy, access: Access) -> None:
+        self._policy, self.access = policy, access
+        for name in [name for name in self._granted if name.startswith(_HOST_GRANT)]:
+            del self._granted[name]
+        if self._proxy:
+            await self._proxy.narrow(access)
 
     def return_to(self, channel: Channel, aliases: Mapping[int, Mapping[str, str]]) -> None:
         """Guards the earlier instance again, since the new one failed."""
@@ -320,12 +335,45 @@ class Gate:
     def _send(self, request: _Unrecorded, *, may_idle: bool = False) -> Stream:
         return self._channel.open(wire.encode(request), may_idle=may_idle)
 
-    def _serve_connection(self, stream: Stream) -> None:
+    def _serve_connection(self, stream: Stream, request: messages.Connect) -> None:
         if self._proxy is None:
             from stockade.gate.network import proxy  # most sandboxes never need it
 
-            self._proxy = proxy.Proxy(self._policy, self.trail, self._spent, self._note_denial, self._dial_inside)
-        self._proxy.serve(stream)
+            self._proxy = proxy.Proxy(
+                self._policy,
+                self.access,
+                self.trail,
+                self._spent,
+                self._note_denial,
+                self._dial_inside,
+                self._ask_about_host,
+            )
+        self._proxy.serve(stream, request, self._caller)
+
+    async def _ask_about_host(self, target: Target) -> Decision:
+        """One at a time, since a client opens several connections at once and one answer may cover them all."""
+        async with self._asking_about_hosts:
+            if earlier := self._granted.get(what := f"{_HOST_GRANT}{target}"):
+                return earlier
+            access, action_id = self.access, new_id()
+            await self.trail.record(
+                "question", action_id, {"action": "connection", "code": what, "metadata": self.trail.metadata}
+            )
+            metadata = copy.deepcopy(self.trail.metadata)
+            request = ApprovalRequest(
+                id=action_id,
+                kind="connection",
+                code=what,
+                findings=[],
+                details=target._asdict(),
+                sandbox_id=self.trail.sandbox_id,
+                metadata=metadata,
+            )
+            decision = await approval.ask(self._approver, request, self._policy.approval_timeout)
+            await self.trail.record_outcome(action_id, {"outcome": "approved" if decision.allow else "denied"})
+            if decision.allow and decision.scope == "sandbox" and access is self.access:
+                self._granted[what] = decision
+            return decision
 
     def _note_denial(self, denial: Denial) -> None:
         """A connection does not say which execution made it, so each one under way is told."""

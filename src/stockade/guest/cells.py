@@ -45,6 +45,7 @@ class KernelSlot:
         self._died_unnoticed = False
         self._cpu_time = 0.0
         self._errand: Errand | None = None
+        self._env_version = 0
         self._on_renewed: Callable[[OSError | None], object] | None = None
 
     def start(self, stream: Stream | None = None) -> Interpreter:
@@ -77,8 +78,9 @@ class KernelSlot:
         cell = self._cell = _RunningCell(self._state, stream, request.timeout, self)
         cell.watch_files()
         cell.begin(self._outlets)
-        setup = None if self.is_used else self._state.setup({}, request.served_from)
-        self.is_used = True
+        is_current = self.is_used and self._env_version == self._state.env_version
+        setup = None if is_current else self._state.setup({}, None if self.is_used else request.served_from)
+        self.is_used, self._env_version = True, self._state.env_version
         process.send(CellOrder(request.code, request.env, cell.tag, setup))
 
     def hand_over(self, stdio: list[int]) -> Interpreter | None:

@@ -26,6 +26,7 @@ class State:
         self.indexes = [changes.Index([WORKSPACE], settings.unchanging)]
         self._kill_counter = next(filter(os.path.exists, settings.kill_counters), None)
         self._last_tag = 0
+        self.env_version = 0  # so that a running kernel is told of a change
         self._env: dict[str, str] = {}
 
     def configure(self, configuration: messages.Configure) -> None:
@@ -38,6 +39,10 @@ class State:
         self._env = dict(configuration.env)
         if configuration.first_on_path and "PATH" not in self._env:
             self._env["PATH"] = ":".join([*configuration.first_on_path, self.settings.env["PATH"]])
+
+    def add_to_env(self, env: Mapping[str, str]) -> None:
+        self._env |= env
+        self.env_version += 1
 
     def new_tag(self) -> int:
         self._last_tag += 1

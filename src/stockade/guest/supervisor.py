@@ -67,6 +67,9 @@ class Supervisor:
                     state.configure(request)
                 state.reactor.after(request.lifetime + _LIFETIME_MARGIN, _expire)
                 stream.end()
+            case messages.Reconfigure():
+                state.add_to_env(request.env)
+                stream.end()
             case messages.Script():
                 commands.RunningScript(state, stream, request, self._kernel(0)).run()
             case messages.Command():

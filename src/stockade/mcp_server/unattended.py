@@ -16,6 +16,7 @@ def at_stake(policy: Policy, env: Collection[str]) -> list[str]:
     found = {
         "a writable mount": any(mount.writable for mount in policy.mounts),
         "network access": bool(policy.allowed_domains),
+        "a secret": bool(policy.secrets),
         "`--env` values, which may be secrets": bool(env),
     }
     return [what for what, is_there in found.items() if is_there]

@@ -2,5 +2,6 @@
 
 from stockade.policy.model import Policy
 from stockade.policy.mounts import Mount
+from stockade.policy.secrets import Secret
 
-__all__ = ["Mount", "Policy"]
+__all__ = ["Mount", "Policy", "Secret"]

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from stockade.errors import PolicyError
 from stockade.policy import domains, loading, values
 from stockade.policy.mounts import Mount, parse_mount
+from stockade.policy.secrets import Secret, parse_secret, read_secrets
 
 Review = Literal["auto", "log", "ask", "block", "always"]
 _MOST_MOUNTS = 64
@@ -27,9 +28,11 @@ class Flag(NamedTuple):
     split: Callable[[str], Sequence[object]] = lambda text: [text]  # the items in one use of a repeated flag
 
 
-def _key(default: object, read: Callable[[Any], object], flag: Flag | None = None) -> Any:
+def _key(default: object, read: Callable[[Any], object], flag: Flag | None = None, is_hashed: bool = True) -> Any:
     """Giving None for a key always means its default."""
-    return dataclasses.field(metadata={"default": default, "read": read, "flag": flag})
+    return dataclasses.field(
+        hash=None if is_hashed else False, metadata={"default": default, "read": read, "flag": flag}
+    )
 
 
 def _each(read: Callable[[object], object]) -> Callable[[object], object]:
@@ -133,7 +136,23 @@ class Policy:
     modules: tuple[str, ...] | None = _key(None, _each(values.module_name))
     commands: tuple[str, ...] | None = _key(None, _each(values.program_name))
     allowed_domains: tuple[str, ...] = _key(
-        (), _each(domains.read_entry), Flag("DOMAIN", "Allow NAME, *.NAME or NAME:PORT.", list[str], "allow_domain")
+        (),
+        _each(domains.read_entry),
+        Flag(
+            "DOMAIN", "Allow NAME, *.NAME, NAME:PORT, 'GET NAME/PATH/*' or tcp://NAME:PORT.", list[str], "allow_domain"
+        ),
+    )
+    secrets: Mapping[str, Secret] = _key(
+        {},
+        read_secrets,
+        Flag(
+            "NAME=HOST[,HOST]",
+            "Let it use your variable NAME at these hosts, and never see it.",
+            list[str],
+            "secret",
+            lambda text: [parse_secret(text)],
+        ),
+        is_hashed=False,
     )
     max_connections: int = _key(10_000, lambda value: values.whole_number(value, 1, 10**9))
     max_transfer: int = _key(1 << 30, values.size)
@@ -152,6 +171,8 @@ class Policy:
         settled: dict[str, Any] = {key: declared["default"] for key, declared in KEYS.items()} | given
         settled["max_file_size"] = settled["max_file_size"] or settled["disk"]
         settled["lifetime"] = settled["lifetime"] or min(3600, settled["max_lifetime"])
+        for_secrets = (host for each in settled["secrets"].values() if each.allows_hosts for host in each.hosts)
+        settled["allowed_domains"] = tuple(dict.fromkeys((*settled["allowed_domains"], *for_secrets)))
         top = settled["project"] or "/workspace"
         workdir = re.sub("^~(?=/|$)", "/home/user", settled["workdir"] or ".")
         settled["workdir"] = posixpath.normpath(posixpath.join(top, workdir))
@@ -192,6 +213,11 @@ class Policy:
         """Those that are copy-on-write, or hide something."""
         return [mount for mount in self.all_mounts if mount.is_layered]
 
+    def with_network(self, allowed_domains: Sequence[str]) -> "Policy":
+        """A copy that allows only these, where replace() would go on allowing the secrets' hosts."""
+        secrets = {name: each.without_hosts_allowed() for name, each in self.secrets.items()}
+        return self.replace(allowed_domains=allowed_domains, secrets=secrets or None)
+
     def given(self) -> dict[str, Any]:
         """The keys that were set, as replace() takes them."""
         return dict(self._given)
@@ -200,6 +226,7 @@ class Policy:
         """Every key's value, fit for JSON."""
         keys = {key: getattr(self, key) for key in KEYS}
         keys["mounts"] = [mount.to_dict() for mount in self.mounts]
+        keys["secrets"] = {name: each.to_dict() for name, each in self.secrets.items()}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
 
     def require_tools(self) -> None:
@@ -244,6 +271,8 @@ def _read(key: str, value: object, also_valid: Sequence[str] = ()) -> object:
     try:
         return KEYS[key]["read"](value)
     except ValueError as error:
+        if key == "secrets":  # its own errors never quote what was given
+            raise
         reason = str(error)[:500]
         raise PolicyError(
             f"{key}: cannot use {values.shown(value)}: {reason}{'.' * (reason[-1] not in '.?')}"

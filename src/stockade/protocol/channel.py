@@ -216,7 +216,7 @@ class Channel(asyncio.BufferedProtocol):
         self.closed: SandboxClosed | None = None
         # Lets the owner put a better reason in place of the one that the channel can see.
         self.on_close: Callable[[SandboxClosed], SandboxClosed] = lambda closed: closed
-        self.services: Mapping[str, Callable[[Stream], None]] = {}  # what the guest may connect to
+        self.services: Mapping[str, Callable[[Stream, messages.Connect], None]] = {}  # what the guest may connect to
         self._last_accepted = 0
         self._connections = 0
         self.greeting = Stream(self, 0, self.timeout)
@@ -302,12 +302,13 @@ class Channel(asyncio.BufferedProtocol):
             raise wire.WireError(f"it opened stream {stream_id} out of turn")
         if self._connections >= wire.MOST_CONNECTIONS:
             raise wire.WireError("it opened too many connections at once")
-        if (serve := self.services.get(parse(payload, messages.Connect).service)) is None:
+        request = parse(payload, messages.Connect)
+        if (serve := self.services.get(request.service)) is None:
             raise wire.WireError("it asked for a service that it is not offered")
         self._last_accepted = stream_id
         self._connections += 1
         self._streams[stream_id] = Stream(self, stream_id, timeout=None)
-        serve(self._streams[stream_id])
+        serve(self._streams[stream_id], request)
 
 
 def parse(payload: bytes, shape: type[T] | UnionType) -> T:

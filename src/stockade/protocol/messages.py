@@ -162,6 +162,12 @@ class Configure(NamedTuple):
     first_on_path: Sequence[str] = ()
 
 
+class Reconfigure(NamedTuple):
+    """Replaces the network's part of the environment, for later cells and programs."""
+
+    env: Mapping[str, str]
+
+
 class Expire(NamedTuple):
     lifetime: float  # from now
 
@@ -235,7 +241,18 @@ SnapshotRequest = Survey | PackFiles | UnpackFiles | SaveKernel | LoadKernel | F
 Runnable = Cell | BashCell | Script | Command
 FileRequest = Read | Write | ReadMany | WriteMany | Stat | List | Locate | Mkdir | Move | Remove | Watch
 Request = (
-    Runnable | Bundle | Helper | FileRequest | Configure | Expire | Restart | Stop | Measure | Dial | SnapshotRequest
+    Runnable
+    | Bundle
+    | Helper
+    | FileRequest
+    | Configure
+    | Reconfigure
+    | Expire
+    | Restart
+    | Stop
+    | Measure
+    | Dial
+    | SnapshotRequest
 )
 
 
@@ -275,6 +292,8 @@ class Connect(NamedTuple):
     """Opens a stream to one of the host's services."""
 
     service: Literal["proxy"]
+    host: Name | None = None  # where the client knows of no proxy, and so will not say
+    port: Annotated[int, Bounds(ge=0, le=65535)] = 0
 
 
 class Started(NamedTuple):

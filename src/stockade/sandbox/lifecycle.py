@@ -35,6 +35,7 @@ from stockade.gate.actions import Action
 from stockade.gate.approval import Approver
 from stockade.gate.audit.trail import ClientTrail, Trail
 from stockade.gate.gate import Gate, Permit
+from stockade.gate.network.access import Access, Lineage
 from stockade.policy import Policy
 from stockade.policy.mounts import check_mounts
 from stockade.protocol import messages
@@ -42,6 +43,7 @@ from stockade.results import Restored
 from stockade.sandbox import arguments
 from stockade.sandbox.pool import Guest, Pool
 from stockade.sandbox.record import Record, SandboxInfo, SandboxStatus
+from stockade.sandbox.remote_files import RemoteFiles
 from stockade.sandbox.state.carrying import Captured, Carrier, NotExact
 
 if TYPE_CHECKING:
@@ -78,6 +80,7 @@ class Origin:
     masked: Sequence[str] = ()
     # Those that a file named, also by way of an ancestor. It could otherwise blank out any code or path in the log.
     masked_in_output: Sequence[str] = ()
+    lineage: Lineage | None = None
 
     def hide_in(self, trail: Trail) -> None:
         trail.hide({each: each for each in self.masked})
@@ -267,6 +270,12 @@ class Lifecycle:
         labels = arguments.as_json(
             "metadata", {key: each for key, each in record.metadata.items() if key != TOOL_HISTORY}
         )
+        if both := record.policy.secrets.keys() & self._own_env.keys():
+            raise PolicyError(
+                f"secrets: {min(both)} is in `env` too, where the guest could read it. Take it out of there."
+            )
+        self.env = {name: value for name, value in self.env.items() if name not in record.policy.secrets}
+        access = Access(record.policy, (origin and origin.lineage) or Lineage())
         trail = (ClientTrail if record.is_served else Trail)(record.sandbox_id, labels)
         trail.hide(self._own_env)
         if origin:
@@ -283,10 +292,10 @@ class Lifecycle:
             await trail.record_outcome(trail.id, error)
             raise
         record.trail_id, record.started_at, self._origin = trail.id, datetime.now(UTC), None
-        self._gate = gate = Gate(record.policy, self._approver, trail, record.grants, record.spent, self._wake)
+        self._gate = gate = Gate(record.policy, self._approver, trail, record.grants, record.spent, self._wake, access)
         self._adopt(guest, self._configure(guest, record.policy.lifetime))
         self.expire_in(record.policy.lifetime)
-        if origin or self.extension or self.copies or self.policy.workdir != "/workspace":
+        if origin or access.opened_hosts or self.extension or self.copies or self.policy.workdir != "/workspace":
             self._preparing = self._runtime.spawn(self._prepare_first(origin.state if origin else None))
         self._mind_idleness()
         if record.backend != self.backend.name:  # "auto" has chosen
@@ -356,9 +365,47 @@ class Lifecycle:
             gate.aliases.update(state.aliases)
             if self.copies:
                 await self.copies.save(only_copied=True)
+        await self._give_trust(gate.access)
         if self.extension:
             await self.extension.prepare(gate)
         return restored
+
+    async def _give_trust(self, access: Access) -> None:
+        assert self._gate
+        files = await runtime.in_thread(access.trust_files) if access.opened_hosts or access.lineage.authorities else {}
+        if requests := [messages.Write(path) for path in files]:
+            async with await self._gate.admit(
+                Action(code="write the trusted certificates", requests=requests, is_own=True)
+            ) as permit:
+                for request in requests:
+                    await RemoteFiles(permit, self.policy).write(request, memoryview(files[request.path]))
+
+    async def set_network(self, allowed_domains: Sequence[str]) -> None:
+        """Replaces all that it may reach, its secrets' hosts too, and cuts the connections that no longer pass."""
+        if allowed_domains is None:
+            arguments.refuse("allowed_domains", "a list", None)
+        policy, gate = self.policy.with_network(allowed_domains), await self.gate()
+        if policy.allowed_domains and (why := self.instance.no_ports):
+            raise BackendUnavailable(why)
+        access = Access(policy, gate.access.lineage)
+        action = Action(
+            code=f"set the network to {', '.join(policy.allowed_domains) or 'none'}",
+            details={"allowed_domains": policy.allowed_domains},
+        )
+        async with await self.admit(action):
+            # The guest has no say in this step, and the later ones only help its programs.
+            files = await runtime.in_thread(access.trust_files) if access.opened_hosts else {}
+            self.record.policy = policy
+            await gate.set_network(policy, access)
+            if files:
+                await self._give_trust(access)
+            request = messages.Reconfigure(
+                {name: value for name, value in access.environment().items() if name not in self.env}
+            )
+            async with await gate.admit(
+                Action(code="tell it of its network", requests=[request], is_own=True)
+            ) as permit:
+                await permit.open(request).reply(messages.Done)
 
     # Taking its state, and putting another instance in its place.
 

@@ -15,6 +15,7 @@ from stockade.errors import InvalidArgument, PolicyError, SnapshotError, Stockad
 from stockade.gate.actions import Action
 from stockade.gate.audit.store import new_id, user_name
 from stockade.gate.audit.trail import Trail
+from stockade.gate.network.access import Lineage
 from stockade.policy import Mount, Policy, model
 from stockade.protocol.channel import printable
 from stockade.results import Restored
@@ -26,7 +27,7 @@ from stockade.sandbox.state import stored
 from stockade.sandbox.state.carrying import Captured
 
 # What a file has no say in: each would open something of the host's.
-_NEVER_FROM_DISK = ("mounts", "project", "hide", "programs", "allowed_domains", "keep_changes")
+_NEVER_FROM_DISK = ("mounts", "project", "hide", "programs", "allowed_domains", "secrets", "keep_changes")
 # These bound the caller's own memory, and a network that the file did not bring.
 _NEVER_RAISED = ("max_output", "max_connections", "max_transfer")
 
@@ -40,6 +41,7 @@ class _Parent:
     image: str | None
     trail_id: str
     masked: list[str]  # those of the snapshot's that no file has chosen
+    lineage: Lineage
 
 
 class Snapshot:
@@ -130,7 +132,7 @@ def origin_of(snapshot: Snapshot) -> Origin:
 def _origin(state: Captured, about: stored.About, parent: _Parent | None) -> Origin:
     env, trusted = arguments.env(about.env), dict.fromkeys(parent.masked if parent else ())
     others = [each for each in (*about.masked, *env.values()) if each not in trusted]
-    return Origin(state, about.id, about.sandbox_id, env, list(trusted), others)
+    return Origin(state, about.id, about.sandbox_id, env, list(trusted), others, parent.lineage if parent else None)
 
 
 def place_of(snapshot: Snapshot) -> tuple[Backend, str | None] | None:
@@ -171,7 +173,8 @@ async def take(session: Session, *, portable: bool = False) -> Snapshot:
     portable, snapshot_id = arguments.flag("portable", portable), str(uuid.uuid4())
     session.require_snapshots()
     async with session.between_cells():
-        trail = (await session.gate()).trail
+        gate = await session.gate()
+        trail = gate.trail
         async with await session.admit(Action(code=f"take the snapshot {snapshot_id}")) as permit:
             state = await session.capture(portable)
             shared = (each.guest for each in session.policy.mounts if each.writable)
@@ -186,7 +189,7 @@ async def take(session: Session, *, portable: bool = False) -> Snapshot:
     about = stored.About(
         snapshot_id, record.sandbox_id, now, as_given, session.env, [*trail.hidden_in_output(), *trail.hidden()]
     )
-    parent = _Parent(session.policy, session.backend, record.image, trail.id, trail.hidden())
+    parent = _Parent(session.policy, session.backend, record.image, trail.id, trail.hidden(), gate.access.lineage)
     if state.exact and state.kernels:
         state.add_variables = _Conversion(dataclasses.replace(state), about, parent)
     return Snapshot(state, about, parent)
@@ -214,6 +217,7 @@ class _Conversion:
         policy = policy.replace(
             mounts=mounts,
             allowed_domains=(),
+            secrets=None,
             memory=2 * policy.memory,
             keep_changes=False,
             idle_pause=None,

@@ -73,9 +73,9 @@ class Template:
         if asked.memory is not None:
             self._check("memoryMB", asked.memory, policy.memory, format_size(policy.memory))
             keys["memory"] = asked.memory
-        keys["allowed_domains"] = self._domains(asked)
+        allowed = self._domains(asked)
         self._check_variables(asked.variables)
-        return policy.replace(**keys)
+        return policy.replace(**keys).with_network(allowed)
 
     def _check_variables(self, names: Sequence[str]) -> None:
         """The gate judges a call's variables. It trusts the sandbox's own, which here come from the client too."""
@@ -119,12 +119,16 @@ class Template:
 
 def domains_cover(allowed: Sequence[str], entry: str) -> bool:
     """Whether all that `entry` lets a sandbox reach could be reached under `allowed` too."""
-    host, colon, port = entry.rpartition(":")
-    if not colon or not port.isdigit():
-        host, port = entry, ""
-    host = host.strip("[]")
-    address = domains.address_of(host)
-    for each in (int(port),) if port else (80, 443):
+    asked = domains.parse_entry(entry)
+    host, address = asked.host, domains.address_of(asked.host)
+    if (is_listed := entry in allowed) and asked.is_rule:
+        return True
+    if asked.is_tcp or host.startswith("@"):
+        return is_listed
+    # Without the rule beside it, the entry would allow all of that host.
+    if any(each.is_rule and (each.names(host) or asked.names(each.host)) for each in map(domains.parse_entry, allowed)):
+        return False
+    for each in asked.ports:
         # Listing a private address, or the host's own, is what opens it, so a wildcard does not cover one.
         if address is not None and not routes.may_connect(allowed, address, each):
             return False

@@ -20,6 +20,10 @@ class Refused(Exception):
         self.denial = Denial(rule, str(target), f"The policy's `{rule}` rule refuses {target}: {why}.")
 
 
+class Unsafe(ConnectionError):
+    """It cannot go on without risk to a secret. The message is our own words, and quotes nothing."""
+
+
 class Endpoint(Protocol):
     async def read(self) -> bytes:
         """Empty at the end."""
@@ -43,9 +47,7 @@ class GuestEndpoint:
         data, self._unread = self._unread, b""
         while not data and (received := await self._stream.receive()):
             data = received[1]
-            await asyncio.sleep(
-                0
-            )  # receive() does not yield while data is queued, and other sandboxes share this thread
+            await asyncio.sleep(0)  # receive() does not yield while data is queued, and others share this thread
         return data
 
     async def write(self, data: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import ssl
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
@@ -10,69 +11,94 @@ import h11
 
 from stockade import runtime
 from stockade.errors import AuditError
-from stockade.gate.approval import POLICY
+from stockade.gate.approval import POLICY, Decision
 from stockade.gate.audit.store import new_id
 from stockade.gate.audit.trail import Trail
 from stockade.gate.network import Spent, routes, tls
-from stockade.gate.network.endpoints import LINGER, GuestEndpoint, Refused, SocketEndpoint, splice
+from stockade.gate.network.access import Access, Mode
+from stockade.gate.network.credentials import HostSecrets
+from stockade.gate.network.endpoints import LINGER, Endpoint, GuestEndpoint, Refused, SocketEndpoint, Unsafe, splice
 from stockade.gate.network.http import BadRequest, Exchange
-from stockade.policy import Policy, domains
+from stockade.policy import Policy, Secret, domains
 from stockade.policy.domains import Target
 from stockade.policy.values import format_size
-from stockade.protocol import wire
-from stockade.protocol.channel import Stream
+from stockade.protocol import messages, wire
+from stockade.protocol.channel import Stream, printable
 from stockade.results import Denial
 
 # Seconds that a client has to say what it wants.
 _OPENING_TIMEOUT = 30
 # Each piece has the hello parsed again from its start.
 _MOST_HELLO_PIECES = 32
+_LONGEST_LOGGED_PATH = 500
 
 
+@dataclasses.dataclass
 class Proxy:
-    def __init__(
-        self,
-        policy: Policy,
-        trail: Trail,
-        spent: Spent,
-        on_denial: Callable[[Denial], None],
-        dial_inside: Callable[[str, int], Awaitable[Stream | None]],
-    ) -> None:
-        self.policy = policy
-        self.trail = trail
-        self.on_denial = on_denial
-        self.dial_inside = dial_inside
-        self.spent = spent
-        self._tasks: set[asyncio.Task[None]] = set()
+    policy: Policy
+    access: Access
+    trail: Trail
+    spent: Spent
+    on_denial: Callable[[Denial], None]
+    dial_inside: Callable[[str, int], Awaitable[Stream | None]]
+    ask: Callable[[Target], Awaitable[Decision]]
 
-    def serve(self, stream: Stream) -> None:
+    def __post_init__(self) -> None:
+        self._open: dict[asyncio.Task[None], _ProxiedConnection] = {}
+
+    def serve(self, stream: Stream, request: messages.Connect, caller: runtime.Caller) -> None:
         # The guest counts its streams, but could end each at once and leave our side of it running.
-        if len(self._tasks) >= 4 * wire.MOST_CONNECTIONS:
+        if len(self._open) >= 4 * wire.MOST_CONNECTIONS:
             stream.cancel()
             return
-        task = runtime.current().spawn(_ProxiedConnection(self, stream).run())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        connection = _ProxiedConnection(self, stream, request)
+        task = runtime.current().spawn(connection.run(), caller)
+        self._open[task] = connection
+        task.add_done_callback(self._open.pop)
+
+    async def narrow(self, access: Access) -> None:
+        """Returns once every connection that the new `access` would not have made is cut."""
+        self.access = access
+        await self._cut([task for task, connection in self._open.items() if not connection.still_passes()])
 
     async def close(self) -> None:
-        for task in self._tasks:
+        await self._cut(list(self._open))
+
+    async def _cut(self, tasks: list[asyncio.Task[None]]) -> None:
+        for task in tasks:
             task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        if tasks:
+            await asyncio.wait(tasks)
 
 
 class _ProxiedConnection:
-    def __init__(self, proxy: Proxy, stream: Stream) -> None:
+    def __init__(self, proxy: Proxy, stream: Stream, request: messages.Connect) -> None:
         self._proxy = proxy
         self._policy = proxy.policy
         self._stream = stream
+        self._opening = request
         self._client = GuestEndpoint(stream)
-        self._exchange: Exchange | None = Exchange(self._client)  # None once an HTTP answer would make no sense
+        self._exchange: Exchange | None = None  # while an HTTP answer would make sense
         self._id = new_id()
         self._target: Target | None = None
+        self._mode: Mode | None = None  # once it is allowed
+        self._granted: list[str] = []  # by the approver
+        self._decided_by = POLICY
+        self._route: routes.Route | None = None
+        self._request: tuple[str, str] | None = None  # the method and path that are under way
         self._server: SocketEndpoint | None = None
         self._was_allowed = False
         self._found_nothing_inside = False
+
+    def still_passes(self) -> bool:
+        access, target = self._proxy.access, self._target
+        if target is None or self._mode is None:
+            return True
+        if self._route is None or self._mode != access.mode_for(target):
+            return False
+        if self._request and not any(each.allows(*self._request) for each in domains.covering(access.entries, target)):
+            return False
+        return all(routes.may_connect(access.entries, each, target.port) for each in self._route.addresses)
 
     async def run(self) -> None:
         ending: dict[str, Any] = {"outcome": "closed"}
@@ -96,7 +122,11 @@ class _ProxiedConnection:
                 HTTPStatus.SERVICE_UNAVAILABLE, "The connection could not be recorded, so it was not made."
             )
         except (OSError, EOFError, h11.ProtocolError) as error:
-            ending = {"outcome": "error", "error": (str(error) or type(error).__name__)[:300]}
+            may_quote = self._mode == "opened" and isinstance(error, h11.ProtocolError)
+            ending = {
+                "outcome": "error",
+                "error": ("it is not valid HTTP" if may_quote else str(error) or type(error).__name__)[:300],
+            }
             await self._answer(HTTPStatus.BAD_GATEWAY, f"Cannot reach {self._target}: {ending['error']}.")
         finally:
             self._client.close()
@@ -107,32 +137,119 @@ class _ProxiedConnection:
                 await self._proxy.trail.record_outcome(self._id, ending)
 
     async def _carry(self) -> None:
-        exchange = self._exchange
-        assert exchange
-        async with asyncio.timeout(_OPENING_TIMEOUT):
-            target = self._target = await exchange.read_target()
-        if await self._carry_inside(exchange, target):
-            return
+        exchange = None
+        if self._opening.host is None:
+            exchange = self._exchange = Exchange(self._client)
+            async with asyncio.timeout(_OPENING_TIMEOUT):
+                target = self._target = await exchange.read_target()
+            self._client.unread(exchange.unread if exchange.is_connect else b"")
+            if await self._carry_inside(exchange, target):
+                return
+        else:  # the client took the guest's own listener for that host
+            try:
+                target = self._target = Target(domains.normal_host(self._opening.host), self._opening.port)
+            except ValueError:
+                return
         self._count_attempt(target)
-        route = await self._find_route(target, "https" if exchange.is_connect else "http")
-        if not exchange.is_connect:
-            exchange.check_host_header(target)
-            await exchange.forward(await self._connect(route, exchange.method, tunnel=False), route.upstream_headers)
+        is_tunnel = exchange is None or exchange.is_connect
+        route = self._route = await self._find_route(target, "https" if is_tunnel else "http")
+        if exchange and not is_tunnel:
+            self._check_request(exchange, target)
+            await exchange.forward_once(await self._connect(route, exchange, tunnel=False), route.upstream_headers)
             return
-        await exchange.accept_tunnel()
-        self._exchange = None
+        if exchange:
+            await exchange.accept_tunnel()
+            self._exchange = None
+        if self._mode == "tcp":
+            await splice(self._client, await self._connect(route, "TCP"))
+            return
         async with asyncio.timeout(_OPENING_TIMEOUT):
             inner = await self._check_tunnel(target)
-        server = await self._connect(route, inner.method if inner else "TLS", tunnel=True)
-        await (inner.forward(server) if inner else splice(self._client, server))
+        if inner:
+            await self._converse(inner, route, is_tls=False)
+        elif self._mode == "opened":
+            await self._open_tunnel(route)
+        else:
+            await splice(self._client, await self._connect(route, "TLS"))
+
+    async def _open_tunnel(self, route: routes.Route) -> None:
+        """Stands in for the host, whose name the client has given in its hello."""
+        from stockade.gate.network.authority import TlsEndpoint
+
+        target, authorities = route.target, self._proxy.access.lineage.authorities
+        issuer = next(
+            each
+            for each in authorities
+            if any(domains.parse_entry(_as_entry(host)).names(target.host) for host in each.hosts)
+        )
+        client = TlsEndpoint(self._client, await runtime.in_thread(lambda: issuer.context_for(target.host)))
+        try:
+            async with asyncio.timeout(_OPENING_TIMEOUT):
+                await client.shake_hands()
+        except ssl.SSLError as error:
+            why = f"its requests are checked, and the client did not accept the sandbox's certificate ({error.reason})"
+            raise Refused(target, f"{why}. Have it trust $SSL_CERT_FILE") from None
+        exchange = self._exchange = Exchange(client)
+        await exchange.read_target(tunnel=target)
+        await self._converse(exchange, route, is_tls=True)
+        await client.finish()
+
+    async def _converse(self, exchange: Exchange, route: routes.Route, is_tls: bool) -> None:
+        """Each request in a tunnel is checked and recorded. Secrets go only over TLS that we have verified."""
+        target, server = route.target, None
+        while True:
+            self._check_request(exchange, target)
+            access, headers, used = self._proxy.access, exchange.headers(), list[str]()
+            secrets = access.secrets_for(target) if is_tls else {}
+            credentials = HostSecrets(secrets, access.lineage.sent) if secrets else None
+            if credentials:
+                usable = [name for name, each in secrets.items() if _may_carry(exchange, each, target)]
+                headers, used = await credentials.swap(headers, usable)
+            if server is None:
+                server = await self._connect(route, exchange, secrets=used)
+                server = await self._verified(server, target) if is_tls else server
+            else:
+                self._count_attempt(target)
+                await self._record(self._about(route, exchange, used), new_id())
+            await exchange.forward(server, headers, credentials, self._charge)
+            self._request = None
+            if not await exchange.read_next(target, server):
+                return
+
+    async def _verified(self, server: Endpoint, target: Target) -> Endpoint:
+        from stockade.gate.network import authority
+
+        try:
+            async with asyncio.timeout(_OPENING_TIMEOUT):
+                return await authority.TlsEndpoint(
+                    server, await runtime.in_thread(authority.verifier), target.host
+                ).shake_hands()
+        except ssl.SSLCertVerificationError as error:
+            cure = "If a CA of your own signed it, name that in SSL_CERT_FILE on the host"
+            raise Unsafe(f"its certificate is not trusted ({error.verify_message}). {cure}") from None
+
+    def _check_request(self, exchange: Exchange, target: Target) -> None:
+        exchange.check_host_header(target)
+        entries = [*self._proxy.access.entries, *self._granted]
+        if not (found := domains.covering(entries, target)):
+            raise routes.unlisted(entries, target)
+        self._request = exchange.method, exchange.path
+        if not found[0].is_rule:
+            return
+        place = str(target).removesuffix(":443").removesuffix(":80")
+        asked = f"{exchange.method} {place}{exchange.path[:_LONGEST_LOGGED_PATH]}"
+        if not _is_unambiguous(exchange):
+            raise Refused(printable(asked), "a server could take it for another path or method")
+        if not any(each.allows(*self._request) for each in found):
+            raise Refused(asked, f"that host allows only {', '.join(each.text for each in found)[:1000]}")
 
     async def _carry_inside(self, exchange: Exchange, target: Target) -> bool:
         """Some clients send even localhost to their proxy. Unless the policy names it, it means the sandbox itself."""
         address = domains.address_of(target.host)
         if target.host not in ("localhost", "stockade", "0.0.0.0") and not (address and address.is_loopback):
             return False
-        entry = domains.matching_entry(self._policy.allowed_domains, target)
-        if target.port == wire.PROXY_PORT or (entry and not entry.startswith("*")):
+        entry = domains.matching_entry(self._proxy.access.entries, target)
+        if target.port == wire.PROXY_PORT or (entry and not domains.parse_entry(entry).host.startswith("*")):
             return False
         for host in [target.host] if address else ["127.0.0.1", "::1"]:
             if stream := await self._proxy.dial_inside(host, target.port):
@@ -145,13 +262,26 @@ class _ProxiedConnection:
             if exchange.is_connect:
                 await exchange.accept_tunnel()
                 self._exchange = None
-            await (splice(self._client, inside) if exchange.is_connect else exchange.forward(inside))
+            await (splice(self._client, inside) if exchange.is_connect else exchange.forward_once(inside))
         finally:
             inside.close()
         return True
 
     async def _find_route(self, target: Target, scheme: str) -> routes.Route:
-        allowed = self._policy.allowed_domains
+        access = self._proxy.access
+        if access.asks and not (
+            access.mode_for(target) or self._found_nothing_inside or domains.has_rules(access.entries, target.host)
+        ):
+            decision = await self._proxy.ask(target)
+            self._decided_by = str(decision.by)
+            if not decision.allow or access is not self._proxy.access:
+                raise Refused(
+                    target,
+                    f"it is not listed, and was not approved{f' ({decision.reason})' if decision.reason else ''}",
+                )
+            if (address := domains.address_of(target.host)) is None or routes.may_connect((), address, target.port):
+                self._granted = [str(target)]  # a yes opens no private address
+        allowed, self._mode = [*access.entries, *self._granted], access.mode_for(target, self._granted)
         if domains.address_of(target.host) is None and domains.matching_entry(allowed, target):
             # The look-up already leaves the host, and a name can carry data.
             await self._proxy.trail.record("lookup", new_id(), {"name": target.host})
@@ -179,7 +309,6 @@ class _ProxiedConnection:
                 await inner.read_target(tunnel=target)
             except BadRequest:
                 raise Refused(target, "the connection carries neither TLS nor HTTP") from None
-            inner.check_host_header(target)
             return inner
         opening, name = await self._read_hello(target, opening)
         if name != target.host and (name is not None or domains.address_of(target.host) is None):
@@ -201,12 +330,30 @@ class _ProxiedConnection:
                 break
         raise Refused(target, "its TLS handshake cannot be read")
 
-    async def _connect(self, route: routes.Route, method: str, tunnel: bool) -> SocketEndpoint:
-        addresses = [str(address) for address in route.addresses]
-        how = {"method": method, "addresses": addresses, "through_proxy": route.upstream is not None}
-        await self._record({**how, "decision": {"allow": True, "entry": route.entry}})
+    async def _connect(
+        self, route: routes.Route, what: Exchange | str, tunnel: bool = True, secrets: list[str] | None = None
+    ) -> Endpoint:
+        await self._record(self._about(route, what, secrets))
         self._server = SocketEndpoint(*await routes.connect(route, tunnel), self._charge)
         return self._server
+
+    def _about(self, route: routes.Route, what: Exchange | str, secrets: list[str] | None) -> dict[str, Any]:
+        entry, addresses = route.entry, [str(address) for address in route.addresses]
+        about: dict[str, Any] = {"method": what if isinstance(what, str) else what.method}
+        if self._mode == "opened" and self._request:
+            about |= {"path": self._request[1][:_LONGEST_LOGGED_PATH], "secrets": secrets or []}
+            allowing = (
+                each.text
+                for each in domains.covering(self._proxy.access.entries, route.target)
+                if each.allows(*self._request)
+            )
+            entry = next(allowing, entry)
+        return {
+            **about,
+            "addresses": addresses,
+            "through_proxy": route.upstream is not None,
+            "decision": {"allow": True, "entry": entry},
+        }
 
     def _count_attempt(self, target: Target) -> None:
         self._proxy.spent.connections += 1
@@ -219,24 +366,25 @@ class _ProxiedConnection:
         if self._proxy.spent.transfer > self._policy.max_transfer:
             raise Refused(self._target, f"all {format_size(self._policy.max_transfer)} are used up", "max_transfer")
 
-    async def _record(self, body: dict[str, Any]) -> None:
+    async def _record(self, body: dict[str, Any], own_id: str | None = None) -> None:
+        """A later request on a kept connection has a record, and an id, of its own."""
         body = {"target": str(self._target), **body, "metadata": self._proxy.trail.metadata}
-        await self._proxy.trail.record("connection", self._id, body, POLICY)
-        self._was_allowed = body["decision"]["allow"]
+        await self._proxy.trail.record("connection", own_id or self._id, body, self._decided_by)
+        self._was_allowed |= body["decision"]["allow"]
 
     async def _refuse(self, denial: Denial) -> None:
         self._proxy.on_denial(denial)
         # Past the cap, only the first few refusals are recorded, or a sandbox could fill the host's disk.
         if (
-            not self._was_allowed
-            and self._proxy.spent.connections <= self._policy.max_connections + wire.MOST_CONNECTIONS
-        ):
+            not self._was_allowed or denial.rule == "allowed_domains"
+        ) and self._proxy.spent.connections <= self._policy.max_connections + wire.MOST_CONNECTIONS:
             try:
-                await self._record({"decision": {"allow": False, "rule": denial.rule, "reason": denial.message}})
+                decision = {"allow": False, "rule": denial.rule, "reason": denial.message}
+                await self._record({"decision": decision}, new_id() if self._was_allowed else None)
             except AuditError:
                 return
         # With no network at all, a hang-up makes every client fail, where some would take a 403 for a page.
-        if self._policy.allowed_domains:
+        if self._proxy.access.entries:
             # Clients try again after a 502, and a server inside may be starting.
             status = HTTPStatus.BAD_GATEWAY if self._found_nothing_inside else HTTPStatus.FORBIDDEN
             await self._answer(status, denial.message)
@@ -244,3 +392,19 @@ class _ProxiedConnection:
     async def _answer(self, status: HTTPStatus, message: str) -> None:
         if self._exchange:
             await self._exchange.refuse(status, message)
+
+
+def _as_entry(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _is_unambiguous(exchange: Exchange) -> bool:
+    return domains.is_plain_path(exchange.path) and not exchange.overrides
+
+
+def _may_carry(exchange: Exchange, secret: Secret, target: Target) -> bool:
+    """The answer to TRACE is the request itself."""
+    return exchange.method.upper() not in ("TRACE", "TRACK") and any(
+        entry.allows(exchange.method, exchange.path) and (not entry.is_rule or _is_unambiguous(exchange))
+        for entry in domains.covering(secret.hosts, target)
+    )

@@ -40,8 +40,7 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Rou
     """A name that is not allowed is never looked up, since the look-up itself would carry data out."""
     entry = domains.matching_entry(allowed, target)
     if entry is None:
-        instead = f"the allowed hosts are {', '.join(allowed)[:1000]}" if allowed else "this sandbox has no network"
-        raise Refused(target, instead)
+        raise unlisted(allowed, target)
     upstream = _upstream_for(target, scheme)
     try:
         found = await resolve(target)
@@ -58,6 +57,11 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Rou
     return Route(
         target, entry, usable[:_MOST_ADDRESSES], None if all(each.is_loopback for each in usable) else upstream
     )
+
+
+def unlisted(allowed: Sequence[str], target: Target) -> Refused:
+    instead = f"the allowed hosts are {', '.join(allowed)[:1000]}" if allowed else "this sandbox has no network"
+    return Refused(target, instead)
 
 
 async def resolve(target: Target) -> list[Address]:
