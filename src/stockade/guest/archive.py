@@ -43,6 +43,8 @@ def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str
                 if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO):
                     lost += [f"the socket {path[:200]}"] * stat.S_ISSOCK(info.st_mode)
                     continue
+                if with_content and _is_shown_from_outside(path, info):
+                    continue
                 if info.st_mode & rights != rights:
                     os.chmod(path, info.st_mode | rights)
                     relock.callback(_set_mode, path, info.st_mode)
@@ -55,6 +57,16 @@ def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str
                 continue
             except OSError as error:
                 lost.append(f"the file {path[:200]}: {error.strerror}")
+
+
+def _is_shown_from_outside(path: str, info: os.stat_result) -> bool:
+    """A read-only mount that an engine has put in the scratch space, such as a Python that lies in /tmp."""
+    return (
+        not stat.S_ISLNK(info.st_mode)
+        and path not in _SCRATCH
+        and info.st_dev != os.lstat(os.path.dirname(path)).st_dev
+        and bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+    )
 
 
 def _entry(path: str, info: os.stat_result, names: dict[tuple[int, int], str]) -> Iterator[bytes]:

@@ -140,13 +140,14 @@ def _answer(stream: Stream, answer: messages.Carried | OSError) -> None:
 
 
 def _living() -> dict[int, str]:
-    """Each process's state, the oldest first."""
+    """Each process's state, the oldest first. In a hosted sandbox, those older than we are carry the channel."""
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):
             fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
             found += [(int(fields[19]), int(pid), fields[0].decode())] * (fields[0] != b"Z")
-    return {pid: state for _, pid, state in sorted(found)}
+    own = next(each for each in found if each[1] == os.getpid()) if os.getpid() != 1 else ()
+    return {each[1]: each[2] for each in sorted(found) if each >= own}
 
 
 def _command_of(pid: int) -> str:
