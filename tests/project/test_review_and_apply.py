@@ -289,9 +289,11 @@ def test_nothing_is_written_into_a_git_folder(open_project, project, name):
         ("ln -s lib .idea", ".idea"),
         ("ln -s /etc/passwd l", "l"),
         ("ln -s ../../outside lib/l", "lib/l"),
-        ("ln -s . here; ln -s here/.. l", "l"),
+        ("ln -s lib here; ln -s here/.. l", "l"),
         ("ln -s door/canary l", "l"),
         ("ln -s .env l", "l"),
+        ("ln -s .env.local l", "l"),
+        ("ln -s .. lib/l", "lib/l"),
         ("ln -s ../.git/hooks lib/l", "lib/l"),
     ],
 )
@@ -384,3 +386,42 @@ def test_what_cannot_be_recorded_is_not_done(make_box, project):
             with pytest.raises(AuditError):
                 call()
     assert (project / "app.py").read_text() == FILES["app.py"]
+
+
+def test_the_review_names_what_only_a_commit_has(open_project, project):
+    box = open_project(project)
+    sh(box, "echo x > .envrc; echo 2 > app.py; git add -A; git commit -qm Second; rm .envrc")
+    changes = box.changes()
+    assert (kinds(changes), changes.only_in_commits) == ({"app.py": "modified"}, [".envrc"])
+    assert "in a commit but not in the patch: .envrc" in str(changes)
+
+
+def test_a_small_commit_with_a_billion_paths_fails_its_check(make_box, project):
+    box = make_box(project=project)
+    sh(
+        box,
+        r"""entry="100644 blob $(echo x | git hash-object -w --stdin)"
+        for depth in $(seq 9); do
+            tree=$(for n in $(seq 10); do printf '%s\t%0200d\n' "$entry" $n; done | git mktree)
+            entry="040000 tree $tree"
+        done
+        git update-ref HEAD $(git commit-tree -p HEAD -m Large $tree)""",
+    )
+    changes = box.changes()
+    assert (changes.branches, list(changes.left_out)) == ([], ["(commits)"])
+
+
+def test_deleting_a_huge_file_does_not_copy_it(make_box, project):
+    os.truncate(write(project, {"data.bin": ""}) / "data.bin", 64 << 20)
+    box = make_box(project=project, disk="4m")
+    sh(box, "rm data.bin app.py")
+    changes = box.changes()
+    assert (kinds(changes), list(changes.left_out)) == ({"app.py": "deleted"}, ["data.bin"])
+
+
+def test_ignore_rules_past_the_limit_do_not_count(make_box, project, caplog):
+    write(project, {"lib/.gitignore": "".join(f"*{number}*\n" for number in range(30_000))})
+    box = make_box(project=project)
+    sh(box, "touch lib/1.txt lib/a.log")
+    assert kinds(box.changes()) == {"lib/1.txt": "created"}
+    assert "too many ignore rules" in caplog.text

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import uv
 from support.projects import FILES, SECRET, git, kinds, picture, repository, sh, write
 
 from stockade import InvalidArgument, Mount, Policy, PolicyError
@@ -225,6 +226,7 @@ def test_masking_a_file_with_a_mount_is_refused(make_box, project, tmp_path, wri
     [
         ({"project": "~"}, "your home"),
         ({"project": "/usr/share"}, "part of the system"),
+        ({"project": "/usr/src"}, "part of the system"),
         ({"project": 3}, "expected a path"),
         ({"hide": "*.db"}, "expected a list"),
         ({"hide": ["secrets\\key"]}, "would match nothing"),
@@ -238,8 +240,8 @@ def test_bad_keys_are_named(keys, message):
 
 def test_a_project_that_cannot_be_opened_leaves_nothing(make_box, project, state):
     for keys, message in [
-        ({"project": project / "missing"}, "No such file"),
-        ({"project": project / "app.py"}, "not a folder"),
+        ({"project": project / "missing"}, "^project: cannot use .* No such file"),
+        ({"project": project / "app.py"}, "^project: .* not a folder"),
         ({"project": project, "preload": ["no_such_module"]}, "preload"),
         ({"project": project, "programs": ["no-such-program"]}, "not a command"),
         ({"mounts": [Mount(project, "in")], "hide": [".env"]}, "its own `hide`"),
@@ -257,3 +259,75 @@ def test_a_policy_file_names_its_project_from_its_own_folder(project):
     )
     policy = Policy.load(project / "p.toml")
     assert (policy.project, policy.workdir, policy.mounts[0].copy_on_write) == (str(project), f"{project}/lib", True)
+
+
+def test_hide_takes_a_path_as_a_shell_completes_it(make_box, project, tmp_path):
+    write(project, {"lib/own.txt": SECRET, "data/a": SECRET})
+    (tmp_path / "short").symlink_to(project)
+    box = make_box(project=project, hide=[f"{project}/lib/own.txt", f"{tmp_path}/short/data/", f"!{project}/.env"])
+    assert finds_secret(box) == ["./.env"]
+
+
+def test_gits_logs_and_password_file_hold_no_credentials(open_project, project, tmp_path):
+    git(tmp_path, "clone", "-q", project, ahead := tmp_path / "ahead")
+    git(ahead, "commit", "-q", "--allow-empty", "-m", "Second")
+    url = f"https://me:{SECRET}@example.invalid/a.git"
+    git(project, "-c", f"url.{ahead}.insteadOf={url}", "pull", "-q", url, "main")
+    assert SECRET in (project / ".git/logs/HEAD").read_text()
+    git(write(project, {".git/logins": url}), "config", "credential.helper", "store --file=.git/logins")
+    box = open_project(project)
+    assert finds_secret(box) == []
+    assert "pull -q https://example.invalid/a.git main" in sh(box, "git commit -q --allow-empty -m Third; git reflog")
+
+
+@pytest.mark.parametrize("place", ["", "fixture/"])
+def test_no_patch_has_the_config_of_a_bare_repository(open_project, tmp_path, place):
+    project = repository(tmp_path / "p", {"fixture/description": "x"}) if place else write(tmp_path / "p", FILES)
+    git(project, "init", "-q", "--bare", place or ".")
+    git(project / place, "--git-dir", ".", "config", "http.extraheader", SECRET)
+    box = open_project(project)
+    sh(box, f"echo '[core] pager = x' >> {place}config")
+    assert box.changes().patch == ""
+
+
+def test_a_command_that_the_project_puts_on_the_path_opens_nothing(make_box, project, tmp_path, monkeypatch):
+    script = write(tmp_path, {"private/deploy": f"#!/bin/sh\n# {SECRET}\n"}) / "private/deploy"
+    script.chmod(0o755)
+    write(project, {"package.json": "{}", "bin/keep": ""})
+    for name in ("yarn", "own-tool"):
+        (project / "bin" / name).symlink_to(script)
+    monkeypatch.setenv("PATH", f"{project}/bin:{os.environ['PATH']}")
+    assert finds_secret(make_box(project=project, programs=["own-tool"]), tmp_path) == []
+
+
+def test_uv_is_there_and_leaves_the_environment_as_it_is(make_box, project, tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", project / ".venv"], check=True)
+    write(
+        project, {"pyproject.toml": '[project]\nname = "shop"\nversion = "1"\ndependencies = ["absent"]', "uv.lock": ""}
+    )
+    (folder := tmp_path / "bin").mkdir()
+    shutil.copy(uv.find_uv_bin(), folder)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    assert sh(make_box(project=project), "command -v uv; uv run python app.py") == f"{folder}/uv\n1"
+    assert sh(make_box(project=project, env={"UV_NO_SYNC": "0"}), "echo $UV_NO_SYNC") == "0"
+
+
+@pytest.mark.parametrize("package", [".", "apps/web"])
+def test_vite_can_replace_its_cache(make_box, project, package):
+    write(project / package, {"node_modules/.vite/deps/old.js": ""})
+    code = "os.makedirs('deps', exist_ok=True); os.rename('deps', 'old')"
+    cache = f"{package}/node_modules/.vite"
+    sh(make_box(project=project), f'mkdir -p {cache}; cd {cache}; python -c "import os; {code}"')
+
+
+def test_a_folder_can_lie_where_images_put_an_application(open_project, project, tmp_path):
+    assert Policy(project="/usr/src/app").workdir == "/usr/src/app"
+    box = open_project(write(tmp_path / "other", FILES), mounts=[Mount(project, "/usr/src/app", copy_on_write=True)])
+    sh(box, "echo 2 > /usr/src/app/app.py")
+    assert kinds(box.changes(project)) == {"app.py": "modified"}
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="npm is not installed")
+def test_npm_does_not_look_for_an_update(make_box, project):
+    box = make_box(project=write(project, {"package.json": "{}"}))
+    assert sh(box, "npm config get update-notifier") == "false"

@@ -154,3 +154,19 @@ def test_limits_are_strict_unless_the_operator_says_otherwise(tmp_path):
 def test_a_bad_configuration_names_its_fault(tmp_path, text, cause):
     with pytest.raises(PolicyError, match=r"server\.toml: .*" + re.escape(cause)):
         loaded(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ('project = "shop"', "project"),
+        ('policy = "p.toml"', "project"),
+        ("keep_changes = true", "keep_changes"),
+        ('workdir = "/tmp"', "workdir"),
+        ('mounts = [{host = "shop", guest = "in", copy_on_write = true}]', "mounts"),
+    ],
+)
+def test_a_template_has_no_project(tmp_path, line, key):
+    (tmp_path / "p.toml").write_text('project = "shop"')
+    with pytest.raises(PolicyError, match=f"templates.base: {key}: .*(cannot review changes|start at /home/user)"):
+        loaded(tmp_path, f"[templates.base]\n{line}")

@@ -162,13 +162,14 @@ class Gate:
         lifetime: float,
         watched: Sequence[str] = (),
         first_on_path: Sequence[str] = (),
+        default_env: Mapping[str, str] = {},
     ) -> None:
         """Guards this instance from now on. It takes requests in order, so nothing need wait for the first."""
         self._channel, policy = channel, self._policy
         self.aliases.clear()
         channel.services = {"proxy": self._serve_connection}
         watched = [*watched, *(mount.guest for mount in policy.mounts if mount.writable)]
-        env = {**self.access.environment(), **env}
+        env = {**default_env, **self.access.environment(), **env}
         self._send(
             messages.Configure(
                 env,

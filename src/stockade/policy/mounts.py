@@ -25,6 +25,7 @@ _SYSTEM = (
     "/usr",
 )
 _NOT_TO_COVER = ("/", "/home", "/opt", "/tmp", "/var", "/var/tmp")
+_FOR_APPLICATIONS = "/usr/src/"  # where images put one. No program needs what is there
 _KERNEL_FOLDERS = ("/proc", "/sys")
 
 
@@ -52,7 +53,8 @@ class Mount:
     ) -> None:
         host_path, guest_path = _path("host", host), _path("guest", guest)
         guest_path = posixpath.normpath("/" + posixpath.join("/workspace", guest_path).lstrip("/"))
-        if guest_path in _NOT_TO_COVER or any(PurePosixPath(guest_path).is_relative_to(each) for each in _SYSTEM):
+        is_system = any(PurePosixPath(guest_path).is_relative_to(each) for each in _SYSTEM)
+        if guest_path in _NOT_TO_COVER or (is_system and not guest_path.startswith(_FOR_APPLICATIONS)):
             raise PolicyError(f"Mount: guest {guest_path!r} is part of the system; use /workspace/... or /mnt/...")
         for name, value in (("writable", writable), ("copy_on_write", copy_on_write)):
             if not isinstance(value, bool):
@@ -93,12 +95,12 @@ def split_paths(text: str) -> tuple[str, str]:
     return drive + host, guest
 
 
-def check_mounts(mounts: Sequence[Mount], hide: Sequence[str]) -> None:
+def check_mounts(mounts: Sequence[Mount], hide: Sequence[str], project: str | None = None) -> None:
     """Looks at the host as it is now, so this belongs at the start of each sandbox."""
     if hide and not any(mount.is_layered for mount in mounts):
         raise PolicyError("hide: it holds for `project` and copy-on-write mounts. Give a plain Mount its own `hide`.")
     for mount in mounts:
-        check_safe_to_mount(mount)
+        check_safe_to_mount(mount, "project" if mount.guest == project else "mounts")
         around = [each for each in mounts if each is not mount and mount.guest.startswith(f"{each.guest}/")]
         if outer := max(around, key=lambda each: each.guest, default=None):
             _check_nesting(mount, outer)
@@ -119,23 +121,23 @@ def _check_nesting(inner: Mount, outer: Mount) -> None:
         )
 
 
-def check_safe_to_mount(mount: Mount) -> None:
+def check_safe_to_mount(mount: Mount, key: str = "mounts") -> None:
     host = PurePath(mount.host)
     try:
         mode = os.stat(host).st_mode
     except OSError as error:
-        raise PolicyError(f"mounts: cannot use {host}: {error.strerror}.") from error
+        raise PolicyError(f"{key}: cannot use {host}: {error.strerror}.") from error
     if os.path.realpath(host) != mount.host:
-        raise PolicyError(f"mounts: {host} has become a link since the policy was made.")
+        raise PolicyError(f"{key}: {host} has become a link since the policy was made.")
     for own in (home.state_folder(), home.cache_folder()):
         is_kept_home = host.parent.parent == PurePath(home.homes_folder())
         if (host.is_relative_to(own) and not is_kept_home) or PurePath(own).is_relative_to(host):
-            raise PolicyError(f"mounts: {host} overlaps Stockade's own folder {own}. Mount a narrower folder.")
+            raise PolicyError(f"{key}: {host} overlaps Stockade's own folder {own}. Name a narrower folder.")
     if any(host.is_relative_to(each) or PurePath(each).is_relative_to(host) for each in _KERNEL_FOLDERS):
-        raise PolicyError(f"mounts: {host} would show the host's processes and kernel settings.")
+        raise PolicyError(f"{key}: {host} would show the host's processes and kernel settings.")
     if mount.is_layered:  # its sockets and pipes lead nowhere
         if not stat.S_ISDIR(mode):
-            raise PolicyError(f"mounts: {host} is not a folder, which `project`, copy_on_write and `hide` need.")
+            raise PolicyError(f"{key}: {host} is not a folder, which `project`, copy_on_write and `hide` need.")
     elif stat.S_ISDIR(mode):
         _refuse_doors_in(mount.host)
     else:

@@ -303,7 +303,7 @@ class Lifecycle:
 
     async def _open_folders(self, trail_id: str, state: Captured | None) -> None:
         def open_folders() -> None:
-            check_mounts(self.policy.all_mounts, self.policy.hide)
+            check_mounts(self.policy.all_mounts, self.policy.hide, self.policy.project)
             if self.policy.layered_mounts or self.policy.programs:
                 if sys.platform == "win32":
                     raise BackendUnavailable("`project` and copy-on-write mounts need Linux or macOS. Use WSL 2.")
@@ -489,7 +489,7 @@ class Lifecycle:
         gate, old, new, was_closed = self._gate, self.guest, None, bool(self.closed)
         assert gate
         if self.policy.mounts:
-            await runtime.in_thread(lambda: check_mounts(self.policy.all_mounts, self.policy.hide))
+            await runtime.in_thread(lambda: check_mounts(self.policy.all_mounts, self.policy.hide, self.policy.project))
         aliases = dict(gate.aliases)
         async with self.copies.replacing(keeps_layers=is_resuming) if self.copies else contextlib.nullcontext():
             try:

@@ -223,11 +223,22 @@ def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -
         raise PolicyError(f"image: expected a name, and a backend that runs images (this one is {backend.name}).")
     policy = Policy() if source is None else Policy.load(loading.beside(source, folder))
     policy = policy.with_defaults(**_SERVER_DEFAULTS).replace(**overrides)
+    _refuse_projects(policy)
     policy.require_tools()
     desktop = _within("desktop", values.flag, table.get("desktop", False))
     if desktop:
         policy = with_desktop_limits(policy)
     return Template(name=name, policy=policy, backend=backend, image=image, desktop=desktop)
+
+
+def _refuse_projects(policy: Policy) -> None:
+    """The SDKs have no call to review changes, which would pile up unseen, and they choose where a call starts."""
+    for key in (each for each in ("project", "keep_changes") if getattr(policy, each)):
+        raise PolicyError(f"{key}: a client cannot review changes. Use a read-only mount, or `stockade mcp --project`.")
+    if any(mount.copy_on_write for mount in policy.mounts):
+        raise PolicyError("mounts: a client cannot review changes, so none can be copy_on_write. Make it read-only.")
+    if policy.workdir != Policy().workdir:
+        raise PolicyError("workdir: the SDKs start at /home/user. Give `cwd` in the client's call instead.")
 
 
 def _quota(table: object, default: Quota) -> Quota:

@@ -138,9 +138,11 @@ class NativeInstance(LimitedInstance):
 
     def _refuse_overlapping_mounts(self) -> None:
         mounts: list[Mount | Copy] = [*self._spec.mounts, *self._spec.copies]
+        binds = self._lease.jail.view.binds
         for mount in mounts:
-            for shown, source in self._lease.jail.view.binds.items():
-                if source and (is_within(shown, mount.guest) or is_within(mount.guest, shown)):
+            nearest = max((each for each in binds if is_within(mount.guest, each)), key=len, default=None)
+            for shown, source in binds.items():  # one with no source is an empty folder, as /usr/src is
+                if source and (is_within(shown, mount.guest) or shown == nearest):
                     if source == os.path.normpath(
                         os.path.join(mount.host or mount.guest, os.path.relpath(shown, mount.guest))
                     ):

@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import posixpath
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,11 +30,14 @@ _EXPECTED = [".npmrc", ".netrc", ".pypirc"] + [
     for local in ("", ".local")
 ]
 # Vite renames this cache, which an overlay refuses for a folder that the host made.
-_CACHE = "node_modules/.vite"
+_CACHE = "/node_modules/.vite"
 # Below the project's own rules. A first `npm install` comes before any rule for it.
 NEVER_SOURCE = ("node_modules", ".venv", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
 _MOST_ENTRIES = 5_000_000
 _MOST_REPOSITORIES = 1000
+_MOST_RULES, _MOST_RULE_TEXT = 20_000, 4 << 20  # in all ignore files together, since a path may be tried on each
+_PASSWORD_IN_URL = re.compile(r"(?<=://)(?!git@)[^/@\s]++(?:@[^/@\s]++)*@")
+_CREDENTIAL_FILE = re.compile(r"""--file[= ]+(?:"([^"]+)"|'([^']+)'|(\S+))""")
 
 _logger = logging.getLogger("stockade")
 
@@ -124,9 +128,17 @@ def survey(root: str, hide: Sequence[str]) -> Baseline:
         for sign in ("pyvenv.cfg", "conda-meta")
     )
     start.environment = next((each.partition("/")[0] for each in environments if start.has(each)), None)
+    # A shell completes a path in full, which as a glob would match nothing.
+    hide = [each for line in hide for each in dict.fromkeys([line, _from_root(root, line)])]
     _hide(start, Globs(hide), hide)
     _clean_git_settings(start, known)
     return start
+
+
+def _from_root(root: str, line: str) -> str:
+    sign, path = ("!", line[1:]) if line.startswith("!") else ("", line)
+    tops = (top for top in reversed([*parents(path)]) if top.startswith("/") and os.path.realpath(top) == root)
+    return sign + path.removeprefix(next(tops, ""))
 
 
 def survey_git_dir(repository: Repository) -> Baseline:
@@ -210,14 +222,26 @@ def _paths_holding(start: Baseline, literals: set[str]) -> Iterator[str]:
 
 
 def _read_ignore_rules(start: Baseline, own_file: str | None) -> None:
-    for path in _paths_holding(start, {".gitignore"}):
-        folder, _, name = path.rpartition("/")
-        if name == ".gitignore":
-            start.ignore_rules[folder] = git.read_small(f"{start.root}/{path}").removeprefix("\ufeff")
+    files = []  # each one's folder and path; in a folder, the later one wins
     if start.repository:
         own_file = own_file or f"{os.environ.get('XDG_CONFIG_HOME') or '~/.config'}/git/ignore"
-        weaker = os.path.realpath(os.path.expanduser(own_file)), f"{start.repository.common_dir}/info/exclude"
-        start.ignore_rules[""] = "\n".join([*map(git.read_small, weaker), start.ignore_rules.get("", "")])
+        files = [
+            ("", os.path.realpath(os.path.expanduser(own_file))),
+            ("", f"{start.repository.common_dir}/info/exclude"),
+        ]
+    found = sorted(_paths_holding(start, {".gitignore"}), key=lambda path: (path.count("/"), path))
+    files += [
+        (posixpath.dirname(each), f"{start.root}/{each}") for each in found if posixpath.basename(each) == ".gitignore"
+    ]
+    count = size = 0
+    for folder, file in files:
+        text = git.read_small(file).removeprefix("\ufeff")
+        rules = [line for line in text.split("\n") if line.strip() and not line.startswith("#")]
+        if (count := count + len(rules)) > _MOST_RULES or (size := size + len(text)) > _MOST_RULE_TEXT:
+            _logger.warning("There are too many ignore rules, so those from %a on do not count in the review.", file)
+            return
+        if rules:
+            start.ignore_rules[folder] = "\n".join([start.ignore_rules.get(folder, ""), *rules])
 
 
 @functools.cache
@@ -245,7 +269,7 @@ def _hide(start: Baseline, named: Globs, lines: Sequence[str]) -> None:
         if os.path.islink(link := f"{start.root}/{path}") and (target := inside(start.root, link)):
             is_shown = named.verdict(target, target in start.folders) is False or start.is_tracked(target)
             hidden.update([target] * (start.has(target) and not is_shown))
-    hidden.update([_CACHE] * start.has(_CACHE))
+    hidden.update(path for path in start.folders if f"/{path}".endswith(_CACHE))
     start.hidden = sorted(path for path in hidden if hidden.isdisjoint(parents(path)))
     for path in dict.fromkeys([*_EXPECTED, *(line.strip("/") for line in lines if not set(line) & set("*?[\\!"))]):
         verdict = named.verdict(path, False)
@@ -271,7 +295,31 @@ def _clean_git_settings(start: Baseline, known: dict[str, git.Settings]) -> None
         with contextlib.suppress(GitError):
             settings = known.get(file) or git.settings(file)
         start.replaced[path] = git.without_credentials([*known.get("", ()), *settings])
-        for included in filter(None, (inside(start.root, each) for each in _included(file, settings))):
+        named = (*_included(file, settings), *_credential_files(os.path.dirname(file), settings))
+        for included in filter(None, (inside(start.root, each) for each in named)):
             if os.path.isfile(f"{start.root}/{included}") and start.has(included) and not start.is_tracked(included):
                 hidden.update([included] * hidden.isdisjoint(parents(included)))
+    for logs in (posixpath.join(folder, "logs") for folder in start.git_dirs):
+        if start.has(logs) and (".git" in logs.split("/") or not start.is_tracked(logs)):
+            cleaned = _cleaned_logs(start.root, logs)
+            start.replaced |= {path: text for path, text in cleaned if hidden.isdisjoint([path, *parents(path)])}
     start.hidden = sorted(hidden - start.replaced.keys())
+
+
+def _credential_files(git_dir: str, settings: git.Settings) -> Iterator[str]:
+    """Where git's `store` helper is told to keep passwords. It runs at the top of the work tree."""
+    for key, value in settings:
+        if key.startswith("credential.") and (found := _CREDENTIAL_FILE.search(value)) and "\0" not in value:
+            yield os.path.join(os.path.dirname(git_dir), os.path.expanduser(found[1] or found[2] or found[3]))
+
+
+def _cleaned_logs(root: str, logs: str) -> Iterator[tuple[str, str]]:
+    """Git notes each `pull` and `fetch` as it was typed, with any password in its URL."""
+    pending = [] if os.path.islink(f"{root}/{logs}") else [logs]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(f"{root}/{(folder := pending.pop())}") as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(f"{folder}/{entry.name}")
+                elif _PASSWORD_IN_URL.search(text := git.read_small(entry.path)):
+                    yield f"{folder}/{entry.name}", _PASSWORD_IN_URL.sub("", text)

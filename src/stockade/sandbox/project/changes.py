@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from stockade import home, runtime
 from stockade.errors import Conflict
 from stockade.gate.audit.store import new_id, user_name
 from stockade.gate.audit.trail import Trail
+from stockade.policy.values import format_size
 from stockade.protocol.channel import printable
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import PathLike
@@ -37,6 +39,10 @@ _STEPS_IN_A_DIFF = 500
 _Settled = dict[str, Version | None]
 
 
+class _TooLarge(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Change:
     path: str  # from the project's root
@@ -55,6 +61,7 @@ class Changes(Sequence[Change]):
     id: str
     project: str  # on the host
     commits: list[Commit]  # the oldest first
+    only_in_commits: list[str]  # the paths that they change and the patch does not
     left_out: dict[str, str]  # what can never be applied, and why
     ignored: list[str]  # what it wrote or deleted where the project's ignore rules apply
 
@@ -98,6 +105,7 @@ class Changes(Sequence[Change]):
         if self.commits:
             lines.append(f"commits for the branch {' and '.join(self.branches)}:")
             lines += _cut([f"  {each.id[:10]} {each.subject}" for each in self.commits])
+            lines += _cut([f"  in a commit but not in the patch: {printable(each)}" for each in self.only_in_commits])
         lines += _cut([f"left out {printable(path)}: {why}" for path, why in self.left_out.items()])
         if lines and self.ignored:
             lines.append(f"ignored  {', '.join(_cut(list(map(printable, self.ignored)), 5))}")
@@ -173,6 +181,7 @@ class Changes(Sequence[Change]):
         marks = Marks(start, written, self._blobs)
         self._settled_folders = {folder for path in settled for folder in parents(path)}
         self._host_names: dict[str, frozenset[str]] = {}
+        self._room = self._store.origin.limit  # for the host's side, which one `rm` could make any size
         with trees.root_at(self.project) as root:
             for path, new in sorted(written.items()):
                 if problem := self._problem_with(path, new, written):
@@ -182,6 +191,10 @@ class Changes(Sequence[Change]):
                     old, existed, conflict = self._on_host(root, start, path, new, settled)
                 except PermissionError:
                     self.left_out[path] = "the host's own cannot be read"
+                    continue
+                except _TooLarge:
+                    limit = format_size(self._store.origin.limit)
+                    self.left_out[path] = f"with it the files that would be replaced come to over `disk` ({limit})"
                     continue
                 if old == new and not conflict:
                     continue
@@ -210,6 +223,9 @@ class Changes(Sequence[Change]):
         existed = settled[path] is not None if path in settled else start.has(path) and path not in start.folders
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), trees.folder_at(root, above) as folder:
             info = os.lstat(name, dir_fd=folder)
+            if (size := info.st_size * stat.S_ISREG(info.st_mode)) > self._room:
+                raise _TooLarge
+            self._room -= size
             # What appeared later may be a secret, so it is not kept for the patch.
             old = trees.read_version(name, folder, info, self._blobs if existed else None)
             if old == new and not existed and above not in self._host_names:
@@ -228,7 +244,7 @@ class Changes(Sequence[Change]):
         store, repository = self._store, self._store.start.repository
         self._bundle: IO[bytes] | None = None
         self._branches: list[Branch] = []
-        self.commits = []
+        self.commits, self.only_in_commits = [], []
         if store.has("commits.json") and (problem := store.read("commits.json", str)):
             self.left_out[COMMITS] = problem
         if not repository or not store.has("commits.bundle"):
@@ -237,9 +253,11 @@ class Changes(Sequence[Change]):
         with open(f"{store.folder}/commits.bundle", "rb") as file:
             shutil.copyfileobj(file, self._bundle)
         try:
-            self._branches, self.commits = git.check_bundle(repository, self._bundle, f"stockade/{self.id}")
+            self._branches, self.commits, paths = git.check_bundle(repository, self._bundle, f"stockade/{self.id}")
         except git.GitError as error:
             self.left_out[COMMITS] = f"they failed their check: {error}"
+        else:
+            self.only_in_commits = sorted(paths - self._steps.keys() - _settled(store).keys())
 
     def _make_patch(self, steps: list[Step]) -> str:
         return "".join(self._diff(steps[at : at + _STEPS_IN_A_DIFF]) for at in range(0, len(steps), _STEPS_IN_A_DIFF))

@@ -8,7 +8,6 @@ import glob
 import logging
 import os
 import posixpath
-import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -41,7 +40,6 @@ _LEAST_OVERSHOOT = 256 << 20
 _LONGEST_CLOCK_TICK = 0.01
 _MOST_REPORTED = 1000
 _NO_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
-_NODE_PROGRAMS = ("node", "npm", "pnpm", "yarn", "bun")
 
 _logger = logging.getLogger("stockade")
 
@@ -75,14 +73,13 @@ class Copies:
     @classmethod
     def open(cls, record: Record, trail_id: str, since: Mapping[str, int]) -> "Copies":
         """It blocks. `since` has the time from which a folder's changes count, where a snapshot brings some."""
-        self = cls(record.policy, [], Programs())
+        self = cls(record.policy, [], Programs([each.host for each in record.policy.layered_mounts]))
         try:
             with host_errors():
                 for mount in record.policy.layered_mounts:
                     self._add(mount, record, trail_id, since.get(mount.host))
                 for name in record.policy.programs:
-                    if not any(inside(each.store.origin.project, shutil.which(name) or "/") for each in self._folders):
-                        self._programs.add_command(name)
+                    self._programs.add_command(name)
         except BaseException:
             self.discard()
             raise
@@ -118,8 +115,10 @@ class Copies:
         if mount.host == policy.project:
             if start.environment:
                 self._programs.add_environment(start.root, start.environment)
-            for name in _NODE_PROGRAMS if start.has("package.json") else ():
-                self._programs.add_command(name, is_required=False)
+                if start.has("uv.lock"):
+                    self._programs.add_command("uv", is_required=False)
+            if start.has("package.json"):
+                self._programs.add_node()
 
     def added_to(self, spec: Spec) -> Spec:
         copies = {each.guest: each for folder in self._folders for each in folder.store.origin.copies}
@@ -131,7 +130,9 @@ class Copies:
     def settings(self, guest: Guest) -> dict[str, Any]:
         """Further fields of the instance's Configure."""
         watched = [each.guest for each in self._folders if each.guest not in guest.instance.overlaid]
-        return {"watched": watched, "first_on_path": self._programs.on_path if guest.instance.shows_host else []}
+        if not guest.instance.shows_host:
+            return {"watched": watched}
+        return {"watched": watched, "first_on_path": self._programs.on_path, "default_env": self._programs.env}
 
     async def prepare(self, gate: Gate, guest: Guest) -> None:
         """Before any other action on an instance."""

@@ -40,6 +40,10 @@ _SHOWN_SETTINGS = re.compile(
 _GUEST_SETTINGS = (
     "[core]\n\tcheckStat = minimal\n\ttrustctime = false\n[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n"
 )
+# A few bytes of a pack can stand for gigabytes, and a few trees for billions of paths. Memory is in KiB, and a file's
+# size in blocks of 512 bytes. A limit that cannot be set is lower already, or unknown to the system.
+_UNPACKING = '{ ulimit -c 0; ulimit -d 2097152; } 2>/dev/null; exec "$@"'
+_LISTING = '{ ulimit -c 0; ulimit -d 524288; ulimit -t 30; ulimit -f 65536; } 2>/dev/null; exec "$@" > "$LISTED"'
 _BUNDLED_HEAD = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) (?:HEAD|refs/heads/(.+))\n")
 
 Settings = list[tuple[str, str]]
@@ -70,14 +74,24 @@ def program() -> str | None:
     return shutil.which("git")
 
 
-def run(*words: str, stdin: bytes | IO[bytes] = b"", env: Mapping[str, str] = {}, cwd: str = "/", ok: int = 0) -> bytes:
-    """It gets no HOME, and so none of the caller's own settings. `ok` is a further exit status that is no failure."""
+def run(
+    *words: str,
+    stdin: bytes | IO[bytes] = b"",
+    env: Mapping[str, str] = {},
+    cwd: str = "/",
+    ok: int = 0,
+    through: str = "",
+) -> bytes:
+    """It gets no HOME, and so none of the caller's own settings.
+
+    `ok` is a further exit status that is no failure. `through` is a shell script that runs git as "$@".
+    """
     if not (found := program()):
         raise GitError("This needs git on the host. Install it.")
     given, file = (stdin, None) if isinstance(stdin, bytes) else (None, stdin)
     try:
         done = subprocess.run(
-            [found, *_INERT, *words],
+            [*(("/bin/sh", "-c", through, "sh") if through else ()), found, *_INERT, *words],
             input=given,
             stdin=file,
             env={**_ENVIRONMENT, **env},
@@ -89,7 +103,8 @@ def run(*words: str, stdin: bytes | IO[bytes] = b"", env: Mapping[str, str] = {}
     except subprocess.TimeoutExpired:
         raise GitError(f"git did not finish in {_TIMEOUT} s.") from None
     if done.returncode not in (0, ok):
-        raise GitError(f"git said: {printable(done.stderr[:500].decode(errors='replace').strip())}")
+        said = printable(done.stderr[:500].decode(errors="replace").strip())
+        raise GitError(f"git said: {said}" if said else "git was stopped, as happens when it outgrows its limits")
     return done.stdout
 
 
@@ -199,14 +214,19 @@ def tip_of(repository: Repository, branch: str) -> str | None:
     return run("--git-dir", repository.git_dir, *words, ok=1).decode().strip() or None
 
 
-def check_bundle(repository: Repository, bundle: IO[bytes], branch: str) -> tuple[list[Branch], list[Commit]]:
-    """The branches that a guest's bundle would make, and their new commits. It is unpacked in a folder apart."""
+def check_bundle(repository: Repository, bundle: IO[bytes], branch: str) -> tuple[list[Branch], list[Commit], set[str]]:
+    """The branches that a guest's bundle would make, their new commits, and the paths that those change.
+
+    It is unpacked in a folder apart.
+    """
     heads = _read_heads(bundle)
     branches: list[Branch] = []
     with _quarantine(repository) as env:
 
-        def git(*words: str, stdin: bytes | IO[bytes] = b"") -> str:
-            return run("--git-dir", repository.git_dir, *words, stdin=stdin, env=env).decode(errors="replace")
+        def git(*words: str, stdin: bytes | IO[bytes] = b"", through: str = _UNPACKING) -> str:
+            return run("--git-dir", repository.git_dir, *words, stdin=stdin, env=env, through=through).decode(
+                errors="replace"
+            )
 
         git("index-pack", "--stdin", "--fix-thin", "--strict", stdin=bundle)
         for tip, name in heads.items():
@@ -219,8 +239,14 @@ def check_bundle(repository: Repository, bundle: IO[bytes], branch: str) -> tupl
         listed = new and git(
             "rev-list", f"-n{_MOST_LISTED_COMMITS}", "--format=%x00%H %<(200,trunc)%s", *new, "--not", "--all"
         )
+        commits = git("rev-list", *new, "--not", "--all").encode() if new else b""
+        with tempfile.NamedTemporaryFile(prefix="stockade-") as names:
+            env["LISTED"] = names.name
+            words = "--stdin", "-r", "-c", "--root", "-z", "--name-only", "--no-commit-id", "--ignore-submodules=none"
+            git("diff-tree", *words, stdin=commits, through=_LISTING)
+            paths = set(os.fsdecode(names.read()).split("\0")) - {""}
     found = re.findall(r"\0([0-9a-f]+) (.*)", listed or "")
-    return branches, [Commit(name, printable(subject.rstrip())) for name, subject in reversed(found)]
+    return branches, [Commit(name, printable(subject.rstrip())) for name, subject in reversed(found)], paths
 
 
 def _read_heads(bundle: IO[bytes]) -> dict[str, str]:

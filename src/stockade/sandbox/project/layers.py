@@ -32,7 +32,7 @@ class Selection:
         self.start = start
         self.ignored: set[str] = set()
         self.left_out: dict[str, str] = {}
-        self._hidden = frozenset(start.hidden)
+        self._hidden = frozenset([*start.hidden, *start.replaced])
         self._git_dirs = frozenset(start.git_dirs)
         self._refusal = functools.cache(self._find_refusal)
 
@@ -55,7 +55,8 @@ class Selection:
         start, (folder, _, name) = self.start, path.rpartition("/")
         if folder and (inherited := self._refusal(folder, True)):
             return inherited
-        if is_git_name(name) or (path in self._git_dirs and not start.is_tracked(path)):
+        is_bare = "" in self._git_dirs and not start.has(".git")
+        if is_bare or is_git_name(name) or (path in self._git_dirs and not start.is_tracked(path)):
             return path, _SILENT if start.has(path) else "git's own files are never applied"
         if start.is_ignored(path, is_folder) and not (start.has(path) and start.is_tracked(path)):
             return path, _IGNORED

@@ -49,7 +49,8 @@ class Marks:
         self._start = start
         self._new_links = {path for path, version in written.items() if version and version.mode == LINK}
         self._blobs = blobs
-        self._hidden = frozenset(start.hidden)
+        self._hidden = frozenset([*start.hidden, *start.absent])
+        self._above_hidden = {"", *(folder for path in start.hidden for folder in parents(path))}
         # What a marked link at the top leads to is run in its place.
         linked = ((name, _by_name(name)) for name in start.names("") if os.path.islink(f"{start.root}/{name}"))
         self._by_place = {inside(start.root, f"{start.root}/{name}"): reason for name, reason in linked if reason}
@@ -85,7 +86,9 @@ class Marks:
             each in self._new_links or os.path.islink(f"{root}/{each}") for each in way
         ):
             return "it is a link that may lead outside through another"
-        if any(each in self._hidden or is_git_name(posixpath.basename(each)) for each in way):
+        if place in self._above_hidden or any(
+            each in self._hidden or is_git_name(posixpath.basename(each)) for each in way
+        ):
             return "it is a link to something hidden, or into git's own files"
         return None
 

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from stockade import home
 from stockade.errors import PolicyError
@@ -46,9 +47,11 @@ _logger = logging.getLogger("stockade")
 
 @dataclass
 class Programs:
+    projects: list[str] = field(default_factory=list)  # no command in these is believed
     shown: list[str] = field(default_factory=list)
     unshown: list[str] = field(default_factory=list)  # inside those
     on_path: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
 
     def add_environment(self, project: str, name: str) -> None:
         """A project's virtual environment. What it points at is shown only if that is an installed Python."""
@@ -57,11 +60,20 @@ class Programs:
             _logger.warning("%s does not lead to an installed Python, so it is not used. Make it again.", folder)
         else:
             self.on_path.append(f"{folder}/bin")
+            # An edit gives src/ a new birth time in the copy, for which `uv run` would fetch tools and build again.
+            self.env["UV_NO_SYNC"] = "1"
+
+    def add_node(self) -> None:
+        for name in ("node", "npm", "pnpm", "yarn", "bun"):
+            self.add_command(name, is_required=False)
+        self.env["npm_config_update_notifier"] = "false"  # or each `npm test` would end with a refused connection
 
     def add_command(self, name: str, *, is_required: bool = True) -> None:
         """The caller chose it, so its links are believed."""
-        if not (found := shutil.which(os.path.expanduser(name))):
-            if is_required:
+        name = os.path.expanduser(name)
+        folders = os.pathsep.join(each for each in os.get_exec_path() if not self._is_in_project(each))
+        if not (found := shutil.which(name, path=folders)) or self._is_in_project(os.path.dirname(found)):
+            if is_required and not shutil.which(name):
                 raise PolicyError(f"programs: {name[:200]!r} is not a command on this host.")
             return
         if (found := _behind_shim(os.path.abspath(found))) in self.shown:
@@ -90,6 +102,11 @@ class Programs:
             self.shown += _conda_libraries(prefix)
             if interpreter := _interpreter_of(real):
                 self.add_command(interpreter, is_required=False)
+
+    def _is_in_project(self, folder: str) -> bool:
+        """PATH has such a folder while a virtual environment is active."""
+        steps = (path := Path(os.path.abspath(folder)), *path.parents)
+        return any(Path(os.path.realpath(step)).is_relative_to(project) for step in steps for project in self.projects)
 
     def _add_base_of(self, venv: str, but_within: str) -> bool:
         settings = dict(re.findall(r"(?m)^(\w+) *= *(.*?)\r?$", read_small(f"{venv}/pyvenv.cfg")))
