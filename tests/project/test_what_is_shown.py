@@ -164,6 +164,7 @@ def other_python(tmp_path):
 def test_a_venv_is_first_on_the_path_with_its_interpreter_and_no_more(make_box, project, other_python, tmp_path, how):
     subprocess.run([other_python, "-m", "venv", "--without-pip", how, project / ".venv"], check=True)
     write(next(project.glob(".venv/lib/*/site-packages")), {"only_here.py": ""})
+    (project / ".venv/pyvenv.cfg").write_text((project / ".venv/pyvenv.cfg").read_text().replace("\n", " \r\n"))
     box = make_box(project=project)
     assert sh(box, "python -c 'import only_here, sys; print(sys.prefix)'") == str(project / ".venv")
     assert sh(box, "python -c 'import os; print(os.__file__)'").startswith(str(tmp_path / "pythons"))
@@ -331,3 +332,11 @@ def test_a_folder_can_lie_where_images_put_an_application(open_project, project,
 def test_npm_does_not_look_for_an_update(make_box, project):
     box = make_box(project=write(project, {"package.json": "{}"}))
     assert sh(box, "npm config get update-notifier") == "false"
+
+
+@pytest.mark.parametrize("name", ["config", "objects/info/alternates"])
+def test_the_hosts_git_does_not_wait_on_a_pipe(make_box, project, name, caplog):
+    (project / ".git" / name).unlink(missing_ok=True)
+    os.mkfifo(project / ".git" / name)
+    assert finds_secret(make_box(project=project), "--devices=skip", ".") == []
+    assert f"{name} is not a regular file" in caplog.text

@@ -31,6 +31,8 @@ _ENVIRONMENT = {
 }
 # Git follows a link in any of these places, to read or to write.
 _NEVER_LINKS = ("index", "objects/pack", "packed-refs", "refs/heads/stockade", "logs/refs/heads/stockade", "reftable")
+# These may be links, but git would wait on a pipe until our timeout.
+_NEVER_PIPES = ("config", "config.worktree", "shallow", "info/grafts", "objects/info/alternates")
 _SHOWN_SETTINGS = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|symlinks|autocrlf|eol|worktree|hookspath"
     r"|sparsecheckout(cone)?)|extensions\.\w+|index\.sparse|user\.(name|email)|pull\.(rebase|ff)"
@@ -136,6 +138,9 @@ def find(root: str) -> Repository:
             raise GitError(f"{git_dir} does not point back at it; for a worktree, run `git worktree repair`")
     repository = Repository(git_dir, common_dir)
     _refuse_links(repository, _NEVER_LINKS)
+    for path in (f"{folder}/{name}" for folder in set(repository) for name in _NEVER_PIPES):
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise GitError(f"{path} is not a regular file")
     return repository
 
 

@@ -109,7 +109,8 @@ class Programs:
         return any(Path(os.path.realpath(step)).is_relative_to(project) for step in steps for project in self.projects)
 
     def _add_base_of(self, venv: str, but_within: str) -> bool:
-        settings = dict(re.findall(r"(?m)^(\w+) *= *(.*?)\r?$", read_small(f"{venv}/pyvenv.cfg")))
+        lines = (line.partition("=") for line in read_small(f"{venv}/pyvenv.cfg").splitlines())
+        settings = {key.strip().lower(): value.strip() for key, _, value in lines}  # as Python reads it
         path = f"{venv}/bin/python"
         for _ in range(8):
             if path.startswith(f"{but_within}/") and os.path.islink(path):
