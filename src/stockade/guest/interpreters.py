@@ -99,6 +99,7 @@ class Forks:
         self._waiting: dict[int, Callable[[Exit, str], None]] = {}
         self._last_ticket = 0
         self.server_pid = 0  # where it is inside the sandbox
+        self.bystanders: Sequence[int] = ()  # an engine's processes in our namespace, which may carry the channel
         reactor.on_readable(server.fileno(), self._read)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:

@@ -26,6 +26,7 @@ class Snapshots:
         self._kernels = kernels
         self._slot = slot
         self._handover = handover
+        self._spared = {os.getpid(), *state.forks.bystanders}
         self._frozen: list[int] = []
 
     def serve(self, stream: Stream, request: messages.SnapshotRequest) -> None:
@@ -47,7 +48,7 @@ class Snapshots:
 
     def _survey(self) -> messages.Surveyed:
         pids = {slot.process.pid: number for number, slot in self._kernels.items() if slot.process}
-        own = {os.getpid(), self._state.forks.server_pid, *pids}
+        own = {*self._spared, self._state.forks.server_pid, *pids}
         others = [f"the process {pid}: {name}" for pid in _living() if pid not in own and (name := _command_of(pid))]
         used = [(number, _own_memory(pid)) for pid, number in pids.items() if self._kernels[number].is_used]
         return messages.Surveyed(used, messages.as_lost(others))
@@ -116,7 +117,7 @@ class Snapshots:
     def _freeze(self) -> None:
         """Parents first, so that no shell sees its job stop. Those that were stopped already stay so afterwards."""
         for _ in range(100):
-            running = [pid for pid, state in _living().items() if state not in "Tt" and pid != os.getpid()]
+            running = [pid for pid, state in _living().items() if state not in "Tt" and pid not in self._spared]
             for pid in running:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGSTOP)
@@ -140,14 +141,13 @@ def _answer(stream: Stream, answer: messages.Carried | OSError) -> None:
 
 
 def _living() -> dict[int, str]:
-    """Each process's state, the oldest first. In a hosted sandbox, those older than we are carry the channel."""
+    """Each process's state, the oldest first."""
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):
             fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
             found += [(int(fields[19]), int(pid), fields[0].decode())] * (fields[0] != b"Z")
-    own = next(each for each in found if each[1] == os.getpid()) if os.getpid() != 1 else ()
-    return {each[1]: each[2] for each in sorted(found) if each >= own}
+    return {pid: state for _, pid, state in sorted(found)}
 
 
 def _command_of(pid: int) -> str:

@@ -34,6 +34,7 @@ def run(order: Standalone) -> NoReturn:
     channel = os.dup(0), os.dup(1)
     try:
         oom_score = _settle_in(order)
+        bystanders = [int(name) for name in os.listdir("/proc") if name.isdigit()]
         fork_server, pid = _start_fork_server(order.preload)
         verdict = fork_server.recv(65536) or wire.encode(
             NotLoaded("it died as it loaded, perhaps for want of `memory`")
@@ -43,7 +44,9 @@ def run(order: Standalone) -> NoReturn:
     os.write(channel[1], verdict + b"\n")
     if verdict != wire.encode(Loaded()) or not os.read(channel[0], 1):
         os._exit(1)
-    Supervisor(channel, _OwnForks(fork_server, pid, order.preload), oom_score, order.settings).run()
+    forks = _OwnForks(fork_server, pid, order.preload)
+    forks.bystanders = bystanders
+    Supervisor(channel, forks, oom_score, order.settings).run()
 
 
 def _settle_in(order: Standalone) -> int:
