@@ -105,3 +105,15 @@ def test_a_library_that_changed_meanwhile_is_an_error_and_the_files_stay(make_bo
     with pytest.raises(SnapshotError, match=r"without its variables.*/mnt/lib/it has changed"):
         box.resume()
     assert box.files.exists("kept")
+
+
+def test_a_kernel_that_died_between_cells_is_not_forgotten(box):
+    pid = value(box, "import os; os.getpid()")
+    sh(box, f"kill -9 {pid}")
+    lost = ["the variables of kernel 0, which has ended since its last cell"]
+    assert eventually(lambda: not box.files.exists(f"/proc/{pid}") and box.snapshot().lost == lost)
+    box.pause()
+    assert not box.run_code("1").state_kept
+    box.restart()
+    box.stop_kernel(0)
+    assert box.snapshot().lost == []

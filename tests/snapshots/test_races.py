@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,10 +52,11 @@ def test_calls_of_every_kind_pass_through_pauses(box):
     done = threading.Event()
 
     def repeat(work):
-        times = 0
-        while not done.wait(0.03):
+        times, rest = 0, 0
+        while not done.wait(rest):
+            began = time.monotonic()
             work()
-            times += 1
+            times, rest = times + 1, min(2, 2 * (time.monotonic() - began))  # a pause needs a moment with no call
         return times
 
     works = [

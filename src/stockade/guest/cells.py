@@ -42,7 +42,7 @@ class KernelSlot:
         self._stays_stopped = False
         self._held_cell: tuple[Stream, messages.Cell] | None = None
         self.is_used = False
-        self._died_unnoticed = False
+        self.died_unnoticed = False
         self._cpu_time = 0.0
         self._errand: Errand | None = None
         self._env_version = 0
@@ -104,7 +104,7 @@ class KernelSlot:
         process.give(FOR_AN_ERRAND, given)
         process.send(order)
         self._errand, self.is_used = on_answer, True
-        self._died_unnoticed &= isinstance(order, SaveOrder)
+        self.died_unnoticed &= isinstance(order, SaveOrder)
 
     def after_errand(self, then: Callable[[], object]) -> None:
         """At once, unless the kernel is still on one that the host has given up."""
@@ -142,7 +142,7 @@ class KernelSlot:
 
     def _start_afresh(self) -> None:
         held, self._held_cell = self._held_cell, None
-        self._is_being_replaced = self._died_unnoticed = False
+        self._is_being_replaced = self.died_unnoticed = False
         if self._stays_stopped and not held:
             self._answer_waiting(None)
             return
@@ -183,7 +183,7 @@ class KernelSlot:
         summary = SUMMARIES.decode(payload)
         if isinstance(summary.cpu_time, float):
             self._cpu_time += summary.cpu_time
-        self._finish_cell(self._cell, summary, None, "", state_kept=not self._died_unnoticed)
+        self._finish_cell(self._cell, summary, None, "", state_kept=not self.died_unnoticed)
 
     def _exited(self, ending: Exit, problem: str) -> None:
         self.process = None
@@ -198,7 +198,7 @@ class KernelSlot:
             own_share = ending._replace(cpu_time=max(0.0, ending.cpu_time - self._cpu_time))
             self._finish_cell(self._cell, Summary(), own_share, problem, state_kept=False)
         else:
-            self._died_unnoticed |= self.is_used
+            self.died_unnoticed |= self.is_used
         if self._is_being_replaced:
             self._start_afresh()
         else:
@@ -210,7 +210,7 @@ class KernelSlot:
     ) -> None:
         self._cell = None
         # Nobody reads the reply to a cancelled cell, so the next one reports the lost state.
-        self._died_unnoticed = cell.stopped_by == "cancel" and not state_kept
+        self.died_unnoticed = cell.stopped_by == "cancel" and not state_kept
         cell.finish(summary, ending, problem, state_kept)
 
 

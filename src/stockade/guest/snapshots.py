@@ -50,6 +50,11 @@ class Snapshots:
         pids = {slot.process.pid: number for number, slot in self._kernels.items() if slot.process}
         own = {*self._spared, self._state.forks.server_pid, *pids}
         others = [f"the process {pid}: {name}" for pid in _living() if pid not in own and (name := _command_of(pid))]
+        others += [
+            f"the variables of kernel {number}, which has ended since its last cell"
+            for number, slot in self._kernels.items()
+            if slot.died_unnoticed
+        ]
         used = [(number, _own_memory(pid)) for pid, number in pids.items() if self._kernels[number].is_used]
         return messages.Surveyed(used, messages.as_lost(others))
 
