@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _SIGNAL_LATENCY = 0.25
 _FORK_TIMEOUT = 10
+_IDLE_WORKER = 2.0
 _TICK = 1.0
 _LONGEST_STEP = 2 * _TICK
 
@@ -29,6 +30,9 @@ class Caller(Protocol):
 
 
 _caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
+# The guest's call that the present code is part of.
+_Serving = tuple["Workers", asyncio.Task[Any]] | None
+_serving: contextvars.ContextVar[_Serving] = contextvars.ContextVar("serving", default=None)
 
 
 class _Clock:
@@ -102,11 +106,15 @@ class Runtime:
             self._locals[factory] = factory()
         return self._locals[factory]  # type: ignore[no-any-return]
 
-    def spawn(self, coroutine: Coroutine[Any, Any, T], caller: Caller | None = None) -> asyncio.Task[T]:
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, T], caller: Caller | None = None, serving: _Serving = None
+    ) -> asyncio.Task[T]:
         """Starts a task that lives until it ends, whether or not anyone waits. Call it on the runtime's thread."""
         context = contextvars.Context()
         if caller:
             context.run(_caller.set, caller)
+        if serving:
+            context.run(_serving.set, serving)
         task = self.loop.create_task(coroutine, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
@@ -181,6 +189,7 @@ class _Submission:
         self._caller = caller
         self._on_done = on_done
         self._task: asyncio.Task[Any] | None = None
+        self._serving = _serving.get()
 
     def start(self) -> None:
         self._runtime.loop.call_soon_threadsafe(self._watch)
@@ -190,7 +199,7 @@ class _Submission:
         self._runtime.loop.call_soon_threadsafe(lambda: self._watch().cancel())
 
     def _watch(self) -> asyncio.Task[Any]:
-        self._task = self._task or self._runtime.spawn(self._coroutine, self._caller)
+        self._task = self._task or self._runtime.spawn(self._coroutine, self._caller, self._serving)
         self._task.add_done_callback(self._on_done)
         return self._task
 
@@ -226,6 +235,64 @@ class _OtherLoop:
 class _AnyThread:
     def invoke(self, function: Callable[[], Any]) -> Awaitable[Any]:
         return in_thread(function)
+
+
+def _spare_loop() -> _OtherLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="stockade-functions", daemon=True).start()
+    return _OtherLoop(loop)
+
+
+def with_a_loop(caller: Caller | None) -> Caller:
+    """The caller's event loop, or else one for the whole process. In a loop that lasts, work can be cancelled."""
+    if isinstance(caller, _OtherLoop) and not caller._loop.is_closed() and caller._loop is not current().loop:
+        return caller
+    return current().local(_spare_loop)
+
+
+class Workers:
+    """The threads on which one guest's calls run. They are kept for a moment, since starting one is slow."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._idle = self.busy = 0
+
+    def serve_this_task(self) -> None:
+        """From now on in_thread() uses these threads for it, and for whatever its functions ask of a sandbox."""
+        task = asyncio.current_task()
+        assert task
+        _serving.set((self, task))
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the present code is part of a call that is under way."""
+        serving = _serving.get()
+        return serving is not None and serving[0] is self and not serving[1].done()
+
+    def start(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle -= 1
+            else:
+                threading.Thread(target=self._work, name="stockade-worker", daemon=True).start()
+            self.busy += 1
+        context = contextvars.Context()
+        context.run(_serving.set, _serving.get())
+        self._jobs.put(lambda: context.run(job))
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=_IDLE_WORKER)()
+            except queue.Empty:
+                with self._lock:
+                    if self._idle:  # otherwise a job is on its way to us
+                        self._idle -= 1
+                        return
+            else:
+                with self._lock:
+                    self._idle, self.busy = self._idle + 1, self.busy - 1
 
 
 class OwnThread:
@@ -314,7 +381,10 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
             _settle(answer, None, RuntimeError(f"a callback raised {error!r}"))
 
     try:
-        threading.Thread(target=run, name="stockade-worker", daemon=True).start()
+        if serving := _serving.get():
+            serving[0].start(run)
+        else:
+            threading.Thread(target=run, name="stockade-worker", daemon=True).start()
     except RuntimeError:
         if threading.main_thread().is_alive():
             raise

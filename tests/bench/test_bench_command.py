@@ -66,7 +66,20 @@ def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
         assert part in shown
 
 
-@pytest.mark.parametrize("name", ["project-open", "project-changes", "project-tests", "upload", "download", "port"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "project-open",
+        "project-changes",
+        "project-tests",
+        "upload",
+        "download",
+        "port",
+        "secret-request",
+        "secret-download",
+        "function",
+    ],
+)
 def test_a_project_row_has_a_peer_and_leaves_nothing(name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     small = dataclasses.replace(TINY, rounds=1, project_files=200, folder_files=30, tested_modules=1)

@@ -64,11 +64,11 @@ class ScriptedGuest(Instance):
     def end(self, request, reply=None):
         self.send(wire.END, request, wire.dumps({} if reply is None else reply))
 
-    def connect(self, data=b""):
-        """Opens a stream to the host's proxy."""
+    def connect(self, data=b"", service="proxy"):
+        """Opens a stream to one of the host's services."""
         self._last_connection += 2
         connection = Request(self._last_connection, {})
-        self.send(wire.OPEN, connection, TO_THE_PROXY)
+        self.send(wire.OPEN, connection, wire.encode(messages.Connect(service)))
         self.send(wire.DATA, connection, data)
         return connection
 
@@ -78,6 +78,13 @@ class ScriptedGuest(Instance):
             self._receive()
         self.end(connection)
         return self._received.pop(connection.stream, b"")
+
+    def read_answer(self, connection):
+        """Of a call: a length, and then that much."""
+        while len(data := self._received[connection.stream]) < 4 or len(data) < 4 + wire.COUNT.unpack_from(data)[0]:
+            self._receive()
+        self.end(connection)
+        return self._received.pop(connection.stream)[4:]
 
     def converse(self, data):
         connection = self.connect(data)

@@ -55,6 +55,7 @@ def test_a_file_has_the_same_keys_as_the_class(write):
         "commands": ["ls"],
         "allowed_domains": ["site.test"],
         "secrets": {"TOKEN": ["site.test"]},
+        "max_calls": 7,
         "max_connections": 5,
         "max_transfer": "3k",
         "project": "/srv/shop",

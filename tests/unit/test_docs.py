@@ -10,6 +10,7 @@ EXAMPLES = {
     "README.md": "3\n4 data/sales.csv",
     "docs/analysis.md": "`shutil.rmtree` deletes files",
     "docs/frameworks.md": "42",
+    "docs/functions.md": "2.5",
     "docs/policies.md": "Denied by",
     "docs/tools.md": "notes__summarize 2 words for s-1",
 }

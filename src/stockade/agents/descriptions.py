@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from stockade.policy import Policy
 from stockade.policy.values import format_size, writable_workspace
+from stockade.sandbox.facades import AnySandbox, offer_of
 
 _MOST_NAMES = 30
 
@@ -67,6 +68,18 @@ def say_commands(policy: Policy) -> str:
     if not policy.commands:
         return "The policy allows no programs, so every shell command is refused."
     return f"Only these programs may be run: {_listed(policy.commands)}."
+
+
+def say_functions(sandbox: AnySandbox) -> str:
+    if not (offer := offer_of(sandbox)):
+        return ""
+    text = "Code can call these with no import or await. They run outside the sandbox, and take and give JSON values."
+    for function in offer.functions.values():
+        summary = " ".join(function.doc.partition("\n\n")[0].split())
+        text += f"\n{function}" + f"  # {summary}" * bool(summary)
+    if offer.servers:
+        text += f"\ntools.SERVER.NAME(...)  # for {_listed(offer.servers)}; print(tools.SERVER) lists a server's tools"
+    return text
 
 
 def say_review(policy: Policy) -> str:

@@ -40,6 +40,7 @@ class Tool:
     rules: Sequence[Callable[[Policy], str]] = ()  # each adds a sentence about the policy to the description
     about_figures: str = ""  # said only where figures reach the model
     is_read_only: bool = False
+    has_functions: bool = False  # so its description lists the host's
     suits: Callable[[Policy], bool] = lambda policy: True  # whether it is offered unless it is named
     needs_snapshots: bool = False  # which a desktop lacks
 

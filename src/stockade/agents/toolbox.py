@@ -11,6 +11,7 @@ import msgspec
 from stockade import runtime
 from stockade.agents import replies
 from stockade.agents.checkpoints import ROLLBACK, Checkpoints
+from stockade.agents.descriptions import say_functions
 from stockade.agents.replies import Reply, SharedFile
 from stockade.agents.tool import Stateful, Tool
 from stockade.agents.tools import SHARE_FILE, TOOLS
@@ -33,8 +34,9 @@ class Definition:
     schema: dict[str, Any]  # the JSON Schema of its arguments
 
 
-def define(tool: Tool, policy: Policy, figures: bool = True) -> Definition:
+def define(tool: Tool, policy: Policy, figures: bool = True, functions: str = "") -> Definition:
     sentences = [tool.purpose, tool.about_figures if figures else "", *(rule(policy) for rule in tool.rules)]
+    sentences += [functions] * tool.has_functions
     (schema,) = msgspec.json.schema_components([tool.arguments])[1].values()
     del schema["title"]
     return Definition(tool.name, " ".join(filter(None, sentences)), schema)
@@ -62,7 +64,8 @@ class Toolbox:
 
     @property
     def definitions(self) -> list[Definition]:
-        return [define(tool, self.sandbox.policy, self._shows_figures) for tool in self._tools]
+        functions = say_functions(self.sandbox)
+        return [define(tool, self.sandbox.policy, self._shows_figures, functions) for tool in self._tools]
 
     @property
     def can_roll_back(self) -> bool:

@@ -50,6 +50,7 @@ TOOLS = (
         _run_code,
         (say_limits, say_network, say_folders, say_project_packages, say_modules, say_commands, say_review),
         about_figures="Matplotlib figures come back as images.",
+        has_functions=True,
     ),
     Tool(
         "run_command",

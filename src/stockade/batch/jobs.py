@@ -196,12 +196,13 @@ class BatchSettings:
     backend: Backend
     new_sandbox: functools.partial[AsyncSandbox]  # holds the arguments other than those two
     prepare: Callable[[AsyncFiles], Awaitable[None]] | None = None  # uploads the files that every job gets
+    calls_out: bool = False  # its code can call the host's functions or tools
 
 
 async def run_job(job: Job, settings: BatchSettings) -> JobResult:
     """Raises only PolicyError, which every other job would meet too."""
     result = await _attempt(job, settings)
-    if _may_have_been_killed_from_outside(result, settings.policy) and _is_safe_to_repeat(settings.policy):
+    if _may_have_been_killed_from_outside(result, settings.policy) and _is_safe_to_repeat(settings):
         if kept_id := result.kept_changes:  # no result would lead to them
             from stockade.sandbox import kept
 
@@ -313,5 +314,6 @@ def _may_have_been_killed_from_outside(result: JobResult, policy: Policy) -> boo
     return result.outcome == Outcome.CRASHED or (result.outcome == Outcome.MEMORY and is_far_from_its_limit)
 
 
-def _is_safe_to_repeat(policy: Policy) -> bool:
-    return not policy.allowed_domains and not any(mount.writable for mount in policy.mounts)
+def _is_safe_to_repeat(settings: BatchSettings) -> bool:
+    policy = settings.policy
+    return not (settings.calls_out or policy.allowed_domains or any(mount.writable for mount in policy.mounts))

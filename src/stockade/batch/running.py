@@ -20,7 +20,7 @@ from stockade.gate.approval import Approver
 from stockade.policy import Policy
 from stockade.sandbox import arguments
 from stockade.sandbox import snapshot as snapshots
-from stockade.sandbox.facades import AsyncSandbox
+from stockade.sandbox.facades import AsyncSandbox, offer_of
 from stockade.sandbox.pool import Pool
 from stockade.sandbox.snapshot import Snapshot
 
@@ -193,7 +193,9 @@ def checked_settings(
     new = partial(AsyncSandbox, env=arguments.env(env), approver=approver, image=image, snapshot=snapshot)
     # It is never started. It checks the arguments, so that a bad one is raised here and not once for each job.
     model = new(policy, backend=chosen, metadata=metadata, **overrides)
-    return BatchSettings(model.policy, chosen, partial(new, metadata=model.metadata))
+    offered = {key: overrides[key] for key in ("functions", "guest_tools", "mcp_config") if key in overrides}
+    new = partial(new, metadata=model.metadata, **offered)
+    return BatchSettings(model.policy, chosen, new, calls_out=bool(offer_of(model)))
 
 
 def usable_cores() -> int:

@@ -16,7 +16,7 @@ import msgspec
 
 from stockade import BackendUnavailable, Policy, Sandbox, StockadeError
 from stockade.backends import without_spares
-from stockade.bench import memory, projects, service, snapshots, speed, work, workloads
+from stockade.bench import memory, projects, reaching, service, snapshots, speed, work, workloads
 from stockade.bench.report import Measurement, RowResult, Scale, Verdict
 from stockade.bench.work import BARE, PANDAS_SUM, PRINT_ONE, WrongOutput
 
@@ -54,6 +54,17 @@ class Within:
 
     def __str__(self) -> str:
         return f"<= {self.milliseconds:g} ms"
+
+
+@dataclass(frozen=True)
+class Adds:
+    milliseconds: float
+
+    def judge(self, measurement: Measurement) -> Verdict:
+        return Verdict.MET if measurement.figure - measurement.peers[0].figure <= self.milliseconds else Verdict.MISSED
+
+    def __str__(self) -> str:
+        return f"<= +{self.milliseconds:g} ms"
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,7 @@ class Row:
     name: str
     work: str  # may name the fields of Scale in braces
     measure: Callable[[Policy, Scale], Measurement]
-    bar: TimesFaster | TimesAsLong | Within | AtLeast | Under | FixedVerdict = _NO_BAR
+    bar: TimesFaster | TimesAsLong | Within | Adds | AtLeast | Under | FixedVerdict = _NO_BAR
     preload: tuple[str, ...] = ()  # from the `data` extra
     backend: str = "native"
     needs: tuple[str, ...] = ()  # other modules
@@ -183,6 +194,21 @@ _ROWS = (
         for name, move in (("upload", projects.upload), ("download", projects.download))
     ),
     Row("port", "{file_mebibytes} MiB each way through a port", projects.through_a_port, AtLeast(100)),
+    Row(
+        "secret-request",
+        "a request with a secret, kept open",
+        reaching.kept_connection,
+        Adds(2),
+        needs=("cryptography",),
+    ),
+    Row(
+        "secret-download",
+        "{file_mebibytes} MiB with a secret",
+        reaching.download,
+        AtLeast(100),
+        needs=("cryptography",),
+    ),
+    Row("function", "a host function's call", reaching.function_call, TimesAsLong(1)),
     *(
         Row(
             f"{name}-{kind}",

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from stockade import backends, runtime
@@ -24,6 +24,7 @@ from stockade.sandbox.commands import Background, Command, Commands
 from stockade.sandbox.facades import AnySandbox, AsyncSandbox, Facade, Sandbox, giving_async_process, giving_process
 from stockade.sandbox.session import Session
 from stockade.sandbox.tools.config import Config
+from stockade.sandbox.tools.model import Context
 
 Button = Literal["left", "middle", "right"]
 Direction = Literal["up", "down", "left", "right"]
@@ -167,6 +168,8 @@ class _Desktop(AnySandbox):
         mcp_config: Config | None = None,
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
+        functions: Sequence[Callable[..., Any]] | None = None,
+        guest_tools: Context | None = None,
         **overrides: Any,
     ) -> None:
         """Takes a sandbox's arguments, and the screen's `size`. Limits that the policy leaves unset suit a browser."""
@@ -180,6 +183,8 @@ class _Desktop(AnySandbox):
             mcp_config=mcp_config,
             metadata=metadata,
             sandbox_id=sandbox_id,
+            functions=functions,
+            guest_tools=guest_tools,
         )
 
     @staticmethod

@@ -38,6 +38,7 @@ class Action:
     kernel: int = 0  # of a cell
     by: str | None = None  # the person who does it, where that is not the agent
     is_own: bool = False  # Stockade's own work on an instance, which is recorded but not screened
+    is_guests: bool = False  # the guest began it, and could repeat it, so little of its text is recorded
     details: dict[str, Any] = field(default_factory=dict)  # recorded as they are
 
     def __post_init__(self) -> None:

@@ -162,6 +162,7 @@ class Gate:
         lifetime: float,
         watched: Sequence[str] = (),
         first_on_path: Sequence[str] = (),
+        functions: str = "",
         default_env: Mapping[str, str] = {},
     ) -> None:
         """Guards this instance from now on. It takes requests in order, so nothing need wait for the first."""
@@ -180,6 +181,7 @@ class Gate:
                 watched,
                 policy.workdir,
                 first_on_path,
+                functions,
             )
         )
 

@@ -59,7 +59,8 @@ class State:
 
     def setup(self, env: Mapping[str, str], served_from: str | None = None) -> Setup:
         _, max_output, modules, commands, *_ = self.configuration
-        return Setup(self.env_with(env), self.settings.cpus, max_output, modules, commands, files.workdir, served_from)
+        cpus, functions = self.settings.cpus, self.configuration.functions
+        return Setup(self.env_with(env), cpus, max_output, modules, commands, files.workdir, served_from, functions)
 
 
 class Running:

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stockade.linux import descriptors
 from stockade.linux.processes import Exit
@@ -14,8 +14,12 @@ from stockade.linux.reactor import Reactor
 from stockade.protocol import wire
 from stockade.protocol.messages import Carried, Raised
 
+if TYPE_CHECKING:
+    from stockade.guest.calls import CallRelay
+
 # In place of an exit status: the fork server is gone, so nobody could tell us how this interpreter ends.
 ORPHANED = -128
+_MOST_SOCKETS = 8
 
 
 class Setup(NamedTuple):
@@ -28,6 +32,7 @@ class Setup(NamedTuple):
     commands: Sequence[str] | None
     workdir: str
     served_from: str | None = None
+    functions: str = ""
 
 
 class CellOrder(NamedTuple):
@@ -100,6 +105,7 @@ class Forks:
         self._last_ticket = 0
         self.server_pid = 0  # where it is inside the sandbox
         self.bystanders: Sequence[int] = ()  # an engine's processes in our namespace, which may carry the channel
+        self.calls: CallRelay | None = None  # takes the sockets that interpreters send
         reactor.on_readable(server.fileno(), self._read)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
@@ -161,6 +167,8 @@ class Interpreter:
         if self.pid and self._control >= 0:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+        if self._forks.calls and number in (signal.SIGINT, signal.SIGKILL):
+            self._forks.calls.cancel(self)
 
     def _write(self) -> None:
         try:
@@ -172,7 +180,7 @@ class Interpreter:
 
     def _read(self) -> bool:
         try:
-            data = os.read(self._control, 65536)
+            data = self._receive(self._forks.calls) if self._forks.calls else os.read(self._control, 65536)
             if not data:
                 raise EOFError
             for kind, _, payload in self._decoder.feed(data):
@@ -189,7 +197,20 @@ class Interpreter:
             return False
         return True
 
+    def _receive(self, calls: "CallRelay") -> bytes:
+        line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._control)
+        try:
+            data, given, _, _ = socket.recv_fds(line, 65536, _MOST_SOCKETS)
+        finally:
+            line.detach()
+        for descriptor in given:
+            os.set_inheritable(descriptor, False)
+        calls.take(self, given)
+        return data
+
     def _deliver(self, kind: int, payload: bytes) -> None:
+        if kind == wire.OPEN:  # it only brought a socket
+            return
         if self.pid:
             self.on_frame(kind, payload)
             return

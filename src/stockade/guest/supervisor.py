@@ -65,6 +65,10 @@ class Supervisor:
             case messages.Configure() | messages.Expire():
                 if isinstance(request, messages.Configure):
                     state.configure(request)
+                    if request.functions:
+                        from stockade.guest.calls import CallRelay  # most sandboxes are given none
+
+                        state.forks.calls = CallRelay(state.reactor, self._channel)
                 state.reactor.after(request.lifetime + _LIFETIME_MARGIN, _expire)
                 stream.end()
             case messages.Reconfigure():

@@ -154,6 +154,7 @@ class Policy:
         ),
         is_hashed=False,
     )
+    max_calls: int = _key(100_000, lambda value: values.whole_number(value, 1, 10**9))
     max_connections: int = _key(10_000, lambda value: values.whole_number(value, 1, 10**9))
     max_transfer: int = _key(1 << 30, values.size)
     review: Review = _key(  # noqa: RUF009

@@ -51,7 +51,7 @@ globals().pop("start")()()
 GUEST = tuple(
     f"stockade.{name}"
     for name in (
-        *("guest", "rules", "shell", "protocol.bundle", "protocol.messages", "protocol.wire"),
+        *("guest", "rules", "shell", "protocol.bundle", "protocol.calls", "protocol.messages", "protocol.wire"),
         *("linux.descriptors", "linux.processes", "linux.reactor", "linux.syscalls_unsafe"),
     )
 )

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 import msgspec
 
 from stockade.errors import CloseReason, FileError, SandboxClosed, file_error
-from stockade.protocol import messages, wire
+from stockade.protocol import calls, messages, wire
 from stockade.protocol.messages import Bounds
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ _CANCEL_TIMEOUT = wire.GRACE + 5
 # All channels are read on one thread, and each read is consumed before the next.
 _READ_BUFFER = memoryview(bytearray(wire.CHUNK + 4096))
 _MOST_UNSENT = 4 * wire.MAX_FROM_HOST
+_MOST_STREAMS = {"proxy": wire.MOST_CONNECTIONS, "functions": calls.MOST_AT_ONCE}  # that a guest has open, by service
 
 
 class Stream:
@@ -45,7 +46,7 @@ class Stream:
         self.is_queueing = True  # whether data is kept for receive()
         self.listener: Listener | None = None  # gets results and events as they arrive
         self.on_data: Listener = _drop  # sees all data as it arrives, whatever becomes of it
-        self.on_eof: Callable[[], None] | None = None  # called once, when the guest can send no more
+        self.on_eof: Callable[[], object] | None = None  # called once, when the guest can send no more
 
     @property
     def ended(self) -> bool:
@@ -218,7 +219,7 @@ class Channel(asyncio.BufferedProtocol):
         self.on_close: Callable[[SandboxClosed], SandboxClosed] = lambda closed: closed
         self.services: Mapping[str, Callable[[Stream, messages.Connect], None]] = {}  # what the guest may connect to
         self._last_accepted = 0
-        self._connections = 0
+        self._accepted: dict[str, set[int]] = {service: set() for service in _MOST_STREAMS}
         self.greeting = Stream(self, 0, self.timeout)
         self._streams = {0: self.greeting}
 
@@ -292,7 +293,8 @@ class Channel(asyncio.BufferedProtocol):
         elif stream_id not in self._streams:
             raise wire.WireError(f"it sent a frame on stream {stream_id}, which is not open")
         elif kind in (wire.END, wire.FAIL):
-            self._connections -= stream_id > 0 and stream_id % 2 == 0
+            for streams in self._accepted.values():
+                streams.discard(stream_id)
             self._streams.pop(stream_id).finish((kind, payload))
         else:
             self._streams[stream_id].deliver(kind, payload)
@@ -300,13 +302,13 @@ class Channel(asyncio.BufferedProtocol):
     def _accept(self, stream_id: int, payload: bytes) -> None:
         if not self.services or stream_id != self._last_accepted + 2:
             raise wire.WireError(f"it opened stream {stream_id} out of turn")
-        if self._connections >= wire.MOST_CONNECTIONS:
-            raise wire.WireError("it opened too many connections at once")
         request = parse(payload, messages.Connect)
         if (serve := self.services.get(request.service)) is None:
             raise wire.WireError("it asked for a service that it is not offered")
+        if len(self._accepted[request.service]) >= _MOST_STREAMS[request.service]:
+            raise wire.WireError("it opened too many connections at once")
         self._last_accepted = stream_id
-        self._connections += 1
+        self._accepted[request.service].add(stream_id)
         self._streams[stream_id] = Stream(self, stream_id, timeout=None)
         serve(self._streams[stream_id], request)
 

@@ -160,6 +160,7 @@ class Configure(NamedTuple):
     watched: Sequence[str] = ()  # folders outside the workspace whose changed files are reported
     workdir: str = "/workspace"
     first_on_path: Sequence[str] = ()
+    functions: str = ""  # the host's functions and tool servers that it may call, as JSON
 
 
 class Reconfigure(NamedTuple):
@@ -291,7 +292,7 @@ Control = Cancel | Finish | Signal | Resize | Mark
 class Connect(NamedTuple):
     """Opens a stream to one of the host's services."""
 
-    service: Literal["proxy"]
+    service: Literal["proxy", "functions"]
     host: Name | None = None  # where the client knows of no proxy, and so will not say
     port: Annotated[int, Bounds(ge=0, le=65535)] = 0
 

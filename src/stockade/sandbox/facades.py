@@ -4,8 +4,8 @@ import functools
 import logging
 import os
 import weakref
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from stockade import backends, runtime
 from stockade.backends.base import Backend
@@ -20,7 +20,11 @@ from stockade.sandbox.record import EnvironmentType, Record, SandboxInfo, Sandbo
 from stockade.sandbox.session import Session
 from stockade.sandbox.snapshot import Snapshot
 from stockade.sandbox.tools import config as tool_config
+from stockade.sandbox.tools.model import Context
 from stockade.sandbox.tools.servers import ToolServers
+
+if TYPE_CHECKING:
+    from stockade.sandbox.functions.offer import Offer
 
 Core = TypeVar("Core")
 Held = TypeVar("Held", covariant=True)
@@ -213,6 +217,7 @@ class AnySandbox(Facade[Session]):
     _environment: ClassVar[EnvironmentType | None] = None  # where its backend has to be
     _is_desktop: ClassVar[bool] = False
     _is_served: ClassVar[bool] = False
+    _offer: "Offer | None" = None
 
     def __init__(
         self,
@@ -226,6 +231,8 @@ class AnySandbox(Facade[Session]):
         metadata: Mapping[str, Any] | None = None,
         sandbox_id: str | None = None,
         snapshot: Snapshot | str | None = None,
+        functions: Sequence[Callable[..., Any]] | None = None,
+        guest_tools: Context | None = None,
         **overrides: Any,
     ) -> None:
         """`policy` may be a profile's name or a TOML file's path.
@@ -252,7 +259,7 @@ class AnySandbox(Facade[Session]):
             is_desktop=self._is_desktop,
             is_served=self._is_served,
         )
-        self._given_approver = approver
+        self._for_forks: dict[str, Any] = {"approver": approver}
         self._approver = None if approver is None else HeldApprover(approver)
         ask = None if self._approver is None else self._approver.weakly()
         session = Session(record, chosen, arguments.env(env), ask, origin)
@@ -261,6 +268,10 @@ class AnySandbox(Facade[Session]):
             session.require_snapshots()
         Facade.__init__(self, session, owner=None)
         self._tool_servers = self._make_tool_servers(mcp_config)
+        if functions is not None or guest_tools is not None:
+            self._open_to_the_guest(functions, guest_tools)
+            self._for_forks |= {"functions": functions and tuple(functions), "guest_tools": guest_tools}
+            self._for_forks |= {"mcp_config": mcp_config} if guest_tools else {}
         weakref.finalize(self, session.abandon).atexit = False
         self._after_init()
 
@@ -276,8 +287,14 @@ class AnySandbox(Facade[Session]):
 
     def _child(self, snapshot: Snapshot, keys: Mapping[str, Any]) -> Self:
         metadata = {key: each for key, each in self.metadata.items() if key != TOOL_HISTORY}
-        inherited: dict[str, Any] = {"approver": self._given_approver, "metadata": metadata}
-        return type(self)(**{**inherited, **keys}, snapshot=snapshot)
+        return type(self)(**{**self._for_forks, "metadata": metadata, **keys}, snapshot=snapshot)
+
+    def _open_to_the_guest(self, functions: object, guest_tools: object) -> None:
+        from stockade.sandbox.functions import offer, serving  # most sandboxes are given none
+
+        given = offer.Offer(functions, guest_tools, self._tool_servers)
+        if given.functions or given.servers:
+            self._offer, self._core.functions = given, serving.Calls(self._core, given)
 
     def _make_tool_servers(self, config: tool_config.Config | None) -> ToolServers:
         logger = functools.partial(base.logger_for, type(self), self.sandbox_id)
@@ -344,7 +361,7 @@ class Sandbox(AnySandbox):
     close = remove = blocking(Session.close)
 
     def fork(self, **keys: Any) -> Self:
-        """Another sandbox with its variables, files, policy and approver. `keys` are the constructor's."""
+        """Another sandbox with its variables, files, policy, approver and functions. `keys` are the constructor's."""
         with self.snapshot() as snapshot:
             return self._child(snapshot, keys)
 
@@ -410,7 +427,7 @@ class AsyncSandbox(AnySandbox, BaseSandbox):
     close = remove = awaitable(Session.close)
 
     async def fork(self, **keys: Any) -> Self:
-        """Another sandbox with its variables, files, policy and approver. `keys` are the constructor's."""
+        """Another sandbox with its variables, files, policy, approver and functions. `keys` are the constructor's."""
         with await self.snapshot() as snapshot:
             return await self._child(snapshot, keys).__aenter__()
 
@@ -483,6 +500,11 @@ def as_async(sandbox: object) -> AsyncSandbox:
     view = object.__new__(sandbox._awaitable_class())
     vars(view).update(vars(sandbox), _owner=sandbox)
     return view
+
+
+def offer_of(sandbox: AnySandbox) -> "Offer | None":
+    """The functions and tools that its cells can call, if any."""
+    return sandbox._offer
 
 
 def effective_policy(policy: Policy | str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Policy:

@@ -39,6 +39,7 @@ from stockade.gate.network.access import Access, Lineage
 from stockade.policy import Policy
 from stockade.policy.mounts import check_mounts
 from stockade.protocol import messages
+from stockade.protocol.channel import Stream
 from stockade.results import Restored
 from stockade.sandbox import arguments
 from stockade.sandbox.pool import Guest, Pool
@@ -67,6 +68,16 @@ class Extension(Protocol):
 
     def end(self) -> None:
         """The sandbox has ended."""
+
+
+class CallService(Protocol):
+    """Serves the guest's calls of the caller's functions and tools."""
+
+    listing: str
+    workers: runtime.Workers
+    caller: runtime.Caller | None
+
+    def serve(self, stream: Stream, request: messages.Connect) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -99,6 +110,7 @@ class _OnDisk(set["Lifecycle"]):
 
 class Lifecycle:
     extension: Extension | None = None
+    functions: CallService | None = None
 
     def __init__(
         self,
@@ -204,6 +216,14 @@ class Lifecycle:
     def require_own_process(self) -> None:
         if self._runtime.pid != os.getpid():
             raise StockadeError("This sandbox belongs to the process that made it. Make a new one after a fork.")
+
+    def refuse_to_wait_for_itself(self, what: str) -> None:
+        """Call it where `what` is about to wait for a cell."""
+        if self.functions and self.functions.workers.is_served:
+            raise StockadeError(
+                f"A host function cannot {what}: that waits for a cell, which may be waiting for the function. "
+                "It can use files, commands, scripts and idle kernels."
+            )
 
     async def gate(self) -> Gate:
         """The only way to the guest. It starts or resumes the sandbox if need be, and raises if that has ended."""
@@ -325,7 +345,11 @@ class Lifecycle:
 
     def _configure(self, guest: Guest, lifetime: float) -> Carrier:
         assert self._gate
-        self._gate.attach(guest.channel, self.env, lifetime, **self.copies.settings(guest) if self.copies else {})
+        settings: dict[str, Any] = self.copies.settings(guest) if self.copies else {}
+        settings |= {"functions": self.functions.listing} if self.functions else {}
+        self._gate.attach(guest.channel, self.env, lifetime, **settings)
+        if self.functions:
+            guest.channel.services = {**guest.channel.services, "functions": self.functions.serve}
         return Carrier(self._gate, guest.instance, max(_LEAST_TIME_TO_CARRY, self.policy.timeout))
 
     def _adopt(self, guest: Guest, carrier: Carrier) -> None:
@@ -532,6 +556,8 @@ class Lifecycle:
         if not self._guest or self._preparing:
             await self.gate()
         assert self._gate
+        if self._gate.is_busy:
+            self.refuse_to_wait_for_itself("pause its sandbox")
         while (self._gate.is_busy or self._changing) and not self.closed:
             await asyncio.sleep(_BETWEEN_LOOKS)
         if self.status != SandboxStatus.PAUSED:

@@ -60,6 +60,8 @@ class Session(Lifecycle):
     async def between_cells(self) -> AsyncIterator[None]:
         """Once no cell runs. None starts meanwhile, and the instance stays."""
         self.require_own_process()
+        if any(turn.locked() for turn in self.kernel_turns.values()):
+            self.refuse_to_wait_for_itself("take a snapshot of its sandbox")
         async with self._new_kernels, contextlib.AsyncExitStack() as turns:
             for turn in list(self.kernel_turns.values()):
                 await turns.enter_async_context(turn)
@@ -126,6 +128,8 @@ class Session(Lifecycle):
         request = messages.Cell(code, kernel, arguments.env(env), self.timeout_or_default(timeout))
         io = Io.checked(on_stdout, on_stderr, on_result=on_result)
         self.require_own_process()
+        if self.functions and self.kernel_turns.get(kernel, self._new_kernels).locked():
+            self.refuse_to_wait_for_itself(f"run a cell in the busy kernel {kernel}")
         if kernel not in self.kernel_turns:
             async with self._new_kernels:
                 self.kernel_turns.setdefault(kernel, asyncio.Lock())
@@ -165,6 +169,8 @@ class Session(Lifecycle):
     async def launch(self, request: messages.Runnable, io: Io, refusal: Denial | None = None) -> Run:
         """`refusal` is for a caller that knows already why it must not run."""
         stdin = io.stdin if isinstance(io.stdin, memoryview) else None
+        if self.functions and not self.functions.workers.is_served:
+            self.functions.caller = runtime.detached_caller()
         follow = None
         if self.policy.layered_mounts and await self.gate() and self.copies:
             follow = await self.copies.follow()

@@ -28,8 +28,8 @@ from stockade.sandbox.state.carrying import Captured
 
 # What a file has no say in: each would open something of the host's.
 _NEVER_FROM_DISK = ("mounts", "project", "hide", "programs", "allowed_domains", "secrets", "keep_changes")
-# These bound the caller's own memory, and a network that the file did not bring.
-_NEVER_RAISED = ("max_output", "max_connections", "max_transfer")
+# These bound the caller's own memory, and a network or functions that the file did not bring.
+_NEVER_RAISED = ("max_output", "max_connections", "max_transfer", "max_calls")
 
 
 @dataclasses.dataclass(frozen=True)

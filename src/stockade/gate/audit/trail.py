@@ -22,6 +22,7 @@ from stockade.redrawing import redrawn, redraws
 from stockade.results import Execution
 
 _LONGEST_OUTPUT = 8000
+_LONGEST_CALL = 1000
 _MOST_REDRAWN = 60_000
 _MOST_LISTED = 100
 _MOST_FIGURES = 4
@@ -88,6 +89,8 @@ class Trail:
     ) -> None:
         """With no decision yet, this records the question."""
         body = {"code": screened.text, **action.details, "metadata": self.metadata}
+        if action.is_guests:
+            body["code"] = self._bounded(screened.text, _LONGEST_CALL)
         body["findings"] = [vars(finding) for finding in screened.findings]
         if action.language:
             body["language"] = action.language
@@ -116,6 +119,8 @@ class Trail:
             body = {"outcome": "ok", **result}
             if "results" in body:
                 body["results"] = self._bounded(body["results"])
+            if isinstance(body.get("error"), str):
+                body["error"] = self._bounded(body["error"], _LONGEST_CALL)
         await self.record_afterwards(
             "outcome", action_id, body | {name: self._output(text) for name, text in output.items()}
         )

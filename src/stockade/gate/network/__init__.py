@@ -8,10 +8,11 @@ _OWN_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 @dataclass
 class Spent:
-    """How much of `max_connections` and `max_transfer` a sandbox has used."""
+    """How much of `max_connections`, `max_transfer` and `max_calls` a sandbox has used."""
 
     connections: int = 0
     transfer: int = 0
+    calls: int = 0
 
 
 def bypass_settings(allowed: Sequence[str]) -> dict[str, str]:

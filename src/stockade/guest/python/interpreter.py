@@ -116,6 +116,10 @@ class LoadedInterpreter:
             from stockade.guest.python import served  # only the server asks for it
 
             served.prepare(folder)
+        if setup.functions != (last.functions if last else ""):
+            from stockade.guest.python import functions  # most sandboxes are given none
+
+            functions.install(self._reporter, setup.functions)
         guard.install(self._reporter, setup.modules, setup.commands)
 
 

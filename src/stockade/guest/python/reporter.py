@@ -22,6 +22,8 @@ _ORDERS = wire.Reader[Order](Order)
 
 
 class Reporter:
+    _line: socket.socket  # once orders are read
+
     def __init__(self) -> None:
         self._descriptor = -1
         self._pid = 0
@@ -58,7 +60,7 @@ class Reporter:
     def orders(self) -> Iterator[tuple[Order, list[int]]]:
         """Each with the descriptors that came for it."""
         decoder, given = wire.Decoder(wire.MAX_FROM_HOST), list[int]()
-        line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._descriptor)
+        line = self._line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._descriptor)
         while (received := descriptors.receive(line))[0]:
             given += received[1]
             for kind, _, payload in decoder.feed(received[0]):
@@ -101,6 +103,13 @@ class Reporter:
 
     def send(self, kind: int, payload: bytes) -> None:
         self._write(wire.frame(kind, 0, payload))
+
+    def give(self, descriptor: int) -> None:
+        """The frame is so small that it is sent whole or not at all."""
+        if not self.in_own_process:
+            raise ConnectionRefusedError
+        with self._lock:
+            descriptors.send(self._line, wire.frame(wire.OPEN, 0), [descriptor])
 
     def _write(self, data: bytes) -> None:
         if not self.in_own_process:

@@ -93,6 +93,26 @@ class ToolServers:
         self._tools = {}
         await _close_all(self._connected)
 
+    def servers_for(self, context: Context) -> list[str]:
+        """Those that may have a tool which the context allows. None is started to find out."""
+
+        def may_allow(server: str, pattern: str) -> bool:
+            named = {each for each in self._configs if pattern == each or pattern.startswith(each + SEPARATOR)}
+            return not named or server in named
+
+        allowed = ("*",) if context.allowed_tools is None else context.allowed_tools
+        return [
+            each for each in self._configs if not context.blocks([each]) and any(may_allow(each, p) for p in allowed)
+        ]
+
+    async def open_tools(self, server: str, context: Context) -> list[Tool]:
+        tools = self._tools.get(server) or await self._list(server)
+        return [tool for tool in tools if not self._rule_against(server, tool.name, context)]
+
+    async def call_for_guest(self, request: Request, context: Context) -> ActionResult:
+        ids = {name: value for name in ("session_id", "task_id") if (value := getattr(context, name))}
+        return await self._call(request, context, ids, is_guests=True)
+
     async def _list_or_warn(self, server: str) -> list[Tool]:
         try:
             return await self._list(server)
@@ -121,7 +141,9 @@ class ToolServers:
             tools.setdefault(name, Tool(name, self._secrets.masked(description), self._secrets.masked_json(schema)))
         return list(tools.values())
 
-    async def _call(self, request: Request, context: Context, ids: dict[str, str]) -> ActionResult:
+    async def _call(
+        self, request: Request, context: Context, ids: dict[str, str], is_guests: bool = False
+    ) -> ActionResult:
         began, server, name, params = time.monotonic(), request.server, request.tool, None
         metadata: dict[str, Any] = dict(ids)
         try:
@@ -130,6 +152,7 @@ class ToolServers:
             name, declared = tool.name, tool.schema.get("properties")
             params |= {key: value for key, value in ids.items() if isinstance(declared, dict) and key in declared}
             action = _action(server, name, params, ids, self._rule_against(server, name, context))
+            action.is_guests = is_guests
             async with await self._admit(action) as permit:
                 metadata["id"] = permit.id
                 reply = await self._ask(server, permit, lambda each: each.call(name, params))

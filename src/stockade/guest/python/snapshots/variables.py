@@ -52,7 +52,9 @@ _FUNCTION_PARTS = (
     "__qualname__",
     "__annotations__",
 )
-_NOT_VARIABLES = re.compile(r"_{1,3}|In|Out|__(annotat\w+|builtins|conditional_annotations|warningregistry)__")
+_NOT_VARIABLES = re.compile(
+    r"_{1,3}|In|Out|get_ipython|__(annotat\w+|builtins|conditional_annotations|warningregistry)__"
+)
 
 
 def _namespace() -> dict[str, Any]:
