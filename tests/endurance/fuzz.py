@@ -10,7 +10,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["stockade", "h11", "python_multipart"]):
+with atheris.instrument_imports(include=["stockade", "h11", "wsproto", "python_multipart"]):
     from fuzz_targets import TARGETS
 
 

@@ -41,7 +41,7 @@ def frames(data):
 
 async def channel(data):
     line, displays = Channel(), Displays(200)
-    line.services = {"proxy": lambda stream: None}
+    line.services = dict.fromkeys(("proxy", "functions"), lambda stream, request: None)
 
     def listen(kind, payload):
         if kind == wire.PART:

@@ -3,6 +3,7 @@
 import contextlib
 
 import fuzz_frames
+import fuzz_secrets
 import fuzz_web
 
 from stockade import analyze
@@ -44,6 +45,7 @@ PYTHON = [
 ]
 TARGETS = {
     **fuzz_frames.TARGETS,
+    **fuzz_secrets.TARGETS,
     **fuzz_web.TARGETS,
     "shell": (shell, SHELL),
     "analysis": (analysis, [*(b"\2" + each for each in SHELL), *(b"\0" + each for each in PYTHON), b"\1" + PYTHON[0]]),

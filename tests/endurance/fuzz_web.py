@@ -12,9 +12,10 @@ from starlette.requests import Request
 
 from stockade import Policy
 from stockade.gate.network import Spent, proxy, routes, tls
+from stockade.gate.network.access import Access, Lineage
 from stockade.gate.network.endpoints import Refused
 from stockade.policy import domains
-from stockade.protocol import wire
+from stockade.protocol import messages, wire
 from stockade.protocol.channel import Channel
 from stockade.server.api import files, streaming
 from stockade.server.api.commands import Start, StreamInput
@@ -86,18 +87,23 @@ async def connection(data):
         stream.deliver(wire.DATA, piece)
     stream.deliver(wire.EOF, b"")
     with mock.patch.object(proxy, "routes", world):
-        await proxy._ProxiedConnection(
-            proxy.Proxy(POLICY, world, Spent(), lambda denial: None, world.dial_inside), stream
-        ).run()
+        access = Access(POLICY, Lineage())
+        owner = proxy.Proxy(POLICY, access, world, Spent(), lambda denial: None, world.dial_inside, ask=None)
+        await proxy._ProxiedConnection(owner, stream, messages.Connect("proxy")).run()
     if world.heard[:1] == bytes([tls.HANDSHAKE]):
         assert domains.normal_host(tls.server_name(world.heard)) == "a.test"
     elif world.heard:
-        server = h11.Connection(h11.SERVER)
-        server.receive_data(world.heard)
-        assert domains.parse_target(dict(server.next_event().headers)[b"host"].decode(), 80).host == "a.test"
-        while isinstance(server.next_event(), h11.Data):
-            pass
-        assert not server.trailing_data[0], "a second request was smuggled"
+        rest, may_go_on = world.heard, True
+        while rest:
+            assert may_go_on, "a second request was smuggled"
+            server = h11.Connection(h11.SERVER)
+            server.receive_data(rest)
+            headers = dict(server.next_event().headers)
+            assert domains.parse_target(headers[b"host"].decode(), 80).host == "a.test"
+            while isinstance(server.next_event(), h11.Data):
+                pass
+            rest = b"" if b"upgrade" in headers else server.trailing_data[0]
+            may_go_on = request.startswith(b"CONNECT")
 
 
 async def posted(parts, headers, read):

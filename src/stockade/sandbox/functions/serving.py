@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 10_000
 _MOST_THREADS = 4 * calls.MOST_AT_ONCE
 
 
-class _Answer(NamedTuple):
+class _Returned(NamedTuple):
     data: bytes
     outcome: dict[str, Any]  # for the log
 
@@ -167,7 +167,7 @@ def _as_name(text: str) -> str:
     return text if text.isidentifier() and text.isprintable() else repr(text)
 
 
-def _called(work: Callable[[], Any]) -> _Answer | Awaitable[_Answer]:
+def _called(work: Callable[[], Any]) -> _Returned | Awaitable[_Returned]:
     try:
         value = work()
     except BaseException as error:
@@ -175,7 +175,7 @@ def _called(work: Callable[[], Any]) -> _Answer | Awaitable[_Answer]:
     return _awaited(lambda: value) if inspect.isawaitable(value) else _success(value)
 
 
-async def _awaited(work: Callable[[], Awaitable[Any]]) -> _Answer:
+async def _awaited(work: Callable[[], Awaitable[Any]]) -> _Returned:
     try:
         return _success(await work())
     except BaseException as error:  # SystemExit would stop the loop
@@ -184,7 +184,7 @@ async def _awaited(work: Callable[[], Awaitable[Any]]) -> _Answer:
         return _failure(error)
 
 
-def _success(value: object) -> _Answer:
+def _success(value: object) -> _Returned:
     """Not on the runtime's thread, since a subclass of dict or list can run any code."""
     try:
         data = calls.pack([value], calls.LONGEST_ANSWER)
@@ -192,16 +192,16 @@ def _success(value: object) -> _Answer:
     except Exception as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         return _failure(kind(f"The function ran, but its result cannot be sent: {error}."))
-    return _Answer(data, {"results": shown})
+    return _Returned(data, {"results": shown})
 
 
-def _failure(error: BaseException) -> _Answer:
+def _failure(error: BaseException) -> _Returned:
     """A name and a message: no traceback, cause or attribute."""
     name, message = type(error).__name__[:200], _message_of(error)
     bases = (each.__name__ for each in type(error).__mro__ if _takes_a_message(each))
     base = "PermissionError" if isinstance(error, PolicyViolation | ApprovalDenied) else next(bases, "RuntimeError")
     data = calls.pack([name, base, message[:_LONGEST_MESSAGE]], calls.LONGEST_ANSWER)
-    return _Answer(data, {"outcome": "error", "error": f"{name}: {message}"})
+    return _Returned(data, {"outcome": "error", "error": f"{name}: {message}"})
 
 
 def _takes_a_message(kind: type) -> bool:
