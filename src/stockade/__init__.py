@@ -10,6 +10,7 @@ _EXPORTS = {
     "backends.e2b.backend": "E2BBackend",
     "backends.gvisor.backend": "GvisorBackend",
     "backends.kubernetes.backend": "KubernetesBackend",
+    "backends.landlock.backend": "LandlockBackend",
     "backends.microvm.backend": "FirecrackerBackend QemuBackend",
     "backends.native.backend": "NativeBackend",
     "backends.schedulers.pbs": "PbsBackend",

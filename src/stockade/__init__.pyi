@@ -3,6 +3,7 @@ from stockade.backends.docker.backend import DockerBackend, PodmanBackend
 from stockade.backends.e2b.backend import E2BBackend
 from stockade.backends.gvisor.backend import GvisorBackend
 from stockade.backends.kubernetes.backend import KubernetesBackend
+from stockade.backends.landlock.backend import LandlockBackend
 from stockade.backends.microvm.backend import FirecrackerBackend, QemuBackend
 from stockade.backends.native.backend import NativeBackend
 from stockade.backends.schedulers.pbs import PbsBackend
@@ -101,6 +102,7 @@ __all__ = [
     "JobResult",
     "KubernetesBackend",
     "KubernetesSandbox",
+    "LandlockBackend",
     "LocalSandbox",
     "McpServers",
     "MissingExtra",

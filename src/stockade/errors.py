@@ -59,7 +59,11 @@ class BackendUnavailable(StockadeError):
 
 
 class CannotIsolate(BackendUnavailable):
-    """The host itself rules the native backend out, whatever the policy."""
+    """The host itself rules a backend out, whatever the policy."""
+
+
+class NoEngine(BackendUnavailable):
+    """Neither Docker nor Podman answers."""
 
 
 class MissingExtra(BackendUnavailable):

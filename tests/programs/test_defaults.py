@@ -8,7 +8,7 @@ import re
 import pytest
 
 from stockade import Mount
-from stockade.backends.native import view
+from stockade.backends.shared import view
 from stockade.jail import standalone
 
 from .conftest import require

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from stockade.backends.native import size
+from stockade.backends.shared import size
 
 from .conftest import require
 

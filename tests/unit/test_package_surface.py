@@ -15,7 +15,7 @@ EXPORTS = """
     McpServers MissingExtra Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy PolicyError
     PolicyViolation Port Process QemuBackend Restored Result Sandbox SandboxClosed SandboxInfo SandboxStatus Secret
     Severity SlurmBackend Snapshot SnapshotError StockadeError SuperSandbox ToolImage Transfer Usage Verification
-    analyze run_many run_many_async
+    LandlockBackend analyze run_many run_many_async
 """
 
 WITHOUT_LINUX = """

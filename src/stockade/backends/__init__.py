@@ -8,10 +8,11 @@ import os
 from typing import ClassVar
 
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument
+from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument, MissingExtra, NoEngine
 
 _CLASSES = {
     "native": "native.backend:NativeBackend",
+    "landlock": "landlock.backend:LandlockBackend",
     "docker": "docker.backend:DockerBackend",
     "podman": "docker.backend:PodmanBackend",
     "gvisor": "gvisor.backend:GvisorBackend",
@@ -27,6 +28,7 @@ NAMES = ("auto", *_CLASSES)
 _logger = logging.getLogger("stockade")
 # Filled once the native backend has turned this host down, which will not change while we run.
 _native_refusal: list[str] = []
+_engine_refusal: list[str] = []  # likewise, once no engine was found
 _used: set[Backend] = set()
 
 
@@ -62,9 +64,10 @@ def by_name(name: str) -> Backend:
 
 @dataclasses.dataclass(frozen=True)
 class AutoBackend(Backend):
-    """The default: the native backend, or Docker or Podman on a host that cannot isolate by itself."""
+    """The default: the native backend; where the host refuses that, Docker or Podman; and last `landlock`."""
 
     name: ClassVar[str] = "auto"
+    may_be_weaker: bool = True  # whether it may take `landlock`
 
     async def start(self, spec: Spec) -> Instance:
         if spec.image is None and not _native_refusal:
@@ -74,26 +77,37 @@ class AutoBackend(Backend):
                 _native_refusal.append(str(refusal))
         if spec.desktop and spec.image is None:
             spec = dataclasses.replace(spec, image="desktop")
-        engine = choose("docker")
+        may_be_weaker = self.may_be_weaker and spec.image is None
+        if not (may_be_weaker and _engine_refusal):
+            try:
+                return _announced(await _start(choose("docker"), spec))
+            except BackendUnavailable as error:
+                why = f"{_native_refusal[0]}\nDocker or Podman cannot be used either" if _native_refusal else None
+                causes = f"{why or '`image` needs Docker or Podman'}: {error}"
+                # An engine that turns down one policy is no reason for weaker walls.
+                if not (may_be_weaker and isinstance(error, NoEngine | MissingExtra)):
+                    raise BackendUnavailable(causes) from error
+                _engine_refusal.append(causes)
         try:
-            instance = await _start(engine, spec)
+            return _announced(await _start(dataclasses.replace(choose("landlock"), spares=self.spares), spec))
         except BackendUnavailable as error:
-            why = "`image` needs Docker or Podman"
-            if _native_refusal:
-                why = f"{_native_refusal[0]}\nDocker or Podman cannot be used either"
-            raise BackendUnavailable(f"{why}: {error}") from error
-        if _native_refusal:
-            _announce(instance.backend)
-        return instance
+            raise BackendUnavailable(f"{_engine_refusal[0]}\n{error}") from error
 
     async def shut_down(self) -> None:
         for backend in _used:
             await backend.shut_down()
 
 
+def _announced(instance: Instance) -> Instance:
+    if _native_refusal:
+        _announce(instance.backend, bool(instance.weaknesses))
+    return instance
+
+
 @functools.cache
-def _announce(name: str) -> None:
-    _logger.warning("Stockade is using %s, since this host cannot run the native backend.", name)
+def _announce(name: str, is_weaker: bool) -> None:
+    weaker = " Its walls are weaker; `stockade doctor` says how, and how to get the native ones." * is_weaker
+    _logger.warning("Stockade is using %s, since this host cannot run the native backend.%s", name, weaker)
 
 
 async def _start(backend: Backend, spec: Spec) -> Instance:

@@ -2,7 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -81,6 +81,8 @@ class Instance(ABC):
     handover: socket.socket | None = None  # where the guest can be sent open files, as exact snapshots need
     no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal
     no_ports: str | None = None  # the cause and the cure, where the guest has no IP sockets
+    root: str = ""  # the host folder under which its own folders lie, where it has no root of its own
+    weaknesses: Sequence[str] = ()  # beside the native backend's walls
     ending: SandboxClosed | None = None  # why it ended, where the engine says; set before the stream is closed
 
     @abstractmethod

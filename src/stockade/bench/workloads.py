@@ -176,7 +176,7 @@ def _in_subprocesses(concurrency: int, given: Sequence[Answer]) -> dict[str, int
 def require_desktop() -> None:
     if sys.platform != "linux":
         raise BackendUnavailable("It is measured on the native backend, which needs Linux.")
-    from stockade.backends.native import view
+    from stockade.backends.shared import view
 
     view.require_desktop()
 

@@ -36,12 +36,13 @@ def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str
     ]
     with contextlib.ExitStack() as relock:
         while pending:
-            path, with_content = pending.pop()
+            name, with_content = pending.pop()
+            path = files.placed(name)
             try:
                 info = os.lstat(path)
                 kind, rights = stat.S_IFMT(info.st_mode), 0o500 if stat.S_ISDIR(info.st_mode) else 0o400
                 if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO):
-                    lost += [f"the socket {path[:200]}"] * stat.S_ISSOCK(info.st_mode)
+                    lost += [f"the socket {name[:200]}"] * stat.S_ISSOCK(info.st_mode)
                     continue
                 if with_content and _is_shown_from_outside(path, info):
                     continue
@@ -51,7 +52,7 @@ def _frames(request: messages.PackFiles, skipped: frozenset[str], lost: list[str
                 yield from _entry(path, info, names)
                 if kind == stat.S_IFDIR and with_content:
                     pending += [
-                        (inner, True) for name in os.listdir(path) if (inner := f"{path}/{name}") not in skipped
+                        (inner, True) for each in os.listdir(path) if (inner := f"{name}/{each}") not in skipped
                     ]
             except FileNotFoundError:
                 continue
@@ -74,7 +75,11 @@ def _entry(path: str, info: os.stat_result, names: dict[tuple[int, int], str]) -
     if stat.S_ISREG(info.st_mode) and info.st_nlink > 1 and names.setdefault((info.st_dev, info.st_ino), path) != path:
         target = names[info.st_dev, info.st_ino]
     attributes = {} if target else files.attributes_of(path)
-    header = wire.frame(wire.OPEN, 0, wire.dumps([path, info.st_mode, info.st_mtime_ns, target, attributes]))
+    header = wire.frame(
+        wire.OPEN,
+        0,
+        wire.dumps([files.shown(path), info.st_mode, info.st_mtime_ns, target and files.shown(target), attributes]),
+    )
     if target or not stat.S_ISREG(info.st_mode):
         yield header
         return
@@ -127,12 +132,13 @@ def _write_each(skipped: Sequence[str], lost: list[str]) -> Generator[None, tupl
             try:
                 if not stat.S_ISDIR(mode) and path in above:  # making way would empty the host's folder
                     raise OSError(errno.EBUSY, "a mount lies in its place")
+                path = files.placed(path)
                 _make_way(path, keep_folder=stat.S_ISDIR(mode))
                 if stat.S_ISDIR(mode):
                     os.makedirs(path, exist_ok=True)
                     folders.append((path, mode, modified))
                 elif target:
-                    (os.symlink if stat.S_ISLNK(mode) else os.link)(target, path)
+                    (os.symlink if stat.S_ISLNK(mode) else os.link)(files.placed(target), path)
                 elif stat.S_ISFIFO(mode):
                     os.mkfifo(path, mode & 0o777)
                 elif mode:

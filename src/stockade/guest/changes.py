@@ -42,7 +42,7 @@ def report(parts: list[Changes]) -> Changes:
         room -= len(os.fsencode(path))
         if room < 0:
             break
-        reported.append((path.removeprefix(f"{files.workdir}/"), kind, is_folder))
+        reported.append((files.shown(path.removeprefix(f"{files.workdir}/")), kind, is_folder))
     return reported, any(may_be_more for _, may_be_more in parts) or len(reported) < len(listed)
 
 

@@ -7,11 +7,13 @@ descendant inherits it, through setsid, a double fork or a cleared environment.
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost each fork 50 page faults
 import contextlib
 import errno
+import fcntl
 import os
 import resource
 import signal
+import termios
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from stockade.linux.descriptors import read_whole
 from stockade.linux.processes import Exit, limit_open_files, on_child_exit
@@ -60,9 +62,9 @@ def _kill_if_tagged(pid: int, tags: range) -> bool:
 
 
 class Children:
-    def __init__(self, reactor: Reactor, oom_score: int) -> None:
+    def __init__(self, reactor: Reactor, oom_score: int, on_other_exit: Callable[[int, Exit], None]) -> None:
         """`oom_score` is our own oom_score_adj, open for writing."""
-        self._oom_score = oom_score
+        self._oom_score, self._on_other_exit = oom_score, on_other_exit
         self._own_score = os.pread(oom_score, 16, 0)
         self._waiting: dict[int, Callable[[Exit], None]] = {}
         on_child_exit(reactor, self._exited)
@@ -72,7 +74,7 @@ class Children:
         argv: list[str],
         env: dict[str, str],
         cwd: str,
-        stdio: list[tuple[Any, ...]],
+        stdio: list[int],
         tag: int,
         on_exit: Callable[[Exit], None],
     ) -> int:
@@ -94,13 +96,16 @@ class Children:
     def _exited(self, pid: int, ending: Exit) -> None:
         if on_exit := self._waiting.pop(pid, None):
             on_exit(ending)
+        else:
+            self._on_other_exit(pid, ending)
 
 
-def _spawn_in_new_session(program: str, argv: list[str], env: dict[str, str], stdio: list[tuple[Any, ...]]) -> int:
-    try:
-        return os.posix_spawn(program, argv, env, file_actions=stdio, setsid=True, setsigdef=[signal.SIGPIPE])
-    except NotImplementedError:  # a Python built against an old libc, as conda's is
-        failure, report = os.pipe()
+def _spawn_in_new_session(program: str, argv: list[str], env: dict[str, str], stdio: list[int]) -> int:
+    if not os.isatty(stdio[0]):  # posix_spawn cannot make it the controlling terminal
+        actions = [(os.POSIX_SPAWN_DUP2, each, to) for to, each in enumerate(stdio)]
+        with contextlib.suppress(NotImplementedError):  # a Python built against an old libc, as conda's is
+            return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=[signal.SIGPIPE])
+    failure, report = os.pipe()
     try:
         if not (pid := os.fork()):
             _become_program(program, argv, env, stdio, report)
@@ -114,17 +119,14 @@ def _spawn_in_new_session(program: str, argv: list[str], env: dict[str, str], st
     return pid
 
 
-def _become_program(
-    program: str, argv: list[str], env: dict[str, str], stdio: list[tuple[Any, ...]], report: int
-) -> NoReturn:
+def _become_program(program: str, argv: list[str], env: dict[str, str], stdio: list[int], report: int) -> NoReturn:
     try:
         os.setsid()
         _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
-        for kind, first, second, *flags in stdio:
-            if kind == os.POSIX_SPAWN_OPEN:
-                os.dup2(os.open(second, flags[0]), first)
-            else:
-                os.dup2(first, second)
+        for number, each in enumerate(stdio):
+            os.dup2(each, number)
+        if os.isatty(0):
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         os.execve(program, argv, env)
     except OSError as error:
         os.write(report, b"%d" % (error.errno or errno.EIO))

@@ -9,7 +9,6 @@ import stat
 import struct
 import sys
 import termios
-from typing import Any
 
 from stockade.guest import files
 from stockade.guest.cells import KernelSlot
@@ -21,7 +20,6 @@ from stockade.linux import descriptors
 from stockade.linux.processes import Exit
 from stockade.protocol import bundle, messages, wire
 
-_SCRIPT_FOLDER = "/tmp/.stockade"
 # It prints nothing if there is no new commit. A name that is missing, such as an unborn HEAD, is passed over.
 _BUNDLE = """
 set -e; test -e .git && command -v git >/dev/null || exit 0
@@ -62,7 +60,7 @@ def bundle_command(state: State, request: messages.Bundle) -> messages.Command:
 def bash_command(cell: messages.BashCell) -> messages.Command:
     # Only these can be variables of the shell, which would run what it finds in a name such as `a[$(...)]`.
     names = [name for name in cell.env if name.isascii() and name.isidentifier()]
-    argv = ["/bin/bash", "-c", _BASH, "bash", cell.state_file, cell.code, *names]
+    argv = ["/bin/bash", "-c", _BASH, "bash", files.placed(cell.state_file), cell.code, *names]
     return messages.Command(argv, cell.cwd, cell.env, cell.timeout, stdin=False)
 
 
@@ -96,12 +94,9 @@ class RunningCommand(Running):
 
     def spawn(self, argv: list[str], stdio: list[int], cwd: str) -> None:
         env = {**self.state.env_with(self.request.env), "PWD": cwd.rstrip("/") or "/"}
-        actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, each, to) for to, each in enumerate(stdio)]
         if self._terminal >= 0:
-            # Opening it by name, as a new session's leader, is what makes it the controlling terminal.
-            actions[0] = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[0]), os.O_RDWR, 0)
             env["TERM"] = self.request.env.get("TERM", "xterm-256color")
-        self._pid = self.state.children.spawn(argv, env, cwd, actions, self.tag, self.exited)
+        self._pid = self.state.children.spawn(argv, env, cwd, stdio, self.tag, self.exited)
         self.stream.send(wire.EVENT, wire.encode(messages.Started(self._pid)))
 
     def control(self, message: messages.Control) -> None:
@@ -169,7 +164,7 @@ class RunningScript(RunningCommand):
         self._process: Interpreter | None = None
         self._summary = Summary()
         self._temporary = not script.path
-        self._path = resolve(script.path or f"{_SCRIPT_FOLDER}/script_{self.tag}.py")
+        self._path = resolve(script.path or f"{files.OWN_FOLDER}/script_{self.tag}.py")
 
     def run(self) -> None:
         try:

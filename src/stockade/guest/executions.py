@@ -19,11 +19,11 @@ class State:
 
     def __init__(self, forks: Forks, oom_score: int, settings: messages.Settings) -> None:
         self.reactor = forks.reactor
-        self.children = Children(self.reactor, oom_score)
+        self.children = Children(self.reactor, oom_score, forks.child_exited)
         self.forks = forks
         self.settings = settings
         self.configuration = messages.Configure({}, 0, None, None, 0)  # until the sandbox has an owner
-        self.indexes = [changes.Index([WORKSPACE], settings.unchanging)]
+        self.indexes = [changes.Index([files.placed(WORKSPACE)], settings.unchanging)]
         self._kill_counter = next(filter(os.path.exists, settings.kill_counters), None)
         self._last_tag = 0
         self.env_version = 0  # so that a running kernel is told of a change
@@ -34,14 +34,14 @@ class State:
         self.configuration, unchanging = configuration, self.settings.unchanging
         hidden, mounts = tuple(f"{path}/" for path in unchanging), configuration.watched
         if apart := [path for path in mounts if not f"{path}/".startswith(f"{WORKSPACE}/") or path.startswith(hidden)]:
-            self.indexes.append(changes.Index(apart, unchanging))
+            self.indexes.append(changes.Index(list(map(files.placed, apart)), unchanging))
         files.set_workdir(configuration.workdir)
-        self._env = dict(configuration.env)
+        self._env = _placed(configuration.env)
         if configuration.first_on_path and "PATH" not in self._env:
-            self._env["PATH"] = ":".join([*configuration.first_on_path, self.settings.env["PATH"]])
+            self._env["PATH"] = ":".join([*map(files.placed, configuration.first_on_path), self.settings.env["PATH"]])
 
     def add_to_env(self, env: Mapping[str, str]) -> None:
-        self._env |= env
+        self._env |= _placed(env)
         self.env_version += 1
 
     def new_tag(self) -> int:
@@ -49,18 +49,35 @@ class State:
         return self._last_tag
 
     def memory_kills(self) -> int:
+        return self.counted(b"oom_kill")
+
+    def counted(self, name: bytes) -> int:
         if self._kill_counter is None:
             return 0
         with open(self._kill_counter, "rb") as file:
-            return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
+            return sum(int(line.split()[1]) for line in file if line.startswith(name + b" "))
 
     def env_with(self, env: Mapping[str, str]) -> dict[str, str]:
         return {**self.settings.env, **self._env, **env}
 
     def setup(self, env: Mapping[str, str], served_from: str | None = None) -> Setup:
         _, max_output, modules, commands, *_ = self.configuration
-        cpus, functions = self.settings.cpus, self.configuration.functions
-        return Setup(self.env_with(env), cpus, max_output, modules, commands, files.workdir, served_from, functions)
+        return Setup(
+            self.env_with(env),
+            self.settings.cpus,
+            max_output,
+            modules,
+            commands,
+            files.workdir,
+            served_from and files.placed(served_from),
+            self.configuration.functions,
+        )
+
+
+def _placed(env: Mapping[str, str]) -> dict[str, str]:
+    """The host names its own files in some variables."""
+    own, here = f"{files.OWN_FOLDER}/", files.placed(f"{files.OWN_FOLDER}/")
+    return {name: value.replace(own, here) for name, value in env.items()}
 
 
 class Running:

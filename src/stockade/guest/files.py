@@ -12,22 +12,41 @@ from stockade.protocol import messages, wire
 from stockade.protocol.messages import Entry
 
 WORKSPACE = "/workspace"
+OWN_FOLDER = "/tmp/.stockade"
 # A write's temporary file is named with these, by which a watch knows it.
 TEMPORARY, OF_A_NEW_FILE = ".stockade-", "-new"
 _ROOM_FOR_ATTRIBUTES = 8192
 
 workdir = WORKSPACE  # where relative paths start
+_root, _rooted = "", tuple[str, ...]()
+
+
+def set_root(root: str, folders: Sequence[str]) -> None:
+    """Where the guest has no root of its own: in requests and replies, `folders` stand for those under `root`."""
+    global _root, _rooted
+    _root, _rooted = root, tuple(f"{each}/" for each in folders)
+    set_workdir(WORKSPACE)
+
+
+def placed(path: str) -> str:
+    """Where the guest's programs find it."""
+    return _root + path if f"{path}/".startswith(_rooted) and not path.startswith(f"{_root}/") else path
+
+
+def shown(path: str) -> str:
+    """The other way round."""
+    return path[len(_root) :] if path.startswith(f"{_root}/") else path
 
 
 def resolve(path: str) -> str:
     if path == "~" or path.startswith("~/"):
-        return "/home/user" + path[1:]
-    return os.path.join(workdir, path)
+        path = "/home/user" + path[1:]
+    return os.path.join(workdir, placed(path))
 
 
 def set_workdir(path: str) -> None:
     global workdir
-    workdir = path
+    workdir = placed(path)
 
 
 def read(stream: Stream, request: messages.Read) -> None:
@@ -61,7 +80,7 @@ def list_entries(stream: Stream, request: messages.List) -> None:
 
 def describe(stream: Stream, request: messages.Stat) -> None:
     path = resolve(request.path) if request.detailed else os.path.realpath(resolve(request.path))
-    stream.end(entry_at(path, path, request.detailed))
+    stream.end(entry_at(path, shown(path), request.detailed))
 
 
 def locate(stream: Stream, request: messages.Locate) -> None:
@@ -70,7 +89,7 @@ def locate(stream: Stream, request: messages.Locate) -> None:
     follow = request.follow or name in (".", "..")
     real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(folder), name)
     holds = request.content is not None and _holds(real, request.content.encode("latin-1"))
-    stream.end(messages.Location(real, os.path.lexists(real), os.path.isdir(real), holds))
+    stream.end(messages.Location(shown(real), os.path.lexists(real), os.path.isdir(real), holds))
 
 
 def make_folder(stream: Stream, request: messages.Mkdir) -> None:
@@ -268,7 +287,7 @@ def _make_folders(path: str) -> None:
 def entry_at(path: str, name: str, detailed: bool) -> Entry:
     info, target = os.lstat(path), None
     if stat.S_ISLNK(info.st_mode):
-        target = os.path.realpath(path) if detailed else os.readlink(path)
+        target = shown(os.path.realpath(path)) if detailed else os.readlink(path)
     if not detailed:
         return Entry(name, info.st_mode, info.st_size, info.st_mtime, target, changed=info.st_ctime)
     with contextlib.suppress(OSError):

@@ -114,6 +114,9 @@ class Forks:
         descriptors.send(self._server, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
         self._waiting[self._last_ticket] = on_exit
 
+    def child_exited(self, pid: int, ending: Exit) -> None:
+        """Called for each child of ours that is no command."""
+
     def wake_server(self) -> None:
         """Called whenever we come to depend on the fork server."""
 

@@ -89,7 +89,7 @@ class Supervisor:
             case messages.Stop():
                 self._kernel(request.kernel).stop(stream)
             case messages.Measure():
-                stream.end(_measure())
+                stream.end(_measure(state))
             case messages.Dial():
                 self._relay.dial(stream, request)
             case messages.Watch():
@@ -118,15 +118,19 @@ def _expire() -> None:
     os._exit(0)
 
 
-def _measure() -> messages.Measurement:
+def _measure(state: State) -> messages.Measurement:
     memory = ticks = 0
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):
             fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
             ticks += sum(map(int, fields[11:15]))
             memory += _share_of(pid) or int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
-    disk = os.statvfs(files.WORKSPACE)
-    used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+    disk = os.statvfs(files.placed(files.WORKSPACE))
+    used = (
+        state.counted(b"disk")
+        if files.placed(files.WORKSPACE) != files.WORKSPACE
+        else (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+    )
     return messages.Measurement(memory, ticks / os.sysconf("SC_CLK_TCK"), used)
 
 

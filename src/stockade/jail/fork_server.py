@@ -32,16 +32,13 @@ class _ForkRequest(NamedTuple):
     """From a supervisor, which may be hostile: a number and descriptors, so that there is nothing to parse."""
 
     ticket: int
-    control: int
-    stdio: Sequence[int]
-    namespaces: Sequence[int]
+    given: Sequence[int]
 
     @classmethod
     def of(cls, payload: bytes, given: list[int], namespaces: int) -> "_ForkRequest | None":
         if len(payload) != wire.COUNT.size or len(given) != 4 + namespaces:
             return None
-        control, stdin, stdout, stderr, *joined = given
-        return cls(wire.COUNT.unpack(payload)[0], control, (stdin, stdout, stderr), joined)
+        return cls(wire.COUNT.unpack(payload)[0], given)
 
 
 class Tenant:
@@ -67,32 +64,37 @@ class Tenant:
 
 
 class ForkServer:
-    def __init__(self, interpreter: "LoadedInterpreter", line: socket.socket) -> None:
-        self._library_files = _open_files(besides=line.fileno())
+    def __init__(self, interpreter: "LoadedInterpreter", line: int) -> None:
+        self.library_files = _open_files(besides=line)
         self._interpreter = interpreter
         self._children: dict[int, tuple[Tenant, int]] = {}
         self.reactor = Reactor()
-        processes.on_child_exit(self.reactor, self._exited)
 
     @classmethod
     def load(cls, preload: Sequence[str], line: socket.socket, shared: bool) -> "ForkServer":
         """Says on `line` how it went. A `shared` one serves more than one sandbox."""
         syscalls_unsafe.set_dumpable(False)
         try:
-            with _skipping_thread_hooks():
-                from stockade.guest.python.interpreter import LoadedInterpreter
-
-                server = cls(LoadedInterpreter(preload, shared), line)
+            server = cls.load_here(preload, line.fileno(), shared)
         except Exception as error:
             descriptors.send_message(line, NotLoaded(str(error)[:2000], type(error).__name__ == "PreloadError"))
             os._exit(1)
         descriptors.send_message(line, Loaded())
         return server
 
+    @classmethod
+    def load_here(cls, preload: Sequence[str], line: int, shared: bool = False) -> "ForkServer":
+        """Every open descriptor but `line` is taken for a library's."""
+        with _skipping_thread_hooks():
+            from stockade.guest.python.interpreter import LoadedInterpreter
+
+            return cls(LoadedInterpreter(preload, shared), line)
+
     def add(self, tenant: Tenant) -> None:
         self.reactor.on_readable(tenant.line.fileno(), lambda: self._serve(tenant))
 
     def run(self) -> NoReturn:
+        processes.on_child_exit(self.reactor, self._exited)
         while True:
             self.reactor.turn()
 
@@ -104,7 +106,7 @@ class ForkServer:
         except OSError:
             payload, given = b"", []
         if (request := _ForkRequest.of(payload, given, tenant.namespaces)) and len(tenant.untold) < _MOST_UNTOLD:
-            self._fork(tenant, request, given)
+            self._fork(tenant, request)
         else:
             self.reactor.on_readable(tenant.line.fileno(), None)
             self.reactor.on_writable(tenant.line.fileno(), None)
@@ -112,19 +114,22 @@ class ForkServer:
             descriptors.close_all(tenant.held)
         descriptors.close_all(given)
 
-    def _fork(self, tenant: Tenant, request: _ForkRequest, given: list[int]) -> None:
+    def _fork(self, tenant: Tenant, request: _ForkRequest) -> None:
+        if pid := self.fork(
+            tenant, request.given, lambda *failure: self._tell(tenant, Ended(request.ticket, *failure))
+        ):
+            tenant.running += 1
+            self._children[pid] = tenant, request.ticket
+
+    def fork(self, tenant: Tenant, given: Sequence[int], on_failure: Callable[[processes.Exit, str], None]) -> int:
+        """`given` is the control line, the standard streams, and then the namespaces. It gives 0 on a failure."""
         try:
-            tenant.before_fork(request.namespaces)
-            kept = [*given, *tenant.held, *self._library_files]
-            pid = fork(lambda: self._become_interpreter(tenant, request, given), kept)
+            tenant.before_fork(given[4:])
+            return fork(lambda: self._become_interpreter(tenant, given), [*given, *tenant.held, *self.library_files])
         except OSError as error:
             cause = "the sandbox is at its `processes` limit" if isinstance(error, BlockingIOError) else error
-            self._tell(
-                tenant, Ended(request.ticket, processes.Exit(_NOT_STARTED, 0.0, 0), f"cannot start Python: {cause}")
-            )
-            return
-        tenant.running += 1
-        self._children[pid] = tenant, request.ticket
+            on_failure(processes.Exit(_NOT_STARTED, 0.0, 0), f"cannot start Python: {cause}")
+            return 0
 
     def _exited(self, pid: int, ending: processes.Exit) -> None:
         if pid in self._children:
@@ -147,18 +152,18 @@ class ForkServer:
             pass
         self.reactor.on_writable(tenant.line.fileno(), (lambda: self._tell(tenant)) if tenant.untold else None)
 
-    def _become_interpreter(self, tenant: Tenant, request: _ForkRequest, given: list[int]) -> NoReturn:
+    def _become_interpreter(self, tenant: Tenant, given: Sequence[int]) -> NoReturn:
         """Any step that fails ends the fork, before it has read a line of the agent's code."""
         global _is_server
         _is_server = False
         processes.stop_watching_exits()
-        for number, descriptor in enumerate(request.stdio):
+        for number, descriptor in enumerate(given[1:4]):
             os.dup2(descriptor, number)
         os.setsid()
-        tenant.confine(request.namespaces)
-        _reopen(self._library_files)
+        tenant.confine(given[4:])
+        _reopen(self.library_files)
         # select() and the limit on open files both want low numbers.
-        control = fcntl.fcntl(request.control, fcntl.F_DUPFD_CLOEXEC, 3)
+        control = fcntl.fcntl(given[0], fcntl.F_DUPFD_CLOEXEC, 3)
         descriptors.close_all(given)
         syscalls_unsafe.set_dumpable(True)
         _go_first_in_a_memory_kill()

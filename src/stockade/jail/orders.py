@@ -9,6 +9,10 @@ from stockade.protocol.wire import Descriptor
 LONGEST_ORDER = 60_000
 # The first byte on a new sandbox's channel. BUILT carries Handles, and FAILED is followed by the cause.
 BUILT, FAILED = b"+", b"-"
+# To a keeper, for its watchdog.
+EXPECT_WORK, FROZEN, THAWED = b"w", b"f", b"t"
+DEVICES = tuple(f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty"))
+BARE = "STOCKADE_BARE"  # while it is set, a warden's Python leaves out the packages
 
 
 class View(NamedTuple):
@@ -127,6 +131,45 @@ class Standalone(NamedTuple):
     rlimits: Mapping[str, int]  # by their names in `resource`
     filters: Sequence[bytes] = ()
     is_nested: bool = False  # in a hosted sandbox, which has a first process of its own
+
+
+class BrokerFilters(NamedTuple):
+    shared: Sequence[bytes]  # for the warden and all below it
+    guest: Sequence[Sequence[bytes]]  # by whether a watchdog holds `memory`, and then whether affinity holds `cpus`
+    numbers: Mapping[str, int]  # of the calls that go to the broker
+
+
+class WardenOrder(NamedTuple):
+    """To the warden, as it starts."""
+
+    folder: str
+    version: int  # of Landlock
+    readable: Sequence[str]
+    tops: Sequence[str]  # a few folders that hold all of those, and no sandbox's files
+    devices: Sequence[str]
+    capabilities: Sequence[int]  # that a guest keeps
+    filters: BrokerFilters
+    packages: Sequence[str]
+    preload: Sequence[str]
+    may_load: bool  # whether the packages may run before a guest is confined
+
+
+class KeeperOrder(NamedTuple):
+    """To the warden, for each sandbox."""
+
+    channel: Descriptor
+    line: Descriptor  # the sandbox ends with it
+    cgroups: list[Descriptor]
+    root: str
+    user: int | None  # None for the caller's own
+    folders: Sequence[str]  # to make
+    rooted: Sequence[str]  # the guest's paths that stand for folders under `root`
+    writable: Sequence[str]
+    scratch: Scratch
+    limits: Limits
+    watched: tuple[int | None, float | None]  # `memory` and `cpus`, where a watchdog holds them
+    own_files: Mapping[str, str]
+    settings: Settings
 
 
 class Fetch(NamedTuple):

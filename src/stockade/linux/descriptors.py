@@ -77,12 +77,14 @@ def write_file(path: str, content: bytes, folder: int | None = None) -> None:
         os.close(descriptor)
 
 
-def in_memory(content: bytes) -> int:
+def in_memory(content: bytes, is_final: bool = False) -> int:
     """A descriptor from which another process can read `content`."""
-    descriptor = syscalls_unsafe.memfd_create("stockade")
+    descriptor = syscalls_unsafe.memfd_create("stockade", may_seal=is_final)
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
     os.lseek(descriptor, 0, os.SEEK_SET)
+    if is_final:
+        syscalls_unsafe.seal(descriptor)
     return descriptor
 
 

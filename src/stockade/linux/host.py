@@ -2,17 +2,23 @@
 
 import contextlib
 import errno
+import itertools
 import os
+import pathlib
 import re
 import resource
+import stat
 import sys
+from collections.abc import Iterator, Sequence
 
 from stockade.errors import BackendUnavailable, CannotIsolate
-from stockade.linux.descriptors import write_file
+from stockade.linux.descriptors import read_file, write_file
 
 _OLDEST_KERNEL = (5, 14)  # where RLIMIT_NPROC began to count per user namespace
 # In a range that neither login accounts, subordinate ids nor systemd hand out.
 _UNUSED_ID = 2_100_001_000
+_UNUSED_SMALL_IDS = range(61184, 65520)  # where only 16 bits are mapped
+_CAP_DAC_OVERRIDE, _CAP_DAC_READ_SEARCH = 1, 2
 _PASSING_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -35,6 +41,25 @@ def guest_id() -> int | None:
         "Stockade runs as root in a user namespace that has no other user for the guest to be. "
         "Run it as a plain user, or map more ids (`unshare --map-auto`)."
     )
+
+
+def guest_ids() -> Iterator[int] | None:
+    """The same, where each guest gets its own. Two callers start far apart, and sharing one opens no wall."""
+    if (shared := guest_id()) is None:
+        return None
+    ids = range(shared + 1, shared + (1 << 22)) if shared == _UNUSED_ID else _UNUSED_SMALL_IDS
+    return (ids[each % len(ids)] for each in itertools.count(int.from_bytes(os.urandom(4))))
+
+
+def to_reach(paths: Sequence[str]) -> list[int]:
+    """The capabilities that a user other than root needs to read these paths."""
+    steps = {step for path in paths for step in pathlib.Path(path).parents}
+    if all(step.stat().st_mode & stat.S_IXOTH for step in steps) and all(
+        os.stat(each).st_mode & stat.S_IROTH for each in paths if each.endswith("-packages")
+    ):
+        return []
+    held = int(read_file("/proc/self/status").partition(b"CapEff:")[2].split()[0], 16)
+    return [_CAP_DAC_READ_SEARCH if held >> _CAP_DAC_READ_SEARCH & 1 else _CAP_DAC_OVERRIDE]
 
 
 def map_ids(anchor: int, as_root: bool) -> None:

@@ -76,6 +76,7 @@ def on_child_exit(reactor: Reactor, callback: Callable[[int, Exit], object]) -> 
             callback(pid, ending)
 
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    _signal.siginterrupt(_signal.SIGCHLD, False)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     reactor.on_readable(readable, wake)
 

@@ -15,7 +15,9 @@ from stockade.errors import CannotIsolate
 
 MACHINES = ("x86_64", "aarch64")
 
-EPERM, ENOSYS, EPROTONOSUPPORT, EOPNOTSUPP, EAFNOSUPPORT = 1, 38, 93, 95, 97
+EPERM, ENOTTY, ENOSYS, EPROTONOSUPPORT, EOPNOTSUPP, EAFNOSUPPORT = 1, 25, 38, 93, 95, 97
+_PRETEND = 0  # it succeeds, and does nothing
+_BROKER = -1
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _IPPROTO_UDP = 17
 # CLONE_NEWNS, then CLONE_NEWCGROUP to CLONE_NEWNET.
@@ -97,8 +99,7 @@ Filter = tuple[int | None, Sequence[Rule]]  # the answer to all other calls, and
 @functools.cache
 def filters() -> dict[str, bytes]:
     """The programs that a jail loads, compiled for this machine."""
-    if (machine := os.uname().machine) not in MACHINES:
-        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(MACHINES)} only.")
+    machine = _machine()
     stages: dict[str, Filter] = {
         "allowlist": (ENOSYS, [*_answer(None, *ALLOWED.values(), CONSTRUCTION, "setns"), *_answer(EPERM, REFUSED)]),
         "refusals": (None, [*_refusals_by_argument()]),
@@ -123,6 +124,81 @@ def container_filters(is_gvisor: bool, has_ip: bool) -> list[Filter]:
     return [(None, refusals), *([] if has_ip else [(None, no_ip)]), (ENOSYS, allowlist)]
 
 
+@functools.cache
+def broker_filters() -> tuple[list[bytes], list[list[bytes]], dict[str, int]]:
+    """For the `landlock` backend: the warden's programs, the guest's one, and the numbers of the broker's calls."""
+    machine = _machine()
+    shared = [*container_filters(is_gvisor=False, has_ip=True), (None, [*_shared_with_the_host()])]
+    guest = [
+        [compile_for(machine, None, _brokered_guest(is_watched, is_pinned)) for is_pinned in (False, True)]
+        for is_watched in (False, True)
+    ]
+    names = {name for answer, name, _ in _brokered_guest(False, False) if answer == _BROKER}
+    numbers = {name: number for name in names if (number := number_of(name, machine)) is not None}
+    return [compile_for(machine, *each) for each in shared], guest, numbers
+
+
+def _shared_with_the_host() -> Iterable[Rule]:
+    """What namespaces and read-only mounts would have kept apart, and no broker need offer."""
+    yield from _answer(ENOSYS, ALLOWED["System V shared memory and semaphores, private to the IPC namespace"])
+    yield from _answer(EOPNOTSUPP, ALLOWED["extended attributes"], "fallocate")
+    # Others change a file through a descriptor that is only open for reading. These are for terminals, sockets and us.
+    for mask, value in _all_bytes_but(0x54, 0x89, 0x21):
+        yield ENOTTY, "ioctl", [(1, "MASKED_EQ", mask << 8, value << 8)]
+    for request in (0x8901, 0x8902):  # they name a process to be signalled
+        yield EPERM, "ioctl", [_int_is(1, request)]
+    for command in (15, 1024):  # F_SETOWN_EX likewise, and F_SETLEASE, which holds up the host's own open()
+        yield EPERM, "fcntl", [_int_is(1, command)]
+    for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+        yield EOPNOTSUPP, name, [_has(flags, 0x2000_0000)]  # MSG_FASTOPEN connects
+    for option in (25, 62):  # these choose a network device
+        yield EPERM, "setsockopt", [_int_is(1, 1), _int_is(2, option)]
+    for level in (0, 41):  # so could IP's own options; and an IPv6 socket is really IPv4
+        yield _PRETEND, "setsockopt", [_int_is(1, level)]
+    yield _PRETEND, "setsockopt", [_int_is(1, 6), _int_is(2, 30)]  # TCP_FASTOPEN_CONNECT
+    yield EPERM, "setsockopt", [_int_is(1, 270)]  # netlink's groups
+    for kind in (1, 2):  # a group's, or all of the user's
+        yield EPERM, "setpriority", [_int_is(0, kind)]
+
+
+def _brokered_guest(is_watched: bool, is_pinned: bool) -> Iterable[Rule]:
+    yield from _answer(
+        _BROKER,
+        "chmod fchmod fchmodat chown fchown fchownat lchown utime utimes utimensat futimesat",
+        "link linkat unlink inotify_init inotify_init1 inotify_add_watch",
+        "socket bind listen connect accept accept4 getsockname getpeername clone fork vfork",
+        SIGNALLING,
+    )
+    for name, flags in (("open", 1), ("openat", 2)):
+        yield _BROKER, name, [(flags, "MASKED_EQ", os.O_DIRECTORY | os.O_PATH, 0)]
+    for name, mode in (("access", 1), ("faccessat", 2), ("faccessat2", 2)):
+        yield _BROKER, name, [_has(mode, os.W_OK)]
+    yield _BROKER, "unlinkat", [_int_is(2, 0)]
+    yield _BROKER, "socketpair", [(1, "MASKED_EQ", 0x2, 0x2)]  # of datagrams, by either name
+    yield _BROKER, "prlimit64", [(0, "NE", 0), (2, "NE", 0)]
+    yield _BROKER, "setpriority", [(1, "NE", 0)]
+    yield _BROKER, "fcntl", [_int_is(1, 8)]  # F_SETOWN
+    yield _BROKER, "rt_sigaction", [_int_is(0, 17), (1, "NE", 0)]  # SIGCHLD
+    for name in ("sched_setparam", "sched_setscheduler"):
+        yield _BROKER, name, [(0, "NE", 0)]
+    yield (EPERM, "sched_setaffinity", ()) if is_pinned else (_BROKER, "sched_setaffinity", [(0, "NE", 0)])
+    yield from _answer(ENOSYS, "pidfd_send_signal", *["memfd_create"] * is_watched)
+    yield _PRETEND, "prctl", [_int_is(0, 4), (1, "EQ", 0)]  # the broker has to read its memory
+    yield EPERM, "seccomp", [_has(1, 1 << 3)]  # or it could be its own broker, once ours has died
+
+
+def _all_bytes_but(*kept: int) -> list[tuple[int, int]]:
+    """As masks and values."""
+    leads = {(0xFF00 >> bits & 0xFF, each & 0xFF00 >> bits) for each in kept for bits in range(1, 9)}
+    return sorted({(mask, value ^ (mask & -mask)) for mask, value in leads} - leads)
+
+
+def _machine() -> str:
+    if (machine := os.uname().machine) not in MACHINES:
+        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(MACHINES)} only.")
+    return machine
+
+
 def compile_for(machine: str, default: int | None, rules: Iterable[Rule]) -> bytes:
     """Classic BPF, which kills a process that makes a call of another architecture or of the x32 ABI."""
     from stockade.linux import syscalls_unsafe  # not at the top, since this module also loads on other systems
@@ -130,6 +206,8 @@ def compile_for(machine: str, default: int | None, rules: Iterable[Rule]) -> byt
     pyseccomp = _library()
 
     def action(answer: int | None) -> int:
+        if answer == _BROKER:
+            return 0x7FC0_0000  # an older binding has no name for it
         return int(pyseccomp.ALLOW if answer is None else pyseccomp.ERRNO(answer))
 
     program = pyseccomp.SyscallFilter(action(default))

@@ -26,6 +26,7 @@ MS_PRIVATE = 0x4_0000
 # mount_setattr numbers its first four attributes as mount does its flags.
 MOUNT_ATTR_IDMAP = 0x10_0000
 
+CAP_SETPCAP = 8
 CAP_NET_ADMIN = 12
 CAP_SYS_CHROOT = 18
 CAP_SYS_ADMIN = 21
@@ -44,6 +45,7 @@ _MOUNT_SETATTR = 442
 _LANDLOCK_CREATE_RULESET = 444
 _LANDLOCK_ADD_RULE = 445
 _LANDLOCK_RESTRICT_SELF = 446
+_SECCOMP, _TGKILL = (277, 131) if os.uname().machine == "aarch64" else (317, 234)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _word = ctypes.c_ulong
@@ -80,9 +82,13 @@ def _call(number: int, *arguments: int | bytes | None) -> int:
     return int(_syscall(ctypes.c_long(number), *words))
 
 
-# The standard library makes the next four calls only in a Python built against a recent libc, which conda's is not.
+# The standard library makes the next five calls only in a Python built against a recent libc, which conda's is not.
 def memfd_create(name: str, may_seal: bool = False) -> int:
     return _checked(_libc.memfd_create(name.encode(), 1 | 2 * may_seal), "memfd_create")  # closed on exec
+
+
+def seal(memfd: int) -> None:
+    fcntl.fcntl(memfd, 1033, 0xF)  # against every change
 
 
 def pidfd_open(pid: int) -> int:
@@ -155,6 +161,24 @@ def keep_capabilities_across_setuid() -> None:
     _checked(_prctl(8, 1, 0, 0, 0), "PR_SET_KEEPCAPS")
 
 
+def keep_capabilities_as_another_user() -> None:
+    """Also in access(), which would otherwise answer as if we had none."""
+    _checked(_prctl(28, 1 << 2, 0, 0, 0), "PR_SET_SECUREBITS")
+
+
+def adopt_orphans() -> None:
+    _checked(_prctl(36, 1, 0, 0, 0), "PR_SET_CHILD_SUBREAPER")
+
+
+def signal_thread(process: int, thread: int, number: int) -> None:
+    _checked(_call(_TGKILL, process, thread, number), "tgkill")
+
+
+def set_times(path: str, times: bytes | None) -> None:
+    """os.utime cannot leave one of the two as it is."""
+    _checked(_libc.utimensat(_AT_FDCWD, os.fsencode(path), times, 0), "utimensat")
+
+
 def forbid_new_privileges() -> None:
     _checked(_prctl(38, 1, 0, 0, 0), "PR_SET_NO_NEW_PRIVS")
 
@@ -181,13 +205,19 @@ def load_seccomp(program: bytes) -> None:
     _checked(_prctl(22, 2, ctypes.addressof(header), 0, 0), "PR_SET_SECCOMP")
 
 
+def load_seccomp_with_listener(program: bytes) -> int:
+    """Once we have heard of a call, only a fatal signal interrupts it, so that none is carried out twice."""
+    header = _Filter(len(program) // 8, program)
+    return _checked(_call(_SECCOMP, 1, 1 << 3 | 1 << 5, ctypes.addressof(header)), "seccomp")
+
+
 def landlock_version() -> int:
     """0 where the kernel has no Landlock."""
     return max(0, _call(_LANDLOCK_CREATE_RULESET, None, 0, 1))
 
 
-def landlock_ruleset(handled: int) -> int:
-    return _checked(_call(_LANDLOCK_CREATE_RULESET, struct.pack("Q", handled), 8, 0), "landlock")
+def landlock_ruleset(on_files: int, on_ports: int, scopes: int) -> int:
+    return _checked(_call(_LANDLOCK_CREATE_RULESET, struct.pack("3Q", on_files, on_ports, scopes), 24, 0), "landlock")
 
 
 def landlock_allow(ruleset: int, beneath: int, access: int) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterable
 
 from stockade.linux import syscalls_unsafe
 from stockade.linux.descriptors import read_file
@@ -20,6 +21,9 @@ _OUT_OF_REACH = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 class Watchdog:
+    _first = "1"  # the supervisor
+    _timer: asyncio.TimerHandle | None = None
+
     def __init__(self, proc: int, scratch: int, memory: int | None, cpus: float | None) -> None:
         self._proc = proc
         self._scratch = scratch
@@ -27,25 +31,36 @@ class Watchdog:
         self._cpus = cpus
         self.kills = 0
         self.keeps_stopped = False  # while the sandbox is paused, which our SIGCONT would undo
-        self._loop = asyncio.get_running_loop()
         self._interval = _BUSY_INTERVAL
         self._last_activity: tuple[int, int] = (0, 0)
         self._last_time = time.monotonic()
         self._cpu_debt = 0.0
         self._paused: list[str] = []
         self._victim = ""
-        self._timer = self._loop.call_later(self._interval, self._sample)
+        self._sample_in(self._interval)
 
     def wake(self) -> None:
         if self._interval > _BUSY_INTERVAL and not self._paused:
             self._interval = _BUSY_INTERVAL
-            self._timer.cancel()
-            self._timer = self._loop.call_later(self._interval, self._sample)
+            self._sample_in(self._interval)
 
     def close(self) -> None:
-        self._timer.cancel()
+        if self._timer:
+            self._timer.cancel()
         os.close(self._proc)
         os.close(self._scratch)
+
+    def _sample_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._sample)
+
+    def _pids(self) -> Iterable[str]:
+        return filter(str.isdigit, os.listdir(self._proc))
+
+    def _in_files(self) -> int:
+        scratch = os.fstatvfs(self._scratch)
+        return (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
 
     def _sample(self) -> None:
         try:
@@ -54,7 +69,7 @@ class Watchdog:
             wait = self._check()
         except OSError:  # the sandbox is ending, or we are out of descriptors for the moment
             wait = _BUSY_INTERVAL
-        self._timer = self._loop.call_later(wait, self._sample)
+        self._sample_in(wait)
 
     def _resume(self) -> None:
         # Children first, so that a shell never sees its job stopped. Those that are not reached stay listed.
@@ -64,8 +79,8 @@ class Watchdog:
 
     def _check(self) -> float:
         ticks, resident = 0, {}
-        for pid in os.listdir(self._proc):
-            if pid.isdigit() and (fields := self._read(f"{pid}/stat").rpartition(b")")[2].split()):
+        for pid in self._pids():
+            if fields := self._read(f"{pid}/stat").rpartition(b")")[2].split():
                 ticks += sum(map(int, fields[11:15]))
                 resident[pid] = int(fields[21]) * _PAGE or self._resident_without_leader(pid)
         spent = max(0, ticks - self._last_activity[0]) / _TICKS
@@ -80,12 +95,11 @@ class Watchdog:
         return self._interval
 
     def _hold_memory(self, resident: dict[str, int], limit: int) -> None:
-        scratch = os.fstatvfs(self._scratch)
-        in_files = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
+        in_files = self._in_files()
         # The resident size is cheap but counts pages that are shared, so it only says when to look closer.
         if sum(resident.values()) + in_files <= limit:
             return
-        shares = {pid: self._own_share(pid) or (size, 0) for pid, size in resident.items() if pid != "1"}
+        shares = {pid: self._own_share(pid) or (size, 0) for pid, size in resident.items() if pid != self._first}
         private, shared = (sum(share[index] for share in shares.values()) for index in (0, 1))
         # Shared memory is mostly files in /dev/shm, which must not count twice.
         if shares and private + max(shared, in_files) > limit:
@@ -101,7 +115,7 @@ class Watchdog:
         self._last_time = now
         if self._cpu_debt <= 0:
             return 0
-        self._paused = sorted(resident.keys() - {"1"}, key=int)
+        self._paused = sorted(resident.keys() - {self._first}, key=int)
         for pid in self._paused:
             self._signal(pid, signal.SIGSTOP)
         return min(self._cpu_debt / cpus, 0.25)

@@ -209,6 +209,8 @@ class Lifecycle:
             expires_at=self.record.expires_at,
             close_reason=self.closed.reason if self.closed else None,
             restored=self._restored,
+            workspace=f"{self._guest.instance.root if self._guest else ''}/workspace",
+            weaknesses=tuple(self._guest.instance.weaknesses) if self._guest else (),
         )
 
     # The way to the guest.

@@ -90,6 +90,8 @@ class SandboxInfo:
     expires_at: datetime | None
     close_reason: CloseReason | None
     restored: Restored | None = None  # how its last restore from a snapshot or a pause went
+    workspace: str = "/workspace"  # where the guest's programs find it
+    weaknesses: tuple[str, ...] = ()  # how its walls are weaker than the native backend's
 
     @property
     def env_type(self) -> EnvironmentType:

@@ -35,10 +35,8 @@ class SentryWatchdog(Watchdog):
             os.close(self._memory_file)
 
     def _hold_memory(self, resident: dict[str, int], limit: int) -> None:
-        scratch = os.fstatvfs(self._scratch)
-        in_files = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
         in_guest = os.fstat(self._memory_file).st_blocks * 512 if self._memory_file >= 0 else 0
-        if in_files + in_guest + self._taken_by_gvisor(resident) > limit:
+        if self._in_files() + in_guest + self._taken_by_gvisor(resident) > limit:
             self.kills = 1
             self._signal("1", signal.SIGKILL)
 

@@ -10,13 +10,14 @@ from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, CannotIsolate
 
 if TYPE_CHECKING:
-    from stockade.backends.native.jails import JailCache
+    from stockade.backends.native.jails import Jail
+    from stockade.backends.shared.leases import Leases
 
 # For a sandbox to be built, in a jail that may have stalled and then in a new one.
 _BUILD_TIMEOUTS = (10, 60)
 
 # By process: a caller that forks must not touch its parent's jails, nor let them be collected.
-_caches: dict[int, "JailCache"] = {}
+_caches: dict[int, "Leases[Jail]"] = {}
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class NativeBackend(Backend):
     async def start(self, spec: Spec) -> Instance:
         if sys.platform != "linux":
             raise CannotIsolate("The native backend needs Linux. Use Docker or Podman, or run Stockade in WSL 2.")
-        from stockade.backends.native import view
         from stockade.backends.native.instance import NativeInstance
-        from stockade.backends.native.jails import Jail, JailCache
-        from stockade.backends.shared import packages
+        from stockade.backends.native.jails import Jail
+        from stockade.backends.shared import packages, view
+        from stockade.backends.shared.leases import Leases
 
         if spec.desktop:
             view.require_desktop()
-        cache = _caches.get(os.getpid()) or _caches.setdefault(os.getpid(), JailCache())
+        cache = _caches.get(os.getpid()) or _caches.setdefault(os.getpid(), Leases())
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
         hidden = view.to_hide(spec.private_folders)
         programs = view.not_yet_shown(spec.shown, spec.unshown, hidden, package_set)
@@ -52,7 +53,7 @@ class NativeBackend(Backend):
                         await instance.build()
                     return instance
                 except TimeoutError:
-                    lease.jail.has_stalled = True
+                    lease.held.has_stalled = True
                     await instance.destroy()
                 except BaseException:
                     await instance.destroy()

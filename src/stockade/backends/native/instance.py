@@ -8,12 +8,13 @@ import socket
 
 from stockade import runtime
 from stockade.backends.base import Copy, Spec
-from stockade.backends.native import layers, size, view
-from stockade.backends.native.jails import Lease
-from stockade.backends.shared import anchor
+from stockade.backends.native import layers
+from stockade.backends.native.jails import Jail
+from stockade.backends.shared import anchor, size, view
+from stockade.backends.shared.leases import Lease
 from stockade.backends.shared.limits import LimitedInstance
 from stockade.errors import BackendUnavailable, PolicyError, in_words
-from stockade.jail.orders import BUILT, Handles, Limits, MountPoint, SandboxOrder, Scratch
+from stockade.jail.orders import BUILT, Handles, MountPoint, SandboxOrder, Scratch
 from stockade.jail.rootfs import is_within
 from stockade.linux import descriptors, host, syscalls_unsafe
 from stockade.linux.watchdog import Watchdog
@@ -28,14 +29,14 @@ class NativeInstance(LimitedInstance):
     backend = "native"
     shows_host = True
 
-    def __init__(self, lease: Lease, spec: Spec) -> None:
+    def __init__(self, lease: Lease[Jail], spec: Spec) -> None:
         super().__init__(spec)
         self._lease = lease
         self._supervisor = -1
         self._is_built = False
 
     async def build(self) -> None:
-        spec, jail = self._spec, self._lease.jail
+        spec, jail = self._spec, self._lease.held
         self._choose_holders(jail.cgroups, disk="tmpfs")
         self._refuse_overlapping_mounts()
         host.require_descriptors_for(self._lease.users)
@@ -59,7 +60,7 @@ class NativeInstance(LimitedInstance):
                 mounts.append(MountPoint(copy.guest, True, copy.writable, overlay, is_shared=False))
             mounts.sort(key=lambda mount: mount.path)
             scratch = Scratch(spec.room_for_files, spec.most_files, spec.listed_folders)
-            limits = self._limits()
+            limits = self._limits(is_on_disk=bool(self.overlaid))
             shown = size.describe(spec.memory, spec.cpus, limits.cores, self._cgroup.folders)
             await jail.request_sandbox(
                 SandboxOrder(channel, handover, cgroups, scratch, mounts, limits, shown, self._settings())
@@ -78,7 +79,7 @@ class NativeInstance(LimitedInstance):
 
     async def _overlay(self, copy: Copy) -> Descriptor | None:
         """None where the folder has to be copied in instead. On a cluster's node it always has, and has no `host`."""
-        jail = self._lease.jail
+        jail = self._lease.held
         if self._spec.strict_limits and copy.writable:
             self.no_overlay = "strict_limits is set, and an overlay's size can only be watched"
         elif copy.host:
@@ -94,7 +95,7 @@ class NativeInstance(LimitedInstance):
         return None
 
     async def open_read_only(self, path: str) -> int:
-        tree = await self._lease.jail.fetch(path, writable=False, is_for_guest=False)
+        tree = await self._lease.held.fetch(path, writable=False, is_for_guest=False)
         try:
             return os.open(f"/proc/self/fd/{tree}", os.O_RDONLY | os.O_NONBLOCK)
         finally:
@@ -105,7 +106,7 @@ class NativeInstance(LimitedInstance):
             self._watchdog.keeps_stopped = is_frozen
 
     def is_stale(self) -> bool:
-        return not self._lease.jail.is_usable
+        return not self._lease.held.is_usable
 
     async def destroy(self) -> None:
         self._stop_watching()
@@ -128,17 +129,9 @@ class NativeInstance(LimitedInstance):
         finally:
             self._lease.release()
 
-    async def _remove_cgroup(self) -> None:
-        """A sandbox that was called off as it was built ends by itself, a moment later."""
-        pause = 0.001
-        # One that stays busy goes with the jail's tree.
-        while not self._cgroup.remove() and pause < _TEARDOWN_TIMEOUT:
-            await asyncio.sleep(pause)
-            pause *= 2
-
     def _refuse_overlapping_mounts(self) -> None:
         mounts: list[Mount | Copy] = [*self._spec.mounts, *self._spec.copies]
-        binds = self._lease.jail.view.binds
+        binds = self._lease.held.view.binds
         for mount in mounts:
             nearest = max((each for each in binds if is_within(mount.guest, each)), key=len, default=None)
             for shown, source in binds.items():  # one with no source is an empty folder, as /usr/src is
@@ -149,16 +142,7 @@ class NativeInstance(LimitedInstance):
                         continue  # the mount brings the same files along
                     raise PolicyError(f"mounts: {mount.guest} overlaps {shown}, which the sandbox's Python needs.")
 
-    def _limits(self) -> Limits:
-        spec = self._spec
-        # An outer bound on each process, should the watchdog be late. Thread stacks and libraries count in it.
-        data = spec.memory + spec.processes * (8 << 20) + (1 << 30)
-        is_watched = self.limits["memory"] == "watchdog"
-        return Limits(
-            spec.processes, spec.max_file_size, data if is_watched else None, self._pick_cores(), bool(self.overlaid)
-        )
-
     def _settings(self) -> Settings:
-        spec, jail = self._spec, self._lease.jail
+        spec, jail = self._spec, self._lease.held
         unchanging = [*(each.guest for each in spec.mounts if not each.writable), *jail.view.covered, *self.overlaid]
         return Settings(view.environment(spec.cpus, jail.package_set), spec.cpus, unchanging)

@@ -7,11 +7,8 @@ import marshal
 import os
 import signal
 import socket
-import sys
-from collections.abc import Callable, Hashable
 
-from stockade.backends.native import view
-from stockade.backends.shared import anchor
+from stockade.backends.shared import anchor, view
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.jail.orders import (
     LONGEST_ORDER,
@@ -29,7 +26,6 @@ from stockade.protocol import bundle, wire
 from stockade.protocol.messages import NotLoaded
 
 _LOAD_TIMEOUT = 120
-_IDLE_SECONDS = 120
 _SECONDS_BETWEEN_WAKES = 1
 _PROGRESS = wire.Reader[Progress](Progress)
 
@@ -51,7 +47,7 @@ class Jail:
         self.package_set = package_set
         view.look_again()
         self.view = view.describe(view.to_hide(private_folders), package_set, desktop, programs)
-        self._identity = view.identity(self.view)
+        self._identity = view.identity(self.view.binds.values())
         self.has_stalled = False
         filters, env = Filters(**seccomp.filters()), view.environment(1, package_set)
         order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), preload, env)
@@ -92,8 +88,8 @@ class Jail:
     @property
     def is_usable(self) -> bool:
         """For new sandboxes."""
-        is_alive = not self.has_stalled and not any(map(_has_hung_up, (self._control, self._helper)))
-        return is_alive and view.identity(self.view) == self._identity
+        is_alive = not self.has_stalled and not any(map(anchor.has_hung_up, (self._control, self._helper)))
+        return is_alive and view.identity(self.view.binds.values()) == self._identity
 
     def _wake(self) -> None:
         """Open sandboxes need the fork server, so a stop is undone. Their own processes are in other groups."""
@@ -143,102 +139,11 @@ class Jail:
             message = _PROGRESS.decode(payload)
         if isinstance(message, Refused):
             raise host.refusal(message.errno, str(message.problem))
-        if isinstance(message, NotLoaded) and message.blames_preload:
-            raise PolicyError(f"preload: {message.problem}")
         if isinstance(message, NotLoaded):
-            log = os.pread(self._log, 2000, max(0, os.fstat(self._log).st_size - 2000)).decode(errors="replace")
-            cure = _cure(f"{message.problem} {log}", as_root=self.guest_id is not None)
-            raise BackendUnavailable(f"The sandbox's Python did not start: {message.problem}. {cure}\n{log}".rstrip())
+            raise anchor.not_loaded(message, self._log, as_root=self.guest_id is not None)
         return message
-
-
-def _cure(said: str, as_root: bool) -> str:
-    if "shared object file" in said:
-        cure = "Put the absolute path of that library's folder in LD_LIBRARY_PATH."
-    else:
-        cure = f"It needs IPython in the site-packages of {sys.executable}."
-    return f"{cure} Under root, all users must be able to read those files (`chmod -R a+rX`)." if as_root else cure
-
-
-def _has_hung_up(line: socket.socket) -> bool:
-    try:
-        return line.recv(1, socket.MSG_PEEK) == b""
-    except BlockingIOError:
-        return False
-    except OSError:
-        return True
 
 
 @functools.cache
 def _bundle() -> bytes:
     return bundle.pack(bundle.JAIL)
-
-
-class Lease:
-    """A jail that is loading or loaded, and a count of those who use it."""
-
-    def __init__(self, cache: "JailCache", key: Hashable, jail: Jail) -> None:
-        self._cache = cache
-        self.key = key
-        self.jail = jail
-        self.loading = asyncio.create_task(jail.load())
-        self.users = 0
-        self.expiry: asyncio.TimerHandle | None = None
-
-    @property
-    def is_broken(self) -> bool:
-        if not self.loading.done():
-            return False
-        return self.loading.cancelled() or bool(self.loading.exception()) or not self.jail.is_usable
-
-    def release(self) -> None:
-        self.users -= 1
-        if not self.users:
-            delay = 0 if self.is_broken else _IDLE_SECONDS
-            self.expiry = asyncio.get_running_loop().call_later(delay, self._cache.retire, self)
-
-
-class JailCache:
-    def __init__(self) -> None:
-        self._current: dict[Hashable, Lease] = {}
-        self._all: set[Lease] = set()
-        self._stopping: set[asyncio.Task[None]] = set()
-
-    async def lease(self, key: Hashable, create: Callable[[], Jail]) -> Lease:
-        lease = self._current.get(key)
-        if lease is None or lease.is_broken:
-            if lease and not lease.users:
-                self.retire(lease)
-            lease = self._current[key] = Lease(self, key, create())
-            self._all.add(lease)
-        lease.users += 1
-        if lease.expiry:
-            lease.expiry.cancel()
-        try:
-            await asyncio.shield(lease.loading)
-        except BaseException:
-            lease.release()
-            raise
-        return lease
-
-    def retire(self, lease: Lease) -> None:
-        if lease not in self._all:
-            return
-        self._all.remove(lease)
-        if self._current.get(lease.key) is lease:
-            del self._current[lease.key]
-        task = asyncio.create_task(_stop(lease))
-        self._stopping.add(task)
-        task.add_done_callback(self._stopping.discard)
-
-    async def clear(self) -> None:
-        for lease in list(self._all):
-            self.retire(lease)
-        await asyncio.gather(*self._stopping)
-
-
-async def _stop(lease: Lease) -> None:
-    lease.loading.cancel()
-    with contextlib.suppress(asyncio.CancelledError, Exception):
-        await lease.loading
-    await lease.jail.stop()

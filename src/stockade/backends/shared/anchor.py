@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable, Sequence
 
 from stockade.backends.shared import interpreter
-from stockade.errors import BackendUnavailable
+from stockade.errors import BackendUnavailable, PolicyError, StockadeError
 from stockade.jail.orders import Fetch, Fetched, Refused
 from stockade.linux import descriptors
 from stockade.linux.descriptors import in_memory
 from stockade.protocol import bundle, wire
+from stockade.protocol.messages import NotLoaded
 
 # systemd-run needs these to find its bus, and drops them before our interpreter starts.
 _FOR_THE_LAUNCHER = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
@@ -21,7 +22,9 @@ TEARDOWN_TIMEOUT = 10
 _ANSWERS = wire.Reader[Fetched | Refused](Fetched | Refused)
 
 
-def start(launcher: Sequence[str], code: bytes, module: str, given: Sequence[int], log: int) -> subprocess.Popen[bytes]:
+def start(
+    launcher: Sequence[str], code: bytes, module: str, given: Sequence[int], log: int, python: Sequence[str] = ()
+) -> subprocess.Popen[bytes]:
     """Runs main() of `module` in the bundle `code`. Its arguments are the descriptors in `given`, then our pid.
 
     Call it on a thread that lasts: the kernel kills the anchor when the thread that started it ends.
@@ -31,7 +34,7 @@ def start(launcher: Sequence[str], code: bytes, module: str, given: Sequence[int
     env = {name: os.environ[name] for name in _FOR_THE_LAUNCHER if launcher and name in os.environ}
     try:
         return subprocess.Popen(
-            [*launcher, sys.executable, "-I", "-S", "-Xutf8", "-c", bundle.BOOTSTRAP, *arguments],
+            [*launcher, *(python or (sys.executable, "-I", "-S", "-Xutf8")), "-c", bundle.BOOTSTRAP, *arguments],
             env=env | interpreter.environment(),
             cwd="/",
             stdin=subprocess.DEVNULL,
@@ -42,6 +45,31 @@ def start(launcher: Sequence[str], code: bytes, module: str, given: Sequence[int
         )
     finally:
         os.close(carried)
+
+
+def not_loaded(message: NotLoaded, log: int, as_root: bool) -> StockadeError:
+    if message.blames_preload:
+        return PolicyError(f"preload: {message.problem}")
+    said = os.pread(log, 2000, max(0, os.fstat(log).st_size - 2000)).decode(errors="replace")
+    cure = _cure(f"{message.problem} {said}", as_root)
+    return BackendUnavailable(f"The sandbox's Python did not start: {message.problem}. {cure}\n{said}".rstrip())
+
+
+def _cure(said: str, as_root: bool) -> str:
+    if "shared object file" in said:
+        cure = "Put the absolute path of that library's folder in LD_LIBRARY_PATH."
+    else:
+        cure = f"It needs IPython in the site-packages of {sys.executable}."
+    return f"{cure} Under root, all users must be able to read those files (`chmod -R a+rX`)." if as_root else cure
+
+
+def has_hung_up(line: socket.socket) -> bool:
+    try:
+        return line.recv(1, socket.MSG_PEEK) == b""
+    except BlockingIOError:
+        return False
+    except OSError:
+        return True
 
 
 async def fetch(

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from stockade.errors import BackendUnavailable, MissingExtra, how_to_install
+from stockade.errors import BackendUnavailable, MissingExtra, NoEngine, how_to_install
 
 Kind = Literal["docker", "podman"]
 Client = Any  # a docker.APIClient, which has no type annotations
@@ -76,7 +76,7 @@ def find(kind: Kind, host: str | None = None) -> tuple[Client, Endpoint]:
     cure = _HOW_TO_START[kind]
     if any("Permission denied" in problem for problem in problems):
         cure = "Use a rootless engine, or join the group that owns the socket and log in again."
-    raise BackendUnavailable(f"{kind.title()} cannot be reached: {'; '.join(problems)}. {cure}")
+    raise NoEngine(f"{kind.title()} cannot be reached: {'; '.join(problems)}. {cure}")
 
 
 def require_library() -> None:

@@ -1,6 +1,7 @@
 """What every guest finds as it starts: its environment, and the folders that it can write to."""
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
@@ -47,9 +48,14 @@ _FIXED = {
 }
 
 
-def base_environment(cpus: float) -> dict[str, str]:
-    """What every guest starts with, on any backend."""
-    return {**_FIXED, **dict.fromkeys(_CORE_COUNTS, str(math.ceil(cpus)))}
+def base_environment(cpus: float, root: str = "") -> dict[str, str]:
+    """What every guest starts with, on any backend. Its own folders lie under `root`."""
+    fixed = (
+        {name: re.sub("/home/user|/tmp/", lambda own: root + own[0], each) for name, each in _FIXED.items()}
+        if root
+        else _FIXED
+    )
+    return {**fixed, **dict.fromkeys(_CORE_COUNTS, str(math.ceil(cpus)))}
 
 
 def scratch(spec: Spec) -> Scratch:

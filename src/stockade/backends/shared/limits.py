@@ -1,11 +1,14 @@
 """Holds `memory` and `cpus` for a sandbox that runs as this host's processes: by a cgroup, or else by a watchdog."""
 
+import asyncio
 import itertools
 import math
 import os
 
 from stockade.backends.base import Instance, Spec
+from stockade.backends.shared.anchor import TEARDOWN_TIMEOUT
 from stockade.errors import BackendUnavailable
+from stockade.jail.orders import Limits
 from stockade.linux import descriptors
 from stockade.linux.cgroups import Cgroup, Tree
 from stockade.linux.watchdog import Watchdog
@@ -56,10 +59,22 @@ class LimitedInstance(Instance):
         cores = sorted(os.sched_getaffinity(0))
         return [cores[next(_next_core) % len(cores)] for _ in range(min(math.ceil(self._spec.cpus), len(cores)))]
 
+    def _limits(self, is_on_disk: bool) -> Limits:
+        spec = self._spec
+        # An outer bound on each process, should the watchdog be late. Thread stacks and libraries count in it.
+        data = spec.memory + spec.processes * (8 << 20) + (1 << 30)
+        return Limits(spec.processes, spec.max_file_size, self._watched()[0] and data, self._pick_cores(), is_on_disk)
+
+    def _watched(self) -> tuple[int | None, float | None]:
+        """`memory` and `cpus`, where a watchdog holds them."""
+        spec, holders = self._spec, self.limits
+        return spec.memory if holders["memory"] == "watchdog" else None, spec.cpus if holders[
+            "cpus"
+        ] == "watchdog" else None
+
     def _start_watching(self, kind: type[Watchdog], proc: int, scratch: int) -> None:
         """Takes over the two descriptors."""
-        memory = self._spec.memory if self.limits["memory"] == "watchdog" else None
-        cpus = self._spec.cpus if self.limits["cpus"] == "watchdog" else None
+        memory, cpus = self._watched()
         if memory or cpus:
             self._watchdog = kind(proc, scratch, memory, cpus)
         else:
@@ -69,3 +84,11 @@ class LimitedInstance(Instance):
         self._final_memory_kills = self.memory_kills()
         if self._watchdog:
             self._watchdog.close()
+
+    async def _remove_cgroup(self) -> None:
+        """A sandbox that was called off as it was built ends by itself, a moment later."""
+        pause = 0.001
+        # One that stays busy goes with the jail's tree.
+        while not self._cgroup.remove() and pause < TEARDOWN_TIMEOUT:
+            await asyncio.sleep(pause)
+            pause *= 2

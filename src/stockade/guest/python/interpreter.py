@@ -9,6 +9,7 @@ import os
 import signal
 import site
 import sys
+import tempfile
 import time
 import weakref
 from collections.abc import Sequence
@@ -106,6 +107,10 @@ class LoadedInterpreter:
         for name, value in env.items():
             if before.get(name) != value and (name, value) != ("MPLBACKEND", "Agg"):
                 os.environ[name] = value
+        if not last and env.get("HOME") != before.get("HOME"):
+            LatePackages.move()
+        if env.get("TMPDIR") != before.get("TMPDIR"):
+            tempfile.tempdir = None
         if "TZ" in env:
             time.tzset()
         if env.get("PYTHONPATH") not in (None, before.get("PYTHONPATH")):
@@ -191,6 +196,15 @@ class LatePackages:
         finder = cls()
         sys.path.append(finder._folder)
         sys.meta_path.append(finder)
+
+    @classmethod
+    def move(cls) -> None:
+        """To the home that the guest turns out to have."""
+        old = next(each for each in sys.meta_path if isinstance(each, cls))
+        sys.meta_path.remove(old)
+        sys.path[:] = [each for each in sys.path if each != old._folder]
+        site.USER_BASE = site.USER_SITE = None
+        cls.install()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         try:

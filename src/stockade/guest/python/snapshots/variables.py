@@ -23,6 +23,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
+from stockade.guest import files
 from stockade.protocol import wire
 
 _LIBRARY = "_stockade_cloudpickle"
@@ -84,8 +85,8 @@ def save(output: IO[bytes], own: Mapping[str, object], environment: Mapping[str,
     with warnings.catch_warnings(action="ignore"):
         groups, failed = _grouped(values, pickler)
         process = {
-            "cwd": os.path.realpath("/proc/self/cwd"),
-            "path": sys.path,
+            "cwd": files.shown(os.path.realpath("/proc/self/cwd")),
+            "path": [files.shown(str(each)) for each in sys.path],
             "environment": {
                 name: os.environ.get(name)
                 for name in {*os.environ, *environment}
@@ -247,10 +248,12 @@ def load(source: IO[bytes], library: str) -> tuple[dict[str, str], list[str]]:
 
 def _become(process: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):
-        os.chdir(process["cwd"])
+        os.chdir(files.placed(process["cwd"]))
     # An interpreter's own folders are not carried, since this one may be another.
     added = [
-        each for each in process["path"] if each not in sys.path and not re.search(r"/python3[\d.t]*(/|\.zip|$)", each)
+        each
+        for each in map(files.placed, process["path"])
+        if each not in sys.path and not re.search(r"/python3[\d.t]*(/|\.zip|$)", each)
     ]
     sys.path[1:1] = added
     for name, value in process["environment"].items():

@@ -12,13 +12,12 @@ import site
 import stat
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from stockade.backends.native import size
-from stockade.backends.shared import desktops, interpreter
+from stockade.backends.shared import desktops, interpreter, size
 from stockade.backends.shared.layout import HOME_PATH, base_environment
 from stockade.backends.shared.packages import GUEST_PYTHON
 from stockade.errors import BackendUnavailable
@@ -44,7 +43,7 @@ _COPIED_ETC = ("ld.so.cache", "matplotlibrc", "mime.types", "os-release", "proto
 _PACKAGE_DATABASE = "/var/lib/dpkg/status"
 _SHIPPED_FILE = re.compile(rb"\n (/etc/.+) ([0-9a-f]{32})(?=\n)")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_OWN_FILES = {
+OWN_FILES = {
     "/etc/passwd": b"root:x:0:0:root:/:/bin/false\nuser:x:1000:1000:user:/home/user:/bin/bash\n"
     b"nobody:x:65534:65534:nobody:/:/bin/false\n",
     "/etc/group": b"root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n",
@@ -90,10 +89,10 @@ def _the_callers() -> GuestPython:
     packages = (*_existing(site.getsitepackages()), *user_site)
     user_scripts = [sysconfig.get_path("scripts", "posix_user")] if user_site else []
     scripts = _existing([sysconfig.get_path("scripts"), *user_scripts])
-    files = _launchers(interpreter.executable(), {"python": "", "python3": "", "pip": "-m pip", "pip3": "-m pip"})
+    files = launchers(interpreter.executable(), {"python": "", "python3": "", "pip": "-m pip", "pip3": "-m pip"})
     links = {}
     if sys.prefix != sys.base_prefix:
-        files[os.path.join(os.path.realpath(sys.prefix), "pyvenv.cfg")] = _venv_settings()
+        files[os.path.join(os.path.realpath(sys.prefix), "pyvenv.cfg")] = venv_settings()
         if os.path.islink(lib64 := os.path.join(os.path.realpath(sys.prefix), "lib64")):
             links[lib64] = os.readlink(lib64)
     return GuestPython(
@@ -118,10 +117,10 @@ def _with_package_set(folder: str) -> GuestPython:
         unused=(*_base_packages(), *map(os.path.realpath, _existing(site.getsitepackages()))),
         scripts=(f"{packages}/bin",),
         files={
-            f"{prefix}/pyvenv.cfg": _venv_settings(),
-            **_launchers(GUEST_PYTHON, {"pip": "-m pip", "pip3": "-m pip"}),
+            f"{prefix}/pyvenv.cfg": venv_settings(),
+            **launchers(GUEST_PYTHON, {"pip": "-m pip", "pip3": "-m pip"}),
         },
-        links={GUEST_PYTHON: _base_executable(), f"{OWN_BIN}/python3": "python"},
+        links={GUEST_PYTHON: base_executable(), f"{OWN_BIN}/python3": "python"},
         placed={packages: folder},
     )
 
@@ -130,10 +129,10 @@ def _base() -> tuple[str, ...]:
     """Not the whole prefix: ~/.local, for one, holds far more than Python."""
     prefixes = {sys.base_prefix, sys.base_exec_prefix}
     parts = [os.path.join(prefix, part) for prefix in prefixes for part in ("bin", "lib", "lib64", "include")]
-    return (*_existing([*parts, sysconfig.get_path("stdlib")]), _base_executable(), *interpreter.libraries(_SYSTEM))
+    return (*_existing([*parts, sysconfig.get_path("stdlib")]), base_executable(), *interpreter.libraries(_SYSTEM))
 
 
-def _base_executable() -> str:
+def base_executable() -> str:
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
@@ -141,15 +140,15 @@ def _base_packages() -> tuple[str, ...]:
     return tuple(map(os.path.realpath, _existing(site.getsitepackages([sys.base_prefix, sys.base_exec_prefix]))))
 
 
-def _venv_settings() -> bytes:
+def venv_settings() -> bytes:
     """Only this setting lets pip install into the guest's home. The base packages stay hidden all the same."""
-    return os.fsencode(f"home = {os.path.dirname(_base_executable())}\ninclude-system-site-packages = true\n")
+    return os.fsencode(f"home = {os.path.dirname(base_executable())}\ninclude-system-site-packages = true\n")
 
 
-def _launchers(executable: str, commands: dict[str, str]) -> dict[str, bytes]:
+def launchers(executable: str, commands: dict[str, str], folder: str = OWN_BIN) -> dict[str, bytes]:
     quoted = executable.replace("'", "'\\''")
     return {
-        f"{OWN_BIN}/{name}": os.fsencode(f"#!/bin/sh\nexec '{quoted}' {rest} \"$@\"\n")
+        f"{folder}/{name}": os.fsencode(f"#!/bin/sh\nexec '{quoted}' {rest} \"$@\"\n")
         for name, rest in commands.items()
     }
 
@@ -208,14 +207,31 @@ def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool, pr
         python=python.executable,
         binds=binds,
         links=links | _OWN_LINKS | size.LINKS,
-        files=_shipped_etc(exposed) | _copied_etc() | size.processors() | _OWN_FILES | desktop_files | python.files,
+        files=_shipped_etc(exposed) | _copied_etc() | size.processors() | OWN_FILES | desktop_files | python.files,
         overlaid=overlaid,
         covered=[path for path in (*filter(binds.get, binds), *overlaid) if rootfs.in_scratch(path)],
         covered_links={path: target for path, target in links.items() if rootfs.in_scratch(path)},
     )
 
 
-def identity(view: View) -> list[tuple[int, int] | None]:
+def package_folders(package_set: str | None) -> Sequence[str]:
+    return [package_set] if package_set else guest_python(None).libraries[1:]
+
+
+def readable(hidden: tuple[str, ...], package_set: str | None, programs: Programs) -> tuple[list[str], list[str]]:
+    """The same view where nothing can be mounted: the programs and libraries that may be read, and the settings."""
+    exposed = [*_exposed(package_set)[0], *map(os.path.realpath, (*programs.shown, *package_folders(package_set)))]
+    pending, hidden, found = exposed[:], (*hidden, *programs.unshown), set()
+    while pending:
+        if not any(is_within(each, pending[-1]) for each in hidden):
+            found.add(pending.pop())
+        elif (path := pending.pop()) not in hidden:
+            pending += [each.path for each in os.scandir(path) if not each.is_symlink()]
+    settings = [*_shipped_etc(tuple(exposed)), *_copied_etc(), f"{sys.prefix}/pyvenv.cfg", "/sys/devices/system/cpu"]
+    return sorted(filter(os.path.exists, found)), [os.path.realpath(each) for each in settings if os.path.exists(each)]
+
+
+def identity(sources: Iterable[str | None]) -> list[tuple[int, int] | None]:
     """Changes when something that the view shows is replaced, as by a venv that is made again at the same path."""
 
     def of(path: str) -> tuple[int, int] | None:
@@ -223,7 +239,7 @@ def identity(view: View) -> list[tuple[int, int] | None]:
             return (info := os.stat(path)).st_dev, info.st_ino
         return None
 
-    return [of(source) for source in view.binds.values() if source]
+    return [of(source) for source in sources if source]
 
 
 def look_again() -> None:
@@ -255,13 +271,17 @@ def to_hide(private_folders: tuple[str, ...]) -> tuple[str, ...]:
     )
 
 
+def search_path(own: str, scripts: Sequence[str], root: str = "") -> str:
+    in_home = (root + each for each in HOME_PATH.split(":"))
+    return ":".join([own, *in_home, *(each for each in scripts if each not in _SYSTEM_PATH), *_SYSTEM_PATH])
+
+
 def environment(cpus: float, package_set: str | None) -> dict[str, str]:
     python = guest_python(package_set)
-    scripts = [folder for folder in python.scripts if folder not in _SYSTEM_PATH]
     return {
         **base_environment(cpus),
         **interpreter.environment(),
-        "PATH": ":".join([OWN_BIN, HOME_PATH, *scripts, *_SYSTEM_PATH]),
+        "PATH": search_path(OWN_BIN, python.scripts),
         **({"PYTHONPATH": python.search_path} if python.search_path else {}),
         **{name: os.environ[name] for name in _PROCESSOR_SETTINGS if name in os.environ},
     }

@@ -1,0 +1,87 @@
+"""The `landlock` backend's entry point. It imports on every system; what it starts needs Linux."""
+
+import asyncio
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from stockade.backends.base import Backend, Instance, Spec
+from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument
+
+if TYPE_CHECKING:
+    from stockade.backends.landlock.wardens import Warden
+    from stockade.backends.shared.leases import Leases
+
+OLDEST_VERSION = 3  # before it, any file could be truncated
+_BUILD_TIMEOUTS = (10, 60)
+
+# By process: a caller that forks must not touch its parent's wardens.
+_leases: dict[int, "Leases[Warden]"] = {}
+
+
+@dataclass(frozen=True)
+class LandlockBackend(Backend):
+    """Needs no namespace, root or daemon. With `version`, it uses only what that version of Landlock had."""
+
+    name: ClassVar[str] = "landlock"
+    takes_image: ClassVar[bool] = False
+    version: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.version is not None and (type(self.version) is not int or self.version < OLDEST_VERSION):
+            raise InvalidArgument(f"version must be a whole number from {OLDEST_VERSION} up, not {self.version!r}.")
+
+    async def start(self, spec: Spec) -> Instance:
+        if sys.platform != "linux":
+            raise CannotIsolate("The landlock backend needs Linux.")
+        from stockade.backends.landlock.instance import LandlockInstance
+        from stockade.backends.landlock.wardens import Warden
+        from stockade.backends.shared import packages, view
+        from stockade.backends.shared.leases import Leases
+        from stockade.linux import landlock
+
+        if (version := min(self.version or landlock.VERSION, landlock.VERSION)) < OLDEST_VERSION:
+            found = f"version {version}" if version else "none, or refuses it"
+            raise CannotIsolate(f"The landlock backend needs Landlock 3 (Linux 6.2) or later; this host has {found}.")
+        _refuse_what_it_cannot_hold(spec)
+        leases = _leases.get(os.getpid()) or _leases.setdefault(os.getpid(), Leases())
+        package_set = None if spec.packages is None else await packages.ensure(spec.packages)
+        hidden = view.to_hide(spec.private_folders)
+        programs = view.not_yet_shown(spec.shown, spec.unshown, hidden, package_set)
+        key = spec.preload, hidden, package_set, spec.cgroup, programs, version
+        try:
+            for timeout in _BUILD_TIMEOUTS:
+                lease = await leases.lease(
+                    key, lambda: Warden(spec.preload, spec.private_folders, package_set, programs, version)
+                )
+                instance = LandlockInstance(lease, spec)
+                try:
+                    async with asyncio.timeout(timeout):
+                        await instance.build()
+                    return instance
+                except TimeoutError:
+                    lease.held.has_stalled = True
+                    await instance.destroy()
+                except BaseException:
+                    await instance.destroy()
+                    raise
+        except OSError as error:
+            raise BackendUnavailable(f"The sandbox could not be started: {error}. Run `stockade doctor`.") from error
+        raise BackendUnavailable(f"The sandbox was not built in {timeout} s. The host may be overloaded.")
+
+    async def shut_down(self) -> None:
+        if leases := _leases.get(os.getpid()):
+            await leases.clear()
+
+
+def _refuse_what_it_cannot_hold(spec: Spec) -> None:
+    if spec.mounts:
+        raise BackendUnavailable(
+            "The landlock backend cannot give `mounts`. Use `project`, Mount(copy_on_write=True) or an upload."
+        )
+    if spec.desktop:
+        raise BackendUnavailable("The landlock backend has no desktop. Use the native backend or Docker.")
+    if spec.strict_limits:
+        raise BackendUnavailable("strict_limits is set, but the landlock backend can only watch `disk`.")

@@ -1,0 +1,90 @@
+"""Keeps the process that sandboxes are forked from, for as long as it is in use and a little longer."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Generic, Protocol, TypeVar
+
+_IDLE_SECONDS = 120
+
+
+class _Shared(Protocol):
+    @property
+    def is_usable(self) -> bool: ...
+
+    async def load(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Shared)
+
+
+class Lease(Generic[T]):
+    """One that is loading or loaded, and a count of those who use it."""
+
+    def __init__(self, cache: "Leases[T]", key: Hashable, held: T) -> None:
+        self._cache = cache
+        self.key = key
+        self.held = held
+        self.loading = asyncio.create_task(held.load())
+        self.users = 0
+        self.expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        if not self.loading.done():
+            return False
+        return self.loading.cancelled() or bool(self.loading.exception()) or not self.held.is_usable
+
+    def release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            delay = 0 if self.is_broken else _IDLE_SECONDS
+            self.expiry = asyncio.get_running_loop().call_later(delay, self._cache.retire, self)
+
+
+class Leases(Generic[T]):
+    def __init__(self) -> None:
+        self._current: dict[Hashable, Lease[T]] = {}
+        self._all: set[Lease[T]] = set()
+        self._stopping: set[asyncio.Task[None]] = set()
+
+    async def lease(self, key: Hashable, create: Callable[[], T]) -> Lease[T]:
+        lease = self._current.get(key)
+        if lease is None or lease.is_broken:
+            if lease and not lease.users:
+                self.retire(lease)
+            lease = self._current[key] = Lease(self, key, create())
+            self._all.add(lease)
+        lease.users += 1
+        if lease.expiry:
+            lease.expiry.cancel()
+        try:
+            await asyncio.shield(lease.loading)
+        except BaseException:
+            lease.release()
+            raise
+        return lease
+
+    def retire(self, lease: Lease[T]) -> None:
+        if lease not in self._all:
+            return
+        self._all.remove(lease)
+        if self._current.get(lease.key) is lease:
+            del self._current[lease.key]
+        task = asyncio.create_task(_stop(lease))
+        self._stopping.add(task)
+        task.add_done_callback(self._stopping.discard)
+
+    async def clear(self) -> None:
+        for lease in list(self._all):
+            self.retire(lease)
+        await asyncio.gather(*self._stopping)
+
+
+async def _stop(lease: Lease[T]) -> None:
+    lease.loading.cancel()
+    with contextlib.suppress(asyncio.CancelledError, Exception):
+        await lease.loading
+    await lease.held.stop()
