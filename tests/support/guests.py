@@ -5,6 +5,11 @@ import contextlib
 from support.host import descendants, gvisor_of, pids_running
 
 
+def shares_the_host(box):
+    """With no namespaces, the guest has the host's pids and sees that its paths exist."""
+    return box.info().backend == "landlock"
+
+
 def pids_in(box, command):
     """The processes of an open sandbox that run `command`. File calls still answer at the `processes` limit."""
     if on_host := pids_running(command):

@@ -3,7 +3,7 @@ import os
 import signal
 
 import pytest
-from support.guests import carriers_of, pids_in
+from support.guests import carriers_of, pids_in, shares_the_host
 from support.host import TIMEOUT, confined, eventually, status_of, unconfined, unique_sleep
 
 # Harmless if they succeed: each changes only the calling process, or has arguments that the kernel must reject.
@@ -147,7 +147,8 @@ def test_the_supervisor_cannot_be_read_or_stopped(box, exposed):
     """
     signals = [int(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGSEGV, signal.SIGSTOP, signal.SIGKILL)]
     admitted = [name for name in ("environ", "fd") if f"/proc/1/{name}" in exposed]
-    assert confined(box, code, 1, *signals).stdout == f"{admitted}\n"
+    supervisor = int(box.commands.run("echo $PPID").stdout) if shares_the_host(box) else 1
+    assert confined(box, code, supervisor, *signals).stdout == f"{admitted}\n"
     assert box.files.list() == []
 
     control = box.commands.start("cat")

@@ -2,7 +2,7 @@ from stockade import BackendUnavailable, LandlockBackend
 from support.engines import Refusal, Variant
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "landlock backend cannot give `mounts`")
-_CANNOT = {"mounts": _NO_MOUNTS, "writable_mounts": _NO_MOUNTS}
+_CANNOT = dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS)
 # What an older version leaves to the broker alone.
 _BY_VERSION = ("threats/test_destroying", "threats/test_neighbours", "threats/test_secrets")
 
