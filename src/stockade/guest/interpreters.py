@@ -95,17 +95,33 @@ _ENDINGS = wire.Reader[Ended](Ended)
 
 
 class Forks:
-    """Asks the fork server for interpreters and hears how they ended, since they are its children, not ours."""
+    """Starts interpreters, and hears how they ended."""
 
-    def __init__(self, reactor: Reactor, server: socket.socket, namespaces: Sequence[int]) -> None:
+    def __init__(self, reactor: Reactor) -> None:
         self.reactor = reactor
-        self._server = server
-        self._namespaces = namespaces
         self._waiting: dict[int, Callable[[Exit, str], None]] = {}
-        self._last_ticket = 0
         self.server_pid = 0  # where it is inside the sandbox
         self.bystanders: Sequence[int] = ()  # an engine's processes in our namespace, which may carry the channel
         self.calls: CallRelay | None = None  # takes the sockets that interpreters send
+
+    def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
+        raise NotImplementedError
+
+    def child_exited(self, pid: int, ending: Exit) -> None:
+        """Called for each child of ours that is no command."""
+
+    def wake_server(self) -> None:
+        """Called whenever we come to depend on the fork server."""
+
+
+class ServedForks(Forks):
+    """Asks the fork server, whose children they are."""
+
+    def __init__(self, reactor: Reactor, server: socket.socket, namespaces: Sequence[int]) -> None:
+        super().__init__(reactor)
+        self._server = server
+        self._namespaces = namespaces
+        self._last_ticket = 0
         reactor.on_readable(server.fileno(), self._read)
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
@@ -113,12 +129,6 @@ class Forks:
         self._last_ticket += 1
         descriptors.send(self._server, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
         self._waiting[self._last_ticket] = on_exit
-
-    def child_exited(self, pid: int, ending: Exit) -> None:
-        """Called for each child of ours that is no command."""
-
-    def wake_server(self) -> None:
-        """Called whenever we come to depend on the fork server."""
 
     def _read(self) -> None:
         if ended := descriptors.receive_message(self._server, _ENDINGS):

@@ -131,9 +131,8 @@ class _DirectForks(Forks):
     """The supervisor has IPython loaded, and is its own fork server."""
 
     def __init__(self, server: ForkServer) -> None:
-        self.reactor, self.server_pid, self.bystanders = Reactor(), 0, ()
-        self._loaded, self._waiting = server, {}
-        self._tenant = _SameWalls()
+        super().__init__(Reactor())
+        self._loaded, self._tenant = server, _SameWalls()
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
         def on_failure(ending: Exit, problem: str) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from stockade.guest import children
-from stockade.guest.interpreters import ORPHANED, Forks
+from stockade.guest.interpreters import ORPHANED, ServedForks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail.fork_server import ForkServer, Tenant
 from stockade.jail.orders import Standalone
@@ -115,7 +115,7 @@ def _start_fork_server(preload: Sequence[str]) -> tuple[socket.socket, int]:
         return ours, fork(become_fork_server, keep=[theirs.fileno()])
 
 
-class _OwnForks(Forks):
+class _OwnForks(ServedForks):
     """Here the agent, or a memory kill, can end the fork server. The next request then loads another."""
 
     def __init__(self, server: socket.socket, pid: int, preload: Sequence[str]) -> None:

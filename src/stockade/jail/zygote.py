@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from stockade.guest import children
-from stockade.guest.interpreters import Forks
+from stockade.guest.interpreters import ServedForks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail import lockdown, rootfs
 from stockade.jail.orders import (
@@ -166,7 +166,7 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailO
     except OSError as error:
         _report_failure(order.channel, error)
         os._exit(1)
-    forks = Forks(Reactor(), fork_server, namespaces)
+    forks = ServedForks(Reactor(), fork_server, namespaces)
     Supervisor((order.channel, order.channel), forks, oom_score, order.settings, order.handover).run()
 
 
