@@ -263,6 +263,10 @@ class TestPackageSets:
         assert not box.files.exists(pytest.__file__)
         assert make_box().run_code("import made_up_member").error.name == "ModuleNotFoundError"
 
+    def test_extra_packages_join_the_set_and_may_be_imported(self, make_box):
+        box = make_box(packages=["six"], extra_packages=[each for each in PACKAGES if each != "six"], modules=["six"])
+        assert box.run_code("import six, made_up_member; made_up_member.ANSWER").text == "42"
+
     def test_a_set_is_read_only(self, make_box):
         box = make_box(packages=PACKAGES)
         for path in ("m.__file__", "m.__file__ + '.new'"):

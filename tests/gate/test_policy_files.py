@@ -51,6 +51,7 @@ def test_a_file_has_the_same_keys_as_the_class(write):
         "paths": ["a"],
         "preload": ["json"],
         "packages": ["six"],
+        "extra_packages": ["idna"],
         "modules": [],
         "commands": ["ls"],
         "allowed_domains": ["site.test"],

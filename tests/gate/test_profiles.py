@@ -3,7 +3,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support import backends
+from support import backends, spreadsheets
 
 from gate.web import Site, trust_the_mocks
 from stockade import Policy, PolicyError, PolicyViolation, Sandbox, StockadeError
@@ -54,7 +54,11 @@ def shared_box(profile):
 analyst, researcher, assistant = map(shared_box, ["data_analyst", "web_researcher", "code_assistant"])
 
 TABLE = {
-    "data_analyst": ({"pandas", "numpy", "matplotlib", "seaborn", "scipy", "sklearn"}, {"data", "output"}, 100),
+    "data_analyst": (
+        {"pandas", "numpy", "matplotlib", "seaborn", "scipy", "sklearn", "openpyxl", "pyarrow", "xlrd"},
+        {"data", "output"},
+        100,
+    ),
     "web_researcher": ({"requests", "bs4", "json"}, {"cache"}, 10),
     "code_assistant": (None, {"project"}, 10),
 }
@@ -93,6 +97,10 @@ def test_the_analyst_does_its_job(analyst):
     assert (run.error, run.stdout, run.stderr, run.denials) == (None, "3.0 1 3\n", "", [])
     assert analyst.files.read("output/plot.png").startswith(b"\x89PNG")
     assert len([result for result in run.results if result.png]) == 1
+
+
+def test_the_analyst_opens_excel_and_parquet(analyst):
+    spreadsheets.check_opened_in(analyst)
 
 
 def test_the_researcher_does_its_job(make_box, monkeypatch):

@@ -62,7 +62,7 @@ import importlib.machinery as machinery, ssl
 compiled = []
 loader, compile_source = machinery.SourceFileLoader, machinery.SourceFileLoader.source_to_code
 loader.source_to_code = lambda self, data, path: compiled.append(path) or compile_source(self, data, path)
-import IPython, bs4, openpyxl, pandas, requests, threadpoolctl
+import IPython, bs4, openpyxl, pandas, pyarrow.parquet, requests, threadpoolctl, xlrd
 print(compiled, bool(ssl.create_default_context().get_ca_certs()))
 """
     assert run_in(default_root, "python", "-c", code) == "[] True\n"

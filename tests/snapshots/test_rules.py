@@ -230,7 +230,11 @@ def test_a_file_regains_nothing_of_the_hosts(make_box, tmp_path, saved):
     box.snapshot().save("a")
 
     def widen(said):
-        said["about"]["policy"] |= {"packages": ["made-up-package"], "programs": ["sh"]}
+        said["about"]["policy"] |= {
+            "packages": ["made-up-package"],
+            "extra_packages": ["made-up-too"],
+            "programs": ["sh"],
+        }
         said["about"]["masked"] += ["rmtree"]
 
     rewritten(saved / "a.snapshot", widen)

@@ -55,7 +55,7 @@ def say_file_size(policy: Policy) -> str:
 
 
 def say_modules(policy: Policy) -> str:
-    text = "" if not policy.packages else f"Installed packages: {_listed(policy.packages)}. "
+    text = "" if not policy.package_set else f"Installed packages: {_listed(policy.package_set)}. "
     if policy.modules is not None:
         others = f", and: {_listed(policy.modules)}" if policy.modules else ""
         text += f"Imports are limited to the standard library, less what starts programs or connects{others}."

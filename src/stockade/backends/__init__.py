@@ -5,6 +5,7 @@ import functools
 import importlib
 import logging
 import os
+import sys
 from typing import ClassVar
 
 from stockade.backends.base import Backend, Instance, Spec
@@ -68,6 +69,10 @@ class AutoBackend(Backend):
 
     name: ClassVar[str] = "auto"
     may_be_weaker: bool = True  # whether it may take `landlock`
+
+    @property
+    def needs_host_packages(self) -> bool:
+        return sys.platform == "linux"
 
     async def start(self, spec: Spec) -> Instance:
         if spec.image is None and not _native_refusal:

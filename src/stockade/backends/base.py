@@ -122,6 +122,11 @@ class Backend(ABC):
     async def start(self, spec: Spec) -> Instance:
         """Raises BackendUnavailable if any protection in `spec` cannot be had."""
 
+    @property
+    def needs_host_packages(self) -> bool:
+        """Whether a guest that names no image or packages has those of the caller's Python."""
+        return not self.takes_image
+
     def for_many(self, concurrency: int) -> "Backend":
         """The backend for a long run of short sandboxes. If it is another object, the caller shuts that down."""
         return self

@@ -64,7 +64,7 @@ def with_command(launch: Launch, command: list[str]) -> tuple[Launch, list[str]]
     shows_host = sys.platform == "linux" and launch.backend.name in _SHOWING_THE_HOST
     found = shutil.which(name)
     # A relative path is the sandbox's, and `packages` has chosen its own programs.
-    if not (shows_host and found and os.path.isabs(found)) or policy.packages is not None:
+    if not (shows_host and found and os.path.isabs(found)) or policy.package_set is not None:
         return launch, command
     places = [Path(found), Path(os.path.realpath(os.path.dirname(found))), Path(os.path.realpath(found))]
     # An earlier sandbox may have made what is in a mount, so its links are not followed.

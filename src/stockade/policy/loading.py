@@ -1,17 +1,17 @@
 """Reads a policy's keys from a TOML file or a profile, and from whatever that extends."""
 
 import codecs
-import importlib.util
 import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
-from stockade.errors import PolicyError, how_to_install
+from stockade.errors import PolicyError
 from stockade.policy import values
 from stockade.policy.mounts import Mount
+from stockade.policy.profile_packages import EXTRAS
 
 _LARGEST_FILE = 1 << 20
 _LONGEST_CHAIN = 16
@@ -23,12 +23,6 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _MOUNT_KEYS = ("host", "guest", "writable", "copy_on_write", "hide")
-# Each built-in profile's tools, and the extra that brings them.
-_PROFILES = {
-    "data_analyst": ("data", ("pandas", "numpy", "matplotlib", "seaborn", "scipy", "sklearn")),
-    "web_researcher": ("web", ("requests", "bs4")),
-    "code_assistant": ("code", ("pytest", "ruff", "mypy")),
-}
 
 
 def read_keys(
@@ -36,8 +30,8 @@ def read_keys(
 ) -> tuple[dict[str, Any], str | None]:
     """The keys, each checked by `read_value`, and the profile that they start from, if any."""
     profile = source if isinstance(source, str) and not source.lower().endswith(".toml") else None
-    if profile is not None and profile not in _PROFILES:
-        hint = values.suggestion(profile, _PROFILES)
+    if profile is not None and profile not in EXTRAS:
+        hint = values.suggestion(profile, EXTRAS)
         raise PolicyError(f"There is no profile {profile[:100]!r}. {hint} A policy file's name must end in .toml.")
     path = (
         os.path.join(os.path.dirname(__file__), "profiles", f"{profile}.toml")
@@ -124,9 +118,3 @@ def read_mount(table: object, folder: str) -> Mount:
     return Mount(
         os.path.join(folder, os.path.expanduser(table["host"])), **{key: table[key] for key in table.keys() - {"host"}}
     )
-
-
-def require_tools(profile: str, still_wanted: Collection[str]) -> None:
-    extra, tools = _PROFILES[profile]
-    if missing := [tool for tool in tools if tool in still_wanted and importlib.util.find_spec(tool) is None]:
-        raise PolicyError(f"The {profile} profile needs {', '.join(missing)}. {how_to_install(extra)}")

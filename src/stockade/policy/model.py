@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 from stockade.errors import PolicyError
-from stockade.policy import domains, loading, values
+from stockade.policy import domains, loading, profile_packages, values
 from stockade.policy.mounts import Mount, parse_mount
 from stockade.policy.secrets import Secret, parse_secret, read_secrets
 
@@ -133,6 +133,11 @@ class Policy:
         _each(values.requirement),
         Flag("REQUIREMENT", "Use this package instead of the host's set.", list[str], "package"),
     )
+    extra_packages: tuple[str, ...] = _key(
+        (),
+        _each(values.requirement),
+        Flag("REQUIREMENT", "Add this package to the profile's.", list[str], "extra_package"),
+    )
     modules: tuple[str, ...] | None = _key(None, _each(values.module_name))
     commands: tuple[str, ...] | None = _key(None, _each(values.program_name))
     allowed_domains: tuple[str, ...] = _key(
@@ -174,6 +179,9 @@ class Policy:
         settled["lifetime"] = settled["lifetime"] or min(3600, settled["max_lifetime"])
         for_secrets = (host for each in settled["secrets"].values() if each.allows_hosts for host in each.hosts)
         settled["allowed_domains"] = tuple(dict.fromkeys((*settled["allowed_domains"], *for_secrets)))
+        if settled["modules"] is not None:
+            added = profile_packages.modules_of(settled["extra_packages"])
+            settled["modules"] = tuple(dict.fromkeys((*settled["modules"], *added)))
         top = settled["project"] or "/workspace"
         workdir = re.sub("^~(?=/|$)", "/home/user", settled["workdir"] or ".")
         settled["workdir"] = posixpath.normpath(posixpath.join(top, workdir))
@@ -214,6 +222,14 @@ class Policy:
         """Those that are copy-on-write, or hide something."""
         return [mount for mount in self.all_mounts if mount.is_layered]
 
+    @property
+    def package_set(self) -> tuple[str, ...] | None:
+        """What is installed in place of the host's packages or the image's, if anything."""
+        if not self.extra_packages:
+            return self.packages
+        base = profile_packages.of(self.profile) if self.packages is None else self.packages
+        return tuple(dict.fromkeys((*base, *self.extra_packages)))
+
     def with_network(self, allowed_domains: Sequence[str]) -> "Policy":
         """A copy that allows only these, where replace() would go on allowing the secrets' hosts."""
         secrets = {name: each.without_hosts_allowed() for name, each in self.secrets.items()}
@@ -232,8 +248,9 @@ class Policy:
 
     def require_tools(self) -> None:
         """Raises PolicyError, with the install command, if the host lacks a tool of the policy's profile."""
-        if self.profile and self.packages is None:
-            loading.require_tools(self.profile, {*(self.modules or ()), *(self.commands or ()), *self.preload})
+        if self.profile and self.package_set is None:
+            wanted = {*(self.modules or ()), *(self.commands or ()), *self.preload}
+            profile_packages.require_on_host(self.profile, wanted)
 
     def _from_profile(self, profile: str | None) -> "Policy":
         self.__dict__["profile"] = profile

@@ -250,8 +250,11 @@ class AnySandbox(Facade[Session]):
         if image is not None and not chosen.takes_image:
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
         arguments.callback("approver", approver)
+        policy = effective_policy(policy, overrides)
+        if image is None and chosen.needs_host_packages:
+            policy.require_tools()
         record = Record(
-            policy=effective_policy(policy, overrides),
+            policy=policy,
             backend=chosen.name,
             metadata=arguments.metadata(metadata),
             sandbox_id=base.identifier(sandbox_id),
@@ -515,6 +518,4 @@ def effective_policy(policy: Policy | str | os.PathLike[str] | None, overrides: 
     elif not isinstance(policy, Policy):
         arguments.refuse("policy", "a Policy, a profile's name or a TOML file's path", policy)
     given = {key: value for key, value in overrides.items() if value is not None}
-    policy = policy.replace(**given) if given else policy
-    policy.require_tools()
-    return policy
+    return policy.replace(**given) if given else policy

@@ -750,7 +750,7 @@ def spec_for(record: Record) -> Spec:
         mounts=tuple(sorted(set(policy.mounts) - set(policy.layered_mounts), key=lambda mount: mount.guest)),
         paths=None if policy.paths is None else tuple(sorted(policy.paths)),
         preload=policy.preload,
-        packages=policy.packages,
+        packages=policy.package_set,
         image=record.image,
         cgroup=os.environ.get("STOCKADE_CGROUP"),
         private_folders=tuple(private),

@@ -156,7 +156,8 @@ def policy_of(snapshot: Snapshot) -> Policy:
     usual = Policy()
     policy = policy.replace(**{key: None for key in _NEVER_RAISED if getattr(policy, key) > getattr(usual, key)})
     # Building them would have the host download whatever the file names.
-    return policy if policy.packages is None or packages.is_built(policy.packages) else policy.replace(packages=None)
+    is_at_hand = policy.package_set is None or packages.is_built(policy.package_set)
+    return policy if is_at_hand else policy.replace(packages=None, extra_packages=None)
 
 
 def not_passed_on(snapshot: Snapshot, policy: Policy) -> list[str]:
@@ -186,6 +187,8 @@ async def take(session: Session, *, portable: bool = False) -> Snapshot:
             }
     record, now = session.record, datetime.now(UTC).isoformat(timespec="seconds")
     as_given = {key: each for key, each in session.policy.to_dict().items() if key in session.policy.given()}
+    if as_given.pop("extra_packages", None):  # a saved policy has no profile for them to add to
+        as_given["packages"] = list(session.policy.package_set or ())
     about = stored.About(
         snapshot_id, record.sandbox_id, now, as_given, session.env, [*trail.hidden_in_output(), *trail.hidden()]
     )

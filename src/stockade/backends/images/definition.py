@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from stockade.backends.shared import desktops, packages
+from stockade.policy.profile_packages import IN_DEFAULT_IMAGE
 from stockade.protocol.wire import GUEST_ID
 
 DEBIAN_RELEASE = "bookworm"
@@ -43,12 +44,6 @@ _SYSTEM_PACKAGES = (
     "libseccomp2",  # for the native sandboxes of a batch, inside a pod
 )
 _DEV_PACKAGES = ("curl", "g++", "gcc", "git", "libc6-dev", "make", "python3-dev")
-# The extras `data`, `web` and `code`, and httpx.
-_PYTHON_PACKAGES = (
-    *("matplotlib", "numpy", "openpyxl", "pandas", "scikit-learn", "scipy", "seaborn"),
-    *("beautifulsoup4", "httpx", "lxml", "requests"),
-    *("mypy", "pytest", "ruff"),
-)
 
 _LABEL = "dev.stockade.image"
 _AS_GUEST = f"USER {GUEST_ID}:{GUEST_ID}"
@@ -133,7 +128,7 @@ class Recipe:
 
     @property
     def python_packages(self) -> tuple[str, ...]:
-        return () if self.base else _PYTHON_PACKAGES
+        return () if self.base else IN_DEFAULT_IMAGE
 
     @property
     def system_packages(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from stockade.backends.shared import engine
 from stockade.backends.shared.engine import Kind
 from stockade.errors import BackendUnavailable, StockadeError, how_to_install, require_extra
 
-_DATA_EXTRA = ("numpy", "pandas", "matplotlib", "seaborn", "scipy", "sklearn", "openpyxl")
+_DATA_EXTRA = ("numpy", "pandas", "matplotlib", "seaborn", "scipy", "sklearn", "openpyxl", "pyarrow", "xlrd")
 _SAMPLED_FILES = 200
 _ENOUGH_COMPILED = 0.8
 # In a process of its own, since there is no way back out of a namespace.

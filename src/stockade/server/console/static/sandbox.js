@@ -125,7 +125,7 @@ function rules({ live, started_at: started, policy, backend, metadata }) {
         ["Paths", items(policy.paths, "None")],
         ["Modules", items(policy.modules, "None")],
         ["Commands", items(policy.commands, "None")],
-        ["Packages", items(policy.packages, "None")],
+        ["Packages", items(policy.extra_packages?.length ? [...(policy.packages ?? []), ...policy.extra_packages] : policy.packages, "None")],
         ["Limits", limits(policy).map((limit) => h("div", limit))],
       ]),
   ];
