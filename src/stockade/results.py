@@ -40,6 +40,8 @@ class Denial:
     rule: str  # the policy key that refused
     target: str
     message: str
+    # The entries that `allowed_domains` lacked, where adding them would help.
+    missing: list[str] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.message

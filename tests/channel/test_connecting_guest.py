@@ -89,7 +89,7 @@ def opening(*streams):
 
 
 BREACHES = {
-    "too many": opening(*range(2, 2 * wire.MOST_CONNECTIONS + 4, 2)),
+    "too many": opening(*range(2, 2 * wire.MOST_CONNECTIONS + 6, 2)),
     "names no service": wire.frame(wire.OPEN, 2, b"{}"),
     "names an unknown service": wire.frame(wire.OPEN, 2, b'{"service":"shell"}'),
     "skips a number": opening(4),

@@ -1,5 +1,7 @@
 import termios
 
+from gate.web import GREETING, Site, asking_about
+
 from stockade.cli.listing import Listing
 from stockade.gate.audit.store import user_name
 
@@ -27,6 +29,15 @@ def test_it_asks_on_the_terminal_while_stdin_and_stdout_are_pipes(cli, audit_log
     terminal.type("y\n")
     assert terminal.process.communicate(b"print(6 * 7)\n", 60)[0] == b"42\n"
     assert decisions(audit_log) == [(user_name(), True, "once")]
+
+
+def test_a_script_that_reads_the_terminal_does_not_take_the_answer_about_a_host(cli, tmp_path, monkeypatch):
+    with Site() as site:
+        code = f"import urllib.request as r; print(r.urlopen('http://site.test:{site.port}').read(), input() * 2)"
+        terminal = cli.on_terminal("run", *asking_about(site, tmp_path, monkeypatch), "--review", "log", "-c", code)
+        terminal.expect(QUESTION)
+        terminal.type("y\nmine\n")
+        terminal.expect(f"{GREETING}' minemine")
 
 
 def test_each_answer_and_an_interrupted_question(cli, audit_log):

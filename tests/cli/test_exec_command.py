@@ -2,12 +2,14 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import socket
 import termios
 import urllib.request
 
 import pytest
+from gate.web import GREETING, Site, asking_about
 
 pytestmark = pytest.mark.usefixtures("audit_log")
 
@@ -121,6 +123,41 @@ def test_a_review_that_the_user_set_still_asks_about_each_line(cli, audit_log):
     assert terminal.process.wait(60) == 0
     refused = [each.body["code"] for each in audit_log.records(kinds=["input"], refused=True)]
     assert refused == ["rm canary\n"]
+
+
+def test_it_ends_with_the_flags_that_would_have_allowed_what_was_refused(cli, tmp_path):
+    with Site(address=("127.0.0.2", 0)) as site, Site() as ruled:  # a rule holds for all of a host's ports
+        ruled.pages["/it's$(x)"] = b"page"
+        (tmp_path / "p.toml").write_text(f'allowed_domains = ["GET {ruled.target}/open"]')
+        command = ["--", "curl", "-sf", site.url, f"{ruled.url}/it's$(x)"]
+        said = cli("exec", "--policy", "p.toml", *command).stderr.decode()
+        flags = shlex.split(said.splitlines()[-1].partition(", add: ")[2])
+        assert flags[1::2] == [f"GET {ruled.target}/open", site.target, f"GET {ruled.target}/it's$(x)"]
+        again = cli("exec", "--policy", "p.toml", *flags, *command)
+    assert (again.stdout.decode(), again.stderr) == (f"{GREETING}page", b"")
+
+
+def test_the_suggested_flags_are_few(cli):
+    last = cli("exec", "--", "curl", "-s", "http://n[1-30].test").stderr.decode().splitlines()[-1]
+    assert (last.count("--allow-domain n"), "10 more" in last) == (20, True)
+
+
+def test_an_unlisted_host_is_asked_about_on_the_terminal(cli, tmp_path, monkeypatch):
+    with Site() as site:
+        flags, fetch = asking_about(site, tmp_path, monkeypatch), f"curl -s $name:{site.port}"
+        terminal = cli.on_terminal(
+            "exec", *flags, "--", "sh", "-c", f"echo ready; read name; {fetch}; {fetch}; read end"
+        )
+        terminal.expect("ready")
+        terminal.type("site.test\r")
+        terminal.expect("This connection needs your approval")
+        terminal.expect(f"connect to site.test:{site.port}")
+        terminal.expect("for this sandbox: this host and port")
+        terminal.expect("Approve?")
+        terminal.type("a\n")
+        terminal.expect(GREETING * 2)
+        terminal.type("\r")
+        assert terminal.process.wait(60) == 0
 
 
 @pytest.mark.parametrize("command", ["exec", "run"])

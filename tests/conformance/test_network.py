@@ -186,7 +186,7 @@ def test_an_empty_allowlist_means_no_network(make_box, make_site, resolver, sche
 
 
 def test_there_is_no_way_past_the_proxy(allowing, site):
-    box = allowing(site)
+    box = allowing(also=[f"*:{site.port}"])
     assert (curl(box, "--noproxy", "*", site.url).exit_code, site.connections) == (7, 0)
 
 

@@ -4,9 +4,11 @@ import asyncio
 import json
 
 import pytest
-from e2b import SandboxException
-from support.console import PASSWORD
+from e2b import Sandbox, SandboxException
+from gate.web import GREETING, Site, asking_about
+from support.console import PASSWORD, Operator
 from support.host import TIMEOUT, eventually
+from support.served import serving
 
 from stockade.gate.approval import ApprovalRequest
 from stockade.server.console.live import MOST_FOR_ONE_SANDBOX, ApprovalQueue
@@ -46,6 +48,21 @@ def test_an_approval_for_a_sandbox_covers_no_other(ada, create, in_background):
     ada.post(f"approvals/{ada.next_request(other)['id']}", json={"allow": False, "reason": "not here"})
     assert "Denied by ada: not here" in refusal_of(running)
     assert not other.files.exists("/tmp/ran")
+
+
+def test_an_unlisted_host_waits_for_an_operator_and_flagged_code_does_not(in_background, tmp_path, monkeypatch):
+    with Site() as site:
+        entries = asking_about(site, tmp_path, monkeypatch)[1::2]
+        config = f"[templates.base]\nstrict_limits = false\nallowed_domains = {entries}"
+        with serving(tmp_path, config, "--backend=native") as served:
+            served.stockade("operators", "add", "ada", input=PASSWORD)
+            with Operator(served.url, "ada") as ada:
+                box, fetch = Sandbox.create("base", **served.sdk), f"curl -s site.test:{site.port}"
+                running = in_background(box.commands.run, fetch)
+                request = ada.next_request(box)
+                assert (request["kind"], request["summary"]) == ("connection", f"connect to site.test:{site.port}")
+                ada.post(f"approvals/{request['id']}", json={"allow": True, "scope": "sandbox"})
+                assert running.result(TIMEOUT).stdout == box.commands.run(fetch).stdout == GREETING
 
 
 def test_a_request_leaves_the_queue_when_nobody_waits_for_it(served, ada, create, in_background):

@@ -295,9 +295,10 @@ def test_git_clones_and_pushes_and_the_token_is_nowhere(holding, make_api, token
     assert box.run_code(cell).outcome == "ok"
     with contextlib.closing(box.snapshot()) as snapshot:
         snapshot.save("with-a-token")
-    saved = [path.read_bytes() for path in stockade_home.rglob("*") if path.is_file() and "images" not in path.parts]
+    saved = [path for path in stockade_home.rglob("*") if path.is_file() and "images" not in path.parts]
     found = {
-        "the snapshot, with the guest's files, and the log": b"".join(saved),
+        # By another process: closing the log's files in this one would drop SQLite's locks on them.
+        "the snapshot, with the guest's files, and the log": subprocess.check_output(["cat", *saved]),
         "memory": b"".join(map(_memory_of, _processes_beside(box))),
     }
     Snapshot.remove("with-a-token")

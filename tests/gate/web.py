@@ -40,6 +40,15 @@ class Resolver:
         return self._real(host, port, family, type, proto, flags | socket.AI_NUMERICHOST)
 
 
+def asking_about(site, folder, monkeypatch):
+    """The flags with which a command that the test starts asks about site.test. Every name leads to loopback there."""
+    (folder / "sitecustomize.py").write_text(
+        "import socket\nreal = socket.getaddrinfo\nsocket.getaddrinfo = lambda _, *a, **k: real('127.0.0.1', *a, **k)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    return ["--allow-domain", "@ask", "--allow-domain", site.target]
+
+
 class Request(NamedTuple):
     method: str
     path: str

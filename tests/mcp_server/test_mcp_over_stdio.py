@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import pytest
+from gate.web import GREETING, Site, asking_about
 from mcp import types
 from mcp.shared.exceptions import MCPError
 from support.agents import PLOT, TOOL_NAMES
@@ -66,6 +67,26 @@ async def test_asking_about_everything_spares_the_operators_uploads(mode, tmp_pa
         with pytest.raises(MCPError, match="no tool"):
             await client.call_tool("run_code", {"code": "1"})
     assert len(person.asked) == 2 and "read in.txt" in person.asked[0]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_an_unlisted_host_is_put_to_the_person_in_whichever_call_runs(mode, tmp_path, monkeypatch):
+    person = Person("decline", {**YES, "remember": True})
+    with Site() as site:
+        async with over_stdio(
+            *asking_about(site, tmp_path, monkeypatch), "--review", "log", mode=mode, elicitation_callback=person
+        ) as client:
+            await said(client, "run_code", code="1")
+            answers = [await said(client, "run_command", command=f"curl -s site.test:{site.port}") for _ in range(3)]
+    assert "not approved" in answers[0] and answers[1:] == [GREETING] * 2
+    assert len(person.asked) == 2 and f"connect to site.test:{site.port}" in person.asked[0]
+
+
+async def test_with_nobody_to_ask_no_host_is_approved(tmp_path, monkeypatch):
+    with Site() as site:
+        async with over_stdio(*asking_about(site, tmp_path, monkeypatch), "--review", "log") as client:
+            assert "list the host" in await said(client, "run_command", command=f"curl -s site.test:{site.port}")
+    assert site.connections == 0
 
 
 async def test_an_answer_counts_once_for_its_own_call_and_in_time(tmp_path):

@@ -23,6 +23,7 @@ def say_network(policy: Policy) -> str:
     if not policy.allowed_domains:
         return "There is no network, so nothing can be downloaded or installed."
     spoken = {"*": "any public address", "@ask": "other hosts if the user agrees"}
+    spoken |= {"@pip": "the registries that pip and uv are set to", "@npm": "the registries that npm is set to"}
     text = f"The network reaches only: {_listed([spoken.get(each, each) for each in policy.allowed_domains])}."
     for name, secret in policy.secrets.items():
         text += f" ${name} stands for a credential, and works only in an auth header to {_listed(list(secret.hosts))}."

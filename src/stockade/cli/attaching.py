@@ -38,7 +38,7 @@ class Attachment:
         self._reading = threading.Lock()
         self._has_ended = False
         self._printed = 0
-        self.prompt = Prompt(self._interrupting)
+        self.prompt = Prompt(self._taking_the_keyboard)
         self.stopped_by: int | None = None  # the signal, if we were told to end
 
     @property
@@ -51,6 +51,7 @@ class Attachment:
         stdout, stderr = self._outputs()
         settings = _terminal_settings() if self._terminal else {}
         with self._taking_signals(), contextlib.closing(self):
+            self.prompt.is_attached = True
             self._process: Process = box.commands.start(
                 command,
                 terminal=terminal.size() if self._terminal else False,
@@ -67,9 +68,10 @@ class Attachment:
             return self._follow()
 
     def close(self) -> None:
-        with self._reading:
-            self._has_ended = True
+        self._has_ended, self.prompt.is_attached = True, False
         self.prompt.withdraw()
+        with self._reading:  # a read or a question that is under way
+            pass
         if self._terminal:
             self._terminal.close()
 
@@ -91,7 +93,7 @@ class Attachment:
                 self._process.resize(columns, rows + 1)
                 self._events.put(signal.SIGWINCH)
             elif event == signal.SIGTSTP:
-                with self._reading, self._interrupting():
+                with self._taking_the_keyboard():
                     os.kill(os.getpid(), signal.SIGSTOP)
             else:
                 interrupts += event == signal.SIGINT
@@ -163,6 +165,11 @@ class Attachment:
         if 0 <= room < len(data):
             with self._interrupting():
                 self._printer.notice(f"The output was truncated at {self._limit:,} bytes. Raise --max-output for more.")
+
+    @contextlib.contextmanager
+    def _taking_the_keyboard(self) -> Iterator[None]:
+        with self._reading, self._interrupting():
+            yield
 
     @contextlib.contextmanager
     def _interrupting(self) -> Iterator[None]:

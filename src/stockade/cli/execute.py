@@ -1,8 +1,10 @@
 """`stockade exec`."""
 
 import contextlib
+import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from stockade.results import Execution
 
 _NOT_FOUND = 127
+_MOST_SUGGESTED = 20
 _OWN_HELP = {
     "--memory": "Memory for all processes together (half of the host's).",
     "--cpus": "Processor cores; may be a fraction (all).",
@@ -67,6 +70,11 @@ def execute(
         ):
             execution = attachment.run(box, command, given.env)
             status = _explain(execution, attachment.stopped_by, command[0], printer)
+            if execution:
+                from_policy = (
+                    () if "allowed_domains" in options.policy_keys else given.policy.given().get("allowed_domains")
+                )
+                _suggest_flags(execution, from_policy or (), printer)
             if_stopped = 128 + attachment.stopped_by if attachment.stopped_by else 0
             launch.save_snapshot(box, options.save, status or if_stopped, printer)
         was_cut_short = attachment.stopped_by or status in (exits.INTERRUPTED, exits.TIMEOUT, exits.MEMORY)
@@ -86,6 +94,18 @@ def _explain(execution: "Execution | None", stopped_by: int | None, name: str, p
         elif execution.denials or execution.exit_code not in (exits.INTERRUPTED, 128 + (stopped_by or 0)):
             exits.explain_ending(printer, execution)
     return 128 + (stopped_by or 0) if execution is None else exits.status_of(execution)
+
+
+def _suggest_flags(execution: "Execution", from_policy: Sequence[str], printer: Printer) -> None:
+    """The flag replaces a policy's own list, so that is repeated."""
+    missing = list(dict.fromkeys(entry for denial in execution.denials for entry in denial.missing))
+    flags = [f"--allow-domain {shlex.quote(entry)}" for entry in (*from_policy, *missing[:_MOST_SUGGESTED])]
+    more = f" ({len(missing) - _MOST_SUGGESTED} more are left out)" * (len(missing) > _MOST_SUGGESTED)
+    with contextlib.suppress(OSError):
+        if missing:
+            printer.notice(f"If you trust what was refused{more}, add: {' '.join(flags)}")
+        for rule in sorted({"max_connections", "max_transfer"} & {denial.rule for denial in execution.denials}):
+            printer.notice(f"To allow more, raise `{rule}` in a --policy file.")
 
 
 def _settle(kept_id: str, apply: bool, may_ask: bool, printer: Printer) -> bool:

@@ -152,7 +152,11 @@ def _offer(
         is_uploading = True
 
         async def approver(request: "ApprovalRequest") -> Decision:
-            if is_uploading and not any(finding.is_flagged for finding in request.findings):
+            if (
+                is_uploading
+                and request.kind != "connection"
+                and not any(finding.is_flagged for finding in request.findings)
+            ):
                 return Decision(True, user_name(), "asked for on the command line")
             return await ask_client(request)
 
@@ -197,6 +201,11 @@ def _tell_of_changes(sandbox_id: str, printer: Printer) -> None:
 
 def word_question(request: "ApprovalRequest") -> str:
     """All that the model wrote is spelled out and fenced, since a host may show this as Markdown or in a terminal."""
+    if request.kind == "connection":  # a host's name has only letters, digits and punctuation
+        return (
+            f"May the agent connect to a host that the policy does not list? (audit id {request.id[:8]})\n\n"
+            f"```\n{one_line(request.code)}\n```\nIt could send that host anything in its sandbox."
+        )
     flagged = [finding for finding in request.findings if finding.is_flagged]
     reasons = [one_line(str(finding)) for finding in flagged] or ["The policy asks about everything."]
     details = [one_line(f"{name}: {value!a}") for name, value in request.details.items()]

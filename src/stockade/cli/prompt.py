@@ -5,6 +5,7 @@ reads the terminal only inside `taking_answers`, and never changes the terminal'
 """
 
 import contextlib
+import io
 import itertools
 import os
 import select
@@ -12,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import TextIO
+from typing import IO, TextIO, cast
 
 from stockade.cli.listing import Listing, Row
 from stockade.cli.printing import RESET, OutputStream, one_line
@@ -23,11 +24,29 @@ _TERMINAL = "/dev/tty"
 _HIGHLIGHT = "\x1b[1;31m"
 _MOST_ROWS_SHOWN_WHOLE = 40
 _POLL_INTERVAL = 0.05
-_SUBJECTS = {"code": "This code", "command": "This command", "file": "This change to a file", "tool": "This tool call"}
+_SUBJECTS = {
+    "code": "This code",
+    "command": "This command",
+    "file": "This change to a file",
+    "tool": "This tool call",
+    "connection": "This connection",
+}
 
 
 class _Withdrawn(Exception):
     """Nobody waits for the answer any more."""
+
+
+class _SharedKeyboard(io.RawIOBase):
+    def __init__(self, descriptor: int, asking: threading.Lock) -> None:
+        self._descriptor, self._asking = descriptor, asking
+
+    def read(self, size: int = -1) -> bytes:
+        while True:
+            select.select([self._descriptor], [], [])
+            with self._asking:
+                if select.select([self._descriptor], [], [], 0)[0]:
+                    return os.read(self._descriptor, size if size > 0 else 4096)
 
 
 class Prompt:
@@ -36,6 +55,9 @@ class Prompt:
         self._making_room = making_room
         self._withdrawn = threading.Event()
         self._asking = threading.Lock()
+        # While a command is attached it may connect at any time, and only withdraw() ends that question.
+        self.is_attached = False
+        self._connection_withdrawn = threading.Event()
 
     @property
     def approver(self) -> Approver | None:
@@ -59,14 +81,23 @@ class Prompt:
 
     def withdraw(self) -> None:
         self._withdrawn.set()
+        self._connection_withdrawn.set()
+
+    def sharing(self, stdin: IO[bytes] | None) -> IO[bytes] | None:
+        """A script's input, less the answers to questions that come while it runs."""
+        if stdin is None or sys.platform == "win32" or not stdin.isatty():
+            return stdin
+        return cast(IO[bytes], _SharedKeyboard(stdin.fileno(), self._asking))
 
     def _decide(self, request: ApprovalRequest) -> Decision:
         # Only the command itself makes file calls, to carry out this person's own flags.
         if request.kind == "file" and all(finding.rule == "sensitive-path" for finding in request.findings):
             return Decision(True, user_name(), "asked for on the command line")
         with self._asking, self._making_room(), open_terminal() as terminal:
+            self._connection_withdrawn.clear()
+            is_apart = self.is_attached and request.kind == "connection"
             try:
-                return _Question(request, terminal, self._withdrawn).ask()
+                return _Question(request, terminal, self._connection_withdrawn if is_apart else self._withdrawn).ask()
             except _Withdrawn:
                 return Decision(False, POLICY, "the question was withdrawn")
             except EOFError:
@@ -160,6 +191,8 @@ class _Question(Dialogue):
 
     def _show_findings_and_choices(self) -> None:
         rules = ", ".join(sorted({finding.rule for finding in self._flagged})) or f"unflagged {self._request.kind}"
+        if self._request.kind == "connection":
+            rules = "this host and port"
         self.show(
             *(Row(one_line(f"  {name}: {value!a}")) for name, value in self._request.details.items()),
             *(Row(one_line(f"  {finding}"), finding.is_flagged) for finding in self._request.findings),

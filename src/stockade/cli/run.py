@@ -50,14 +50,14 @@ def run(
         from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
 
-        script = _read_script(code, words or [])
-        with launch.open_sandbox(options, printer, Prompt()) as box:
+        script, prompt = _read_script(code, words or []), Prompt()
+        with launch.open_sandbox(options, printer, prompt) as box:
             saver = Saver(box, options, printer)
             filename = launch.script_path(script.file, box, options) if script.file else None
             if filename:
                 saver.script = filename.removeprefix(f"{box.policy.workdir}/")
             stdout, stderr = limited_streams(printer, box.policy.max_output)
-            how: dict[str, Any] = {"args": script.args, "stdin": script.stdin, "filename": filename}
+            how: dict[str, Any] = {"args": script.args, "stdin": prompt.sharing(script.stdin), "filename": filename}
             how |= {} if as_json else {"on_stdout": stdout, "on_stderr": stderr}
             if options.snapshot is None and options.save is None:
                 execution = box.run_script(script.source, binary=True, **how)

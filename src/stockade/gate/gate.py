@@ -182,6 +182,7 @@ class Gate:
                 policy.workdir,
                 first_on_path,
                 functions,
+                self.access.places(),
             )
         )
 

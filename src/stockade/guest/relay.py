@@ -2,12 +2,18 @@
 
 import contextlib
 import errno
+import functools
 import os
 import socket
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from stockade.guest.channel import Channel, Inlet, Outlet, Stream
 from stockade.linux.reactor import Callback, Reactor
 from stockade.protocol import messages, wire
+
+if TYPE_CHECKING:
+    from stockade.guest.names import Names
 
 
 class Relay:
@@ -15,19 +21,33 @@ class Relay:
         self._reactor = reactor
         self._channel = channel
         self._open = 0
+        self._listeners: dict[socket.socket, Callback] = {}
+        self._names: Names | None = None
+        self._has_own_loopback = False
         try:
-            self._listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+            listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
         except OSError as error:
             if error.errno == errno.EAFNOSUPPORT:  # a guest with no network of its own is denied IP sockets
                 return
             raise
-        self._listener.bind((address, wire.PROXY_PORT))
-        self._listener.listen(1024)
-        self._listener.setblocking(False)
-        self._count(0)
+        listener.bind((address, wire.PROXY_PORT))
+        listener.listen(1024)
+        listener.setblocking(False)
+        self._watch(listener, messages.Connect("proxy"))
+        self._has_own_loopback = address == "127.0.0.1"  # a backend that may share it gives another address
+
+    def stand_in(self, places: Sequence[messages.Place] | None) -> None:
+        if self._names is None and places is not None and self._has_own_loopback:
+            from stockade.guest.names import Names  # most sandboxes have no network
+
+            self._names = Names(self._reactor, self._channel, self._watch)
+        if self._names:
+            self._names.replace(places or ())
 
     def dial(self, stream: Stream, request: messages.Dial) -> None:
         """It does not block, since a server whose queue is full keeps us waiting for seconds."""
+        if self._names and self._names.listens_on(request.host, request.port):  # that would lead out again
+            raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
         connection = socket.socket(socket.AF_INET6 if ":" in request.host else socket.AF_INET)
 
         def close() -> None:
@@ -52,20 +72,29 @@ class Relay:
             connection.connect((request.host, request.port))
         self._reactor.on_writable(connection.fileno(), join)
 
-    def _accept(self) -> None:
+    def _watch(self, listener: socket.socket, request: messages.Connect | None) -> None:
+        if request:
+            self._listeners[listener] = functools.partial(self._accept, listener, request)
+        else:
+            del self._listeners[listener]
+        has_room = self._open < wire.MOST_CONNECTIONS
+        self._reactor.on_readable(listener.fileno(), self._listeners.get(listener) if has_room else None)
+
+    def _accept(self, listener: socket.socket, request: messages.Connect) -> None:
         try:
-            connection, _ = self._listener.accept()
+            connection, _ = listener.accept()
         except OSError:
             return
         self._count(1)
-        _Joint(
-            self._reactor, connection, self._channel.open(messages.Connect("proxy")), on_closed=lambda: self._count(-1)
-        )
+        _Joint(self._reactor, connection, self._channel.open(request), on_closed=lambda: self._count(-1))
 
     def _count(self, change: int) -> None:
-        """At the limit, new connections wait in the listener's queue."""
+        """At the limit, new connections wait in their listener's queue."""
+        was_full = self._open == wire.MOST_CONNECTIONS
         self._open += change
-        self._reactor.on_readable(self._listener.fileno(), self._accept if self._open < wire.MOST_CONNECTIONS else None)
+        if was_full or self._open == wire.MOST_CONNECTIONS:
+            for listener, accept in self._listeners.items():
+                self._reactor.on_readable(listener.fileno(), accept if was_full else None)
 
 
 class _Joint:

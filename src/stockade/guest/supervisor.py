@@ -65,6 +65,7 @@ class Supervisor:
             case messages.Configure() | messages.Expire():
                 if isinstance(request, messages.Configure):
                     state.configure(request)
+                    self._relay.stand_in(request.places)
                     if request.functions:
                         from stockade.guest.calls import CallRelay  # most sandboxes are given none
 
@@ -73,6 +74,7 @@ class Supervisor:
                 stream.end()
             case messages.Reconfigure():
                 state.add_to_env(request.env)
+                self._relay.stand_in(request.places)
                 stream.end()
             case messages.Script():
                 commands.RunningScript(state, stream, request, self._kernel(0)).run()

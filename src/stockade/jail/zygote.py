@@ -154,6 +154,7 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailO
         syscalls_unsafe.unshare(_OWN_NAMESPACES)
         syscalls_unsafe.bring_up_loopback()
         proc, scratch = _build_filesystem(order, jail.view)
+        _open_low_ports(proc)
         _draw_first_pid(proc)
         oom_score = _enter_own_user_namespace(proc)
         namespaces = [os.open(f"self/ns/{name}", os.O_RDONLY, dir_fd=proc) for name in lockdown.NAMESPACES]
@@ -188,6 +189,12 @@ def _build_filesystem(order: SandboxOrder, view: View) -> tuple[int, int]:
         if mount.tree is not None:
             rootfs.attach_mount(mount.tree, mount.path)
     return opened
+
+
+def _open_low_ports(proc: int) -> None:
+    """In the sandbox's own network namespace, where the supervisor answers DNS and stands in for allowed hosts."""
+    with contextlib.suppress(OSError):
+        write_file("sys/net/ipv4/ip_unprivileged_port_start", b"0", proc)
 
 
 def _draw_first_pid(proc: int) -> None:

@@ -31,6 +31,7 @@ _START_AGAIN_IN_PROJECT = (
 )
 _OR_ROLL_BACK = f"To get a checkpoint back, call {ROLLBACK} next. Otherwise:"
 _ACCIDENTS = (CloseReason.CRASHED, CloseReason.MEMORY, CloseReason.DISK, CloseReason.UNRESPONSIVE, CloseReason.PROTOCOL)
+_CALL_ENDED = Decision(False, POLICY, "the tool call ended before anyone answered")
 
 _logger = logging.getLogger(__name__)
 # A sandbox has one approver, and calls run side by side: this says whose question it is.
@@ -57,15 +58,6 @@ class Question:
     def settle(self, decision: Decision) -> None:
         if not self.answer.done():
             self.answer.set_result(decision)
-
-
-async def _approver(request: ApprovalRequest) -> Decision:
-    call = _current.get(None)
-    if call is None:
-        return Decision(False, POLICY, "it is no part of a tool call, so there is nobody to ask")
-    question = Question(request, asyncio.get_running_loop().create_future())
-    call._events.put_nowait(question)
-    return await question.answer
 
 
 class RunningCall:
@@ -127,10 +119,10 @@ class Clients:
         if self._closing:
             await asyncio.wait(self._closing)
 
-    def start_sandbox(self, labels: dict[str, str]) -> asyncio.Task[AsyncSandbox]:
+    def start_sandbox(self, approver: AsyncApprover, labels: dict[str, str]) -> asyncio.Task[AsyncSandbox]:
         if len(self._starts) >= self._most_sandboxes:
             raise Busy(f"All {self._most_sandboxes} of the server's sandboxes are in use (--max-clients). Try later.")
-        start = asyncio.ensure_future(self.offer.start(_approver, labels))
+        start = asyncio.ensure_future(self.offer.start(approver, labels))
         self._starts.add(start)
         return start
 
@@ -156,7 +148,7 @@ class Client:
         self._clients = clients
         self._start: asyncio.Task[AsyncSandbox] | None = None
         self._toolbox: Toolbox | None = None  # it holds the background jobs
-        self._calls: set[RunningCall] = set()
+        self._calls: list[RunningCall] = []
         self._parked: dict[str, tuple[RunningCall, Question]] = {}
         self._idle: asyncio.TimerHandle | None = None
         self._news: str | None = None  # of a sandbox that ended between calls
@@ -172,7 +164,7 @@ class Client:
         if self._idle:
             self._idle.cancel()
         call = RunningCall(name, arguments, self._carry_out)
-        self._calls.add(call)
+        self._calls.append(call)
         call.task.add_done_callback(lambda _: self._ended(call))
         return call
 
@@ -194,6 +186,17 @@ class Client:
             call.task.cancel()
         self._drop(self._start)
 
+    async def _approver(self, request: ApprovalRequest) -> Decision:
+        # A connection does not say which call made it, and may come from a program that an earlier one started.
+        call = next(iter(self._calls), None) if request.kind == "connection" else _current.get(None)
+        if call is None:
+            return Decision(False, POLICY, "it is no part of a tool call, so there is nobody to ask")
+        question = Question(request, asyncio.get_running_loop().create_future())
+        call._events.put_nowait(question)
+        if request.kind == "connection":  # or it would hold up every later one until its time is up
+            call.task.add_done_callback(lambda _: question.settle(_CALL_ENDED))
+        return await question.answer
+
     async def _carry_out(self, call: RunningCall) -> Reply:
         offer = self._clients.offer
         again = _START_AGAIN_IN_PROJECT if copied_folders(offer.policy) else _START_AGAIN
@@ -208,7 +211,7 @@ class Client:
         try:
             if self._start is None:
                 await self._clients.wait_for_closing()  # or a place that is being freed would count as taken
-            start = self._start = self._start or self._clients.start_sandbox({"mcp_client": self.name})
+            start = self._start = self._start or self._clients.start_sandbox(self._approver, {"mcp_client": self.name})
             sandbox = await asyncio.shield(start)
             if self._toolbox is None or self._toolbox.sandbox is not sandbox:
                 self._toolbox = Toolbox(sandbox, offer.tools)
@@ -229,7 +232,7 @@ class Client:
             return replies.of_error(error)
 
     def _ended(self, call: RunningCall) -> None:
-        self._calls.discard(call)
+        self._calls.remove(call)
         if self._start and not self._calls and self._clients.idle_timeout is not None:
             self._idle = asyncio.get_running_loop().call_later(self._clients.idle_timeout, self._expire)
 

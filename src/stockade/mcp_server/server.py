@@ -22,6 +22,7 @@ from stockade.agents.tool import PAGE, Tool
 from stockade.agents.toolbox import define
 from stockade.gate.approval import POLICY, Decision
 from stockade.mcp_server.clients import Busy, Client, Clients, Offer, Question, RunningCall
+from stockade.mcp_server.unattended import NO_CONNECTION
 from stockade.policy import Policy, values
 
 RequestContext = ServerRequestContext[Any, Any]
@@ -39,15 +40,6 @@ _ANSWER = "approval"
 _STALE = "[refused] It did not run. That question has expired, was answered, or was about another call. Call again."
 # Nobody can approve what they were not shown, so a longer question is refused, not cut.
 _LONGEST_QUESTION = 20_000
-_REMEMBER = "Do not ask again about these rules in this sandbox"
-_FORM: dict[str, Any] = {
-    "type": "object",
-    "properties": {
-        "approve": {"type": "boolean", "title": "Run it", "default": False},
-        "remember": {"type": "boolean", "title": _REMEMBER, "default": False},
-    },
-    "required": ["approve"],
-}
 _TOO_LONG = Decision(False, POLICY, f"it is too long to show to a person (over {_LONGEST_QUESTION:,} characters)")
 
 
@@ -109,12 +101,14 @@ def make_server(clients: Clients, session_id: Callable[[RequestContext], str]) -
     async def attend(context: RequestContext, client: Client, call: RunningCall) -> Outcome:
         while isinstance(event := await call.next_event(), Question):
             if not can_ask(context.session.client_capabilities):
-                event.settle(offer.unattended)
+                event.settle(NO_CONNECTION if event.request.kind == "connection" else offer.unattended)
             elif len(event.request.code) > _LONGEST_QUESTION:
                 event.settle(_TOO_LONG)
             elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
                 # There a server sends no requests: the client calls again, with the answer.
-                form = types.ElicitRequestFormParams(message=offer.word_question(event.request), requested_schema=_FORM)
+                form = types.ElicitRequestFormParams(
+                    message=offer.word_question(event.request), requested_schema=_form_for(event)
+                )
                 request = types.ElicitRequest(params=form)
                 ticket = client.park(call, event)
                 return types.InputRequiredResult(input_requests={_ANSWER: request}, request_state=ticket)
@@ -128,8 +122,17 @@ def make_server(clients: Clients, session_id: Callable[[RequestContext], str]) -
     )
 
 
+def _form_for(question: Question) -> dict[str, Any]:
+    yes, what = (
+        ("Connect", "this host and port") if question.request.kind == "connection" else ("Run it", "these rules")
+    )
+    titles = {"approve": yes, "remember": f"Do not ask again about {what} in this sandbox"}
+    boxes = {name: {"type": "boolean", "title": title, "default": False} for name, title in titles.items()}
+    return {"type": "object", "properties": boxes, "required": ["approve"]}
+
+
 async def _elicit(context: RequestContext, question: Question, text: str, client_name: str) -> None:
-    asking = asyncio.create_task(context.session.elicit_form(text, _FORM, context.request_id))
+    asking = asyncio.create_task(context.session.elicit_form(text, _form_for(question), context.request_id))
     try:
         either: list[asyncio.Future[Any]] = [asking, question.answer]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

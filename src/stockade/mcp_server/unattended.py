@@ -6,6 +6,7 @@ from stockade.gate.approval import POLICY, Decision
 from stockade.policy import Policy
 
 _CANNOT_ASK = "this MCP client cannot ask a person, as it lacks elicitation"
+NO_CONNECTION = Decision(False, POLICY, f"{_CANNOT_ASK}; the operator may list the host with `--allow-domain`")
 
 
 def at_stake(policy: Policy, env: Collection[str]) -> list[str]:

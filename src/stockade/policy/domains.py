@@ -12,8 +12,9 @@ from urllib.parse import unquote
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 ASK = "@ask"  # an unlisted host is put to the approver
-_SHORTHANDS = (ASK,)
-_WEB_PORTS = (80, 443)
+PIP, NPM = "@pip", "@npm"  # the registries in the user's own settings
+_SHORTHANDS = (PIP, NPM, ASK)
+WEB_PORTS = (80, 443)
 _ENTRY = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:, ?[A-Za-z]+)*) +)?(?P<tcp>tcp://)?(?P<place>[^/ ]+)(?P<path>/[!-~]*)?"
 )
@@ -61,7 +62,7 @@ class HostEntry(NamedTuple):
 
     @property
     def ports(self) -> tuple[int, ...]:
-        return (self.port,) if self.port else _WEB_PORTS
+        return (self.port,) if self.port else WEB_PORTS
 
     def names(self, host: str) -> bool:
         """`*.name` covers what is below the name, not the name itself."""

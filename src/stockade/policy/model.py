@@ -144,7 +144,10 @@ class Policy:
         (),
         _each(domains.read_entry),
         Flag(
-            "DOMAIN", "Allow NAME, *.NAME, NAME:PORT, 'GET NAME/PATH/*' or tcp://NAME:PORT.", list[str], "allow_domain"
+            "DOMAIN",
+            "Allow NAME, *.NAME, NAME:PORT, 'GET NAME/PATH/*', tcp://NAME:PORT, @pip, @npm or @ask.",
+            list[str],
+            "allow_domain",
         ),
     )
     secrets: Mapping[str, Secret] = _key(

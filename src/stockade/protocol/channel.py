@@ -26,7 +26,8 @@ _CANCEL_TIMEOUT = wire.GRACE + 5
 # All channels are read on one thread, and each read is consumed before the next.
 _READ_BUFFER = memoryview(bytearray(wire.CHUNK + 4096))
 _MOST_UNSENT = 4 * wire.MAX_FROM_HOST
-_MOST_STREAMS = {"proxy": wire.MOST_CONNECTIONS, "functions": calls.MOST_AT_ONCE}  # that a guest has open, by service
+# That a guest has open, by service. The proxy's one more is for looking up a name.
+_MOST_STREAMS = {"proxy": wire.MOST_CONNECTIONS + 1, "functions": calls.MOST_AT_ONCE}
 
 
 class Stream:

@@ -148,6 +148,8 @@ class Watch(NamedTuple):
 
 # Requests about the sandbox itself.
 
+Place = tuple[str, int, str]  # an address and port of the guest's loopback, and the host that they stand for
+
 
 class Configure(NamedTuple):
     """The guest's side of the policy. It is the first request, since a spare is made before it has an owner."""
@@ -161,12 +163,14 @@ class Configure(NamedTuple):
     workdir: str = "/workspace"
     first_on_path: Sequence[str] = ()
     functions: str = ""  # the host's functions and tool servers that it may call, as JSON
+    places: Sequence[Place] | None = None  # None where it has no network
 
 
 class Reconfigure(NamedTuple):
     """Replaces the network's part of the environment, for later cells and programs."""
 
     env: Mapping[str, str]
+    places: Sequence[Place] | None = None
 
 
 class Expire(NamedTuple):
@@ -294,7 +298,7 @@ class Connect(NamedTuple):
 
     service: Literal["proxy", "functions"]
     host: Name | None = None  # where the client knows of no proxy, and so will not say
-    port: Annotated[int, Bounds(ge=0, le=65535)] = 0
+    port: Annotated[int, Bounds(ge=0, le=65535)] = 0  # 0 asks only for the host's Places, which come as JSON
 
 
 class Started(NamedTuple):

@@ -297,7 +297,7 @@ class Lifecycle:
                 f"secrets: {min(both)} is in `env` too, where the guest could read it. Take it out of there."
             )
         self.env = {name: value for name, value in self.env.items() if name not in record.policy.secrets}
-        access = Access(record.policy, (origin and origin.lineage) or Lineage())
+        access = await Access.read(record.policy, (origin and origin.lineage) or Lineage())
         trail = (ClientTrail if record.is_served else Trail)(record.sandbox_id, labels)
         trail.hide(self._own_env)
         if origin:
@@ -317,7 +317,7 @@ class Lifecycle:
         self._gate = gate = Gate(record.policy, self._approver, trail, record.grants, record.spent, self._wake, access)
         self._adopt(guest, self._configure(guest, record.policy.lifetime))
         self.expire_in(record.policy.lifetime)
-        if origin or access.opened_hosts or self.extension or self.copies or self.policy.workdir != "/workspace":
+        if origin or access.has_files or self.extension or self.copies or self.policy.workdir != "/workspace":
             self._preparing = self._runtime.spawn(self._prepare_first(origin.state if origin else None))
         self._mind_idleness()
         if record.backend != self.backend.name:  # "auto" has chosen
@@ -398,7 +398,7 @@ class Lifecycle:
 
     async def _give_trust(self, access: Access) -> None:
         assert self._gate
-        files = await runtime.in_thread(access.trust_files) if access.opened_hosts or access.lineage.authorities else {}
+        files = await runtime.in_thread(access.files) if access.has_files else {}
         if requests := [messages.Write(path) for path in files]:
             async with await self._gate.admit(
                 Action(code="write the trusted certificates", requests=requests, is_own=True)
@@ -413,20 +413,20 @@ class Lifecycle:
         policy, gate = self.policy.with_network(allowed_domains), await self.gate()
         if policy.allowed_domains and (why := self.instance.no_ports):
             raise BackendUnavailable(why)
-        access = Access(policy, gate.access.lineage)
+        access = await Access.read(policy, gate.access.lineage)
         action = Action(
             code=f"set the network to {', '.join(policy.allowed_domains) or 'none'}",
             details={"allowed_domains": policy.allowed_domains},
         )
         async with await self.admit(action):
             # The guest has no say in this step, and the later ones only help its programs.
-            files = await runtime.in_thread(access.trust_files) if access.opened_hosts else {}
+            files = await runtime.in_thread(access.files) if access.has_files else {}
             self.record.policy = policy
             await gate.set_network(policy, access)
             if files:
                 await self._give_trust(access)
             request = messages.Reconfigure(
-                {name: value for name, value in access.environment().items() if name not in self.env}
+                {name: value for name, value in access.environment().items() if name not in self.env}, access.places()
             )
             async with await gate.admit(
                 Action(code="tell it of its network", requests=[request], is_own=True)

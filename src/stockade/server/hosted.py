@@ -17,7 +17,7 @@ from stockade.desktop.facades import AsyncDesktop, awaited
 from stockade.desktop.view import bridge
 from stockade.errors import StockadeError
 from stockade.gate.approval import Approver
-from stockade.policy import Policy
+from stockade.policy import Policy, domains
 from stockade.protocol.messages import Change
 from stockade.sandbox import arguments
 from stockade.sandbox.facades import AsyncSandbox
@@ -147,13 +147,15 @@ class Hosted:
         self.place = time.monotonic_ns() // 1000  # in a listing. A counter would tell one key how many others make.
         self.request = "", b""  # the Idempotency-Key of the request that made it, and that request's digest
         self._killed = False
+        # With an approver, "auto" would stop at all flagged code, which an application moved here does not expect.
+        is_unreviewed = policy.review == "auto" and not any(each.writable for each in policy.mounts)
+        asks_about_hosts = domains.ASK in policy.allowed_domains
         self.box = (ServedDesktop if template.desktop else ServedSandbox)(
-            policy,
+            policy.replace(review="log") if is_unreviewed and asks_about_hosts else policy,
             backend=template.backend,
             image=template.image,
             env=env,
-            # With an approver, "auto" would stop at all flagged code, which an application moved here does not expect.
-            approver=approver if policy.review != "auto" or any(each.writable for each in policy.mounts) else None,
+            approver=approver if asks_about_hosts or not is_unreviewed else None,
             metadata={**metadata, "api_key": key.name, "template": template.name},
             sandbox_id=self.id,
         )

@@ -21,6 +21,7 @@ WALLS = (
     "lifetime",
     "outlast",
     "test_ports",
+    "test_direct_clients",
     "test_snapshots",
     *PROJECTS,
 )
@@ -44,4 +45,5 @@ class Variant(NamedTuple):
     only: tuple[str, ...] = ()  # for a second engine of one backend: the parts of the suite that it takes
     without: tuple[str, ...] = ()  # what it leaves out of those parts
     exposes: frozenset[str] = frozenset()  # paths inside that others hide and its docs admit; tests expect just these
+    resolves_names: bool = True  # for clients that know of no proxy
     is_restored: bool = False  # each sandbox starts from an exact snapshot

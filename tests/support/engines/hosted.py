@@ -66,8 +66,11 @@ _PART = (
     *("over_http_and_https[e2b-urllib", "the_refusal_is_named[e2b-http-urllib", "test_only_ordinary_sockets"),
     *("test_processes[", "test_close_ends_every_process", "test_a_cell_holds_no_capability"),
     "test_ports",
+    "test_direct_clients",
     "test_snapshots",
     *PROJECTS,
 )
 
-VARIANTS = {"e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=in_the_short_run(*_PART))}
+VARIANTS = {
+    "e2b": Variant(lambda: on_our_server(lease=12), _CANNOT, only=in_the_short_run(*_PART), resolves_names=False)
+}

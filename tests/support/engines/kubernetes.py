@@ -39,6 +39,7 @@ VARIANTS = {
         _CANNOT,
         only=in_the_short_run(*WALLS, *_NETWORK),
         without=in_the_short_run("test_a_plot_comes_back"),
+        resolves_names=False,
     ),
     # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
     "kubernetes-stock": Variant(

@@ -56,6 +56,11 @@ def for_container(engine: Engine, spec: Spec, runtime: str | None, image: Mappin
         "Init": False,
         "AutoRemove": True,
     }
+    # The supervisor answers DNS, and stands in for allowed hosts. Each engine sees to one half by itself.
+    if engine.kind == "docker":
+        host_config |= {"Dns": ["127.0.0.1"], "DnsSearch": ["."]}
+    elif not is_gvisor:
+        host_config["Sysctls"] = {"net.ipv4.ip_unprivileged_port_start": "0"}
     if runtime:
         host_config["Runtime"] = runtime
     if engine.kind == "docker" and engine.has_option("seccomp"):

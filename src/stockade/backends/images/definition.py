@@ -95,7 +95,7 @@ rm -rf /etc/apt/auth.conf* /etc/apt/sources.list* /etc/machine-id
 rm -rf /var/cache/* /var/lib/apt/lists /var/log/* /usr/share/info /usr/share/locale /usr/share/man /tmp/*
 find /usr/share/doc -type f ! -name copyright -delete
 rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
-printf 'passwd: files\\ngroup: files\\nhosts: files\\n' > /etc/nsswitch.conf
+printf 'passwd: files\\ngroup: files\\nhosts: files dns\\n' > /etc/nsswitch.conf
 python -I -m compileall -qq /usr/lib/python3.*
 """
 # The font cache is checked against the font folders' time stamps, of which a copy keeps only whole seconds.

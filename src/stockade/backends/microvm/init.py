@@ -30,6 +30,7 @@ _KERNEL_SETTINGS = {
     "kernel/modules_disabled": b"1",
     "kernel/dmesg_restrict": b"1",
     "kernel/kptr_restrict": b"2",
+    "net/ipv4/ip_unprivileged_port_start": b"0",  # the supervisor answers DNS, and stands in for allowed hosts
     "user/max_user_namespaces": b"0",
     "vm/overcommit_memory": b"1",  # the cgroup decides, as on other backends, and not the size of the VM
 }

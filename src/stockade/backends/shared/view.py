@@ -49,7 +49,7 @@ OWN_FILES = {
     "/etc/group": b"root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n",
     "/etc/hosts": b"127.0.0.1 localhost stockade\n::1 localhost\n",
     "/etc/hostname": b"stockade\n",
-    "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files\n",
+    "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
     "/etc/resolv.conf": b"",
     "/etc/shells": b"/bin/sh\n/bin/bash\n",
 }

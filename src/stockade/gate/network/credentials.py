@@ -47,7 +47,8 @@ class HostSecrets:
                 if placeholder not in (login or text):
                     continue
                 value = value or await self._value_of(name, secret)
-                text = (login or text).replace(placeholder, value, 1)
+                is_whole_login = login == placeholder + b":" and b":" in value
+                text = value if is_whole_login else (login or text).replace(placeholder, value, 1)
                 if login:
                     self._remember(_in_base64(value))
                 headers[index] = header, scheme + base64.b64encode(text) if login else text

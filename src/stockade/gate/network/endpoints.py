@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from stockade.protocol import messages, wire
@@ -16,8 +16,8 @@ LINGER = 10
 class Refused(Exception):
     """A rule of the policy ends this connection."""
 
-    def __init__(self, target: object, why: str, rule: str = "allowed_domains") -> None:
-        self.denial = Denial(rule, str(target), f"The policy's `{rule}` rule refuses {target}: {why}.")
+    def __init__(self, target: object, why: str, rule: str = "allowed_domains", missing: Sequence[str] = ()) -> None:
+        self.denial = Denial(rule, str(target), f"The policy's `{rule}` rule refuses {target}: {why}.", list(missing))
 
 
 class Unsafe(ConnectionError):

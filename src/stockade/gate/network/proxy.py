@@ -1,7 +1,10 @@
 """Serves one sandbox's connections: checks each one, records it, and only then lets it out."""
 
 import asyncio
+import contextlib
 import dataclasses
+import json
+import re
 import ssl
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -98,7 +101,8 @@ class _ProxiedConnection:
             return False
         if self._request and not any(each.allows(*self._request) for each in domains.covering(access.entries, target)):
             return False
-        return all(routes.may_connect(access.entries, each, target.port) for each in self._route.addresses)
+        is_own = target in access.registries
+        return all(routes.may_connect(access.entries, each, target.port, is_own) for each in self._route.addresses)
 
     async def run(self) -> None:
         ending: dict[str, Any] = {"outcome": "closed"}
@@ -150,6 +154,10 @@ class _ProxiedConnection:
                 target = self._target = Target(domains.normal_host(self._opening.host), self._opening.port)
             except ValueError:
                 return
+            if not target.port:
+                await self._tell_places(target)
+                return
+            target = self._target = await self._meant_by(target)
         self._count_attempt(target)
         is_tunnel = exchange is None or exchange.is_connect
         route = self._route = await self._find_route(target, "https" if is_tunnel else "http")
@@ -171,6 +179,30 @@ class _ProxiedConnection:
             await self._open_tunnel(route)
         else:
             await splice(self._client, await self._connect(route, "TLS"))
+
+    async def _tell_places(self, target: Target) -> None:
+        """The guest's look-up of a name. Nothing leaves the host for it."""
+        access = self._proxy.access
+        if not (places := access.look_up(target.host)):
+            self._count_attempt(target)
+            raise routes.unlisted(access.entries, target)
+        await self._client.write(json.dumps(places).encode())
+
+    async def _meant_by(self, target: Target) -> Target:
+        """One listener stands for both localhost and 127.0.0.1. This only guesses which; the checks come after."""
+        by_name, access = Target("localhost", target.port), self._proxy.access
+        if target.host != "127.0.0.1" or access.mode_for(target) == "tcp" or not (mode := access.mode_for(by_name)):
+            return target
+        if mode == "tcp":
+            return by_name
+        async with asyncio.timeout(_OPENING_TIMEOUT):
+            opening = await self._client.read()
+        is_named = bool(re.search(rb"(?i)\nhost: *localhost\b", opening))
+        if opening and opening[0] == tls.HANDSHAKE:
+            opening, name = await self._read_hello(target, opening)
+            is_named = name == by_name.host
+        self._client.unread(opening)
+        return by_name if is_named else target
 
     async def _open_tunnel(self, route: routes.Route) -> None:
         """Stands in for the host, whose name the client has given in its hello."""
@@ -241,7 +273,11 @@ class _ProxiedConnection:
         if not _is_unambiguous(exchange):
             raise Refused(printable(asked), "a server could take it for another path or method")
         if not any(each.allows(*self._request) for each in found):
-            raise Refused(asked, f"that host allows only {', '.join(each.text for each in found)[:1000]}")
+            why, missing = f"that host allows only {', '.join(each.text for each in found)[:1000]}", []
+            with contextlib.suppress(ValueError):  # no rule can name every method
+                if len(exchange.path) <= _LONGEST_LOGGED_PATH and "*" not in exchange.path:
+                    missing = [domains.read_entry(f"{exchange.method} {place}{exchange.path}")]
+            raise Refused(asked, why, missing=missing)
 
     async def _carry_inside(self, exchange: Exchange, target: Target) -> bool:
         """Some clients send even localhost to their proxy. Unless the policy names it, it means the sandbox itself."""
@@ -286,7 +322,7 @@ class _ProxiedConnection:
             # The look-up already leaves the host, and a name can carry data.
             await self._proxy.trail.record("lookup", new_id(), {"name": target.host})
         try:
-            return await routes.find_route(allowed, target, scheme)
+            return await routes.find_route(allowed, target, scheme, target in access.registries)
         except Refused as refused:
             if not self._found_nothing_inside:
                 raise
@@ -308,7 +344,8 @@ class _ProxiedConnection:
             try:
                 await inner.read_target(tunnel=target)
             except BadRequest:
-                raise Refused(target, "the connection carries neither TLS nor HTTP") from None
+                why = "the connection carries neither TLS nor HTTP"
+                raise Refused(target, why, missing=[f"tcp://{target}"] * (self._mode == "tunnel")) from None
             return inner
         opening, name = await self._read_hello(target, opening)
         if name != target.host and (name is not None or domains.address_of(target.host) is None):
@@ -368,7 +405,7 @@ class _ProxiedConnection:
 
     async def _record(self, body: dict[str, Any], own_id: str | None = None) -> None:
         """A later request on a kept connection has a record, and an id, of its own."""
-        body = {"target": str(self._target), **body, "metadata": self._proxy.trail.metadata}
+        body = {"target": str(self._target).removesuffix(":0"), **body, "metadata": self._proxy.trail.metadata}
         await self._proxy.trail.record("connection", own_id or self._id, body, self._decided_by)
         self._was_allowed |= body["decision"]["allow"]
 
@@ -405,6 +442,7 @@ def _is_unambiguous(exchange: Exchange) -> bool:
 def _may_carry(exchange: Exchange, secret: Secret, target: Target) -> bool:
     """The answer to TRACE is the request itself."""
     return exchange.method.upper() not in ("TRACE", "TRACK") and any(
-        entry.allows(exchange.method, exchange.path) and (not entry.is_rule or _is_unambiguous(exchange))
+        entry.allows(exchange.method, exchange.path)
+        and (_is_unambiguous(exchange) if entry.path else not (entry.methods and exchange.overrides))
         for entry in domains.covering(secret.hosts, target)
     )

@@ -36,7 +36,7 @@ class Route:
         return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode()))]
 
 
-async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Route:
+async def find_route(allowed: Sequence[str], target: Target, scheme: str, is_users_own: bool = False) -> Route:
     """A name that is not allowed is never looked up, since the look-up itself would carry data out."""
     entry = domains.matching_entry(allowed, target)
     if entry is None:
@@ -49,19 +49,29 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str) -> Rou
         if upstream is None or domains.is_any_host(entry):
             raise
         return Route(target, entry, [], upstream)
-    usable = [address for address in found if may_connect(allowed, address, target.port)]
+    usable = [address for address in found if may_connect(allowed, address, target.port, is_users_own)]
     # An upstream proxy chooses among the addresses itself, so all of them have to pass.
     if not usable or (upstream and usable != found):
         refused = Target(str(next(each for each in found if each not in usable)), target.port)
-        raise Refused(target, f"its address is not a public one, and {refused} is not listed literally")
+        why = f"its address is not a public one, and {refused} is not listed literally"
+        raise Refused(target, why, missing=entry_for(refused))
     return Route(
         target, entry, usable[:_MOST_ADDRESSES], None if all(each.is_loopback for each in usable) else upstream
     )
 
 
+def entry_for(target: Target) -> list[str]:
+    """The entry that would allow it, unless that should not be suggested: a cloud's metadata is link-local."""
+    if (address := domains.address_of(target.host)) is None:
+        return [target.host if target.port in (0, *domains.WEB_PORTS) else str(target)]
+    return [] if address.is_link_local else [str(target)]
+
+
 def unlisted(allowed: Sequence[str], target: Target) -> Refused:
+    """Port 0 stands for a look-up."""
     instead = f"the allowed hosts are {', '.join(allowed)[:1000]}" if allowed else "this sandbox has no network"
-    return Refused(target, instead)
+    missing = [] if target.port and domains.has_rules(allowed, target.host) else entry_for(target)
+    return Refused(target if target.port else target.host, instead, missing=missing)
 
 
 async def resolve(target: Target) -> list[Address]:
@@ -86,8 +96,9 @@ async def connect(route: Route, tunnel: bool) -> Streams:
     raise failure
 
 
-def may_connect(allowed: Sequence[str], address: Address, port: int) -> bool:
-    if domains.is_listed_literally(allowed, address, port):
+def may_connect(allowed: Sequence[str], address: Address, port: int, is_users_own: bool = False) -> bool:
+    """A registry in the user's own settings may have a private address."""
+    if domains.is_listed_literally(allowed, address, port) or (is_users_own and not address.is_link_local):
         return True
     return domains.may_connect(allowed, address, port) and not _is_our_own(address)
 

@@ -14,6 +14,7 @@ const SUBJECTS = {
   command: "Run this command?",
   file: "Allow this file operation?",
   tool: "Allow this tool call?",
+  connection: "Connect to this unlisted host?",
 };
 
 export function approvalsView({ id, overview, follow, refresh }) {
@@ -144,7 +145,8 @@ function buttons(request, decide) {
       { disabled: true, onclick: () => decide(allow, scope, reason.value), ...attributes },
       label,
     );
-  const rules = request.rules.join(", ") || `unflagged ${request.kind}`;
+  const unflagged = request.kind === "connection" ? "this host and port" : `unflagged ${request.kind}`;
+  const rules = request.rules.join(", ") || unflagged;
   const all = [
     button(".danger", [icon("cross"), "Deny"], false, "once", { "data-key": "d" }),
     button("", "Approve for this sandbox", true, "sandbox", {
