@@ -7,6 +7,7 @@ import contextlib
 import json
 import socket
 import struct
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from stockade.guest.channel import Channel
@@ -17,7 +18,11 @@ _HEADER = struct.Struct("!HHHHHH")
 _IS_ANSWER, _OPCODE, _WANTS_RECURSION, _HAS_RECURSION = 0x8000, 0x7800, 0x100, 0x80
 _FINE, _FAILED, _NO_SUCH_NAME = 0, 2, 3
 _IPV4_ADDRESS = struct.pack("!HH", 1, 1)  # a type and a class
+_SERVER = "127.0.0.1", 53  # where a client asks if resolv.conf names none
 _MOST_LISTENERS = 1024
+_MOST_WAITING = 256
+
+Reply = Callable[[int, str | None], None]  # takes a code and an address
 
 
 def question_in(query: bytes) -> tuple[str, bytes] | None:
@@ -50,14 +55,17 @@ class Names:
         """`watch` has a listener's connections carried as that request, or with None no longer."""
         self._reactor, self._channel, self._watch = reactor, channel, watch
         self._listeners: dict[tuple[str, int], socket.socket] = {}  # the latest is last
-        self._server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        self._server.setblocking(False)
-        try:
-            self._server.bind(("127.0.0.1", 53))  # where a client asks if resolv.conf is empty
-        except OSError:  # this backend keeps the low ports from us
-            self._server.close()
-        else:
-            reactor.on_readable(self._server.fileno(), self._read)
+        self._waiting: deque[tuple[str, Reply]] = deque()  # the host is being asked about the first
+        self._callers = 0
+        with contextlib.suppress(OSError):  # a backend may keep the low ports from us
+            try:
+                self._server, serve = socket.socket(socket.AF_INET, socket.SOCK_DGRAM), self._read
+            except OSError:  # one with no UDP has its clients ask over TCP
+                self._server, serve = socket.create_server(_SERVER), self._accept
+            else:
+                self._server.bind(_SERVER)
+            self._server.setblocking(False)
+            reactor.on_readable(self._server.fileno(), serve)
 
     def listens_on(self, address: str, port: int) -> bool:
         return ({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port) in self._listeners
@@ -92,37 +100,70 @@ class Names:
             self._watch(listener, None)
 
     def _read(self) -> None:
-        try:
+        with contextlib.suppress(OSError):
             query, client = self._server.recvfrom(512)
+            self._serve(query, lambda answer: self._server.sendto(answer, client))
+
+    def _accept(self) -> None:
+        try:
+            line, unread = self._server.accept()[0], bytearray()
         except OSError:
             return
+
+        def read() -> None:
+            try:
+                data = line.recv(4096)
+            except OSError:
+                data = b""
+            unread.extend(data)
+            while len(unread) >= (end := 2 + int.from_bytes(unread[:2])):
+                self._serve(bytes(unread[2:end]), lambda answer: line.send(len(answer).to_bytes(2) + answer))
+                del unread[:end]
+            if not data:
+                self._reactor.on_readable(line.fileno(), None)
+                line.close()
+                self._callers -= 1
+
+        if self._callers == _MOST_WAITING:
+            line.close()
+            return
+        self._callers += 1
+        line.setblocking(False)
+        self._reactor.on_readable(line.fileno(), read)
+
+    def _serve(self, query: bytes, send: Callable[[bytes], object]) -> None:
         if not (found := question_in(query)):
             return
         name, question = found
 
-        def reply(code: int, address: str | None = None) -> None:
+        def reply(code: int, address: str | None) -> None:
             with contextlib.suppress(OSError):
-                self._server.sendto(_answer(query, question, code, address), client)
+                send(_answer(query, question, code, address))
 
         if not question.endswith(_IPV4_ADDRESS):
-            reply(_FINE)
+            reply(_FINE, None)
         elif name in ("localhost", socket.gethostname()) or name.endswith(".localhost"):
             reply(_FINE, "127.0.0.1")
+        elif len(self._waiting) == _MOST_WAITING:
+            reply(_FAILED, None)
         else:
-            self._ask_host(name, reply)
+            self._waiting.append((name, reply))
+            if len(self._waiting) == 1:
+                self._ask_host()
 
-    def _ask_host(self, name: str, reply: Callable[[int, str | None], None]) -> None:
-        """One at a time, since the channel has room for one beside the connections. Others wait in the socket."""
-        self._reactor.on_readable(self._server.fileno(), None)
-        stream, pieces = self._channel.open(messages.Connect("proxy", name)), list[bytes]()
+    def _ask_host(self) -> None:
+        """One at a time, since the channel has room for one beside the connections."""
+        stream, pieces = self._channel.open(messages.Connect("proxy", self._waiting[0][0])), list[bytes]()
 
         def finish() -> None:
-            self._reactor.on_readable(self._server.fileno(), self._read)
+            _, reply = self._waiting.popleft()
             places = json.loads(b"".join(pieces)) if pieces else ()
             if listening := [place for place in places if self._listen(*place)]:
                 reply(_FINE, listening[0][0])
-            else:  # an address would lead to the agent's own server
+            else:  # with its ports taken, an address would lead to the agent's own server
                 reply(_FAILED if places else _NO_SUCH_NAME, None)
+            if self._waiting:
+                self._ask_host()
 
         stream.on_data, stream.on_control, stream.on_end = pieces.append, lambda message: stream.end(), finish
 

@@ -82,6 +82,7 @@ class LandlockInstance(LimitedInstance):
             "/etc/passwd": f"user:x:{user}:{group}:user:{self.root}/home/user:/bin/bash\nroot:x:0:0::/:/bin/false\n",
             "/etc/group": f"user:x:{group}:\nroot:x:0:\n",
             "/etc/hosts": f"127.0.0.1 localhost stockade {socket.gethostname()}\n::1 localhost\n",
+            "/etc/resolv.conf": "options use-vc\n",  # it has no UDP
         }
 
     def memory_kills(self) -> int:
