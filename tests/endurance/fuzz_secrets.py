@@ -122,6 +122,7 @@ async def websocket(data):
             if not frame.opcode.iscontrol():
                 payload, message = message + payload, b"" if frame.message_finished else message + payload
             assert VALUE not in payload
+    assert len(frames._reader._frame_decoder.buffer) < 200, "what follows the last frame piles up"
 
 
 class Server(Line):
@@ -219,7 +220,10 @@ TARGETS = {
     "basic": (lambda data: run(basic(data)), [b"1user:@", b"1@:@x", b"0Bearer @", b"0basic  dXNlcjpwdw=="]),
     "scrubber": (scrubber, [b"\2abab\nbabc1\nabab-longer\nxababab babc1 abab-longe\naba"]),
     "inflater": (inflater, [gzip.compress(b"a" * 500, mtime=0) + zlib.compress(b"text")]),
-    "websocket": (lambda data: run(websocket(data)), [FRAMES + b"\x88\x12\x03\xe8" + VALUE, b"\x81\0\x88\0"]),
+    "websocket": (
+        lambda data: run(websocket(data)),
+        [FRAMES + b"\x88\x12\x03\xe8" + VALUE, b"\x81\0\x88\0" + bytes(300), b"\x81\0\xff\0" + bytes(300)],
+    ),
     "kept": (
         lambda data: run(kept(data)),
         [

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -10,10 +11,10 @@ from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 import pytest
-from gate.logs import records_of
+from gate.logs import records_of, unwritable
 from support.host import eventually, made_up_secret
 
-from stockade import AsyncSandbox, Context, InvalidArgument, Sandbox, run_many
+from stockade import AsyncSandbox, AuditLog, Context, InvalidArgument, Sandbox, run_many
 from stockade.agents import Toolbox
 from stockade.protocol import calls
 from tools.conftest import stdio
@@ -190,6 +191,27 @@ def test_each_call_is_approved_and_logged_with_env_masked(make_box):
     assert secret[:-3] not in str([each.body for each in records_of(box)])
 
 
+def test_a_call_that_cannot_be_recorded_does_not_run(make_box):
+    seen, spoilt = [], contextlib.ExitStack()
+
+    def spoil():
+        spoilt.enter_context(unwritable(AuditLog().path))
+
+    def keep():
+        seen.append(1)
+
+    with spoilt:
+        error = make_box(functions=[spoil, keep]).run_code("spoil(); keep()").error
+    assert (error.value, seen) == ("The call could not be recorded, so it was not made.", [])
+
+
+def test_large_calls_from_many_threads_all_arrive(make_box):
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor as Pool\nsent = [bytes([n]) * 400_000 for n in range(20)]\n"
+    )
+    assert printed(make_box(functions=[echo]), code + "print(list(Pool(20).map(echo, sent)) == sent)") == "True"
+
+
 def test_max_calls_ends_them(make_box):
     box = make_box(functions=[echo], max_calls=2)
     assert [bool(box.run_code("echo(1)").error) for _ in range(5)] == [False, False, True, True, True]
@@ -345,3 +367,5 @@ def test_only_the_tools_that_the_context_opens_can_be_called(with_servers):
     assert tool_records(box)[0].body["code"] == 'my-rates__get_rate {"currency": "EUR", "amount": 2}'
     with box.fork() as child:
         assert printed(child, "print(tools.my_rates.get_rate('EUR'))") == "2.0"
+    with box.fork(guest_tools=Context(allowed_tools=["notes__peek", "my-rates"])) as child:
+        assert printed(child, "print(dir(tools.notes))") == "['peek']"

@@ -190,19 +190,23 @@ class ScrubbedFrames:
             FrameProtocol(client=False, extensions=[]),
         )
         self._scrubber = credentials.scrubber()
+        self._is_broken = self._is_closed = False  # wsproto would keep all that came afterwards
         self.write, self.write_eof, self.close = server.write, server.write_eof, server.close
 
     async def read(self) -> bytes:
         from wsproto.frame_protocol import Opcode, ParseFailed
 
         output = bytearray()
-        while not output and (data := self._waiting or await self._server.read()):
+        while not (output or self._is_broken) and (data := self._waiting or await self._server.read()):
             self._waiting = b""
+            if self._is_closed:
+                continue
             self._reader.receive_bytes(data)
             try:
                 for frame in self._reader.received_frames():
                     payload, scrubber = frame.payload, self._scrubber
                     if isinstance(payload, tuple):
+                        self._is_closed = True
                         output += self._writer.close(payload[0], scrubber.whole(payload[1].encode()).decode() or None)
                     elif isinstance(payload, str):
                         output += self._writer.send_data(
@@ -217,5 +221,5 @@ class ScrubbedFrames:
                             scrubber.feed(payload, frame.message_finished), frame.message_finished
                         )
             except ParseFailed:
-                break
+                self._is_broken = True
         return bytes(output)

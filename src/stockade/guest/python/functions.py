@@ -33,7 +33,7 @@ def install(reporter: Reporter, listing: str) -> None:
     _reporter = reporter
     while _installed:
         vars(builtins).pop(_installed.pop(), None)
-    functions, servers = json.loads(listing or "[[], []]")
+    functions, servers, _ = json.loads(listing or "[[], [], 0]")
     given: dict[str, object] = {name: _function(name, doc, rest) for name, doc, *rest in functions}
     given |= {"tools": _Tools(servers)} if servers else {}
     vars(builtins).update(given)

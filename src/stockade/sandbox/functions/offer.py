@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +32,9 @@ class Offer:
         if twice := [name for name, count in names.items() if count > 1]:
             raise InvalidArgument(f"functions: a cell would have two things named {twice[0]}. Rename one.")
         self.functions = {each.name: each for each in listed}
-        self.listing = json.dumps([[each.listing() for each in listed], self.servers])
+        # So that a restored kernel, whose sandbox opens other tools, forgets those that it knew.
+        rules = zlib.crc32(ascii((self._context.allowed_tools, self._context.blocked_tools)).encode())
+        self.listing = json.dumps([[each.listing() for each in listed], self.servers, rules])
 
     async def list_tools(self, server: str) -> list[Any]:
         return list(await self._tools.open_tools(server, self._context))

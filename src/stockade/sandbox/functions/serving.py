@@ -2,8 +2,10 @@
 
 import asyncio
 import builtins
+import contextlib
 import functools
 import inspect
+import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -18,10 +20,15 @@ from stockade.sandbox.functions.offer import Offer
 from stockade.sandbox.session import Session
 
 _SMALL = 16 << 10  # read on the thread that all sandboxes share, and sent with no wait for credit
+# JSON takes up to fifty times its size while it is read, and half of that afterwards.
+_LARGE, _MOST_LARGE = 256 << 10, 4
 _LONGEST_RECORDED = 1000
 _LONGEST_MESSAGE = 10_000
 # Cancelling cannot stop a function that is not async, or such an approver.
 _MOST_THREADS = 4 * calls.MOST_AT_ONCE
+
+
+_Checked = tuple[str, str, Callable[[], Any]]  # a call's name, the call as Python would write it, and what to run
 
 
 class _Returned(NamedTuple):
@@ -42,6 +49,8 @@ class Calls:
         self.workers = runtime.Workers()
         self.caller: runtime.Caller | None = None  # of the latest cell or script
         self._tasks: set[asyncio.Task[None]] = set()
+        self._large = asyncio.Semaphore(_MOST_LARGE)
+        self._reading = threading.Lock()
         session.dependants.append(self._cancel_all)
 
     def serve(self, stream: Stream, request: messages.Connect) -> None:
@@ -64,7 +73,9 @@ class Calls:
         self.workers.serve_this_task()
         try:
             try:
-                unsent = await self._answer(stream, offer)
+                data = await _read(stream)
+                async with self._large if data and len(data) > _LARGE else contextlib.nullcontext():
+                    unsent = await self._answer(stream, data, offer)
             except AuditError:  # its message names the host's files
                 unsent = _failure(RuntimeError("The call could not be recorded, so it was not made.")).data
             except StockadeError as error:
@@ -75,9 +86,8 @@ class Calls:
             stream.cancel()
             raise
 
-    async def _answer(self, stream: Stream, offer: Offer) -> bytes:
+    async def _answer(self, stream: Stream, data: bytearray | None, offer: Offer) -> bytes:
         """Gives what is left to send."""
-        data = await _read(stream)
         await self._count()
         try:
             if data is None:
@@ -85,8 +95,7 @@ class Calls:
                 raise _BadCall("a call that is too long", ValueError(problem))
             if self.workers.busy >= _MOST_THREADS:
                 raise _BadCall("a call", RuntimeError("Too many cancelled calls still run on the host. Try later."))
-            check = functools.partial(_checked, data, offer)
-            name, text, work = check() if len(data) <= _SMALL else await runtime.in_thread(check)
+            name, text, work = _checked(data, offer) if len(data) <= _SMALL else await self._checked_apart(data, offer)
         except _BadCall as bad:
             await self._record_refusal(bad.text, Denial("functions", bad.text[:200], _message_of(bad.error)))
             return _failure(bad.error).data
@@ -105,6 +114,13 @@ class Calls:
                 return bytes(answer.data)
             stream.send(wire.DATA, answer.data)  # so that the guest reads it while the outcome is recorded
         return b""
+
+    async def _checked_apart(self, data: bytearray, offer: Offer) -> _Checked:
+        def in_turn() -> _Checked:
+            with self._reading:
+                return _checked(data, offer)
+
+        return await runtime.in_thread(in_turn)
 
     async def _count(self) -> None:
         spent, most = self._session.record.spent, self._session.policy.max_calls
@@ -138,8 +154,7 @@ async def _read(stream: Stream) -> bytearray | None:
     return data[head : head + wire.COUNT.unpack_from(data)[0]]
 
 
-def _checked(data: bytearray, offer: Offer) -> tuple[str, str, Callable[[], Any]]:
-    """Its name, the call as Python would write it, and what to run."""
+def _checked(data: bytearray, offer: Offer) -> _Checked:
     try:
         call = calls.unpack(data)
     except ValueError as error:

@@ -41,8 +41,8 @@ class HostFunction:
         self._bound = set(function.keywords) if isinstance(function, functools.partial) else set()
         try:
             whole = inspect.signature(function)
-        except (TypeError, ValueError):
-            raise InvalidArgument(f"functions: {self.name} has no signature. Wrap it in a function.") from None
+        except (TypeError, ValueError, NameError) as error:
+            raise InvalidArgument(f"functions: {self.name}'s signature cannot be read ({error}). Wrap it.") from None
         self._signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in self._bound])
         described = inspect.unwrap(described)
         names = getattr(described, "__globals__", None) or getattr(
