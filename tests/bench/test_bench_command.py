@@ -76,7 +76,7 @@ def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
         "download",
         "port",
         "secret-request",
-        "secret-download",
+        "secret-body",
         "function",
     ],
 )

@@ -55,7 +55,7 @@ class World:
     def __init__(self, answer):
         self.answer, self.heard, self.metadata, self.transport = answer, b"", {}, self
 
-    async def find_route(self, allowed, target, scheme):
+    async def find_route(self, allowed, target, scheme, is_registry):
         if not (entry := domains.matching_entry(allowed, target)):
             raise Refused(target, "it is not allowed")
         return routes.Route(target, entry, [], None)

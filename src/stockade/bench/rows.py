@@ -196,14 +196,14 @@ _ROWS = (
     Row("port", "{file_mebibytes} MiB each way through a port", projects.through_a_port, AtLeast(100)),
     Row(
         "secret-request",
-        "a request with a secret, kept open",
+        "a further request",
         reaching.kept_connection,
         Adds(2),
         needs=("cryptography",),
     ),
     Row(
-        "secret-download",
-        "{file_mebibytes} MiB with a secret",
+        "secret-body",
+        "{file_mebibytes} MiB, scrubbed",
         reaching.download,
         AtLeast(100),
         needs=("cryptography",),

@@ -12,7 +12,7 @@ def bench(
             metavar="NAME",
             help="Measure only this row: start, pandas, pandas-spare, cell, density, transfer, import, help, "
             "human-eval, project-open, project-changes, project-tests, upload, download, port, "
-            "secret-request, secret-download, function, "
+            "secret-request, secret-body, function, "
             "child-floats, child-strings, rollback-floats, rollback-strings, resume-floats, resume-strings, "
             "snapshot-floats, snapshot-strings, children-floats, children-strings, paused, "
             "service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "

@@ -210,7 +210,11 @@ class Exchange:
             reason=clean(response.reason),
             headers=[*_cleaned(headers, clean), *closing],
         )
-        await _send(self._parser, self._client, head)
+        # A body that is all here goes with its head, which wakes the sandbox once.
+        length = b"" if inflater else _value(response, b"content-length")
+        is_here = length == b"%d" % len(self._sender.trailing_data[0]) and not _value(response, b"transfer-encoding")
+        client = _Gathered() if is_here else self._client
+        await _send(self._parser, client, head)
         try:
             while isinstance(event := await _next_event(self._sender, server), h11.Data):
                 for piece in inflater.feed(event.data) if inflater else [event.data]:
@@ -218,14 +222,16 @@ class Exchange:
                         charge(len(piece))
                         await asyncio.sleep(0)
                     if data := scrubber.feed(bytes(piece)) if scrubber else piece:
-                        await _send(self._parser, self._client, h11.Data(data=data))
+                        await _send(self._parser, client, h11.Data(data=data))
         except h11.RemoteProtocolError:
             raise Unsafe("its answer is cut short, or is not valid HTTP") from None
         if inflater:
             inflater.finish()
         if scrubber and (rest := scrubber.feed(b"", is_last=True)):
-            await _send(self._parser, self._client, h11.Data(data=rest))
-        await _send(self._parser, self._client, h11.EndOfMessage())
+            await _send(self._parser, client, h11.Data(data=rest))
+        await _send(self._parser, client, h11.EndOfMessage())
+        if isinstance(client, _Gathered):
+            await self._client.write(client.data)
 
     async def _carry_websocket(
         self, response: h11.InformationalResponse, server: Endpoint, credentials: HostSecrets | None
@@ -262,6 +268,13 @@ class Exchange:
             await self._client.write(head % (status, reason, len(text) + 1) + text + b"\n")
 
 
+class _Gathered:
+    data = b""
+
+    async def write(self, data: bytes) -> None:
+        self.data += data
+
+
 Message = h11.Request | h11.Response | h11.InformationalResponse
 
 
@@ -284,10 +297,11 @@ def _cleaned(headers: Iterable[tuple[bytes, bytes]], clean: Callable[[bytes], by
 async def _next_event(parser: h11.Connection, source: Endpoint) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
         parser.receive_data(await source.read())
-    await asyncio.sleep(0)  # one read can hold thousands of tiny chunks
+    if isinstance(event, h11.Data | h11.InformationalResponse):  # one read can hold thousands of these
+        await asyncio.sleep(0)
     return event
 
 
-async def _send(sender: h11.Connection, destination: Endpoint, event: h11.Event) -> None:
+async def _send(sender: h11.Connection, destination: Endpoint | _Gathered, event: h11.Event) -> None:
     if data := sender.send(event):
         await destination.write(data)
