@@ -264,7 +264,7 @@ _ROWS = (
     ),
     *(
         Row(f"{name}-cold", "first result, no spare", partial(workloads.cold_start, name), backend=name)
-        for name in ("native", "docker", "podman", "gvisor", "qemu")
+        for name in ("native", "landlock", "docker", "podman", "gvisor", "qemu")
     ),
 )
 ROWS = {row.name: row for row in _ROWS}

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from stockade.broker.calls import failure
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
+_MOST_TRIES = 20  # what is left then is swept away by a later warden
 _QUICK = 0.002  # seconds
 
 
@@ -97,9 +98,18 @@ def _deleted_files(pid: int) -> Iterator[os.stat_result]:
 
 
 def remove_tree(top: str) -> None:
-    """However deep or locked, and through no link: inner folders are first moved up to the top."""
+    """However deep or locked, and through no link. Another process may be removing it too."""
+    for _ in range(_MOST_TRIES):
+        with contextlib.suppress(OSError):
+            _remove_tree(top)
+        if not os.path.lexists(top):
+            return
+
+
+def _remove_tree(top: str) -> None:
+    """Inner folders are first moved up to the top."""
     pending, names = ["."], (f".{os.urandom(8).hex()}-{number}" for number in itertools.count())
-    with contextlib.suppress(FileNotFoundError), _unlocked(top) as outer:
+    with _unlocked(top) as outer:
         while pending:
             with _unlocked(f"{outer}/{(name := pending.pop())}") as folder:
                 for entry in list(os.scandir(folder)):

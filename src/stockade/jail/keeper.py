@@ -21,7 +21,7 @@ from stockade.guest.interpreters import Forks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail import lockdown
 from stockade.jail.fork_server import ForkServer, Tenant
-from stockade.jail.orders import BUILT, EXPECT_WORK, FAILED, FROZEN, KeeperOrder, WardenOrder
+from stockade.jail.orders import BUILT, ENDED, EXPECT_WORK, FAILED, FROZEN, KeeperOrder, WardenOrder
 from stockade.linux import descriptors, landlock, processes, syscalls_unsafe
 from stockade.linux.processes import Exit
 from stockade.linux.reactor import Reactor
@@ -29,7 +29,7 @@ from stockade.linux.watchdog import Watchdog
 
 BROKERED = ("/proc", "/dev/ptmx", "/dev/pts")
 
-_SOONEST_LOOK, _LATEST_LOOK = 0.1, 5.0  # at the disk, in seconds
+_SOONEST_LOOK, _LATEST_LOOK = 0.1, 2.0  # at the disk, in seconds
 _LEAST_OVERSHOOT = 256 << 20
 
 
@@ -50,6 +50,8 @@ def run(order: KeeperOrder, warden: WardenOrder, server: ForkServer | None, watc
         os._exit(1)
     keeper.run()
     end_descendants()
+    with contextlib.suppress(OSError):
+        os.write(order.line, ENDED)
     remove_tree(order.root)
 
 
@@ -164,7 +166,8 @@ class _Keeper:
         self._family = family = Family(supervisor, order.limits.processes)
         self._folders = Folders(order.writable, order.scratch.size, order.scratch.files)
         self._counters = os.open(order.settings.kill_counters[0], os.O_RDWR | os.O_CREAT, 0o600)
-        self._kills_told, self._next_look = 0, _LATEST_LOOK
+        self._next_look = _LATEST_LOOK
+        self._reactor.after(_LATEST_LOOK, self._look_at_disk)
         file_calls = FileCalls(order.root, self._folders, family, order.own_files)
         file_calls.on_new_file = self._look_soon
         sockets = SocketCalls(self._reactor, family, file_calls, os.path.dirname(order.settings.kill_counters[0]))
@@ -188,6 +191,8 @@ class _Keeper:
     def run(self) -> None:
         while self._is_wanted:
             self._reactor.turn()
+        for pid in self._family.members():  # all at once, which is quicker
+            self._family.signal(pid, signal.SIGKILL)
 
     def _stop(self) -> None:
         self._is_wanted = False

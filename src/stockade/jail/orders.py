@@ -11,6 +11,7 @@ LONGEST_ORDER = 60_000
 BUILT, FAILED = b"+", b"-"
 # To a keeper, for its watchdog.
 EXPECT_WORK, FROZEN, THAWED = b"w", b"f", b"t"
+ENDED = b"e"  # from a keeper, once no process of the guest's is left
 DEVICES = tuple(f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty"))
 BARE = "STOCKADE_BARE"  # while it is set, a warden's Python leaves out the packages
 

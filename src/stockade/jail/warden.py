@@ -136,5 +136,4 @@ class _Warden:
                 os.kill(stray, signal.SIGKILL)
             return
         while self._left_behind:
-            with contextlib.suppress(OSError):  # then it goes with our own folder
-                remove_tree(self._left_behind.pop())
+            remove_tree(self._left_behind.pop())

@@ -107,16 +107,17 @@ class LandlockInstance(LimitedInstance):
     async def destroy(self) -> None:
         self._stop_watching()
         # Closing alone would not do, since a process that the caller forked may hold a copy.
-        for name in ("_line", *["stream"] * (not self._is_built)):
-            if hasattr(self, name):
-                with getattr(self, name) as line, contextlib.suppress(OSError):
-                    line.shutdown(socket.SHUT_RDWR)
+        if hasattr(self, "stream") and not self._is_built:
+            with self.stream, contextlib.suppress(OSError):
+                self.stream.shutdown(socket.SHUT_RDWR)
+        if hasattr(self, "_line"):
+            with self._line, contextlib.suppress(OSError):
+                self._line.shutdown(socket.SHUT_WR)
+                if self._is_built and not await anchor.wait_for_exit(self._line.fileno()):
+                    syscalls_unsafe.pidfd_send_signal(self._keeper, signal.SIGKILL)  # the warden then ends the rest
         if self._is_built:
-            self._is_built, counters, self._counters = False, self._counters, -1
-            if not await anchor.wait_for_exit(self._keeper):
-                with contextlib.suppress(ProcessLookupError):  # the warden then ends the rest
-                    syscalls_unsafe.pidfd_send_signal(self._keeper, signal.SIGKILL)
-            descriptors.close_all([self._keeper, counters])
+            descriptors.close_all([self._keeper, self._counters])
+            self._counters = -1
         try:
             await self._remove_cgroup()
         finally:

@@ -143,8 +143,7 @@ class Warden:
             await asyncio.sleep(0.002)
         self._process.kill()
         self._process.wait()
-        with contextlib.suppress(OSError):  # then the next warden sweeps it away
-            remove_tree(self.folder)
+        remove_tree(self.folder)
         for tree in set(self.cgroups.folders.values()):
             descriptors.remove_cgroup_tree(tree)
         self._control.close()
