@@ -253,6 +253,7 @@ _ROWS = (
         )
         for name in ("docker", "gvisor")
     ),
+    Row("landlock-start", "create, print(1), close", workloads.landlock_start, TimesFaster(1), backend="landlock"),
     Row("qemu-snapshot", "first result, from a snapshot", workloads.qemu_snapshot, TimesFaster(5), backend="qemu"),
     Row(
         "kubernetes-spare",

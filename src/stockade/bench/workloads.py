@@ -29,6 +29,7 @@ from stockade.bench.work import BARE, PRINT_ONE, Peer, Program, WrongOutput, set
 IMPORT = ("-c", "import stockade; print(stockade.__name__)")
 HELP = ("-m", "stockade", "--help")
 
+_IN_A_ROW = 20  # far more than there are spares
 _OPEN_AT_ONCE = 8
 _HELD_MEMORY = ("AnonPages", "Shmem", "SUnreclaim", "PageTables", "KernelStack")
 _BROKEN_EVERY = 8
@@ -64,6 +65,17 @@ def _against_all(
 def engine_cell(backend: str, policy: Policy, scale: Scale) -> Measurement:
     with Sandbox(policy, backend=without_spares(backend)) as box, work.docker_exec() as peer:
         return speed.compare(lambda: PRINT_ONE.run_in(box), PRINT_ONE, [peer], scale)
+
+
+def landlock_start(policy: Policy, scale: Scale) -> Measurement:
+    def on(backend: str) -> float:
+        def create_run_close() -> None:
+            with Sandbox(policy, backend=backend) as box:
+                PRINT_ONE.run_in(box)
+
+        return speed.timed(create_run_close, _IN_A_ROW)
+
+    return speed.alternate(lambda: on("landlock"), "native", lambda: on("native"), scale)
 
 
 def qemu_snapshot(policy: Policy, scale: Scale) -> Measurement:

@@ -101,12 +101,13 @@ def remove_tree(top: str) -> None:
     """However deep or locked, and through no link. Another process may be removing it too."""
     for _ in range(_MOST_TRIES):
         with contextlib.suppress(OSError):
-            _remove_tree(top)
+            empty(top)
+            os.rmdir(top)
         if not os.path.lexists(top):
             return
 
 
-def _remove_tree(top: str) -> None:
+def empty(top: str) -> None:
     """Inner folders are first moved up to the top."""
     pending, names = ["."], (f".{os.urandom(8).hex()}-{number}" for number in itertools.count())
     with _unlocked(top) as outer:
@@ -123,7 +124,6 @@ def _remove_tree(top: str) -> None:
                             os.rename(entry.path, f"{outer}/{pending[-1]}")
             if name != ".":
                 os.rmdir(f"{outer}/{name}")
-        os.rmdir(top)
 
 
 @contextlib.contextmanager

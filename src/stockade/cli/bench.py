@@ -17,7 +17,7 @@ def bench(
             "snapshot-floats, snapshot-strings, children-floats, children-strings, paused, "
             "service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
             "gvisor-cell, qemu-snapshot, kubernetes-spare, native-cold, landlock-cold, docker-cold, podman-cold, "
-            "gvisor-cold or qemu-cold. Repeatable.",
+            "landlock-start, gvisor-cold or qemu-cold. Repeatable.",
         ),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Do less work, for rougher figures.")] = False,

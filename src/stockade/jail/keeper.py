@@ -14,7 +14,7 @@ from typing import NoReturn
 from stockade.broker.calls import Listener
 from stockade.broker.family import Family, end_descendants
 from stockade.broker.files import FileCalls
-from stockade.broker.folders import Folders, remove_tree
+from stockade.broker.folders import Folders, empty
 from stockade.broker.sockets import SocketCalls
 from stockade.guest import files
 from stockade.guest.interpreters import Forks
@@ -52,7 +52,7 @@ def run(order: KeeperOrder, warden: WardenOrder, server: ForkServer | None, watc
     end_descendants()
     with contextlib.suppress(OSError):
         os.write(order.line, ENDED)
-    remove_tree(order.root)
+    empty(order.root)  # here, so that a large one holds up no other sandbox's start
 
 
 def add_packages(warden: WardenOrder) -> None:
@@ -79,7 +79,7 @@ def _settle_in(order: KeeperOrder, warden: WardenOrder) -> None:
     if order.limits.cores:
         os.sched_setaffinity(0, order.limits.cores)
     rules = _rules(warden) | dict.fromkeys(BROKERED, landlock.READ | landlock.OVERWRITE)
-    rules |= {warden.folder: landlock.REMOVE_EMPTY_FOLDERS, order.root: landlock.ALL}
+    rules |= {order.root: landlock.ALL}
     lockdown.enforce_landlock([landlock.ruleset(rules, warden.version)])
 
 

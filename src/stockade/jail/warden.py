@@ -129,6 +129,7 @@ class _Warden:
 
     def _exited(self, pid: int, ending: processes.Exit) -> None:
         if (root := self._keepers.pop(pid, None)) and not ending.status:
+            remove_tree(root)
             return
         self._left_behind += filter(None, [root])
         if strays := set(children_of(os.getpid())) - self._keepers.keys():
