@@ -17,13 +17,13 @@ ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods 
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test test-native test-parts test-engines test-schedulers lint filters machine-code install
+.PHONY: demo test test-native test-landlock test-parts test-engines test-schedulers lint filters machine-code install
 .PRECIOUS: $(BIN)/pip
 
 demo: $(VENV)/.installed-data
 	$(BIN)/python examples/analyse_csv.py
 
-test: test-native test-parts test-engines test-schedulers
+test: test-native test-landlock test-parts test-engines test-schedulers
 
 # Root and a plain user are confined by different means, so root takes the tests of the walls as both.
 test-native test-parts: export STOCKADE_TEST_BACKENDS = native
@@ -33,9 +33,17 @@ ifeq ($(shell id -u),0)
 	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) $(if $(STOCKADE_TEST_ALL),tests/conformance,$(WALL_TESTS)) tests/native
 endif
 
+# The older versions of Landlock are imitated, and take only what depends on the version.
+test-landlock: $(INSTALLED)
+	STOCKADE_TEST_BACKENDS=landlock,landlock-3,landlock-4,landlock-6 $(PYTEST) tests/conformance tests/landlock
+ifeq ($(shell id -u),0)
+	STOCKADE_TEST_BACKENDS=landlock $(BIN)/python tests/support/as_plain_user.py $(PYTEST) \
+		$(if $(STOCKADE_TEST_ALL),tests/conformance,tests/conformance/threats) tests/landlock
+endif
+
 # The rest that needs no engine: the channel, the command line, tools, batches, the server, the console and the desktop.
 test-parts: $(INSTALLED)
-	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/schedulers)
+	$(PYTEST) $(addprefix --ignore=,$(NATIVE_TESTS) $(ENGINE_TESTS) tests/landlock tests/schedulers)
 	STOCKADE_TEST_BACKENDS=restored $(PYTEST) tests/conformance/threats
 ifeq ($(shell id -u),0)
 	$(BIN)/python tests/support/as_plain_user.py $(PYTEST) tests/project tests/snapshots -k 'not its_threads'

@@ -38,7 +38,8 @@ def copied_folders(policy: Policy) -> list[str]:
 async def show_changes(box: AsyncSandbox, given: ShowChanges) -> Reply:
     if not (folders := copied_folders(box.policy)):
         raise InvalidArgument("This sandbox has no project, so there are no changes to show.")
-    place = PurePosixPath(posixpath.normpath(posixpath.join(box.policy.workdir, given.path or "/")))
+    path = given.path.removeprefix(box.info().workspace.removesuffix("/workspace"))  # as a command may have printed it
+    place = PurePosixPath(posixpath.normpath(posixpath.join(box.policy.workdir, path or "/")))
     parts = [
         await _in_folder(box, folder, place, given.patch)
         for folder in folders

@@ -28,7 +28,7 @@ from stockade.agents import descriptions, replies
 from stockade.agents.file_tools import edit, read_whole
 from stockade.agents.replies import MISTAKES, encodable
 from stockade.results import FileInfo, Outcome, as_shown
-from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
+from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async, placed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class SandboxBackend(SandboxBackendProtocol):
     def description(self) -> str:
         """The policy, for a system prompt: deepagents writes its tools' descriptions itself."""
         policy, say = self.sandbox.policy, descriptions
-        rules = (say.say_folders, say.say_commands, say.say_limits, say.say_network, say.say_review)
+        rules = (say.say_folders, say.say_places, say.say_commands, say.say_limits, say.say_network, say.say_review)
         return " ".join(filter(None, [f"Work in {policy.workdir}.", *(rule(policy) for rule in rules)]))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
@@ -168,9 +168,8 @@ class SandboxBackend(SandboxBackendProtocol):
         included = [f"--include={glob.removeprefix('**/')}"] if glob else []
         options = ["--recursive", "--with-filename", "--line-number", "--null", "-I", "--fixed-strings", *included]
         try:
-            run = await self._box.commands.run(
-                ["grep", *options, "-e", pattern, "--", self._place(path or self._box.policy.workdir)]
-            )
+            real = await placed(self._box, top := self._place(path or self._box.policy.workdir))
+            run = await self._box.commands.run(["grep", *options, "-e", pattern, "--", real])
         except MISTAKES as error:
             return protocol.GrepResult(error=replies.of_error(error).text)
         if run.truncated or run.outcome not in (Outcome.OK, Outcome.ERROR):
@@ -180,7 +179,7 @@ class SandboxBackend(SandboxBackendProtocol):
             name, _, rest = line.partition("\0")
             number, _, text = rest.partition(":")
             if number.isdecimal() and len(number) < 20:
-                matches.append({"path": name, "line": int(number), "text": text})
+                matches.append({"path": name.replace(real, top, 1), "line": int(number), "text": text})
         if not matches and run.exit_code != 1:  # grep exits with 1 when nothing matches
             return protocol.GrepResult(error=str(run))
         return protocol.GrepResult(matches=matches)

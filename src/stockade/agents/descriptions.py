@@ -47,6 +47,11 @@ def say_folders(policy: Policy) -> str:
     return text
 
 
+def say_places(policy: Policy) -> str:
+    """A description is fixed before "auto" has chosen, and `landlock` moves these folders with each rollback."""
+    return "In code and commands use relative paths, ~ and mktemp: some hosts keep those folders elsewhere."
+
+
 def say_project_packages(policy: Policy) -> str:
     return "Cells do not have the project's own packages; commands do." if policy.project else ""
 

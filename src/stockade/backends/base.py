@@ -89,9 +89,17 @@ class Instance(ABC):
     async def destroy(self) -> None:
         """Ends every process of the guest, whatever state it is in. Called once."""
 
+    def placed(self, path: str) -> str:
+        """Where the guest's programs find what a request would call `path`."""
+        return path
+
     def memory_kills(self) -> int:
         """How many processes the memory limit has killed so far, by the host's own count."""
         return 0
+
+    def is_over_disk(self) -> bool:
+        """Where a watchdog holds `disk`, and so may have killed a process for it."""
+        return False
 
     async def open_read_only(self, path: str) -> int:
         """Where there is a `handover`: a host's file, on a mount through which it cannot be changed."""

@@ -15,7 +15,7 @@ from stockade.errors import InvalidArgument, StockadeError
 from stockade.results import Execution, ExecutionError, Outcome
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback
-from stockade.sandbox.facades import AsyncSandbox
+from stockade.sandbox.facades import AsyncSandbox, placed
 
 _SPARE_TIME = 30  # for our own steps, which a short `timeout` must not cut off
 _KILLED = 128 + 9
@@ -65,6 +65,7 @@ async def run_as_cell(
     on_stderr: Callback | None = None,
 ) -> Execution:
     """`filename` is absolute, and the caller has put the script there."""
+    filename = filename and await placed(box, filename)
     text, argv = _decoded(code), [filename or "", *arguments.words("args", args)]
     async with _offered(box, stdin) as path:
         set_up = _SET_UP.format(argv, path, filename and posixpath.dirname(filename))
@@ -98,7 +99,7 @@ async def _own_cell(box: AsyncSandbox, code: str) -> None:
 @contextlib.asynccontextmanager
 async def _offered(box: AsyncSandbox, stdin: str | bytes | IO[bytes] | None) -> AsyncIterator[str | None]:
     """A path at which the input can be read. A stream goes through a named pipe, since it may never end."""
-    path = f"/tmp/.stdin-{uuid.uuid4().hex}"
+    path = await placed(box, f"/tmp/.stdin-{uuid.uuid4().hex}")
     if stdin is None:
         yield None
     elif isinstance(stdin, str | bytes):

@@ -16,6 +16,7 @@ from stockade.protocol import messages, wire
 
 _SCRATCH = ("/workspace", "/home/user", "/tmp", "/dev/shm")
 _PIECE = 65536
+_LARGEST_RELOCATED = 1 << 18
 _ZEROS = bytes(_PIECE)
 
 
@@ -146,6 +147,8 @@ def _write_each(skipped: Sequence[str], lost: list[str]) -> Generator[None, tupl
                         while (frame := (yield))[0] != wire.END:
                             _ = file.write(frame[1]) if frame[0] == wire.DATA else file.seek(_PIECE, os.SEEK_CUR)
                         file.truncate()
+                    if files.shown(path) != path:
+                        _relocate(path)
                 for name, value in attributes.items():
                     os.setxattr(path, name, value.encode())
                 if stat.S_ISREG(mode):
@@ -160,6 +163,18 @@ def _write_each(skipped: Sequence[str], lost: list[str]) -> Generator[None, tupl
             _set_mode(path, mode)
             with contextlib.suppress(OSError):
                 os.utime(path, ns=(modified, modified))
+
+
+def _relocate(path: str) -> None:
+    """Installers and git write down where things lie, and each sandbox's folders lie elsewhere."""
+    folder, _, name = path.rpartition("/")
+    is_for_imports = folder.endswith("/site-packages") and (name.endswith((".pth", ".egg-link")) or "editable" in name)
+    if is_for_imports or folder.endswith(("/bin", "/.bin")) or name in ("pyvenv.cfg", ".git", "gitdir"):
+        with open(path, "r+b") as file:
+            text = file.read(_LARGEST_RELOCATED)
+            if not (file.read(1) or b"\0" in text) and (moved := files.moved_here(text)) != text:
+                file.seek(0)
+                file.truncate(file.write(moved))
 
 
 def _make_way(path: str, keep_folder: bool) -> None:

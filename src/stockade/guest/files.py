@@ -38,6 +38,15 @@ def shown(path: str) -> str:
     return path[len(_root) :] if path.startswith(f"{_root}/") else path
 
 
+def moved_here(text: bytes) -> bytes:
+    """With our own root and Python, in place of those of any other sandbox that had no root of its own."""
+    import re
+
+    walls, ours = os.path.split(os.fsencode(_root))
+    any_walls = re.escape(os.path.dirname(walls)) + rb"/stockade-walls-\w+/(python|\d+)(?=/)"
+    return re.sub(any_walls, lambda found: b"%s/%s" % (walls, ours if found[1].isdigit() else found[1]), text)
+
+
 def resolve(path: str) -> str:
     if path == "~" or path.startswith("~/"):
         path = "/home/user" + path[1:]

@@ -123,8 +123,10 @@ def _become_supervisor(
     files.set_root(order.root, order.rooted)
     if server is None:
         os.environ.update(order.settings.env)
+        site.USER_BASE = site.USER_SITE = None
         add_packages(warden)
         server = ForkServer.load_here(warden.preload, order.channel)
+        del server.library_files[oom_score]
     forks = _DirectForks(server)
     Supervisor((order.channel, order.channel), forks, oom_score, order.settings).run()
 

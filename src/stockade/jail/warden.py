@@ -88,7 +88,7 @@ def _confine_self(order: WardenOrder, trees: RemoveAtExit) -> None:
         rules[os.path.dirname(emptied)] = landlock.REMOVE_EMPTY_FOLDERS
         rules[emptied] = landlock.ALL
     lockdown.enforce_landlock([landlock.ruleset(rules, order.version)])
-    for program in order.filters.shared:
+    for program in reversed(order.filters.shared):  # of two refusals, the one loaded last gives the errno
         syscalls_unsafe.load_seccomp(program)
 
 

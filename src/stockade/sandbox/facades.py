@@ -505,6 +505,11 @@ def as_async(sandbox: object) -> AsyncSandbox:
     return view
 
 
+async def placed(sandbox: AnySandbox, path: str) -> str:
+    """Where code and commands find what a file call would call `path`."""
+    return await runtime.run_awaiting(sandbox._core.placed(path))
+
+
 def offer_of(sandbox: AnySandbox) -> "Offer | None":
     """The functions and tools that its cells can call, if any."""
     return sandbox._offer

@@ -143,7 +143,8 @@ class RemoteFiles:
         cure = {
             errno.EFBIG: f"`max_file_size` is {format_size(policy.max_file_size)}",
             errno.ENOSPC: f"`disk` is {format_size(policy.disk)}, and files count against `memory` too",
-            errno.EROFS: f"the writable folders are {', '.join(writable)}",
+            errno.EROFS: (where := f"the writable folders are {', '.join(writable)}"),
+            errno.EACCES: None if policy.paths is None else where,  # Landlock's answer
         }.get(error.errno or 0)
         if cure is None or cure in str(error.strerror):
             return error

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import functools
+import posixpath
 import re
 import signal
 from collections import deque
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from stockade import runtime
+from stockade.backends.base import Instance
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.gate.gate import Permit
 from stockade.linux import seccomp
@@ -27,7 +29,7 @@ from stockade.sandbox.pool import Guest
 
 # How long after its own deadline a guest has to report, before the host destroys it.
 _BACKSTOP = wire.GRACE + 4
-_READ_ONLY = "Read-only file system"
+_READ_ONLY, _DENIED, _MISSING = "Read-only file system", "Permission denied", "No such file or directory"
 _BANNED_CALLS = "|".join(f"{seccomp.REFUSED} {seccomp.CONSTRUCTION} setns".split())
 # A banned call's name, but not as part of a file's, and then EPERM's text. LeakSanitizer has words of its own.
 _BANNED = rf"""(?im)(?:^|\s)({_BANNED_CALLS})[:(_ ].{{0,200}}Operation not permitted|does not work under (ptrace)"""
@@ -207,8 +209,14 @@ class Run:
             ending, policy, self._request.timeout, is_cell=self._is_cell, killed_for_memory=killed_for_memory
         )
         stdout, stderr = output.render_both(self.stdout, self.stderr, policy.max_output)
-        if policy.paths is not None and error and _READ_ONLY in error.value + stderr:
-            self.permit.note(_read_only_denial(policy))
+        refused = _DENIED if self.instance.root else _READ_ONLY
+        if error and self.instance.root and (denial := _misplaced_denial(self.instance, error.value, stderr)):
+            self.permit.note(denial)
+        elif policy.paths is not None and error and refused in error.value + stderr:
+            self.permit.note(_read_only_denial(policy, self.instance))
+        if status in KILLED and not (self.was_killed_by_caller or ending.stopped_by) and self.instance.is_over_disk():
+            message = f"The sandbox's files are over `disk` ({format_size(policy.disk)}), so it was stopped."
+            self.permit.note(Denial("disk", "/workspace", f"{message} Remove some files."))
         if error and (denial := _system_call_denial(error.value, stderr, stdout)):
             self.permit.note(denial)
         if error and policy.layered_mounts and _CROSS_DEVICE in error.value + stderr:
@@ -293,10 +301,20 @@ def _judge(
     return Outcome.CRASHED if is_cell else Outcome.ERROR, error
 
 
-def _read_only_denial(policy: Policy) -> Denial:
+def _read_only_denial(policy: Policy, instance: Instance) -> Denial:
     """The kernel's error names neither the rule nor where to write instead."""
-    allowed = ", ".join([*writable_workspace(policy.paths), "/tmp"])
+    allowed = ", ".join(map(instance.placed, [*writable_workspace(policy.paths), "/tmp"]))
     return Denial("paths", "/workspace", f"The policy's `paths` rule makes most folders read-only. Allowed: {allowed}.")
+
+
+def _misplaced_denial(instance: Instance, *texts: str) -> Denial | None:
+    """Where the guest has no root of its own, and a program was given a path that only file calls understand."""
+    lines = (line for text in texts for line in text[-_SEARCHED_TAIL:].splitlines())
+    for line in (line for line in lines if _DENIED in line or _MISSING in line):
+        for path in re.findall(r"(?<![\w./~-])/[\w./-]+", line):
+            if (real := instance.placed(path)) != path and not path.startswith(posixpath.dirname(instance.root)):
+                return Denial("backend", path, f"The sandbox's own {path} is {real}. Use relative paths or mktemp.")
+    return None
 
 
 def _system_call_denial(*texts: str) -> Denial | None:

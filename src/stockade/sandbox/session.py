@@ -97,6 +97,10 @@ class Session(Lifecycle):
         """The memory, processor time and disk in use, as the guest reports them."""
         return Usage(*await (await self.gate()).usage())
 
+    async def placed(self, path: str) -> str:
+        await self.gate()
+        return self.guest.instance.placed(path)
+
     async def changes(self, folder: PathLike | None = None) -> "Changes":
         """What it has done to the project so far, frozen. `folder` names another copy-on-write mount."""
         self.require_own_process()

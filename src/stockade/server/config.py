@@ -208,6 +208,8 @@ def _chosen(name: object, configured: Mapping[str, Backend]) -> Backend:
         raise PolicyError(f"there is no backend {values.shown(name)}. {values.suggestion(name, dict.fromkeys(known))}")
     if name == "auto" and name not in configured:
         name = os.environ.get("STOCKADE_BACKEND") or name
+    if name == "auto" and name not in configured:
+        return backends.AutoBackend(may_be_weaker=False)
     return configured.get(name) or backends.choose(name)
 
 

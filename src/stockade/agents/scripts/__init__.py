@@ -13,7 +13,7 @@ from stockade.agents.replies import Reply
 from stockade.agents.tool import PAGE
 from stockade.results import Outcome
 from stockade.sandbox import arguments
-from stockade.sandbox.facades import AsyncSandbox
+from stockade.sandbox.facades import AsyncSandbox, placed
 
 _MISTAKE = 3  # the exit code with which a script says why it cannot answer
 _ROOM_FOR_NOTES = 1000
@@ -36,7 +36,7 @@ except (OSError, ValueError) as error:
 async def run(box: AsyncSandbox, modules: Sequence[ModuleType], path: str, options: str) -> Reply:
     """`modules` are joined into one script, whose last main() is called."""
     path = arguments.path("path", path)
-    script = _SCRIPT.format(modules="\n".join(map(_source, modules)), path=path, mistake=_MISTAKE)
+    script = _SCRIPT.format(modules="\n".join(map(_source, modules)), path=await placed(box, path), mistake=_MISTAKE)
     ran = await box.run_script(script, args=[options])
     text = ran.stdout[: PAGE + _ROOM_FOR_NOTES].removesuffix("\n")
     if ran.exit_code == _MISTAKE:

@@ -13,6 +13,7 @@ from stockade.backends.shared.leases import Lease
 from stockade.backends.shared.limits import LimitedInstance
 from stockade.errors import BackendUnavailable
 from stockade.jail.orders import BUILT, EXPECT_WORK, FROZEN, THAWED, KeeperOrder
+from stockade.jail.rootfs import is_within
 from stockade.linux import descriptors, host, syscalls_unsafe
 from stockade.protocol.messages import Settings
 from stockade.protocol.wire import Descriptor
@@ -28,6 +29,7 @@ class LandlockInstance(LimitedInstance):
         self._keeper = self._counters = -1
         self._is_built = False
         self.root, self._user = lease.held.new_place()
+        self._rooted = sorted({"/workspace", *layout.writable_folders(spec)})
         self.weaknesses = _weaknesses(lease.held, self._user)
 
     async def build(self) -> None:
@@ -55,8 +57,7 @@ class LandlockInstance(LimitedInstance):
 
     def _order(self, channel: Descriptor, line: Descriptor, *entrances: Descriptor) -> KeeperOrder:
         spec, root = self._spec, self.root
-        writable = layout.writable_folders(spec)
-        rooted = sorted({"/workspace", *writable})
+        writable, rooted = layout.writable_folders(spec), self._rooted
         wanted = [PurePosixPath(each) for each in (*rooted, "/.broker")]
         folders = sorted({f"{root}{each}" for path in wanted for each in (path, *path.parents[:-1])})
         return KeeperOrder(
@@ -85,10 +86,18 @@ class LandlockInstance(LimitedInstance):
             "/etc/resolv.conf": "options use-vc\n",  # it has no UDP
         }
 
+    def placed(self, path: str) -> str:
+        is_own = any(is_within(path, each) for each in self._rooted) and not is_within(path, self.root)
+        return self.root + path if is_own else path
+
     def memory_kills(self) -> int:
         if self._counters < 0 or "memory" in self._cgroup.folders:
             return super().memory_kills()
         return sum(map(int, os.pread(self._counters, 100, 0).split()[1:2]))
+
+    def is_over_disk(self) -> bool:
+        counted = os.pread(self._counters, 100, 0).split() if self._counters >= 0 else []
+        return sum(map(int, counted[3:4])) > self._spec.room_for_files
 
     def expect_work(self) -> None:
         self._tell_watchdog(EXPECT_WORK)

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 
 from stockade import runtime
 from stockade.backends.shared import anchor, layout, view
+from stockade.backends.shared.packages import GUEST_PYTHON
 from stockade.broker.folders import remove_tree
 from stockade.errors import BackendUnavailable, CannotIsolate, PolicyError
 from stockade.jail.orders import (
@@ -40,6 +41,17 @@ _PREFIX = "stockade-walls-"
 _LOAD_TIMEOUT = 120
 _STOP_TIMEOUT = 10
 _PROGRESS = wire.Reader[Progress](Progress)
+# An editable install adds a folder that the guest cannot list, on which pip would give up.
+_ADD_PACKAGES = """import os, site, sys
+for folder in {!a}:
+    site.addsitedir(folder)
+for folder in sys.path[:]:
+    try:
+        os.close(os.open(folder, os.O_DIRECTORY))
+    except OSError as error:
+        if isinstance(error, PermissionError):
+            sys.path.remove(folder)
+"""
 
 
 class Warden:
@@ -61,7 +73,10 @@ class Warden:
         self._trees, self._identity = trees, view.identity(trees)
         self.folder = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
         try:
-            python = _make_python(self.folder, packages)
+            if package_set:  # the guardrails know a library's code by that name
+                packages = [f"{self.folder}/site-packages"]
+                os.symlink(package_set, packages[0])
+            python = _make_python(self.folder, packages, package_set)
             self.capabilities = host.to_reach([*trees, self.folder]) if self._users else []
             readable = [*trees, *settings]
             tops = sorted({*(_top_of(path, self.folder) for path in readable), f"{self.folder}/python"})
@@ -161,12 +176,13 @@ class Warden:
             raise anchor.not_loaded(message, self._log, as_root=False)
 
 
-def _make_python(folder: str, packages: Sequence[str]) -> str:
+def _make_python(folder: str, packages: Sequence[str], package_set: str | None) -> str:
     """A virtual environment with the guest's packages, in which pip installs to the guest's home."""
     prefix = f"{folder}/python"
     own_packages = sysconfig.get_path("purelib", "venv", {"base": prefix})
-    adding = f"{BARE!r} in os.environ or list(map(site.addsitedir, {list(packages)!a}))"
+    adding = f"{BARE!r} in os.environ or exec({_ADD_PACKAGES.format(list(packages))!a}, {{}})"
     files = {
+        **(_scripts_of(package_set, f"{prefix}/bin") if package_set else {}),
         f"{prefix}/pyvenv.cfg": view.venv_settings(),
         f"{own_packages}/stockade.pth": f"import os, site; site.PREFIXES.clear(); {adding}\n".encode(),
         **view.launchers(f"{prefix}/bin/python", {"pip": "-m pip", "pip3": "-m pip"}, f"{prefix}/bin"),
@@ -182,6 +198,17 @@ def _make_python(folder: str, packages: Sequence[str]) -> str:
     for path, _, _ in os.walk(folder):  # whatever the caller's umask
         os.chmod(path, 0o755)
     return f"{prefix}/bin/python"
+
+
+def _scripts_of(package_set: str, folder: str) -> dict[str, bytes]:
+    """They name an interpreter that only a guest with a root of its own has."""
+    scripts = {}
+    for path in glob.glob(f"{glob.escape(package_set)}/bin/*"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if (name := os.path.basename(path)) not in ("python", "python3") and file.read(2) == b"#!":
+                text = file.read().replace(GUEST_PYTHON.encode(), os.fsencode(f"{folder}/python"), 1)
+                scripts[f"{folder}/{name}"] = b"#!" + text
+    return scripts
 
 
 def _top_of(path: str, folder: str) -> str:

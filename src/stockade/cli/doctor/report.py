@@ -22,6 +22,7 @@ from stockade.sandbox.snapshot import why_not_exact
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "off": "dim"}
 _HOLDERS = {
     "affinity": "the kernel, by pinning the sandbox to its cores",
+    "broker": "Stockade's broker, which answers each fork",
     "rlimit": "the kernel, by an rlimit",
     "tmpfs": "the kernel, by the size of a tmpfs",
 }
@@ -35,6 +36,7 @@ class Diagnosis:
     limits: list[Verdict] = field(default_factory=list)
     checks: list[Verdict] = field(default_factory=list)
     backends: list[Verdict] = field(default_factory=list)
+    weaknesses: list[Verdict] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -64,7 +66,8 @@ def examine(backend_name: str) -> Diagnosis:
     limits = [_limit(name, holder) for name, holder in info.limits.items()]
     limits += [Verdict(name, "ok", "Stockade, on the host") for name in ("max_output", "timeout")]
     started = Verdict("sandbox", "ok", f"starts on the {info.backend} backend")
-    return Diagnosis(verdicts, started, limits, checks, host.backend_verdicts())
+    weaknesses = [Verdict(info.backend, "warn", each) for each in info.weaknesses]
+    return Diagnosis(verdicts, started, limits, checks, host.backend_verdicts(), weaknesses)
 
 
 def _exact_snapshots(backend: str) -> Verdict:
@@ -84,7 +87,9 @@ def _cgroups(holders: set[str]) -> Verdict:
 
 def _limit(name: str, holder: str) -> Verdict:
     if holder == "watchdog":
-        return Verdict(name, "warn", "a watchdog, which samples, so a burst can overshoot", _CGROUP_FIX)
+        return Verdict(
+            name, "warn", "a watchdog, which samples, so a burst can overshoot", None if name == "disk" else _CGROUP_FIX
+        )
     detail = f"the kernel, by {holder}" if holder.startswith("cgroup") else _HOLDERS.get(holder, holder)
     return Verdict(name, "ok", detail)
 
@@ -94,6 +99,7 @@ def show(report: Diagnosis, printer: Printer) -> None:
     console = Console(file=page, force_terminal=printer.stdout.is_terminal, width=shutil.get_terminal_size((120, 0))[0])
     sections = {
         "Host": [*report.host, report.sandbox],
+        "How its walls are weaker than the native backend's": report.weaknesses,
         "What holds each limit": report.limits,
         "Live checks, each with a control": report.checks,
         "Other backends (prove one with --backend NAME)": report.backends,

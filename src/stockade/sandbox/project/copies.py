@@ -28,11 +28,12 @@ from stockade.sandbox.project import layers, mirror
 from stockade.sandbox.project.baseline import inside, survey, survey_git_dir
 from stockade.sandbox.project.changes import COMMITS, Changes
 from stockade.sandbox.project.programs import Programs
+from stockade.sandbox.project.relocation import relocating
 from stockade.sandbox.project.store import Origin, Store, remove_folders
 from stockade.sandbox.record import Record
 from stockade.sandbox.remote_files import RemoteFiles
 from stockade.sandbox.run import Run
-from stockade.sandbox.transfers import host_errors
+from stockade.sandbox.transfers import Item, host_errors
 
 _DISK_INTERVAL = 0.05
 _SECONDS_BETWEEN_LOOKS = 5
@@ -162,7 +163,8 @@ class Copies:
             raise BackendUnavailable(f"With no overlay here, {copy.guest} cannot lie in the mount at {outer}. Move it.")
         # A virtual environment needs the host's interpreter.
         venv = None if instance.shows_host or copy.guest != folder.guest else folder.store.start.environment
-        upload = await runtime.in_thread(lambda: mirror.plan_upload(copy, [venv, *self._mounted_in(copy.guest)]))
+        left_out, relocated = [venv, *self._mounted_in(copy.guest)], self._relocating(folder, copy)
+        upload = await runtime.in_thread(lambda: mirror.plan_upload(copy, left_out, relocated))
         folder.sent[copy.guest] = upload.names()
         action = Action(code=f"copy {copy.host} in", requests=upload.requests, is_own=True)
         try:
@@ -179,6 +181,17 @@ class Copies:
                 f"{copy.host} has to be copied in, since {why}, and that failed: {error.strerror}. "
                 "Raise `disk` and `memory`, or leave large folders out with `hide`."
             ) from error
+
+    def _relocating(self, folder: _Folder, copy: Copy) -> Callable[[Item], Item] | None:
+        instance, start = self._guest.instance, folder.store.start
+        places = [guest for guest, (host, _) in self.places().items() if guest == host]
+        if not (instance.root and places):
+            return None
+
+        def is_generated(name: str) -> bool:
+            return copy.guest == folder.guest and start.is_ignored(name, False) and not start.is_tracked(name)
+
+        return relocating(copy.host, {each: instance.placed(each) for each in places}, is_generated)
 
     def _mounted_in(self, guest: str) -> list[str]:
         """What is copied in there would land in another host folder, and what is found there is no change."""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from stockade import runtime
 from stockade.backends.base import Copy
@@ -23,7 +23,7 @@ _CLOCK_TICK = 0.02  # two writes this close may leave one ctime
 _Stamp = tuple[int, int, float]  # mode, size and ctime
 
 
-def plan_upload(copy: Copy, also_left_out: Iterable[str | None]) -> Upload:
+def plan_upload(copy: Copy, also_left_out: Iterable[str | None], relocated: Callable[[Item], Item] | None) -> Upload:
     left_out, replaced = {*copy.hidden, *also_left_out}, dict(copy.replaced)
 
     def as_sent(item: Item) -> Item:
@@ -33,6 +33,7 @@ def plan_upload(copy: Copy, also_left_out: Iterable[str | None]) -> Upload:
 
     with host_errors():
         items = [as_sent(each) for each in walk(copy.host, left_out.__contains__)]
+        items = list(map(relocated, items)) if relocated else items
     return Upload(copy.host, copy.guest, [each for each in items if trees.mode_of(each.info.st_mode)], keeps_times=True)
 
 
