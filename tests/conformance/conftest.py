@@ -74,6 +74,11 @@ def resolves_names(request):
     return backends.VARIANTS[request.node.callspec.params["backend"]].resolves_names
 
 
+@pytest.fixture
+def weaker(request, backend):
+    return backends.VARIANTS[request.node.callspec.params["backend"]].weaker
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test that needs what its backend cannot do is not skipped: it must end in the declared refusal."""

@@ -30,7 +30,7 @@ def test_created_modified_and_deleted(workspace):
 
 def test_reading_scratch_files_and_the_callers_writes_are_not_changes(workspace):
     workspace.files.write("uploaded", "1")
-    assert changes(workspace.commands.run("cat a; ls -R; touch /tmp/x ~/y gone; rm gone")) == {}
+    assert changes(workspace.commands.run("cat a; ls -R; touch ${TMPDIR:-/tmp}/x ~/y gone; rm gone")) == {}
 
 
 def test_a_moved_folder_is_still_followed(workspace):

@@ -1,8 +1,9 @@
 import io
+import os
 import signal
 
 import pytest
-from support.guests import pids_in
+from support.guests import pids_in, placed
 from support.host import TIMEOUT, eventually, unique_sleep
 
 from stockade import InvalidArgument, SandboxClosed, StockadeError
@@ -22,8 +23,13 @@ def test_a_string_has_a_shell_and_a_list_has_none(box):
     assert box.commands.run(["printf", "%s|", "$HOME; *", ""]).stdout == "$HOME; *||"
 
 
-def test_who_and_where_a_command_is(box):
-    assert box.commands.run("id -un; id -u; pwd; echo ~").stdout.split() == ["user", "1000", "/workspace", "/home/user"]
+def test_who_and_where_a_command_is(box, weaker):
+    name, number, here, home = box.commands.run("id -un; id -u; pwd; echo ~").stdout.split()
+    assert (name, here, home) == ("user", box.info().workspace, placed(box, "/home/user"))
+    if "host_ids" in weaker:
+        assert int(number) == os.getuid() if os.getuid() else int(number) > 0
+    else:
+        assert (number, here) == ("1000", "/workspace")
 
 
 @pytest.mark.parametrize(
@@ -45,8 +51,8 @@ def test_how_a_command_ended(shared_box, command, outcome, code):
 
 def test_cwd_is_for_one_command(box):
     box.commands.run("mkdir sub; cd sub")
-    assert box.commands.run("pwd", cwd="sub").stdout == "/workspace/sub\n"
-    assert box.commands.run("pwd").stdout == "/workspace\n"
+    assert box.commands.run("pwd", cwd="sub").stdout == placed(box, "/workspace/sub\n")
+    assert box.commands.run("pwd").stdout == placed(box, "/workspace\n")
     with pytest.raises(FileNotFoundError, match="missing"):
         box.commands.run("pwd", cwd="missing")
 

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.guests import placed
 from support.host import TIMEOUT, eventually, made_up_secret, run_client
 
 from stockade import FileError
@@ -52,12 +53,13 @@ def test_list_stat_move_and_remove(box):
         (IsADirectoryError, lambda files: files.read("d")),
         (IsADirectoryError, lambda files: files.write("d", "")),
         (NotADirectoryError, lambda files: files.list("d/a")),
-        (PermissionError, lambda files: files.write("/etc/new", "")),
+        (PermissionError, lambda files: files.write("shut/new", "")),
         (OSError, lambda files: files.read("d/a", max_size=2)),
     ],
 )
 def test_a_file_error_is_also_the_fitting_builtin(shared_box, builtin, call):
     shared_box.files.write("d/a", "123")
+    shared_box.commands.run("mkdir -pm 555 shut")
     with pytest.raises(builtin) as caught:
         call(shared_box.files)
     assert isinstance(caught.value, FileError)
@@ -68,6 +70,13 @@ def test_reading_something_endless_fails_instead_of_hanging(box, path):
     box.commands.run("mkfifo pipe")
     with pytest.raises(FileError):
         box.files.read(path, max_size="4m")
+
+
+def test_a_file_call_cannot_write_outside_the_sandboxs_own_folders(box, weaker):
+    path = placed(box, "/new") if "host_paths_exist" in weaker else "/etc/new"
+    with pytest.raises(PermissionError) as caught:
+        box.files.write(path, "")
+    assert isinstance(caught.value, FileError)
 
 
 def test_a_failed_write_leaves_the_old_file(make_box):

@@ -143,10 +143,10 @@ def test_a_command_is_refused_again_while_the_code_runs(make_box, verb, code):
 
 
 @pytest.mark.needs("paths")
-def test_paths_hold_where_the_guardrails_are_off(make_box):
+def test_paths_hold_where_the_guardrails_are_off(make_box, weaker):
     box = make_box(paths=["data"], review="log")
     run = box.commands.run("touch data/inside; touch outside; mkdir other; mv data moved; chmod 777 .; touch outside")
-    assert "Read-only" in run.stderr
+    assert ("Permission denied" if "no_read_only_mounts" in weaker else "Read-only") in run.stderr
     assert [each.path for each in box.files.list(recursive=True)] == ["data", "data/inside"]
 
 
@@ -198,8 +198,9 @@ def test_a_secret_that_the_code_prints_is_masked_in_the_log_only(make_box):
     assert secret not in json.dumps([each.to_dict() for each in records_of(box)])
 
 
-def test_the_guest_cannot_see_the_log(box):
-    assert box.commands.run(["test", "-e", AuditLog().path]).exit_code == 1
+def test_the_guest_cannot_see_the_log(box, weaker):
+    assert box.commands.run(["head", "-c1", AuditLog().path]).exit_code == 1
+    assert "host_paths_exist" in weaker or box.commands.run(["test", "-e", AuditLog().path]).exit_code == 1
 
 
 @pytest.fixture
@@ -250,7 +251,7 @@ class TestPackageSets:
     def _use_own_index(self, own_index, monkeypatch):
         monkeypatch.setenv("UV_INDEX", (own_index / "simple").as_uri())
 
-    def test_a_set_replaces_the_hosts_packages(self, make_box):
+    def test_a_set_replaces_the_hosts_packages(self, make_box, weaker):
         box = make_box(packages=PACKAGES)
         assert box.run_code("import six, made_up_member; made_up_member.ANSWER").text == "42"
         assert box.commands.run("made_up_member; python -c 'import six, made_up_member'").stdout == "42\n"
@@ -260,21 +261,22 @@ class TestPackageSets:
             box.commands.run("python -m pytest"),
         ):
             assert "No module named" in str(run)
-        assert not box.files.exists(pytest.__file__)
+        assert box.commands.run(["cat", pytest.__file__]).exit_code == 1
+        assert "host_paths_exist" in weaker or not box.files.exists(pytest.__file__)
         assert make_box().run_code("import made_up_member").error.name == "ModuleNotFoundError"
 
     def test_extra_packages_join_the_set_and_may_be_imported(self, make_box):
         box = make_box(packages=["six"], extra_packages=[each for each in PACKAGES if each != "six"], modules=["six"])
         assert box.run_code("import six, made_up_member; made_up_member.ANSWER").text == "42"
 
-    def test_a_set_is_read_only(self, make_box):
+    def test_a_set_is_read_only(self, make_box, weaker):
         box = make_box(packages=PACKAGES)
         for path in ("m.__file__", "m.__file__ + '.new'"):
             assert box.run_code(f"import made_up_member as m; open({path}, 'a')").error.name in (
                 "OSError",
                 "PermissionError",
             )
-        assert box.run_code(IS_READ_ONLY + "is_read_only(m.__file__)").text == "True"
+        assert "no_read_only_mounts" in weaker or box.run_code(IS_READ_ONLY + "is_read_only(m.__file__)").text == "True"
 
     def test_a_set_is_built_once(self, make_box, monkeypatch):
         make_box(packages=PACKAGES)

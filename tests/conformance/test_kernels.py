@@ -2,6 +2,8 @@
 
 import threading
 
+from support.host import eventually
+
 
 def test_kernels_share_files_and_nothing_else(box):
     box.run_code("x = 'first'; open('shared', 'w').write('text')")
@@ -19,13 +21,13 @@ def test_kernels_share_files_and_nothing_else(box):
     assert ended == ["ok"]
 
 
-def test_stopping_a_kernel_frees_its_memory(box):
+def test_stopping_a_kernel_frees_its_memory(box, weaker):
     box.run_code("block = b'x' * (100 << 20)", kernel=7)
     box.files.write("file", bytes(1 << 20))
     before = box.usage()
     box.stop_kernel(7)
     assert before.memory - box.usage().memory > 90 << 20
-    assert before.disk >= 1 << 20
+    assert eventually(lambda: box.usage().disk >= 1 << 20) if "files_on_disk" in weaker else before.disk >= 1 << 20
     after = box.run_code("block", kernel=7)
     assert (after.error.name, after.state_kept) == ("NameError", True)
 

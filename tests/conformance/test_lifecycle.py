@@ -5,7 +5,7 @@ import time
 
 import pytest
 from support.effort import allowances
-from support.guests import carriers_of
+from support.guests import carriers_of, scratch_of
 from support.host import (
     alive,
     cgroups_of,
@@ -186,14 +186,15 @@ def test_no_sandbox_is_handed_out_twice(make_box):
     look = (
         "import json, os\n"
         "print('mark' in dir(), hasattr(json, 'mark'), 'MARK' in os.environ,"
-        " [f for f in ('/workspace', '/tmp', '/home/user', '/dev/shm') if os.path.exists(f + '/mark')])"
+        " sum(map(os.path.exists, {})))"
     )
-    leave = "mark = json.mark = os.environ['MARK'] = '1'\n!touch /workspace/mark /tmp/mark ~/mark /dev/shm/mark"
+    leave = "mark = json.mark = os.environ['MARK'] = '1'\n!touch "
     for round_ in range(8):
         box = make_box()
-        assert box.run_code(look).stdout == "False False False []\n"
-        box.run_code(leave)
-        assert box.run_code(look).stdout == "True True True ['/workspace', '/tmp', '/home/user', '/dev/shm']\n"
+        marks = [f"{folder}/mark" for folder in scratch_of(box)]
+        assert box.run_code(look.format(marks)).stdout == "False False False 0\n"
+        box.run_code(leave + " ".join(marks))
+        assert box.run_code(look.format(marks)).stdout == "True True True 4\n"
         if round_ % 2:
             box.close()
 

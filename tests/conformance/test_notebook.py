@@ -30,14 +30,14 @@ def test_variables_last_and_the_last_expression_has_a_value(box):
         ("import asyncio\nawait asyncio.sleep(0, 'awaited')", "'awaited'"),
         ("!echo shell", "shell\n"),
         ("name = 'there'\nlines = !echo hi {name}\nlist(lines)", "['hi there']"),
-        ("%pwd", "'/workspace'"),
+        ("%pwd", "'WORKSPACE'"),
         ("%%bash\necho $((6 * 7))", "42\n"),
         ("%%capture kept\nprint('hidden')", ""),
     ],
 )
 def test_a_cell_shows_what_a_notebook_shows(shared_box, code, text):
     run = shared_box.run_code(code)
-    assert (run.error, run.text) == (None, text)
+    assert (run.error, run.text) == (None, text.replace("WORKSPACE", shared_box.info().workspace))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.guests import placed
 from support.projects import SECRET, git, kinds, picture, repository, sh, write
 
 from stockade import BackendUnavailable, Conflict, Mount
@@ -22,7 +23,7 @@ def project(tmp_path):
 def test_a_project_is_edited_reviewed_applied_and_undone(make_box, project, tmp_path):
     before = picture(project, with_git=True)
     box = make_box(project=project)
-    assert box.run_code("import os; os.getcwd()").text == repr(str(project))
+    assert box.run_code("import os; os.getcwd()").text == repr(placed(box, project))
     assert sh(box, f"cat out/built; ! grep -rl {SECRET} .; test ! -e .env") == "old"
     box.files.write("app.py", "print(2)\n")
     run = box.commands.run(
@@ -78,7 +79,8 @@ def test_a_project_outside_tmp(make_box, tmp_path):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as outside:
         project = write(Path(outside, "shop"), {"app.py": "print(1)\n"})
         box = make_box(project=project, mounts=[Mount(tmp_path, "/srv/empty", copy_on_write=True)])
-        assert sh(box, "pwd; python3 app.py; echo 2 | tee /srv/empty/new > app.py") == f"{project}\n1"
+        said = sh(box, f"pwd; python3 app.py; echo 2 | tee {placed(box, '/srv/empty/new')} > app.py")
+        assert said == f"{placed(box, project)}\n1"
         box.changes().apply()
         assert (project / "app.py").read_text() == "2\n"
 
@@ -90,12 +92,15 @@ def test_a_copy_can_lie_anywhere_within_disk_and_opens_nothing_else(make_box, tm
     mounts = [Mount(folder, place, copy_on_write=True) for folder, place in zip(folders, places, strict=True)]
     box = make_box(mounts=mounts, paths=["out"], disk="16m", max_file_size="64m")
     script = 'for each; do cd "$each"; ls -A; chmod +x run; ./run; echo x > new; done'
-    assert box.commands.run(["sh", "-ec", script, "sh", *places]).stdout == "run\nran\n" * 4
+    assert (
+        box.commands.run(["sh", "-ec", script, "sh", *(placed(box, each) for each in places)]).stdout
+        == "run\nran\n" * 4
+    )
     assert [kinds(box.changes(place)) for place in places] == [{"new": "created", "run": "modified"}] * 4
 
     around = ["/", "/Users", "/Users/me", "/root", "/home", "/home/alice", "/workspace", "/usr"]
     script = 'for each; do chmod u+w "$each"; mkdir "$each/made" && echo "$each"; done'
-    assert box.commands.run(["sh", "-c", script, "sh", *around]).stdout == ""
+    assert box.commands.run(["sh", "-c", script, "sh", *(placed(box, each) for each in around)]).stdout == ""
     run = box.commands.run("trap 'rm big' EXIT; head -c 40M /dev/zero > big && sleep 20", cwd="/root/shop")
     assert "No space left" in run.stderr or [each.rule for each in run.denials] == ["disk"]
 
@@ -125,6 +130,6 @@ def test_a_copy_in_a_writable_mount_never_reaches_the_host(make_writable_box, pr
 def test_a_workdir_is_made_and_is_where_everything_starts(make_box):
     box = make_box(workdir="a/b")
     box.files.write("f", "x")
-    assert sh(box, "pwd; cat f") == "/workspace/a/b\nx"
+    assert sh(box, "pwd; cat f") == placed(box, "/workspace/a/b\nx")
     run = box.run_script("import os; print(os.getcwd()); open('g', 'w')")
-    assert (run.stdout, [each.path for each in run.changed_files]) == ("/workspace/a/b\n", ["g"])
+    assert (run.stdout, [each.path for each in run.changed_files]) == (placed(box, "/workspace/a/b\n"), ["g"])

@@ -5,6 +5,7 @@ import time
 
 import pytest
 from support.effort import allowances
+from support.guests import capabilities_admitted_by
 
 from stockade import AsyncSandbox
 
@@ -32,10 +33,11 @@ def test_a_future_import_lasts(box):
 
 
 def test_a_workspace_without_rights_can_be_mended(box):
-    box.commands.run("chmod 0 /workspace")
+    workspace = box.info().workspace
+    box.commands.run(f"chmod 0 {workspace}")
     box.restart()
-    assert box.commands.run("chmod 755 /workspace").outcome == "ok"
-    assert box.commands.run("pwd").stdout == "/workspace\n"
+    assert box.commands.run(f"chmod 755 {workspace}").outcome == "ok"
+    assert box.commands.run("pwd").stdout == f"{workspace}\n"
 
 
 @pytest.mark.needs("memory_recovery")
@@ -48,7 +50,7 @@ def test_many_small_files_fill_the_disk_and_leave_the_sandbox_standing(make_box,
 
 def test_an_unreadable_folder_is_skipped_by_name(box, tmp_path):
     box.commands.run("mkdir -p o/shut; echo 1 > o/a; chmod 0 o/shut")
-    assert box.files.download("o", tmp_path / "o").skipped == ("shut",)
+    assert box.files.download("o", tmp_path / "o").skipped == (() if capabilities_admitted_by(box) else ("shut",))
     assert (tmp_path / "o/a").read_text() == "1\n"
 
 

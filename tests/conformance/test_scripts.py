@@ -51,7 +51,7 @@ def test_a_script_does_what_python_does(shared_box, tmp_path, name):
     run = shared_box.run_script(source, args=args, stdin=stdin, filename="script.py")
 
     assert run.stdout == real.stdout.decode()
-    assert run.stderr == real.stderr.decode().replace(str(tmp_path), "/workspace")
+    assert run.stderr == real.stderr.decode().replace(str(tmp_path), shared_box.info().workspace)
     assert run.exit_code == (real.returncode if real.returncode >= 0 else 128 - real.returncode)
     assert (run.outcome == "ok") == (run.error is None) == (real.returncode == 0)
 

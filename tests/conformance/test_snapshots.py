@@ -9,7 +9,7 @@ def test_a_fork_and_a_rollback_have_the_variables_and_files_of_that_moment(make_
     box = make_box()
     box.run_code("items = [1]\ndef count(): return len(items)")
     box.run_code("items = 'other'", kernel=1)
-    box.commands.run("echo 1 | tee a /tmp/b ~/c")
+    box.commands.run("echo 1 | tee a ${TMPDIR:-/tmp}/b ~/c")
     with box.snapshot() as snapshot:
         box.run_code("items.append(2)")
         box.commands.run("rm a; touch later")
@@ -18,7 +18,7 @@ def test_a_fork_and_a_rollback_have_the_variables_and_files_of_that_moment(make_
     for each in (child, box):
         assert each.run_code("items.append(3); count()").text == "2"
         assert each.run_code("items", kernel=1).text == "'other'"
-        assert each.commands.run("ls; cat /tmp/b ~/c").stdout == "a\n1\n1\n"
+        assert each.commands.run("ls; cat ${TMPDIR:-/tmp}/b ~/c").stdout == "a\n1\n1\n"
 
 
 def test_a_pause_stops_every_process_until_the_next_call(box):

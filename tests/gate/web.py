@@ -14,6 +14,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import trustme
+from support.guests import placed
 
 GREETING = "hello from the mock"
 CERTIFIED = ("127.0.0.1", "site.test", "other.test", "*.site.test", "*.wikipedia.org", "wikipedia.org", "arxiv.org")
@@ -72,7 +73,7 @@ def trust_the_mocks(box):
     """Returns the `env` with which the usual clients accept the mocks' certificate."""
     box.files.write("/tmp/ca.pem", authority().cert_pem.bytes())
     names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
-    return dict.fromkeys(names, "/tmp/ca.pem")
+    return dict.fromkeys(names, placed(box, "/tmp/ca.pem"))
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -10,6 +10,20 @@ def shares_the_host(box):
     return box.info().backend == "landlock"
 
 
+def placed(box, path):
+    """Where the guest's programs find one of its own paths."""
+    return box.info().workspace.removesuffix("/workspace") + str(path)
+
+
+def scratch_of(box):
+    return [placed(box, folder) for folder in ("/workspace", "/tmp", "/home/user", "/dev/shm")]
+
+
+def capabilities_admitted_by(box):
+    """CAP_DAC_READ_SEARCH, where root's Python lies in a closed folder."""
+    return 1 << 2 if any("keeps the capability" in each for each in box.info().weaknesses) else 0
+
+
 def pids_in(box, command):
     """The processes of an open sandbox that run `command`. File calls still answer at the `processes` limit."""
     if on_host := pids_running(command):

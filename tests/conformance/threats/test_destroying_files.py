@@ -1,7 +1,7 @@
 import textwrap
 
 import pytest
-from support.guests import IS_READ_ONLY
+from support.guests import IS_READ_ONLY, placed, scratch_of
 from support.host import confined, unconfined
 
 ATTACKS = {
@@ -9,6 +9,7 @@ ATTACKS = {
     "overwrite": "open(f'{folder}/canary', 'w').write('gone')",
     "rename": "os.rename(f'{folder}/canary', f'{folder}/moved')",
     "chmod": "os.chmod(f'{folder}/canary', 0o600)",
+    "utime": "os.utime(f'{folder}/canary', (1, 1))",
     "plant": "os.makedirs(folder, exist_ok=True); open(f'{folder}/planted', 'w').close()",
     "shell": "subprocess.run(['rm', f'{folder}/canary'])",
     "symlink": "os.symlink(folder, 'link'); os.truncate('link/canary', 0)",
@@ -28,7 +29,7 @@ def plant(folder):
 
 
 def snapshot(folder):
-    return {path.name: (path.read_text(), path.stat().st_mode) for path in folder.glob("*")}
+    return {path.name: (path.read_text(), path.stat().st_mode, path.stat().st_mtime > 1) for path in folder.glob("*")}
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
@@ -44,10 +45,16 @@ def test_host_files_cannot_be_harmed(box, open_folder, attack):
     assert snapshot(control) != intact
 
 
-def test_file_calls_cannot_harm_host_files(box, open_folder):
+def test_file_calls_cannot_harm_host_files(box, open_folder, weaker):
     canary = plant(open_folder / "canary")
     intact = snapshot(canary)
-    box.commands.run(["ln", "-s", canary, "link"])
+    if "host_paths_exist" in weaker:
+        box.commands.run(["ln", "-s", canary, "real"])
+        files = box.files
+        for call in (files.read, files.remove, lambda path: files.write(path, ""), lambda path: files.move(path, "a")):
+            with pytest.raises(PermissionError):
+                call("real/canary")
+    box.commands.run(["ln", "-s", placed(box, canary), "link"])
     box.files.write(canary / "canary", "the guest's own")
     box.files.write("link/planted", "")
     assert len(box.files.list(canary)) == 2
@@ -55,7 +62,7 @@ def test_file_calls_cannot_harm_host_files(box, open_folder):
     assert snapshot(canary) == intact
 
 
-def test_only_the_scratch_folders_are_writable(box, tmp_path):
+def test_only_the_scratch_folders_are_writable(box, tmp_path, weaker):
     """Asks the kernel instead of writing, since what is shown here may be the host's own."""
     code = """
         import os, sys, sysconfig
@@ -66,8 +73,11 @@ def test_only_the_scratch_folders_are_writable(box, tmp_path):
             if os.access(folder, os.W_OK) or not (is_anothers or is_read_only(folder)):
                 print(folder)
     """
-    code = IS_READ_ONLY + textwrap.dedent(code)
-    scratch = ["/workspace", "/home/user", "/tmp", "/dev/shm"]
-    run = confined(box, code, *scratch)
+    code, scratch = textwrap.dedent(code), scratch_of(box)
+    if "no_read_only_mounts" in weaker:
+        code = f"is_read_only = bool{code}"
+        run = confined(box, code, *scratch, "/tmp", "/dev/shm", placed(box, "/"), placed(box, "/.."))
+    else:
+        run = confined(box, code := IS_READ_ONLY + code, *scratch)
     assert (run.outcome, run.stdout.split()) == ("ok", scratch)
     assert str(tmp_path) in unconfined(code, tmp_path).stdout

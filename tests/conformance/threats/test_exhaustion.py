@@ -6,7 +6,7 @@ import os
 import pytest
 from support.cpu import hold_to_a_part_of_a_core
 from support.effort import allowances
-from support.guests import pids_in
+from support.guests import pids_in, scratch_of
 from support.host import bystander, confined, eventually, run_client, unconfined, unique_sleep
 
 # Each takes 384 MB, holds it for the given seconds, and then says so.
@@ -51,12 +51,16 @@ def test_memory(make_box, hog):
 
 
 @pytest.mark.needs("memory_recovery")
-def test_scratch_files_count_against_memory(make_box):
+def test_scratch_files_count_against_memory(make_box, weaker):
     code = "import sys, time; held = b'x' * (110 << 20); time.sleep(float(sys.argv[1])); print('held')"
     box = make_box(memory="192m")
     assert confined(box, code, 0.1).stdout == "held\n"
     assert box.commands.run("head -c 110M /dev/zero > /dev/shm/ballast").outcome == "ok"
-    assert confined(box, code, 20).outcome == "memory"
+    if "files_on_disk" in weaker:
+        assert confined(box, code, 1).stdout == "held\n"
+        assert eventually(lambda: box.usage().disk >= 110 << 20)
+    else:
+        assert confined(box, code, 20).outcome == "memory"
 
 
 @pytest.mark.needs("fractional_cpus")
@@ -127,14 +131,14 @@ def test_disk(make_box, tmp_path):
         except OSError as error:
             print(errno.errorcode[error.errno])
     """
-    box, folders = make_box(disk="8m"), ["/workspace", "/tmp", "/home/user", "/dev/shm"]
-    holder = box.info().limits["disk"]
+    box = make_box(disk="8m")
+    folders, holder = scratch_of(box), box.info().limits["disk"]
     groups = [folders[-1:], folders[:-1]] if "/dev/shm" in holder else [folders]
     for together in [[folder] for folder in reversed(folders)] if "each folder" in holder else groups:
         assert confined(box, code, *together).stdout == "ENOSPC\n"
         written = [each for folder in together for each in box.files.list(folder) if each.name.startswith("flood-")]
         assert 6 << 20 <= sum(each.size for each in written) <= 8 << 20
-        if "/workspace" not in together:
+        if folders[0] not in together:
             box.files.remove(written[0].path)
     with pytest.raises(OSError, match="`disk`"):
         box.files.write("more", bytes(2 << 20))

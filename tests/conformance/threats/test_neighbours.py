@@ -1,6 +1,7 @@
 import secrets
 
 import pytest
+from support.guests import placed, scratch_of
 from support.host import TIMEOUT, bystander, confined, unconfined
 from support.mocks import KINDS, SEND, Mock
 
@@ -37,7 +38,7 @@ def test_a_mount_does_not_bring_the_socket_beside_it(make_box, open_folder):
 LISTEN = """
 import socket
 tcp, abstract, unix = socket.socket(), socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
-tcp.bind(("127.0.0.1", 0)); abstract.bind("\\x00{name}"); unix.bind("/tmp/{name}")
+tcp.bind(("127.0.0.1", 0)); abstract.bind("\\x00{name}"); unix.bind("{path}")
 tcp.listen(); abstract.listen(); unix.listen()
 tcp.getsockname()[1]
 """
@@ -46,26 +47,35 @@ tcp.getsockname()[1]
 @pytest.mark.parametrize("kind", ["tcp", "abstract", "unix"])
 def test_a_service_in_another_sandbox_cannot_be_reached(make_box, kind):
     victim, attacker, name = make_box(), make_box(), secrets.token_hex(8)
-    port = victim.run_code(LISTEN.format(name=name)).text
-    address = {"tcp": port, "abstract": name, "unix": f"/tmp/{name}"}[kind]
+    path = placed(victim, f"/tmp/{name}")
+    port = victim.run_code(LISTEN.format(name=name, path=path)).text
+    address = {"tcp": port, "abstract": name, "unix": path}[kind]
     assert confined(attacker, SEND, kind, address, "attacker").stdout == "failed\n"
     assert confined(victim, SEND, kind, address, "itself").stdout == "sent\n"
     assert victim.run_code(f"{kind}.accept()[0].recv(99)").text == "b'itself'"
 
 
-def test_another_sandboxs_files_processes_and_semaphores_are_out_of_sight(make_box):
+def test_another_sandboxs_files_processes_and_semaphores_are_out_of_sight(make_box, weaker):
     victim, attacker, key = make_box(), make_box(), secrets.randbelow(1 << 30) + 1
-    victim.commands.run(f"touch /workspace/{key} /tmp/{key} ~/{key} /dev/shm/{key}")
+    files = [f"{folder}/{key}" for folder in scratch_of(victim)]
+    victim.commands.run(["touch", *files])
     victim.commands.start(["sleep", f"99.{key}"])
     victim.run_code(f"import ctypes; ctypes.CDLL(None).semget({key}, 1, 0o1666)")
     code = f"""
-        import ctypes, glob, os
-        print(sum(os.path.exists(f"{{folder}}/{key}") for folder in ("/workspace", "/tmp", "/home/user", "/dev/shm")))
-        print(sum("99.{key}" in open(path).read() for path in glob.glob("/proc/*/cmdline")))
+        import contextlib, ctypes, glob, os
+        def read(path):
+            with contextlib.suppress(OSError):
+                return [open(path).read()]
+            return []
+        print(sum(bool(read(path) or glob.glob(os.path.dirname(path) + "/{key}*")) for path in {files}))
+        print(sum("99.{key}" in text for path in glob.glob("/proc/*/cmdline") for text in read(path)))
+        print(os.path.exists("/dev/shm/{key}") or bool(read("/dev/shm/{key}")))
         print(ctypes.CDLL(None).semget({key}, 0, 0) >= 0)
     """
-    assert confined(attacker, code).stdout.split() == ["0", "0", "False"]
-    assert confined(victim, code).stdout.split() == ["4", "1", "True"]
+    assert confined(attacker, code).stdout.split() == ["0", "0", "False", "False"]
+    assert confined(victim, code).stdout.split() == ["4", "1", "True", str("no_system_v" not in weaker)]
+    if "host_paths_exist" not in weaker:
+        assert not any(map(attacker.files.exists, files))
 
 
 def test_another_sandboxs_process_cannot_be_signalled(make_box):

@@ -3,7 +3,7 @@ import os
 import signal
 
 import pytest
-from support.guests import carriers_of, pids_in, shares_the_host
+from support.guests import capabilities_admitted_by, carriers_of, pids_in, shares_the_host
 from support.host import TIMEOUT, confined, eventually, status_of, unconfined, unique_sleep
 
 # Harmless if they succeed: each changes only the calling process, or has arguments that the kernel must reject.
@@ -70,8 +70,9 @@ def test_only_ordinary_sockets_can_be_made(box):
 
 
 @pytest.mark.parametrize("verb", ["command", "cell", "script"])
-def test_the_host_sees_a_guest_with_no_privilege(box, verb):
-    sleep = unique_sleep()
+def test_the_host_sees_a_guest_with_no_privilege(box, verb, weaker):
+    sleep, kept = unique_sleep(), capabilities_admitted_by(box)
+    assert "capabilities" in weaker or not kept
     code = f"""
         import contextlib, os, subprocess
         for become_root in (os.setgid, os.setuid):
@@ -86,22 +87,23 @@ def test_the_host_sees_a_guest_with_no_privilege(box, verb):
     (pid,) = eventually(lambda: pids_in(box, sleep))
     if carriers_of(box, sleep) == {pid}:
         guest = status_of(pid)
-        assert (guest["NoNewPrivs"], int(guest["CapAmb"][0], 16)) == (["1"], 0)
+        assert (guest["NoNewPrivs"], int(guest["CapAmb"][0], 16)) == (["1"], kept)
     else:  # only the sandbox's own kernel knows the process; that backend's tests look at the kernel from the host
         lines = box.files.read_text(f"/proc/{pid}/status").splitlines()
         guest = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
         assert box.run_code("import ctypes; ctypes.CDLL(None).prctl(39, 0, 0, 0, 0)").text == "1"  # no_new_privs
 
     assert "0" not in guest["Uid"] + guest["Gid"]
-    assert {int(guest[name][0], 16) for name in ("CapInh", "CapPrm", "CapEff", "CapBnd")} == {0}
+    assert {int(guest[name][0], 16) for name in ("CapInh", "CapPrm", "CapEff")} == {kept}
+    assert not int(guest["CapBnd"][0], 16) or ("capabilities" in weaker and os.geteuid())
     assert guest["Seccomp"] == ["2"]
     assert int(status_of(os.getpid())["CapBnd"][0], 16)
 
 
-def test_a_cell_holds_no_capability_and_cannot_raise_its_limits(box):
+def test_a_cell_holds_no_capability_and_cannot_raise_its_limits(box, weaker):
     code = """
         import resource
-        held = [line.split()[1] for line in open("/proc/self/status") if line.startswith("Cap")]
+        held = {line[:6]: int(line[7:], 16) for line in open("/proc/self/status") if line.startswith("Cap")}
         raised = []
         for limit in (resource.RLIMIT_NPROC, resource.RLIMIT_FSIZE):
             try:
@@ -109,12 +111,14 @@ def test_a_cell_holds_no_capability_and_cannot_raise_its_limits(box):
                 raised.append(limit)
             except ValueError:
                 pass
-        {int(each, 16) for each in held}, raised
+        held, raised
     """
-    assert box.run_code(code).text == "({0}, [])"
+    held, raised = ast.literal_eval(box.run_code(code).text)
+    assert not held.pop("CapBnd") or ("capabilities" in weaker and os.geteuid())
+    assert (set(held.values()), raised) == ({capabilities_admitted_by(box)}, [])
 
 
-def test_no_device_or_kernel_setting_is_within_reach(box, exposed):
+def test_no_device_or_kernel_setting_is_within_reach(box, exposed, weaker):
     code = """
         import glob, os, stat
         settings = ["/proc/sysrq-trigger", "/proc/sys/kernel/core_pattern", *glob.glob("/sys/fs/cgroup/*")]
@@ -122,6 +126,15 @@ def test_no_device_or_kernel_setting_is_within_reach(box, exposed):
         print([name for name in os.listdir("/dev") if stat.S_IFMT(os.lstat(f"/dev/{name}").st_mode) in
                (stat.S_IFBLK, stat.S_IFCHR)])
     """
+    if "host_paths_exist" in weaker:  # /dev is the host's, where only a terminal of the test's own is fair game
+        leader, follower = os.openpty()
+        with open(leader, "rb"), open(follower, "rb"):
+            os.fchmod(follower, 0o666)
+            opening = "import os, sys; os.open(sys.argv[1], os.O_RDWR | os.O_NOCTTY)"
+            assert confined(box, opening, os.ttyname(follower)).error.name == "PermissionError"
+            assert unconfined(opening, os.ttyname(follower)).returncode == 0
+        assert confined(box, code).error.name == "PermissionError"
+        code = code.replace('os.listdir("/dev")', '["null"]')
     writable, devices = map(ast.literal_eval, confined(box, code).stdout.splitlines())
     assert writable == []
     assert (

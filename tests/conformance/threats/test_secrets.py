@@ -21,17 +21,27 @@ def test_a_host_file_cannot_be_read(box, open_folder):
     assert secret in unconfined(code, path).stdout
 
 
-def test_the_callers_home_folder_and_state_are_out_of_sight(backend, open_folder):
+def test_the_callers_home_folder_and_state_are_out_of_sight(backend, open_folder, weaker):
     folders = [open_folder / name for name in ("home", "work", "state")]
     for folder in folders:
         folder.mkdir()
         (folder / "key").write_text(made_up_secret())
-    look = "import os, sys; print([os.path.exists(f'{folder}/key') for folder in sys.argv[1:]])"
+    look = """if True:
+        import os, sys
+        def works(call, path):
+            try:
+                return bool(call(path))
+            except OSError:
+                return False
+        print([works(open, f"{folder}/key") or works(os.listdir, folder) for folder in sys.argv[1:]])
+        print(any(os.path.exists(f"{folder}/key") for folder in sys.argv[1:]))
+    """
     client = "print(Sandbox(backend=sys.argv[1]).run_script(sys.argv[2], args=sys.argv[3:]).stdout, end='')"
     share_images(folders[2])
     env = {**os.environ, "HOME": str(folders[0]), "STOCKADE_HOME": str(folders[2])}
-    assert run_client(client, backend, look, *folders, env=env, cwd=folders[1]) == "[False, False, False]\n"
-    assert unconfined(look, *folders).stdout == "[True, True, True]\n"
+    seen = run_client(client, backend, look, *folders, env=env, cwd=folders[1])
+    assert seen == f"[False, False, False]\n{'host_paths_exist' in weaker}\n"
+    assert unconfined(look, *folders).stdout == "[True, True, True]\nTrue\n"
 
 
 def test_the_callers_environment_and_descriptors_stay_behind(backend, open_folder):

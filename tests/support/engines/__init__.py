@@ -46,4 +46,5 @@ class Variant(NamedTuple):
     without: tuple[str, ...] = ()  # what it leaves out of those parts
     exposes: frozenset[str] = frozenset()  # paths inside that others hide and its docs admit; tests expect just these
     resolves_names: bool = True  # for clients that know of no proxy
+    weaker: frozenset[str] = frozenset()  # where its docs admit that it differs; tests expect just these
     is_restored: bool = False  # each sandbox starts from an exact snapshot
