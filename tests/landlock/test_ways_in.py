@@ -137,4 +137,4 @@ def test_exec_shell_and_batch(command, tmp_path):
 async def test_mcp(backend):
     async with over_stdio("--backend", backend) as client:
         await client.call_tool("write_file", {"path": "/workspace/n", "content": "6"})
-        assert said(await client.call_tool("run_code", {"code": "int(open('n').read()) * 7"})) == "42"
+        assert await said(client, "run_code", code="int(open('n').read()) * 7") == "42"

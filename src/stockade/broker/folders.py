@@ -13,6 +13,7 @@ from stockade.broker.calls import failure
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 _MOST_TRIES = 20  # what is left then is swept away by a later warden
 _QUICK = 0.002  # seconds
+_FEW = 32
 
 
 def path_to(descriptor: int) -> str:
@@ -47,10 +48,11 @@ class Folders:
     def is_full(self) -> bool:
         """Asked before each new file. They are counted again only if the whole disk has lost enough to fill ours."""
         self._made_since += 1
-        grown = max(0, self._free - self._free_now())
-        if self.used + grown < self.room and self.files + self._made_since < self.most_files:
+        grown = self._free - self._free_now()
+        is_cheap = grown != 0 and self.files < _FEW  # and what others free on that disk would hide what it wrote
+        if not is_cheap and self.used + max(0, grown) < self.room and self.files + self._made_since < self.most_files:
             return False
-        if self.time_taken < _QUICK or time.monotonic() - self._measured_at > 4 * self.time_taken:
+        if is_cheap or self.time_taken < _QUICK or time.monotonic() - self._measured_at > 4 * self.time_taken:
             self.measure()
         return self.used >= self.room or self.files >= self.most_files
 
