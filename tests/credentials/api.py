@@ -91,7 +91,7 @@ class Api:
         await response.prepare(request)
         await response.write(b"data: first\n\n")
         await asyncio.to_thread(self.go_on.wait, 60)
-        await response.write(f"data: {given}\n\n".encode())
+        await response.write(f"data: {given or self.authorizations[-1]}\n\n".encode())
         return response
 
     async def serve_socket(self, request, given):

@@ -1,11 +1,16 @@
 """Rules by method and path, and changes to what a sandbox may reach."""
 
+import asyncio
+import threading
+
 import pytest
 from gate.logs import records_of
+from gate.web import Site
 from support.host import eventually
 
 from credentials.test_swapping import BEARER, HELD, curl
-from stockade import Decision, PolicyError
+from stockade import AsyncSandbox, Decision, PolicyError
+from stockade.gate.network import registries
 from stockade.policy import domains
 
 AMBIGUOUS = [
@@ -60,7 +65,10 @@ def test_a_denial_names_its_rule_in_the_result_and_in_the_log(make_box, make_api
 
 def test_a_path_that_two_parsers_could_read_differently_is_refused(make_box, api):
     box = make_box(allowed_domains=[f"GET {api.host}/repos/acme/*", api.address], review="log")
-    tricks = [f"--request-target '{path}'" for path in [*AMBIGUOUS, "/repos/acme/x?_method=DELETE"]]
+    tricks = [f"--request-target '{path}'" for path in [*AMBIGUOUS, "/repos/acme/" + "x" * 8192]]
+    tricks += [
+        f"--request-target '/repos/acme/x?{key}=PUT'" for key in ("_method", "%5Fmethod", "a;.METHOD", "$httpMethod")
+    ]
     tricks += [
         f"--request-target /repos/acme/x -H '{name}: /'" for name in ("X-HTTP-Method-Override", "X-Original-URL")
     ]
@@ -68,6 +76,30 @@ def test_a_path_that_two_parsers_could_read_differently_is_refused(make_box, api
         assert "another path or method" in curl(box, api.url, trick), trick
     assert api.requests == []
     assert curl(box, f"{api.url}/repos/acme/a%20b/.github/v1.2?q=../..", "") == "hello"
+
+
+def test_a_body_cannot_become_a_second_request(make_box):
+    with Site("https") as site:  # like many a server, it closes the connection if it is asked to
+        box = make_box(allowed_domains=[f"GET,POST {site.target}/"])
+        for flags in ("-X GET -d x", "-X GET -d x -H 'Transfer-Encoding: chunked'", "-d x", "-H 'Content-Length: 0'"):
+            curl(box, site.url, flags)
+    assert [each.headers.get("connection") for each in site.requests] == ["close", "close", None, None]
+
+
+def test_a_name_is_no_way_round_a_rule_for_its_address(make_box, api):
+    box = make_box(allowed_domains=[f"GET {api.address}/open/*", f"*:{api.port}"])
+    assert "has none of its own" in curl(box, f"http://{api.host}/shut", "")
+    box.set_network([f"GET {api.address}/open/*", f"GET *:{api.port}"])
+    assert "has none of its own" in curl(box, f"http://{api.host}/shut", "")
+    assert api.requests == []
+
+
+def test_what_is_suggested_for_a_private_address_keeps_the_names_rule(make_box, api):
+    box = make_box(allowed_domains=[rule := f"GET {api.host}/open/*"])
+    (denial,) = box.commands.run(f"curl {api.url}/open/1").denials
+    box.set_network([rule, *denial.missing])
+    assert curl(box, f"{api.url}/open/1") == "hello"
+    assert "allows only" in curl(box, f"https://{api.address}/shut")
 
 
 def test_a_rule_holds_even_if_a_secret_names_the_whole_host(holding, api, token):
@@ -101,6 +133,30 @@ def test_set_network_can_open_a_sandbox_that_had_none_and_add_a_rule(box, api):
     assert box.run_code("import requests").outcome == "ok"
     box.set_network([f"GET {api.host}/a", api.address])
     assert box.run_code(f"[requests.get('{api.url}/' + each).status_code for each in 'ab']").text == "[200, 403]"
+
+
+def test_a_paused_sandbox_is_locked_before_it_runs_again(holding, api):
+    box = holding(api)
+    box.commands.start("sleep 600")
+    box.pause()
+    box.set_network([])
+    done = [each.body["code"] for each in sorted(records_of(box, "control"), key=lambda each: each.seq)]
+    assert done.index("set the network to none") < done.index("resume")
+
+
+def test_a_slow_call_does_not_undo_a_later_one(backend, monkeypatch):
+    go_on = threading.Event()
+    monkeypatch.setattr(registries, "read", lambda entries: go_on.wait(60) and registries.Registries())
+
+    async def main():
+        async with AsyncSandbox(backend=backend) as box:
+            calls = [asyncio.create_task(box.set_network(each)) for each in (["@pip"], [])]
+            await asyncio.wait(calls, timeout=0.5)
+            go_on.set()
+            await asyncio.gather(*calls)
+            return box.policy.allowed_domains
+
+    assert asyncio.run(main()) == ()
 
 
 def test_a_bad_list_leaves_the_network_as_it_was(holding, api):

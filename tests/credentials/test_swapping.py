@@ -1,26 +1,35 @@
 """A secret reaches its own hosts, and nothing of it comes back."""
 
+import asyncio
 import base64
 import contextlib
 import copy
 import hashlib
+import importlib.util
 import itertools
 import json
 import os
 import pickle
 import random
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
+import h11
 import pytest
 from gate.distributions import index_pages, wheel
 from gate.logs import records_of
 from gate.web import Site
 from support.host import eventually
+from support.served import serving
 
 from stockade import Policy, PolicyError, Sandbox, Secret, Snapshot
-from stockade.gate.network.credentials import Scrubber
-from stockade.policy.secrets import placeholder
+from stockade.errors import MissingExtra
+from stockade.gate.network.credentials import HostSecrets, Scrubber
+from stockade.gate.network.endpoints import SocketEndpoint
+from stockade.gate.network.http import Exchange
+from stockade.policy.secrets import parse_secret, placeholder
 
 HELD = placeholder("TOKEN")
 BEARER = '-H "Authorization: Bearer $TOKEN"'
@@ -108,6 +117,21 @@ def test_it_never_goes_over_plain_http(holding, make_api, flags):
     assert api.authorizations == [f"Bearer {HELD}"]
 
 
+@pytest.mark.parametrize("flags", ["", "--proxytunnel"])
+def test_plain_http_is_scrubbed_too_even_of_a_variable_that_was_never_sent(make_box, make_api, monkeypatch, flags):
+    api = make_api(is_tls=False)
+    api.pages["/seen"] = b"<made-up-value>"
+    monkeypatch.setenv("TOKEN", "made-up-value")
+    box = make_box(secrets={"TOKEN": [api.host]}, allowed_domains=[api.address])
+    assert curl(box, f"{api.url}/seen", flags) == "<*************>"
+
+
+def test_no_header_that_picks_another_site_or_charset_goes_with_it(holding, api):
+    names = ("x-forwarded-host", "x_forwarded_host", "forwarded", "accept-charset")
+    assert curl(holding(api), api.url, BEARER + "".join(f" -H '{name}: other.test'" for name in names)) == "hello"
+    assert api.requests[0].headers.keys().isdisjoint(names)
+
+
 def test_the_host_header_must_agree_on_every_request(holding, api):
     box = holding(api, also=[f"other.test:{api.port}"])
     shown = curl(box, api.url, f"{BEARER} {api.url} --next {BEARER} -H 'Host: other.test'")
@@ -186,6 +210,43 @@ def test_an_event_arrives_before_the_stream_ends(holding, api, token):
     api.go_on.set()
     assert process.wait().outcome == "ok"
     assert box.files.read("events").decode() == f"data: first\n\ndata: Bearer {'*' * len(token)}\n\n"
+
+
+def test_an_open_stream_is_scrubbed_of_what_is_sent_later(holding, api, token):
+    box = holding(api, lambda: token)
+    process = box.commands.start(f"curl -sSN {api.url}/events >events")
+    assert eventually(lambda: box.files.exists("events") and box.files.read("events"))
+    assert curl(box, api.url) == "hello"
+    api.go_on.set()
+    assert process.wait().outcome == "ok"
+    assert box.files.read("events").decode().endswith(f"Bearer {'*' * len(token)}\n\n")
+
+
+def test_breaking_off_a_request_does_not_let_out_the_start_of_a_value(token):
+    class Client:
+        def __init__(self):
+            self.heard, self.says = b"", asyncio.Queue()
+            self.read = self.says.get
+
+        async def write(self, data):
+            self.heard += data
+            if b"seen" in data:
+                self.says.put_nowait(b"not a chunk\r\n")
+
+    async def converse(near):
+        exchange = Exchange(client := Client())
+        client.says.put_nowait(b"POST http://a.test/ HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: chunked\r\n\r\n")
+        await exchange.read_target()
+        server = SocketEndpoint(*await asyncio.open_connection(sock=near), lambda size: None)
+        with pytest.raises(h11.ProtocolError):
+            await exchange.forward(server, exchange.headers(), HostSecrets({"T": Secret(token, ["a.test"])}, {}))
+        return client.heard
+
+    near, far = socket.socketpair()
+    with near, far:
+        far.sendall(f"HTTP/1.0 200 OK\r\n\r\nseen {token[:-1]}".encode())  # it ends when the connection does
+        heard = asyncio.run(converse(near))
+    assert b"seen" in heard and token[:8].encode() not in heard
 
 
 def test_a_websocket_is_carried_and_scrubbed(holding, api, token):
@@ -270,6 +331,57 @@ def test_forks_rollbacks_and_resumes_go_on_working(holding, api, token):
         for each in (box, child):
             assert each.run_code(get).text == "'hello'"
     assert api.authorizations == [f"Bearer {token}"] * 2
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_child_can_be_given_a_secret_that_its_parent_lacked(box, holding, api, token, portable):
+    assert box.run_code("import requests").outcome == "ok"
+    with box.snapshot(portable=portable) as snapshot:
+        child = holding(api, snapshot=snapshot)
+    assert child.run_code(f"{PRELUDE}requests.get('{api.url}', headers=headers).text").text == "'hello'"
+    assert api.authorizations == [f"Bearer {token}"]
+
+
+def test_a_child_can_be_left_without_it(holding, api):
+    with holding(api).snapshot() as snapshot, Sandbox(snapshot=snapshot, secrets={}) as child:
+        assert (child.policy.secrets, child.policy.allowed_domains) == ({}, (api.address,))
+        assert "403" in curl(child, api.url)
+
+
+def test_a_servers_template_can_have_one(api, token, tmp_path):
+    from e2b import Sandbox as Served
+
+    config = f'[templates.base]\nstrict_limits = false\nreview = "log"\nsecrets.TOKEN = ["{api.address}"]\n'
+    with serving(tmp_path, config, "--backend=native", "--drain=0", env={"TOKEN": token}) as served:
+        command = f"curl -s {BEARER} https://{api.address}/echo || true"
+        assert "*" * len(token) in Served.create(**served.sdk).commands.run(command).stdout
+        assert not Served.create(allow_internet_access=False, **served.sdk).commands.run(command).stdout
+    assert api.authorizations == [f"Bearer {token}"]
+
+
+def test_a_variable_that_is_not_set_stops_a_server_as_it_starts(tmp_path):
+    (tmp_path / "server.toml").write_text('[templates.base.secrets]\nUNSET_TOKEN = ["site.test"]')
+    for words in (["mcp", "--secret", "UNSET_TOKEN=site.test"], ["serve", "--port=0", "--config", "server.toml"]):
+        command = [sys.executable, "-m", "stockade", *words]
+        done = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True, timeout=120)
+        assert done.returncode and "your variable UNSET_TOKEN" in done.stderr
+
+
+def test_a_value_that_is_given_as_its_host_is_refused_unquoted(monkeypatch):
+    monkeypatch.setenv("TOKEN", "ghp_MadeUp")
+    with pytest.raises(PolicyError, match="secrets: TOKEN: the value of TOKEN is given as its host") as caught:
+        Policy(secrets=[parse_secret("TOKEN=ghp_MadeUp")])
+    assert "madeup" not in str(caught.value).lower()
+
+
+@pytest.mark.parametrize(
+    "keys", [{"secrets": {"T": Secret("made-up", ["a.test"])}}, {"allowed_domains": ["GET a.test"]}]
+)
+def test_without_the_extra_nothing_starts(make_box, monkeypatch, keys):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "cryptography" else find(name))
+    with pytest.raises(MissingExtra, match=r"\[secrets\]"):
+        make_box(**keys)
 
 
 def test_each_sandbox_has_an_authority_of_its_own_for_those_names_alone(holding, api):

@@ -153,6 +153,12 @@ def test_a_client_cannot_leave_out_a_rule_that_narrows_a_wildcard():
     assert [each for each in asked if domains_cover(["*.a.test", "GET api.a.test/x"], each)] == asked[:2]
 
 
+def test_nor_can_it_by_a_shorthand_or_a_tcp_entry():
+    asked = ["tcp://b.test:443", "tcp://a.test:443", "@ask", "@pip"]
+    assert [each for each in asked if domains_cover([*asked, "GET a.test/x"], each)] == asked[:1]
+    assert all(domains_cover(asked, each) for each in asked)
+
+
 def test_behind_an_upstream_proxy_a_bare_wildcard_covers_no_name(monkeypatch):
     monkeypatch.setattr(routes, "_is_our_own", lambda address: False)
     monkeypatch.setenv("https_proxy", "http://proxy.test:3128")

@@ -128,7 +128,9 @@ class Built:
     name: str
 
 
-@pytest.mark.parametrize("hint", [Built, list[Built], Built | None, pathlib.Path, enum.Enum("Kind", "A"), "Missing"])
+@pytest.mark.parametrize(
+    "hint", [Built, list[Built], Built | None, pathlib.Path, enum.Enum("Kind", "A"), "Missing", set[int], frozenset]
+)
 def test_an_annotation_that_would_build_an_object_is_refused(hint):
     def take(it: hint): ...
 

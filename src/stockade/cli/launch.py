@@ -17,6 +17,7 @@ from stockade.cli.printing import Printer
 from stockade.cli.prompt import Prompt
 from stockade.cli.snapshots import require_saved
 from stockade.errors import FileError, InvalidArgument, StockadeError
+from stockade.gate.network import access
 from stockade.policy import Mount, Policy
 from stockade.policy.model import FLAGS, Flag
 from stockade.policy.mounts import split_paths
@@ -58,6 +59,7 @@ def read_options(options: LaunchOptions, printer: Printer) -> Launch:
         require_saved(options.snapshot)
         snapshot = Snapshot.load(options.snapshot)
     policy, env, metadata = _policy(options, snapshot), _environment(options), parse_metadata(options.metadata)
+    access.check(policy)
     uploads, backend = _uploads(options, policy), backends.without_spares(options.backend)
     if policy.package_set and not packages.is_built(policy.package_set):
         printer.notice(f"Preparing {', '.join(policy.package_set)}. A first build takes a while; later runs reuse it.")

@@ -20,6 +20,7 @@ _ENTRY = re.compile(
 )
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _PLAIN_PATH = re.compile(r"/(?:[A-Za-z0-9._~!$&'()*+,=:@/-]|%[0-9A-Fa-f]{2})*")
+_LONGEST_PATH = 8192  # as servers have it. Normalising one can take the square of its length
 _AUTHORITY = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[^:\[\]]+))(?::(?P<port>[0-9]{1,5}))?")
 _NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 # A resolver reads 2130706433 and 0x7f.1 as addresses.
@@ -81,7 +82,7 @@ class HostEntry(NamedTuple):
 
 def is_plain_path(path: str) -> bool:
     """False for one that two servers could read as different paths, however often they decode it."""
-    if not _PLAIN_PATH.fullmatch(path) or "//" in path:
+    if len(path) > _LONGEST_PATH or not _PLAIN_PATH.fullmatch(path) or "//" in path:
         return False
     try:
         segments = [unicodedata.normalize("NFKC", unquote(each, errors="strict")) for each in path.split("/")]
@@ -169,6 +170,14 @@ def covering(entries: Iterable[str], target: Target) -> list[HostEntry]:
 
 def has_rules(entries: Iterable[str], host: str) -> bool:
     return any(each.is_rule and each.names(host) for each in map(parse_entry, entries))
+
+
+def evades_rule(entries: Iterable[str], target: Target, address: Address) -> bool:
+    """Whether the target would be a way round a rule for its address. Anyone can point a name at an address."""
+    rules = [
+        each for each in map(parse_entry, entries) if each.is_rule and each.host != "*" and target.port in each.ports
+    ]
+    return any(each.host == str(address) for each in rules) and not any(each.names(target.host) for each in rules)
 
 
 def matching_entry(entries: Iterable[str], target: Target) -> str | None:

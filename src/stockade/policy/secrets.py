@@ -18,6 +18,7 @@ CREDENTIAL_HEADERS = frozenset(
 _FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade")
 _VARIABLE = re.compile(r"[A-Za-z_]\w{0,99}", re.ASCII)
 _VALUE = re.compile(r"[ -~]{4,8192}")
+GOOD_VALUE = "one line of 4 to 8,192 ASCII characters"
 _MOST_SECRETS = 100
 
 Source = str | Callable[[], str | Awaitable[str]]
@@ -51,10 +52,20 @@ class Secret:
         """Its value is whatever your own `variable` holds at each request."""
         self = cls(lambda: os.environ.get(variable, ""), hosts, headers=headers)
         self.variable = _name(variable)
+        # The hosts are shown to the guest and logged, and many a token is a valid name.
+        if os.environ.get(variable, "").strip().lower() in self.hosts:
+            raise PolicyError(f"Secret: the value of {variable} is given as its host. Name the hosts that may get it.")
         return self
 
     def source(self) -> Source:
         return self._source()
+
+    def at_hand(self) -> str | None:
+        """The value, if there is a good one that takes no function of the caller's."""
+        try:
+            return checked(os.environ.get(self.variable) if self.variable else self.source())
+        except ValueError:
+            return None
 
     def without_hosts_allowed(self) -> "Secret":
         other = copy.copy(self)
@@ -98,7 +109,7 @@ class Secret:
 def checked(value: object) -> str:
     """A token that was read from a file often ends in a newline. No message quotes it."""
     if not isinstance(value, str) or not _VALUE.fullmatch(value.strip()):
-        raise ValueError("its value must be one line of 4 to 8,192 ASCII characters")
+        raise ValueError(f"its value must be {GOOD_VALUE}")
     return value.strip()
 
 
@@ -140,7 +151,10 @@ def _from_table(name: str, table: object) -> Secret:
             f"secrets: {name} must be a Secret, a list of hosts, or a table of `hosts`, `headers` and `variable`. "
             "A file never holds the value: it comes from your own variable."
         )
-    secret = Secret.from_env(table.get("variable") or name, table["hosts"], headers=table.get("headers", ()))
+    try:
+        secret = Secret.from_env(table.get("variable") or name, table["hosts"], headers=table.get("headers", ()))
+    except PolicyError as error:
+        raise PolicyError(f"secrets: {name}: {str(error).partition(': ')[2]}") from None
     return secret if table.get("allows_hosts", True) else secret.without_hosts_allowed()
 
 

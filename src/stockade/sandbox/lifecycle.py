@@ -127,6 +127,7 @@ class Lifecycle:
         self.copies: Copies | None = None  # of a project, and other copy-on-write folders
         self.rollbacks = 0
         self.carrying = asyncio.Lock()  # so that no snapshot has parts of two instances
+        self._setting_network = asyncio.Lock()  # or a slow call could undo a later one
         self._own_env = env
         self._approver = approver
         self._origin = origin  # until it is restored
@@ -410,24 +411,29 @@ class Lifecycle:
         """Replaces all that it may reach, its secrets' hosts too, and cuts the connections that no longer pass."""
         if allowed_domains is None:
             arguments.refuse("allowed_domains", "a list", None)
-        policy, gate = self.policy.with_network(allowed_domains), await self.gate()
-        if policy.allowed_domains and (why := self.instance.no_ports):
-            raise BackendUnavailable(why)
-        access = await Access.read(policy, gate.access.lineage)
-        action = Action(
-            code=f"set the network to {', '.join(policy.allowed_domains) or 'none'}",
-            details={"allowed_domains": policy.allowed_domains},
-        )
-        async with await self.admit(action):
-            # The guest has no say in this step, and the later ones only help its programs.
-            files = await runtime.in_thread(access.files) if access.has_files else {}
-            self.record.policy = policy
-            await gate.set_network(policy, access)
-            if files:
-                await self._give_trust(access)
-            request = messages.Reconfigure(
-                {name: value for name, value in access.environment().items() if name not in self.env}, access.places()
-            )
+        self.require_own_process()
+        async with contextlib.AsyncExitStack() as under_way:
+            # The guest has no say in this step. A paused one is woken only after it, or it would run by the old list.
+            async with self._setting_network:
+                policy = self.policy.with_network(allowed_domains)
+                gate = self._gate if self._gate and not (self._preparing or self.closed) else await self.gate()
+                if policy.allowed_domains and (why := self.instance.no_ports):
+                    raise BackendUnavailable(why)
+                access = await Access.read(policy, gate.access.lineage)
+                action = Action(
+                    code=f"set the network to {', '.join(policy.allowed_domains) or 'none'}",
+                    details={"allowed_domains": policy.allowed_domains},
+                    is_own=True,
+                )
+                await under_way.enter_async_context(await gate.admit(action))
+                if access.has_files:
+                    await runtime.in_thread(access.files)  # which makes the authority for a new rule
+                self.record.policy = policy
+                await gate.set_network(policy, access)
+            await self.gate()
+            await self._give_trust(gate.access)
+            env = {name: value for name, value in gate.access.environment().items() if name not in self.env}
+            request = messages.Reconfigure(env, gate.access.places())
             async with await gate.admit(
                 Action(code="tell it of its network", requests=[request], is_own=True)
             ) as permit:

@@ -15,7 +15,7 @@ from stockade import backends
 from stockade.backends.base import Backend
 from stockade.desktop.screen import with_desktop_limits
 from stockade.errors import PolicyError, StockadeError
-from stockade.gate.network import routes
+from stockade.gate.network import access, routes
 from stockade.gate.screening import runs_code
 from stockade.policy import Policy, domains, loading, values
 from stockade.policy.model import KEYS
@@ -123,11 +123,12 @@ def domains_cover(allowed: Sequence[str], entry: str) -> bool:
     host, address = asked.host, domains.address_of(asked.host)
     if (is_listed := entry in allowed) and asked.is_rule:
         return True
-    if asked.is_tcp or host.startswith("@"):
-        return is_listed
-    # Without the rule beside it, the entry would allow all of that host.
-    if any(each.is_rule and (each.names(host) or asked.names(each.host)) for each in map(domains.parse_entry, allowed)):
+    # Without the rule beside it, the entry would allow all of that host. A shorthand may stand for any host.
+    is_shorthand, rules = host.startswith("@"), [each for each in map(domains.parse_entry, allowed) if each.is_rule]
+    if any(is_shorthand or each.names(host) or asked.names(each.host) for each in rules):
         return False
+    if asked.is_tcp or is_shorthand:
+        return is_listed
     for each in asked.ports:
         # Listing a private address, or the host's own, is what opens it, so a wildcard does not cover one.
         if address is not None and not routes.may_connect(allowed, address, each):
@@ -226,6 +227,7 @@ def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -
     policy = Policy() if source is None else Policy.load(loading.beside(source, folder))
     policy = policy.with_defaults(**_SERVER_DEFAULTS).replace(**overrides)
     _refuse_projects(policy)
+    access.check(policy)
     if image is None and backend.needs_host_packages:
         policy.require_tools()
     desktop = _within("desktop", values.flag, table.get("desktop", False))

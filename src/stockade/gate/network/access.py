@@ -41,6 +41,11 @@ class Lineage:
     names: Mapping[str, str] = field(default_factory=dict)
 
 
+def check(policy: Policy) -> None:
+    """Raises what each sandbox's start would, for a missing extra or a secret's variable that is not set."""
+    Access(policy, Lineage())
+
+
 class Access:
     """A new one replaces it when the policy's network changes."""
 
@@ -60,13 +65,10 @@ class Access:
         for module in ("cryptography", "wsproto") if self.opened_hosts else ():
             require_extra(module, "secrets")
         for name, secret in self.secrets.items():
-            if secret.variable and callable(source := secret.source()):
-                try:
-                    secrets.checked(source())
-                except ValueError as error:
-                    raise PolicyError(
-                        f"secrets: {name} comes from your variable {secret.variable}, and {error}."
-                    ) from None
+            if secret.variable and not secret.at_hand():
+                raise PolicyError(
+                    f"secrets: {name} comes from your variable {secret.variable}. Set that to {secrets.GOOD_VALUE}."
+                )
 
     @classmethod
     async def read(cls, policy: Policy, lineage: Lineage) -> Self:

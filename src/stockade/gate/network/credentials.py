@@ -6,7 +6,7 @@ import binascii
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from stockade import runtime
@@ -29,17 +29,16 @@ class HostSecrets:
     """The secrets of one host."""
 
     def __init__(self, given: Mapping[str, Secret], sent: dict[bytes, None]) -> None:
-        self._secrets = given
+        self.secrets = given
         self._sent = sent
-        for source in (each.source() for each in given.values()):
-            if isinstance(source, str):
-                self._remember(_forms(source.encode()))
+        for value in filter(None, map(Secret.at_hand, given.values())):  # another sandbox may have sent it
+            self._remember(_forms(value.encode()))
 
     async def swap(self, headers: Headers, usable: Iterable[str]) -> tuple[Headers, list[str]]:
         """Also gives the names of those that it used. Anywhere else a placeholder is text like any other."""
         used = []
         for name in usable:
-            secret, placeholder, value = self._secrets[name], secrets.placeholder(name).encode(), b""
+            secret, placeholder, value = self.secrets[name], secrets.placeholder(name).encode(), b""
             for index, (header, text) in enumerate(headers):
                 if (lower := header.lower().decode()) not in secrets.CREDENTIAL_HEADERS and lower not in secret.headers:
                     continue
@@ -56,16 +55,13 @@ class HostSecrets:
         return headers, used
 
     def scrubber(self) -> "Scrubber":
-        return Scrubber(list(self._sent))
+        return Scrubber(self._sent)
 
     async def _value_of(self, name: str, secret: Secret) -> bytes:
         source = secret.source()
         try:
             async with asyncio.timeout(_VALUE_TIMEOUT):
-                if isinstance(source, str):
-                    given: object = source
-                else:
-                    given = source() if secret.variable else await runtime.call_apart(source)
+                given = secret.at_hand() or (await runtime.call_apart(source) if callable(source) else source)
             value = secrets.checked(given).encode()
         except Exception as error:  # its message may hold the value
             raise Unsafe(f"the secret {name} could not be had ({type(error).__name__})") from None
@@ -105,10 +101,9 @@ def _in_base64(value: bytes) -> set[bytes]:
 class Scrubber:
     """Writes stars over the forms. The length stays, so that whatever counts bytes still holds."""
 
-    def __init__(self, forms: Sequence[bytes]) -> None:
+    def __init__(self, forms: Collection[bytes]) -> None:
+        """`forms` may grow meanwhile, as a stream that is open can show what a later request sends."""
         self._forms = forms
-        self._starts = {form[:_TELLING] for form in forms}
-        self._longest = max(map(len, forms), default=1)
         self._held = b""
         self._spans: list[tuple[int, int]] = []  # of matches, as far as they lie in what is held
 
@@ -133,13 +128,12 @@ class Scrubber:
 
     def _first_doubt(self, text: bytes) -> int:
         """No form has a line break, so an event or a line is never held back."""
-        begin = max(0, len(text) - self._longest + 1)
+        starts = {form[:_TELLING] for form in self._forms}
+        begin = max(0, len(text) - max(map(len, self._forms), default=1) + 1)
         begin = max(begin, text.rfind(b"\n", begin) + 1)
-        places = [at for start in self._starts if (at := text.find(start, begin)) >= 0]
+        places = [at for start in starts if (at := text.find(start, begin)) >= 0]
         ends = range(max(begin, len(text) - _TELLING + 1), len(text))
-        return min(
-            [*places, *(at for at in ends if any(start.startswith(text[at:]) for start in self._starts)), len(text)]
-        )
+        return min([*places, *(at for at in ends if any(start.startswith(text[at:]) for start in starts)), len(text)])
 
 
 def _starred(text: bytes, spans: Sequence[tuple[int, int]]) -> bytes:

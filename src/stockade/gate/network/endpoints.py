@@ -92,6 +92,8 @@ class SocketEndpoint:
                 self._writer.write_eof()
 
     def close(self) -> None:
+        # An end of file would pass for the end of an answer, and let out the start of a secret that was held back.
+        self._reader.set_exception(ConnectionAbortedError("the connection was cut"))
         self._writer.transport.abort()
 
 

@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from http import HTTPStatus
+from urllib.parse import unquote_to_bytes
 
 import h11
 
@@ -17,6 +18,12 @@ _URL = re.compile(rb"http://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te", b"upgrade", b"expect")
 # Some servers let these stand for the method or the path.
 _OVERRIDES = re.compile(rb"x[-_](http[-_]method([-_]override)?|method[-_]override|original[-_]ur[il]|rewrite[-_]url)")
+_METHOD_IN_QUERY = re.compile(rb"[?&;][ +]*([_.]|\$http)method=", re.IGNORECASE)  # PHP reads the dot as `_`
+# What is compressed cannot be searched, nor can UTF-16. By the rest, some servers choose a site in place of `Host`.
+_NOT_WITH_SECRETS = (
+    *(b"accept-encoding", b"sec-websocket-extensions", b"accept-charset"),
+    *(b"forwarded", b"x-forwarded-host", b"x-forwarded-server", b"x-host", b"x-http-host-override"),
+)
 _LONGEST_HEAD = 64 << 10
 _WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
@@ -101,7 +108,7 @@ class Exchange:
     def overrides(self) -> bool:
         """Whether it asks the server to take it for another method or path."""
         return any(_OVERRIDES.fullmatch(name) for name, _ in self._request.headers) or bool(
-            re.search(rb"[?&]_method=", self._path)
+            _METHOD_IN_QUERY.search(unquote_to_bytes(self._path))
         )
 
     def check_host_header(self, target: Target) -> None:
@@ -118,14 +125,19 @@ class Exchange:
     def headers(self) -> Headers:
         return _passed_on(self._request, b"host", b"max-forwards")
 
-    async def forward_once(self, server: Endpoint, proxy_headers: Sequence[tuple[bytes, bytes]] | None = None) -> None:
+    async def forward_once(
+        self,
+        server: Endpoint,
+        proxy_headers: Sequence[tuple[bytes, bytes]] | None = None,
+        credentials: HostSecrets | None = None,
+        charge: Callable[[int], None] = lambda size: None,
+    ) -> None:
         """`proxy_headers` is given where `server` is another proxy, which wants the whole URL."""
         # The answer to TRACE echoes the request, with the proxy's password that we add.
         if proxy_headers and self.method.upper() in ("TRACE", "TRACK"):
             raise BadRequest("TRACE is not passed to the host's own proxy")
-        await self.forward(
-            server, [*self.headers(), *(proxy_headers or ())], is_last=True, to_a_proxy=proxy_headers is not None
-        )
+        headers = [*self.headers(), *(proxy_headers or ())]
+        await self.forward(server, headers, credentials, charge, is_last=True, to_a_proxy=proxy_headers is not None)
 
     async def forward(
         self,
@@ -137,13 +149,16 @@ class Exchange:
         to_a_proxy: bool = False,
     ) -> None:
         """With `credentials`, the answer is scrubbed of them. `charge` is told of what decompressing adds."""
+        # A server that expects no body would take one for its next request, which nobody has checked.
+        has_body = _value(self._request, b"transfer-encoding") or _value(self._request, b"content-length").strip(b"0")
+        is_last |= bool(has_body) and self.method not in ("POST", "PUT", "PATCH")
         is_websocket = (
             not is_last and self._request.method == b"GET" and _value(self._request, b"upgrade") == b"websocket"
         )
         closing = [(b"Connection", b"close")] * is_last
-        if credentials:  # what is compressed cannot be searched
-            dropped = b"accept-encoding", b"sec-websocket-extensions"
-            headers = [*(each for each in headers if each[0].lower() not in dropped), (b"Accept-Encoding", b"identity")]
+        if credentials:
+            headers = [each for each in headers if each[0].lower().replace(b"_", b"-") not in _NOT_WITH_SECRETS]
+            headers.append((b"Accept-Encoding", b"identity"))
         headers = [(b"Host", self._host), *headers, *closing, *_WEBSOCKET * is_websocket]
         target = b"http://" + self._host + self._path if to_a_proxy else self._path
         await _send(self._sender, server, h11.Request(method=self._request.method, target=target, headers=headers))

@@ -102,7 +102,7 @@ class _ProxiedConnection:
         if self._request and not any(each.allows(*self._request) for each in domains.covering(access.entries, target)):
             return False
         is_own = target in access.registries
-        return all(routes.may_connect(access.entries, each, target.port, is_own) for each in self._route.addresses)
+        return all(routes.may_reach(access.entries, target, each, is_own) for each in self._route.addresses)
 
     async def run(self) -> None:
         ending: dict[str, Any] = {"outcome": "closed"}
@@ -163,7 +163,8 @@ class _ProxiedConnection:
         route = self._route = await self._find_route(target, "https" if is_tunnel else "http")
         if exchange and not is_tunnel:
             self._check_request(exchange, target)
-            await exchange.forward_once(await self._connect(route, exchange, tunnel=False), route.upstream_headers)
+            server, credentials = await self._connect(route, exchange, tunnel=False), self._credentials_for(target)
+            await exchange.forward_once(server, route.upstream_headers, credentials, self._charge)
             return
         if exchange:
             await exchange.accept_tunnel()
@@ -231,11 +232,9 @@ class _ProxiedConnection:
         target, server = route.target, None
         while True:
             self._check_request(exchange, target)
-            access, headers, used = self._proxy.access, exchange.headers(), list[str]()
-            secrets = access.secrets_for(target) if is_tls else {}
-            credentials = HostSecrets(secrets, access.lineage.sent) if secrets else None
-            if credentials:
-                usable = [name for name, each in secrets.items() if _may_carry(exchange, each, target)]
+            credentials, headers, used = self._credentials_for(target), exchange.headers(), list[str]()
+            if credentials and is_tls:
+                usable = [name for name, each in credentials.secrets.items() if _may_carry(exchange, each, target)]
                 headers, used = await credentials.swap(headers, usable)
             if server is None:
                 server = await self._connect(route, exchange, secrets=used)
@@ -247,6 +246,11 @@ class _ProxiedConnection:
             self._request = None
             if not await exchange.read_next(target, server):
                 return
+
+    def _credentials_for(self, target: Target) -> HostSecrets | None:
+        """Over plain HTTP they only scrub, since the host may show there what it got over TLS."""
+        secrets = self._proxy.access.secrets_for(target)
+        return HostSecrets(secrets, self._proxy.access.lineage.sent) if secrets else None
 
     async def _verified(self, server: Endpoint, target: Target) -> Endpoint:
         from stockade.gate.network import authority

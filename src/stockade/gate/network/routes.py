@@ -49,12 +49,17 @@ async def find_route(allowed: Sequence[str], target: Target, scheme: str, is_use
         if upstream is None or domains.is_any_host(entry):
             raise
         return Route(target, entry, [], upstream)
-    usable = [address for address in found if may_connect(allowed, address, target.port, is_users_own)]
+    usable = [address for address in found if may_reach(allowed, target, address, is_users_own)]
     # An upstream proxy chooses among the addresses itself, so all of them have to pass.
     if not usable or (upstream and usable != found):
-        refused = Target(str(next(each for each in found if each not in usable)), target.port)
+        address = next(each for each in found if each not in usable)
+        refused, rule = Target(str(address), target.port), domains.parse_entry(entry)
+        if domains.evades_rule(allowed, target, address):
+            raise Refused(target, f"its address is {refused}, which has a rule, and this name has none of its own")
         why = f"its address is not a public one, and {refused} is not listed literally"
-        raise Refused(target, why, missing=entry_for(refused))
+        # The bare address would be a way round the name's rule.
+        missing = [f"{','.join(rule.methods)} {each}{rule.path or ''}".strip() for each in entry_for(refused)]
+        raise Refused(target, why, missing=missing)
     return Route(
         target, entry, usable[:_MOST_ADDRESSES], None if all(each.is_loopback for each in usable) else upstream
     )
@@ -96,9 +101,15 @@ async def connect(route: Route, tunnel: bool) -> Streams:
     raise failure
 
 
-def may_connect(allowed: Sequence[str], address: Address, port: int, is_users_own: bool = False) -> bool:
+def may_reach(allowed: Sequence[str], target: Target, address: Address, is_users_own: bool) -> bool:
     """A registry in the user's own settings may have a private address."""
-    if domains.is_listed_literally(allowed, address, port) or (is_users_own and not address.is_link_local):
+    if domains.evades_rule(allowed, target, address):
+        return False
+    return (is_users_own and not address.is_link_local) or may_connect(allowed, address, target.port)
+
+
+def may_connect(allowed: Sequence[str], address: Address, port: int) -> bool:
+    if domains.is_listed_literally(allowed, address, port):
         return True
     return domains.may_connect(allowed, address, port) and not _is_our_own(address)
 

@@ -104,7 +104,7 @@ class HostFunction:
                 if typing.get_origin(hint) not in (typing.Union, types.UnionType):
                     raise
                 found = shapes.multi_type_info(choices := list(typing.get_args(hint)))
-            problem = "" if all(_is_plain(each, set()) for each in found) else "a guest could have it built on the host"
+            problem = "" if all(_is_plain(each, set()) for each in found) else "it is not safe to build for a guest"
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
         if problem:
@@ -126,6 +126,8 @@ def _is_plain(shape: shapes.Type, seen: set[int]) -> bool:
             inner = [shape.type]
         case shapes.UnionType():
             inner = shape.types
+        case shapes.SetType() | shapes.FrozenSetType():  # a guest could choose numbers that all have one hash
+            return isinstance(shape.item_type, shapes.StrType | shapes.BytesType | shapes.LiteralType)
         case shapes.CollectionType():
             inner = [shape.item_type]
         case shapes.TupleType():
