@@ -16,6 +16,7 @@ assert (package / "backends/shared/filters.json").exists()
 assert all(getattr(stockade, name) for name in stockade.__all__)
 
 with stockade.Sandbox() as box:
+    assert sys.argv[2:] in ([], [box.info().backend])  # the one that "auto" must take
     box.files.write("n", "6")
     assert box.run_code("int(open('n').read()) * 7").text == "42"
     assert box.run_script("print(input())", stdin="42").stdout == "42\n"

@@ -39,6 +39,7 @@ CALLS_OFTEN_REFUSED = {
     "perf_event_open": "syscall((298, 241))",
     "userfaultfd": "syscall((323, 282), -1)",
 }
+IS_IN_A_CONTAINER = bool(os.environ.get("STOCKADE_TEST_IN_CONTAINER"))  # whose own filter refuses the controls
 REFUSED = ("EPERM\n", "ENOSYS\n")
 
 
@@ -48,7 +49,7 @@ def test_a_dangerous_system_call_is_refused(shared_box, name):
     assert confined(shared_box, code).stdout in REFUSED
     assert shared_box.commands.run(["python", "-S", "-c", code]).stdout in REFUSED
     assert shared_box.run_code(code).stdout in REFUSED
-    if name in CALLS:
+    if name in CALLS and not IS_IN_A_CONTAINER:
         control = unconfined(code)
         assert control.returncode == 0
         assert control.stdout not in REFUSED
