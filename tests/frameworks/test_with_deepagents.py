@@ -123,3 +123,9 @@ def test_it_works_in_a_project(make_box, tmp_path):
     assert backend.edit("a.py", "19", "21").occurrences == 1
     assert backend.grep("VAT").matches == [{"path": f"{tmp_path}/a.py", "line": 1, "text": "VAT = 21"}]
     assert [each["path"] for each in backend.glob("*.py").matches] == ["a.py"]
+
+
+def test_grep_keeps_the_usual_paths_where_programs_see_others(make_box):
+    backend = SandboxBackend(make_box(backend=backends.require("landlock")))
+    backend.write("/workspace/d/a", "needle")
+    assert backend.grep("needle").matches == [{"path": "/workspace/d/a", "line": 1, "text": "needle"}]

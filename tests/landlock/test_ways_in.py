@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from e2b_code_interpreter import Sandbox as SdkSandbox
 from support import backends
 from support.host import run_client
 from support.mcp_hosts import over_stdio, said
 from support.projects import git, kinds, repository, sh, write
+from support.served import serving
 
 from stockade.agents.toolbox import Toolbox
 
@@ -59,6 +61,17 @@ def test_the_server_takes_it_only_where_a_template_names_it(backend, tmp_path):
             print("cannot isolate" in str(error))
     """
     assert run_client(code, tmp_path / "serve.toml") == "True\nlandlock\n"
+
+
+def test_the_sdk_works_with_a_template_that_names_it(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    template = f"[templates.weaker]\nbackend = '{backend}'\nstrict_limits = false\n"
+    with serving(tmp_path, template, "--drain=0") as served, SdkSandbox.create("weaker", **served.sdk) as box:
+        box.files.write("n", "6")
+        assert box.run_code("int(open('n').read()) * 7").text == "42"
+        box.run_code("n=$(cat ~/n)", language="bash")
+        assert box.run_code("echo $n", language="bash").logs.stdout == ["6\n"]
+        assert box.commands.run("cat n").stdout == "6"
 
 
 def test_a_program_that_names_the_usual_path_is_told_the_real_one(box):
