@@ -25,6 +25,7 @@ from support.host import (
 from support.mocks import Mock
 
 from stockade import BackendUnavailable, InvalidArgument, LandlockBackend, SandboxClosed
+from stockade.backends.landlock.wardens import _top_of
 from stockade.broker.folders import remove_tree
 from stockade.linux import seccomp
 
@@ -219,8 +220,11 @@ def test_its_loopback_behaves_as_a_real_one(box):
         signal.signal(signal.SIGALRM, signal.default_int_handler); signal.setitimer(signal.ITIMER_REAL, 0.1)
         with contextlib.suppress(KeyboardInterrupt):
             server.accept()
-        for _ in range(3000):
+        for _ in range(1500):
             socket.socket().close()
+            with socket.socket(socket.AF_UNIX) as named:
+                named.bind("")
+        assert len(os.listdir("../.broker")) < 400
     """
     assert run(box, code).split() == ["EADDRINUSE", "ECONNREFUSED"] * 2
     assert len(os.listdir(f"/proc/{keeper_of(box)}/fd") if os.geteuid() == 0 else ()) < 400
@@ -385,6 +389,13 @@ def test_removing_a_tree_follows_no_link_and_minds_no_depth(tmp_path):
     os.close(folder)
     remove_tree(str(top))
     assert sorted(tmp_path.rglob("*")) == [kept, kept / "canary"]
+
+
+def test_sandboxes_are_not_kept_where_each_could_read_the_others():
+    assert _top_of("/usr/lib", "/tmp/walls") == "/usr"
+    assert [_top_of(f"{top}/venv/lib", "/tmp/walls") for top in ("/tmp", "/dev/shm")] == ["/tmp/venv", "/dev/shm"]
+    with pytest.raises(BackendUnavailable, match="TMPDIR"):
+        _top_of("/usr/tmp", "/usr/tmp/walls")
 
 
 def test_it_says_how_it_is_weaker_and_refuses_what_it_cannot_hold(box, make_box):

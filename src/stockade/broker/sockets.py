@@ -20,6 +20,7 @@ from typing import NamedTuple
 from stockade.broker.calls import ANSWERED, AT_FDCWD, GO_ON, Call, Handler, as_int, failure
 from stockade.broker.family import Family
 from stockade.broker.files import FileCalls
+from stockade.broker.folders import path_to
 from stockade.linux.reactor import Reactor
 
 _ANY, _LOOPBACK = bytes(4), socket.inet_aton("127.0.0.1")
@@ -56,7 +57,8 @@ class _Port:
 class SocketCalls:
     def __init__(self, reactor: Reactor, family: Family, files: FileCalls, private: str) -> None:
         """Abstract names become files in the folder `private`."""
-        self._reactor, self._family, self._files, self._private = reactor, family, files, private
+        self._reactor, self._family, self._files = reactor, family, files
+        self._private = os.open(private, os.O_PATH)  # its path may be too long for an address
         self._held: dict[int, socket.socket] = {}  # this and the next four are by inode
         self._families: dict[int, int] = {}  # as the guest asked
         self._bound: dict[int, _Address] = {}
@@ -116,11 +118,8 @@ class SocketCalls:
             with self._files.own(call, AT_FDCWD, os.path.dirname(path)), contextlib.chdir(call.link(AT_FDCWD)):
                 held.bind(path)
         else:
-            path = self._file_for(given := given if len(given) > 2 else given + b"\0" + os.urandom(3).hex().encode())
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-                if probe.connect_ex(path) == errno.ECONNREFUSED:  # a live one would be of the wrong type
-                    os.unlink(path)
-            held.bind(path)
+            given += (b"\0" + os.urandom(3).hex().encode()) * (len(given) == 2)  # it leaves the name to us
+            held.bind(self._vacated(given))
             self._names[inode] = given
         return 0
 
@@ -299,7 +298,14 @@ class SocketCalls:
         self._bound[inode], self._names[inode] = address, address.packed(self._families[inode])
 
     def _file_for(self, abstract: bytes) -> str:
-        return f"{self._private}/{hashlib.sha256(abstract).hexdigest()[:20]}"
+        return f"{path_to(self._private)}/{hashlib.sha256(abstract).hexdigest()[:20]}"
+
+    def _vacated(self, abstract: bytes) -> str:
+        """That name's file, which is removed if its socket was closed."""
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            if probe.connect_ex(path := self._file_for(abstract)) == errno.ECONNREFUSED:  # not "of the wrong type"
+                os.unlink(path)
+        return path
 
     def _inode(self, call: Call, descriptor: int) -> int:
         if not (inode := _inode_at(link := call.link(descriptor))):
@@ -326,6 +332,9 @@ class SocketCalls:
             self._held.pop(inode).close()
         for address in [address for address, port in self._ports.items() if port.inode not in kept]:
             self._close(address)
+        for inode in self._names.keys() - kept:
+            if self._families.get(inode) == socket.AF_UNIX:
+                self._vacated(self._names[inode])
         for table in (self._families, self._bound, self._names, self._peers):
             for inode in table.keys() - kept:
                 del table[inode]

@@ -212,8 +212,11 @@ def _scripts_of(package_set: str, folder: str) -> dict[str, bytes]:
 
 
 def _top_of(path: str, folder: str) -> str:
-    """The outermost folder around `path` that holds no sandbox's files."""
-    while not is_within(folder, os.path.dirname(path)):
+    """The outermost folder around `path` that holds nothing of what only the warden and the keepers may read."""
+    kept_apart = (folder, "/proc", "/dev/pts", "/sys/fs")
+    if is_within(folder, path):
+        raise BackendUnavailable(f"Every sandbox may read {path}, so none can be kept there. Set TMPDIR to elsewhere.")
+    while not any(is_within(each, os.path.dirname(path)) for each in kept_apart):
         path = os.path.dirname(path)
     return path
 
