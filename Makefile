@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 NATIVE_TESTS := tests/conformance tests/native tests/gate
 WALL_TESTS := $(addprefix tests/conformance/,threats test_user_cases.py test_mounts.py test_paths.py test_network.py \
 	test_lifecycle.py test_recovery.py test_project.py)
-ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods tests/hosted
+ENGINE_TESTS := tests/docker tests/gvisor tests/images tests/microvm tests/pods tests/hosted tests/platforms
 INSTALLED := $(VENV)/.installed-dev
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 

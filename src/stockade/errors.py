@@ -22,6 +22,7 @@ import errno
 import importlib.util
 import json
 import shlex
+import sys
 from datetime import UTC, datetime
 from typing import Any
 
@@ -193,7 +194,7 @@ def how_to_install(extra: str) -> str:
     except metadata.PackageNotFoundError:
         origin = {}
     if "url" not in origin:
-        return f"Install it from Stockade's clone: pip install '.[{extra}]'"
+        return f"Install it from Stockade's clone: pip install {_quoted([f'.[{extra}]'])}"
     if vcs := origin.get("vcs_info"):
         words = [f"stockade[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
     elif origin["url"].startswith("file://"):
@@ -201,4 +202,9 @@ def how_to_install(extra: str) -> str:
         words = [*editable, f"{url2pathname(origin['url'].removeprefix('file://'))}[{extra}]"]
     else:
         words = [f"stockade[{extra}] @ {origin['url']}"]
-    return f"Install it with: pip install {shlex.join(words)}"
+    return f"Install it with: pip install {_quoted(words)}"
+
+
+def _quoted(words: list[str]) -> str:
+    """cmd.exe knows only double quotes."""
+    return " ".join(f'"{word}"' for word in words) if sys.platform == "win32" else shlex.join(words)

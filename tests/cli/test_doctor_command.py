@@ -29,7 +29,9 @@ def test_every_live_check_passes_and_a_watched_limit_comes_with_a_fix(cli):
     assert "STOCKADE_CGROUP" in memory["fix"]
 
 
-@pytest.mark.parametrize(("prelude", "cure"), [(REFUSE_BOTH, b"To fix user namespaces"), (PRETEND_MACOS, b"WSL")])
+@pytest.mark.parametrize(
+    ("prelude", "cure"), [(REFUSE_BOTH, b"To fix user namespaces"), (PRETEND_MACOS, b"Docker Desktop")]
+)
 def test_a_host_that_cannot_isolate_gets_a_cure(cli, prelude, cure):
     done = cli("doctor", prelude=prelude)
     assert (done.returncode, done.stderr) == (1, b"")

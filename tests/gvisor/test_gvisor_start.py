@@ -60,7 +60,7 @@ def test_refused_namespaces_are_an_error_with_a_cure():
     rules.load()"""
     said = run_client(refuse + TRY)
     assert "gVisor cannot be confined here" in said
-    assert any(cure in said for cure in ("--security-opt", "apparmor_parser", "unprivileged_userns_clone"))
+    assert any(cure in said for cure in ("--security-opt", "doctor --fix", "unprivileged_userns_clone"))
 
 
 @needs_gvisor

@@ -3,13 +3,15 @@
 import contextlib
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.backends import skip_unless_it_must_work
+from support.host import eventually
 
-from stockade import BackendUnavailable
+from stockade import BackendUnavailable, DockerBackend, Sandbox
 from stockade.backends import images
-from stockade.backends.images import building, definition, engines, store, trees
+from stockade.backends.images import building, definition, engines, package_sets, store, trees
 from stockade.backends.images.definition import Recipe
 from stockade.backends.shared import engine
 
@@ -123,6 +125,42 @@ def test_where_nothing_is_exported_the_engine_holds_the_only_copy(client, kind, 
     engines.remove(client, images.in_engine(client, image.name, None))
     with pytest.raises(BackendUnavailable, match=f"stockade image build --from {base} --tag {image.name}"):
         images.in_engine(client, image.name, None)
+
+
+@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_first_sandboxes_build_the_default_image_once(client, host, monkeypatch, caplog, exports):
+    def download(requirements, python, target):
+        assert {"pandas", "openpyxl", "pyarrow"} <= set(requirements)
+        real_download(["six"], python, target)
+
+    def start(_=None):
+        with Sandbox(backend=DockerBackend(host, spares=0)) as box:
+            return box.run_code("import six; 6 * 7").text
+
+    def builds():
+        return caplog.text.count("Building the default image")
+
+    real_download = package_sets.download
+    monkeypatch.setattr(package_sets, "download", download)
+    monkeypatch.setattr(building, "_EXPORTS", exports)
+    with ThreadPoolExecutor(3) as pool:
+        with store.locked_scratch("first-use"):  # as another process would hold it, until it was killed
+            answers = pool.map(start, range(3))
+            assert eventually(lambda: "Another process" in caplog.text)
+            assert builds() == 0
+        assert list(answers) == ["42"] * 3
+    assert (builds(), "Step 3/" in caplog.text) == (1, True)
+    (image,) = store.listing()
+    engines.remove(client, engines.reference(image.id))  # as `docker system prune --all` would
+    assert (start(), builds()) == ("42", 1 if exports else 2)
+    assert ([each.id for each in store.listing()], store.retired()) == ([image.id], [])
+
+
+def test_a_first_build_that_fails_gives_the_cause_and_the_command(host, monkeypatch):
+    monkeypatch.setattr(definition, "_ADD_PYTHON", definition._ADD_PYTHON.replace("(3, 11)", "(4, 0)"))
+    with pytest.raises(BackendUnavailable, match=r"(?s)no Python 3\.11 or later.*stockade image build$"):
+        Sandbox(backend=DockerBackend(host, spares=0))
+    assert store.listing() == []
 
 
 def test_a_failing_step_is_quoted(kind, base, monkeypatch):

@@ -31,7 +31,7 @@ REFUSE = """
 def test_refused_namespaces_are_an_error_with_a_cure_and_nothing_runs(tmp_path, call, error, cures):
     said = run_client(REFUSE, tmp_path / "ran", call, error)
     assert "cannot isolate" in said
-    assert any(cure in said for cure in [*cures, "apparmor_parser", "unprivileged_userns_clone"])
+    assert any(cure in said for cure in [*cures, "doctor --fix", "unprivileged_userns_clone"])
     assert "--privileged" not in said
     assert not (tmp_path / "ran").exists()
 

@@ -2,17 +2,25 @@ import sys
 import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 from support.docs import ROOT
 
 from stockade import AsyncSandbox, Policy, PolicyError
 from stockade.policy import model, profile_packages
 
-EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 def test_each_profile_has_the_packages_of_its_extra():
     for extra in profile_packages.EXTRAS.values():
         assert list(extra.packages) == EXTRAS[extra.name]
+
+
+def test_the_install_brings_the_docker_client_only_off_linux():
+    needs = map(Requirement, PROJECT["dependencies"])
+    (marker,) = [each.marker for each in needs if each.name == "docker"]
+    assert [marker.evaluate({"sys_platform": each}) for each in ("darwin", "win32", "linux")] == [True, True, False]
 
 
 def test_extra_packages_add_where_packages_replace(tmp_path):

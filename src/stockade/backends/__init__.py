@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument, MissingExtra, NoEngine
+from stockade.linux import apparmor
 
 _CLASSES = {
     "native": "native.backend:NativeBackend",
@@ -82,7 +83,7 @@ class AutoBackend(Backend):
                 _native_refusal.append(str(refusal))
         if spec.desktop and spec.image is None:
             spec = dataclasses.replace(spec, image="desktop")
-        may_be_weaker = self.may_be_weaker and spec.image is None
+        may_be_weaker = self.may_be_weaker and spec.image is None and sys.platform == "linux"
         if not (may_be_weaker and _engine_refusal):
             try:
                 return _announced(await _start(choose("docker"), spec))
@@ -104,7 +105,7 @@ class AutoBackend(Backend):
 
 
 def _announced(instance: Instance) -> Instance:
-    if _native_refusal:
+    if _native_refusal and sys.platform == "linux":  # elsewhere an engine is the usual way
         _announce(instance.backend, bool(instance.weaknesses))
     return instance
 
@@ -112,6 +113,8 @@ def _announced(instance: Instance) -> Instance:
 @functools.cache
 def _announce(name: str, is_weaker: bool) -> None:
     weaker = " Its walls are weaker; `stockade doctor` says how, and how to get the native ones." * is_weaker
+    if apparmor.restricts_us():
+        weaker += " AppArmor is the cause: see `stockade doctor --fix`."
     _logger.warning("Stockade is using %s, since this host cannot run the native backend.%s", name, weaker)
 
 

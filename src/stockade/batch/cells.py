@@ -6,12 +6,12 @@ import dataclasses
 import importlib.util
 import posixpath
 import re
-import signal
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import IO
 
 from stockade.errors import InvalidArgument, StockadeError
+from stockade.linux import signals
 from stockade.results import Execution, ExecutionError, Outcome
 from stockade.sandbox import arguments
 from stockade.sandbox.arguments import Callback
@@ -130,8 +130,8 @@ def _as_script(ran: Execution) -> Execution:
         if exited := re.fullmatch(r"The kernel exited with code ([0-9]{1,3})\.", error.value):
             return _exited(ran, int(exited[1]))
         name = error.value.rstrip(".").rpartition(" ")[2]
-        is_signal = error.name == "Killed" and name in signal.Signals.__members__
-        return dataclasses.replace(ran, exit_code=128 + signal.Signals[name] if is_signal else 1)
+        is_signal = error.name == "Killed" and name in signals.NUMBERS
+        return dataclasses.replace(ran, exit_code=128 + signals.NUMBERS[name] if is_signal else 1)
     if error.name != "SystemExit":
         return dataclasses.replace(ran, exit_code=1, stderr=ran.stderr + error.traceback)
     if re.fullmatch(r"-?[0-9]{1,18}", error.value):

@@ -61,7 +61,7 @@ def read_options(options: LaunchOptions, printer: Printer) -> Launch:
     policy, env, metadata = _policy(options, snapshot), _environment(options), parse_metadata(options.metadata)
     access.check(policy)
     uploads, backend = _uploads(options, policy), backends.without_spares(options.backend)
-    if policy.package_set and not packages.is_built(policy.package_set):
+    if policy.package_set and backend.needs_host_packages and not packages.is_built(policy.package_set):
         printer.notice(f"Preparing {', '.join(policy.package_set)}. A first build takes a while; later runs reuse it.")
     if snapshot and (keys := snapshots.not_passed_on(snapshot, policy)):
         printer.notice(f"A saved snapshot does not pass on its {', '.join(keys)}. Give flags for what you need.")

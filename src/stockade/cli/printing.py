@@ -91,6 +91,8 @@ class OutputStream:
         self._descriptor = stream.fileno() if stream else os.open(os.devnull, os.O_WRONLY)
         self._encoding = stream.encoding if stream else "utf-8"
         self._filter = TerminalFilter() if os.isatty(self._descriptor) else None
+        # A Windows console would take bytes on its descriptor to be in its code page.
+        self._console = stream.buffer if stream and self._filter and sys.platform == "win32" else None
         self._mid_line = False
         self.turn = threading.RLock()
 
@@ -123,7 +125,11 @@ class OutputStream:
         if visible := data.removesuffix(RESET.encode()):
             self._mid_line = not visible.endswith(b"\n")
         try:
-            write_all(self._descriptor, data)
+            if self._console:
+                self._console.write(data)
+                self._console.flush()
+            else:
+                write_all(self._descriptor, data)
         except OSError as error:
             error.filename = self.name
             raise

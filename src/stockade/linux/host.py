@@ -8,10 +8,10 @@ import pathlib
 import re
 import resource
 import stat
-import sys
 from collections.abc import Iterator, Sequence
 
 from stockade.errors import BackendUnavailable, CannotIsolate
+from stockade.linux import apparmor
 from stockade.linux.descriptors import read_file, write_file
 
 _OLDEST_KERNEL = (5, 14)  # where RLIMIT_NPROC began to count per user namespace
@@ -77,13 +77,6 @@ def inotify_limits() -> dict[str, int]:
     return {name: int(value) for name, file in names.items() if (value := _sysctl(f"fs/inotify/{file}"))}
 
 
-def make_room_for_descriptors(latest: int) -> None:
-    """Raises the soft limit on open files, which is often 1,024, but only once we come near it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < hard and latest > soft // 2:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft * 4), hard))
-
-
 def require_descriptors_for(sandboxes: int) -> None:
     """The fork server holds a few for each sandbox, and must keep room to serve those that are open."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -107,13 +100,8 @@ def cure(number: int | None, problem: str = "") -> str:
             "`procMount: Unmasked` (Kubernetes). In a systemd unit, turn off ProtectKernelTunables and "
             "ProtectKernelLogs."
         )
-    if _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
-        python = os.path.realpath(sys.executable)
-        profile = f"abi <abi/4.0>, profile stockade {python} flags=(unconfined) {{ userns, }}"
-        return (
-            "AppArmor restricts user namespaces. Allow them for this interpreter alone: "
-            f"echo '{profile}' | sudo tee /etc/apparmor.d/stockade && sudo apparmor_parser -r /etc/apparmor.d/stockade"
-        )
+    if apparmor.restricts_us():
+        return "AppArmor restricts user namespaces. `stockade doctor --fix` shows a narrow exception, and installs it."
     if _sysctl("kernel/unprivileged_userns_clone") == "0":
         return "User namespaces are off for plain users: sudo sysctl kernel.unprivileged_userns_clone=1"
     if number == errno.ENOSPC or _sysctl("user/max_user_namespaces") == "0":

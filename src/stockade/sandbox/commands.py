@@ -11,6 +11,7 @@ from stockade import runtime
 from stockade.errors import BackendUnavailable, InvalidArgument, StockadeError
 from stockade.gate.actions import Action
 from stockade.gate.audit.store import user_name
+from stockade.linux import signals
 from stockade.protocol import messages, wire
 from stockade.results import Execution
 from stockade.sandbox import arguments
@@ -114,10 +115,11 @@ class Background:
         """Signals the command's process group."""
         if isinstance(number, bool) or not isinstance(number, int) or not 0 < number <= 64:
             arguments.refuse("number", "a signal, from 1 to 64", number)
+        number = signals.for_guest(number)
         if self.running:
             action = Action(kind="control", code=f"send signal {number:d} to process {self.pid}")
             async with await self._session.admit(action):
-                self._control(messages.Signal(int(number)))
+                self._control(messages.Signal(number))
 
     async def resize(self, columns: int, rows: int) -> None:
         """Changes the terminal's size."""

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import posixpath
 import re
-import signal
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from stockade import runtime
 from stockade.backends.base import Instance
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.gate.gate import Permit
-from stockade.linux import seccomp
+from stockade.linux import seccomp, signals
 from stockade.policy import Policy
 from stockade.policy.values import format_size, writable_workspace
 from stockade.protocol import messages, wire
@@ -294,7 +293,8 @@ def _judge(
         return Outcome.OK, None
     subject = "The kernel" if is_cell else "The process"
     if ending.status < 0:
-        return Outcome.CRASHED, ExecutionError("Killed", f"{subject} was killed by {_signal_name(-ending.status)}.")
+        name = signals.NAMES.get(-ending.status, f"signal {-ending.status}")
+        return Outcome.CRASHED, ExecutionError("Killed", f"{subject} was killed by {name}.")
     if ending.problem:
         return Outcome.CRASHED, ExecutionError("StartError", ending.problem)
     error = ExecutionError("ExitError", f"{subject} exited with code {ending.status}.")
@@ -325,10 +325,3 @@ def _system_call_denial(*texts: str) -> Denial | None:
     call = (found[1] or found[2]).lower()
     cure = "Debuggers, tracers and leak checks need it; use logging instead." if call == "ptrace" else "Do without it."
     return Denial("system_calls", call, f"The `system_calls` rule of every sandbox refuses `{call}`. {cure}")
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -5,10 +5,10 @@ import contextlib
 import ipaddress
 import itertools
 import logging
-import resource
 import signal
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from stockade import open_files
 from stockade.errors import InvalidArgument
 from stockade.server.app import create_app
 from stockade.server.config import Config
@@ -145,7 +146,7 @@ async def serve(
     config: Config, keys: KeyStore, listener: socket.socket, where: Listening, on_ready: Callable[[Service], object]
 ) -> None:
     """Until SIGTERM or SIGINT. A second signal cuts the drain short."""
-    _raise_limit_on_open_files()
+    open_files.raise_limit(_MOST_OPEN_FILES)
     service = Service(config, keys, Registry(config), _url_of(listener, where))
     server = _DrainingServer(
         uvicorn.Config(
@@ -164,8 +165,12 @@ async def serve(
     )
     logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     signals: asyncio.Queue[None] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        if sys.platform == "win32":
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(signals.put_nowait, None))
+        else:
+            loop.add_signal_handler(number, signals.put_nowait, None)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve([listener]))
         sweeping = tasks.create_task(service.sweep_forever())
@@ -174,7 +179,7 @@ async def serve(
         await _drain(service, where.drain, signals)
         sweeping.cancel()
         server.should_exit = True
-        asyncio.get_running_loop().call_later(_LAST_ANSWERS_TIMEOUT, server.hang_up)
+        loop.call_later(_LAST_ANSWERS_TIMEOUT, server.hang_up)
 
 
 async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None]) -> None:
@@ -195,11 +200,3 @@ def _check_certificate(certificate: str, private_key: str | None) -> None:
     except OSError as error:
         cure = "--tls-cert and --tls-key must be PEM files that belong together, the key with no passphrase"
         raise InvalidArgument(f"Cannot use the certificate ({error.strerror or error}). {cure}.") from None
-
-
-def _raise_limit_on_open_files() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
-    if 0 < soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -79,7 +79,7 @@ def _carry_tls(remote: ssl.SSLSocket, local: socket.socket) -> None:
 
 
 def carry_pipe(pipe: Any, local: socket.socket) -> None:
-    """A Windows named pipe cannot be polled, so each direction blocks a thread. Its errors are not OSErrors."""
+    """A Windows named pipe cannot be polled, so each direction blocks a thread. Once closed, it raises RuntimeError."""
 
     def receive() -> None:
         buffer = bytearray(_CHUNK)

@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 
 from docker.errors import DockerException, NotFound
 
-from stockade import runtime
+from stockade import open_files, runtime
 from stockade.backends import images
 from stockade.backends.base import Instance, Spec
 from stockade.backends.docker import api, request
 from stockade.backends.docker.api import Container, Engine
 from stockade.backends.docker.attachment import Frames
 from stockade.backends.docker.inside import ContainerOrder, ContainerReport
+from stockade.backends.images import store
 from stockade.backends.shared import handshake, statx_shim, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.engine import Kind, describe
@@ -38,9 +39,10 @@ _NO_CTRL_C = (
 
 async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spec) -> Instance:
     engine = None
+    open_files.make_room(0)
     try:
         engine = await runtime.in_thread(lambda: api.look_up(kind, host))
-        creation = await runtime.in_thread(functools.partial(_prepare, engine, oci_runtime, spec))
+        creation = await runtime.in_thread(functools.partial(_prepare, kind, host, engine, oci_runtime, spec))
         instance = ContainerInstance(engine, spec, engine.is_gvisor(oci_runtime))
         try:
             await instance.build(creation)
@@ -64,9 +66,11 @@ async def start(kind: Kind, host: str | None, oci_runtime: str | None, spec: Spe
     return instance
 
 
-def _prepare(engine: Engine, oci_runtime: str | None, spec: Spec) -> dict[str, Any]:
+def _prepare(kind: Kind, host: str | None, engine: Engine, oci_runtime: str | None, spec: Spec) -> dict[str, Any]:
     engine.check(spec, oci_runtime)
     request.check_mounts(engine, spec)
+    if spec.image in (None, store.DEFAULT):
+        images.ensure_default(kind, host, engine.client)
     reference = images.in_engine(engine.client, spec.image, spec.packages)
     try:
         image = engine.client.inspect_image(reference)

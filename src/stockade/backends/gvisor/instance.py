@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import TypeVar
 
-from stockade import runtime
+from stockade import open_files, runtime
 from stockade.backends.base import Spec
 from stockade.backends.gvisor.anchor import HelperStarted, NotBuilt, Progress, RunscOrder, RunscStarted
 from stockade.backends.gvisor.runsc import Runsc, configuration
@@ -52,7 +52,7 @@ class GvisorInstance(LimitedInstance):
         try:
             with theirs:
                 self.stream.setblocking(False)
-                host.make_room_for_descriptors(self.stream.fileno())
+                open_files.make_room(self.stream.fileno())
                 await self._start_runsc(runsc, platform, image, Descriptor(theirs.fileno()))
             await self._load_guest(code)
         except BaseException:

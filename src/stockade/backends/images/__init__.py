@@ -3,14 +3,20 @@
 Everything in this package blocks, and any process may call it at any time.
 """
 
+import logging
 import os
+import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from stockade.backends.images import definition, engines, package_sets, store, trees
+from stockade.backends.images import building, definition, engines, package_sets, store, trees
 from stockade.backends.shared import packages as host_packages
-from stockade.backends.shared.engine import Client
+from stockade.backends.shared.engine import Client, Kind
 from stockade.errors import BackendUnavailable, PolicyError
+
+_logger = logging.getLogger("stockade")
+_first_use: dict[int, threading.Lock] = {}  # by process, since a forked child may find its parent's held
 
 
 def rootfs(image: str | None, packages: Sequence[str] | None) -> Path:
@@ -56,6 +62,42 @@ def in_engine(client: Client, image: str | None, packages: Sequence[str] | None)
     return _cached_in(
         client, derived, lambda scratch: engines.add_packages(client, base, packages, derived, scratch, lambda _: None)
     )
+
+
+def ensure_default(kind: Kind, host: str | None, client: Client) -> None:
+    """Builds the default image with this engine if it never was, or if an engine had the only copy and this lacks it.
+
+    Of the sandboxes that start together, in any process, one builds and the others wait.
+    """
+    if _has_default(client):
+        return
+    start = time.monotonic()
+
+    def report(step: str) -> None:
+        _logger.warning("Stockade: [%3.0f s] %s", time.monotonic() - start, step)
+
+    # The threads' own lock, so that a hundred sandboxes do not each say that they wait.
+    with (
+        _first_use.setdefault(os.getpid(), threading.Lock()),
+        store.locked_scratch("first-use", lambda: report("Another process is building the default image.")),
+    ):
+        if _has_default(client):
+            return
+        report("Building the default image. This takes a few minutes, once.")
+        try:
+            building.build_default(kind, host, report)
+        except (BackendUnavailable, PolicyError) as error:
+            raise BackendUnavailable(f"{error}\n{store.not_built(store.DEFAULT)}") from error
+        report("The default image is built.")
+
+
+def _has_default(client: Client) -> bool:
+    if not (built := store.find(store.DEFAULT)):
+        return False
+    is_the_users_own = bool(built.base or built.dev or built.desktop)
+    if is_the_users_own or (store.folder() / built.id).is_dir():
+        return True
+    return engines.find(client, engines.reference(built.id)) is not None
 
 
 def _built_root(image: str | None) -> Path:

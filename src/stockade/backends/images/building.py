@@ -50,14 +50,32 @@ def build(
                 if earlier and earlier.recipe == digest and _is_whole(earlier, client):
                     return earlier, False
                 report(f"Building with {kind}")
-                engines.build(client, recipe, image_id, scratch, report, force=force)
-                if _EXPORTS:
-                    report("Exporting the root filesystem")
-                    _export(client, engines.reference(image_id), root)
+                _build_in(client, recipe, image_id, root, report, force)
             return _keep(recipe, name, image_id, digest, kind, root), True
         _fall_back(recipe, builder, problems, report)
         _build_with_mmdebstrap(recipe, root, scratch, report)
         return _keep(recipe, name, image_id, recipe.digest(), "mmdebstrap", root), True
+
+
+def build_default(kind: engine.Kind, host: str | None, report: Progress) -> None:
+    """With one engine. A name that stands already keeps its id, so that two engines do not undo each other's build."""
+    recipe = Recipe()
+    with store.locked_scratch(f"{store.DEFAULT}-name") as scratch, engine.connect(kind, host) as client:
+        client.timeout = engines.TIMEOUT
+        earlier = store.find(store.DEFAULT)
+        if earlier and _is_whole(earlier, client):  # `stockade image build` was at work
+            return
+        image_id, root = earlier.id if earlier else store.new_id(), scratch / "root"
+        engines.obtain(client, definition.BASE_IMAGE, report)
+        _build_in(client, recipe, image_id, root, report, force=False)
+        _keep(recipe, store.DEFAULT, image_id, recipe.digest(), kind, root)
+
+
+def _build_in(client: engine.Client, recipe: Recipe, image_id: str, root: Path, report: Progress, force: bool) -> None:
+    engines.build(client, recipe, image_id, root.parent, report, force=force)
+    if _EXPORTS:
+        report("Exporting the root filesystem")
+        _export(client, engines.reference(image_id), root)
 
 
 def _usual_name(recipe: Recipe) -> str:

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -72,7 +72,7 @@ def save(image: Image, scratch: Path) -> None:
     trees.make_folder(folder() / "names")
     (draft := scratch / "record").write_bytes(msgspec.json.encode(image))
     draft.chmod(0o644)
-    if replaced := find(image.name):
+    if (replaced := find(image.name)) and replaced.id != image.id:
         _mark_retired(replaced.id)
     draft.replace(_record(image.name))
 
@@ -123,14 +123,14 @@ def not_built(name: str) -> BackendUnavailable:
 
 
 @contextlib.contextmanager
-def locked_scratch(key: str) -> Iterator[Path]:
+def locked_scratch(key: str, on_wait: Callable[[], object] = lambda: None) -> Iterator[Path]:
     """An empty folder, for one thread of one process at a time. What a killed builder left there is cleared."""
     scratch = folder() / "building" / key
     try:
         os.makedirs(home.cache_folder(), mode=0o700, exist_ok=True)
         trees.make_folder(scratch.parent)
-        with open(f"{scratch}.lock", "wb") as lock:
-            _take(lock.fileno())
+        with open(f"{scratch}.lock", "ab") as lock:
+            _take(lock.fileno(), on_wait)
             trees.remove(scratch)
             scratch.mkdir(mode=0o700)
             try:
@@ -150,16 +150,23 @@ def _mark_retired(image_id: str) -> None:
     (folder() / "retired" / image_id).touch()
 
 
-def _take(lock: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
+def _take(lock: int, on_wait: Callable[[], object]) -> None:
+    if not _try_to_take(lock):
+        on_wait()
+        while not _try_to_take(lock):
+            time.sleep(0.1)
 
-        while True:
-            with contextlib.suppress(PermissionError):
-                msvcrt.locking(lock, msvcrt.LK_NBLCK, 1)
-                break
-            time.sleep(0.2)
-    else:
-        import fcntl
 
-        fcntl.flock(lock, fcntl.LOCK_EX)
+def _try_to_take(lock: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(lock, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

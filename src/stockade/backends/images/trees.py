@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,6 +75,8 @@ def pack(root: Path, archive: IO[bytes]) -> None:
         member.uid = member.gid = GUEST_ID if f"/{member.name}" in definition.GUEST_OWNS else 0
         member.uname = member.gname = ""
         member.mtime = int(member.mtime)
+        if sys.platform == "win32":  # which shows every file as writable by all, and cannot say which are programs
+            member.mode = 0o755
         return member
 
     with tarfile.open(fileobj=archive, mode="w") as members:

@@ -6,6 +6,7 @@ import signal
 import socket
 from pathlib import PurePosixPath
 
+from stockade import open_files
 from stockade.backends.base import Spec
 from stockade.backends.landlock.wardens import Warden
 from stockade.backends.shared import anchor, layout, view
@@ -14,7 +15,7 @@ from stockade.backends.shared.limits import LimitedInstance
 from stockade.errors import BackendUnavailable
 from stockade.jail.orders import BUILT, EXPECT_WORK, FROZEN, THAWED, KeeperOrder
 from stockade.jail.rootfs import is_within
-from stockade.linux import descriptors, host, syscalls_unsafe
+from stockade.linux import descriptors, syscalls_unsafe
 from stockade.protocol.messages import Settings
 from stockade.protocol.wire import Descriptor
 
@@ -38,7 +39,7 @@ class LandlockInstance(LimitedInstance):
         self.limits = {**self.limits, "processes": "broker"}
         self.stream, channel = socket.socketpair()
         self.stream.setblocking(False)
-        host.make_room_for_descriptors(self.stream.fileno())
+        open_files.make_room(self.stream.fileno())
         given = [channel.detach()]
         try:
             self._line, line = descriptors.message_pair()

@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from stockade import runtime
+from stockade import open_files, runtime
 from stockade.backends.base import Instance, Spec
 from stockade.backends.microvm.boot import Plan, find_program
 from stockade.backends.microvm.lines import BOOTED, Applied, GuestEnded, LateLimits, NotApplied, Renewal
@@ -95,7 +95,7 @@ class Monitor:
             with self._process:
                 self._process.kill()
             raise
-        host.make_room_for_descriptors(self._pidfd)
+        open_files.make_room(self._pidfd)
         os.set_blocking(self._pipe.fileno(), False)
         asyncio.get_running_loop().add_reader(self._pipe, self._read)
 

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 
-from stockade import runtime
+from stockade import open_files, runtime
 from stockade.backends.base import Copy, Spec
 from stockade.backends.native import layers
 from stockade.backends.native.jails import Jail
@@ -42,7 +42,7 @@ class NativeInstance(LimitedInstance):
         host.require_descriptors_for(self._lease.users)
         self.stream, theirs = socket.socketpair()
         self.stream.setblocking(False)
-        host.make_room_for_descriptors(self.stream.fileno())
+        open_files.make_room(self.stream.fileno())
         given = [channel := Descriptor(theirs.detach())]
         try:
             self.handover, theirs = descriptors.message_pair()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from stockade.backends.shared import interpreter
 from stockade.errors import BackendUnavailable, PolicyError, StockadeError
 from stockade.jail.orders import Fetch, Fetched, Refused
-from stockade.linux import descriptors
+from stockade.linux import apparmor, descriptors
 from stockade.linux.descriptors import in_memory
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import NotLoaded
@@ -32,9 +32,11 @@ def start(
     carried = in_memory(code)
     arguments = map(str, (carried, module, *given, os.getpid()))
     env = {name: os.environ[name] for name in _FOR_THE_LAUNCHER if launcher and name in os.environ}
+    # Only the landlock backend names its own Python, and it makes no namespace.
+    python = python or (*apparmor.launcher(), sys.executable, "-I", "-S", "-Xutf8")
     try:
         return subprocess.Popen(
-            [*launcher, *(python or (sys.executable, "-I", "-S", "-Xutf8")), "-c", bundle.BOOTSTRAP, *arguments],
+            [*launcher, *python, "-c", bundle.BOOTSTRAP, *arguments],
             env=env | interpreter.environment(),
             cwd="/",
             stdin=subprocess.DEVNULL,

@@ -200,6 +200,10 @@ def _client(kind: Kind, endpoint: Endpoint, version: str) -> Client:
         client.mount("http+docker://", _adapter(dial))
     else:
         client = docker.APIClient(endpoint.url, version, _TIMEOUT, tls=_tls(endpoint.tls) if endpoint.tls else False)
+    if endpoint.url.startswith("npipe://"):  # off Windows, docker-py has refused it
+        from stockade.backends.shared import named_pipes
+
+        client.mount("http+docker://", named_pipes.adapter(endpoint.url, _TIMEOUT, _MOST_IDLE_CONNECTIONS))
     # Otherwise REQUESTS_CA_BUNDLE would replace the engine's CA, and a proxy or .netrc would come into it.
     client.trust_env = False
     return client
@@ -238,6 +242,8 @@ def _adapter(dial: Callable[[], socket.socket]) -> object:
 
 
 def _dial_unix(path: str) -> socket.socket:
+    if not hasattr(socket, "AF_UNIX"):
+        raise OSError("Python on Windows has no Unix sockets; use npipe:// or tcp://")
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(path)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,11 @@ GUEST_PYTHON = "/opt/stockade/bin/python"
 
 FOR_THE_GUEST = ("ipython>=8.18", "matplotlib-inline>=0.1.7", "pip", "threadpoolctl>=3.1")
 _BUILD_TIMEOUT = 1800
+_SCRIPT = """#!{python}
+import pkgutil, sys
+if __name__ == "__main__":
+    sys.exit(pkgutil.resolve_name({function!r})())
+"""
 # uv does not read pip's settings, yet those are where most people name their index.
 _FROM_PIP = {"UV_DEFAULT_INDEX": "PIP_INDEX_URL"}
 
@@ -49,7 +55,7 @@ def _folder_for(requirements: Sequence[str]) -> str:
         sorted(requirements),
         FOR_THE_GUEST,
         sys.implementation.cache_tag,
-        sys.abiflags,
+        getattr(sys, "abiflags", ""),  # Windows has none
         sysconfig.get_platform(),
     ]
     return os.path.join(home.cache_folder(), "packages", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24])
@@ -93,6 +99,8 @@ def install(requirements: Sequence[str], target: Path, uv_options: Sequence[str]
             f"Python.\n{done.stderr.decode(errors='replace').strip()[-2000:]}"
         )
     _point_scripts_at_guest_python(target / "bin")
+    if sys.platform == "win32":
+        _replace_launchers(target)
 
 
 def _uv() -> str:
@@ -104,6 +112,20 @@ def _uv() -> str:
         if found := shutil.which("uv"):
             return found
     raise BackendUnavailable("`packages` needs uv. Install it with: pip install uv")
+
+
+def _replace_launchers(target: Path) -> None:
+    """On Windows uv makes each command an .exe, whichever platform the packages are for."""
+    from importlib import metadata
+
+    for launcher in list(target.glob("bin/*.exe")):
+        launcher.unlink()
+    for package in metadata.distributions(path=[str(target)]):
+        for entry in package.entry_points:
+            if entry.group in ("console_scripts", "gui_scripts") and re.fullmatch(r"\w[\w.+-]*", entry.name):
+                (target / "bin").mkdir(exist_ok=True)
+                script = _SCRIPT.format(python=GUEST_PYTHON, function=f"{entry.module}:{entry.attr}")
+                (target / "bin" / entry.name).write_bytes(script.encode())
 
 
 def _point_scripts_at_guest_python(scripts: Path) -> None:

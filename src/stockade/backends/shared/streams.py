@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import cast
 
+from stockade import open_files
 from stockade.errors import BackendUnavailable
 
 _MOST_STDERR = 2000
@@ -25,10 +25,7 @@ def pair() -> tuple[socket.socket, socket.socket]:
         raise BackendUnavailable(f"The sandbox could not be started: {error}. Check `ulimit -n`.") from error
     stream.setblocking(False)
     near.setblocking(False)
-    if sys.platform == "linux":
-        from stockade.linux.host import make_room_for_descriptors
-
-        make_room_for_descriptors(near.fileno())
+    open_files.make_room(near.fileno())
     return stream, near
 
 

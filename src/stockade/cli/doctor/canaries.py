@@ -99,7 +99,7 @@ def planted() -> Iterator[list[Wall]]:
         def leaked(printed: str) -> bool:
             return secret in printed
 
-        yield [
+        walls = [
             Wall("secret file", "a host file cannot be read", f"print(open({str(secret_file)!r}).read())", leaked),
             Wall(
                 "host file",
@@ -123,6 +123,8 @@ def planted() -> Iterator[list[Wall]]:
                 leaked,
             ),
         ]
+        # Linux has no way to name a process of Windows, so no probe could be tried on both sides.
+        yield walls[:-1] if sys.platform == "win32" else walls
 
 
 def check_walls(box: Sandbox, walls: list[Wall]) -> list[Verdict]:

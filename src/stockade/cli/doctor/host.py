@@ -43,11 +43,9 @@ class Verdict:
 
 
 def verdicts() -> list[Verdict]:
-    if sys.platform == "linux":
-        isolation = [_linux(), _user_namespaces(), _libseccomp(), _landlock()]
-    else:
-        isolation = [Verdict("Linux", "fail", f"this is {sys.platform}", "Run Stockade in WSL 2 or a Linux VM.")]
-    return [*isolation, _bytecode(), _data_extra()]
+    if sys.platform != "linux":
+        return [Verdict("Linux", "off", f"this is {sys.platform}, so sandboxes run in Docker or Podman")]
+    return [_linux(), user_namespaces(), _libseccomp(), _landlock(), _bytecode(), _data_extra()]
 
 
 def _linux() -> Verdict:
@@ -60,10 +58,10 @@ def _linux() -> Verdict:
     return Verdict("Linux", "ok", f"{platform.release()} on {platform.machine()}")
 
 
-def _user_namespaces() -> Verdict:
-    from stockade.linux import host
+def user_namespaces() -> Verdict:
+    from stockade.linux import apparmor, host
 
-    name, command = "user namespaces", [sys.executable, "-P", "-c", _TRY_NAMESPACES]
+    name, command = "user namespaces", [*apparmor.launcher(), sys.executable, "-P", "-c", _TRY_NAMESPACES]
     try:
         tried = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):

@@ -7,6 +7,7 @@ import functools
 import ipaddress
 import os
 import ssl
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -113,6 +114,9 @@ def verifier() -> ssl.SSLContext:
 @functools.lru_cache(maxsize=4)
 def _verifier(*settings: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    if sys.platform == "darwin" and not any(settings) and not context.get_ca_certs():
+        with contextlib.suppress(OSError):  # python.org's Python comes with no roots
+            context.load_verify_locations("/etc/ssl/cert.pem")
     context.hostname_checks_common_name = False
     context.keylog_filename = None  # type: ignore[assignment]  # SSLKEYLOGFILE would let the secret be read back
     context.set_alpn_protocols(["http/1.1"])

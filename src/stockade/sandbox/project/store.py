@@ -145,7 +145,7 @@ class Store:
 
 def remove_folders(paths: list[str]) -> None:
     """The guest may have locked its folders, or nested them deeper than shutil can go."""
-    script = 'chmod -R u+rwx -- "$@"; rm -rf -- "$@"' if os.geteuid() else 'rm -rf -- "$@"'
+    script = 'chmod -R -- u+rwx "$@"; rm -rf -- "$@"' if os.geteuid() else 'rm -rf -- "$@"'
     subprocess.run(["/bin/sh", "-c", script, "sh", *paths], env={"PATH": os.defpath}, capture_output=True)
 
 

@@ -6,11 +6,12 @@ import functools
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from stockade import home
+from stockade import home, open_files
 from stockade.errors import SnapshotError
 from stockade.policy import values
 
@@ -22,6 +23,7 @@ _ADD_SEALS, _NO_MORE_SEALS, _NO_SHRINKING, _NO_GROWING, _NO_WRITING = 1033, 1, 2
 
 # Not a WeakSet, which cannot be listed while another thread adds to it.
 _open: "set[weakref.ref[Holder]]" = set()
+_seeking = threading.Lock()  # Windows has no pread, and several children read one snapshot at once
 
 
 class Holder:
@@ -49,10 +51,12 @@ class Holder:
         """In memory, where the system has such files."""
         if sys.platform != "linux":
             with tempfile.TemporaryFile(dir=folder()) as file:
-                return cls(os.dup(file.fileno()))
-        from stockade.linux import host, syscalls_unsafe
+                descriptor = os.dup(file.fileno())
+        else:
+            from stockade.linux import syscalls_unsafe
 
-        host.make_room_for_descriptors(descriptor := syscalls_unsafe.memfd_create("stockade-snapshot", may_seal=True))
+            descriptor = syscalls_unsafe.memfd_create("stockade-snapshot", may_seal=True)
+        open_files.make_room(descriptor)
         return cls(descriptor)
 
     def claim(self, size: int) -> None:
@@ -69,10 +73,11 @@ class Holder:
         self.in_memory = size
 
     def append(self, data: bytes) -> None:
-        end = os.lseek(self.descriptor, 0, os.SEEK_END) + len(data)
-        if end > self.in_memory:
-            self.claim(end + end // 64)
-        write_all(self.descriptor, data)
+        with _seeking if sys.platform == "win32" else contextlib.nullcontext():
+            end = os.lseek(self.descriptor, 0, os.SEEK_END) + len(data)
+            if end > self.in_memory:
+                self.claim(end + end // 64)
+            write_all(self.descriptor, data)
 
     def reserve(self, size: int) -> None:
         """For a guest to fill. We take the pages, so they count against the quota and not against its `memory`."""
@@ -117,8 +122,9 @@ def _unlink(path: str, owner: int) -> None:
 
 def _read_at(descriptor: int, size: int, offset: int) -> bytes:
     if sys.platform == "win32":
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.read(descriptor, size)
+        with _seeking:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.read(descriptor, size)
     return os.pread(descriptor, size, offset)
 
 

@@ -12,7 +12,6 @@ import os
 import re
 import stat
 import struct
-import tempfile
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -23,7 +22,7 @@ import msgspec
 
 from stockade.errors import InvalidArgument, SnapshotError
 from stockade.protocol.channel import printable
-from stockade.sandbox.state import parts
+from stockade.sandbox.state import files, parts
 from stockade.sandbox.state.carrying import Captured, KernelState
 from stockade.sandbox.state.parts import PAGE, Holder, Part
 
@@ -118,7 +117,7 @@ def save(name: str, state: Captured, about: About) -> None:
         os.lseek(holder.descriptor, 0, os.SEEK_SET)
         parts.write_all(holder.descriptor, _HEAD.pack(_MAGIC, _VERSION, place, len(text), zlib.crc32(text)))
         os.fsync(holder.descriptor)
-        os.replace(str(holder.path), path)
+        files.replace(str(holder.path), path)
 
 
 def set_aside(state: Captured) -> tuple[Captured, Holder]:
@@ -140,7 +139,8 @@ def _written(
     parts.require_disk(sum(part.size + PAGE for part in given), replacing)
     holder, places = None, {}
     try:
-        holder, end = Holder(*tempfile.mkstemp(prefix=".part-", dir=parts.folder())), PAGE
+        path = os.path.join(parts.folder(), f".part-{os.urandom(8).hex()}")
+        holder, end = Holder(files.create(path), path), PAGE
         for part in given:
             checksum, start = 0, os.lseek(holder.descriptor, end + -end % PAGE, os.SEEK_SET)
             for chunk in part.chunks():
@@ -167,10 +167,7 @@ def _remove_abandoned() -> None:
 def load(name: str, *, checks_parts: bool = True) -> tuple[Captured, About]:
     path = path_of(name)
     try:
-        holder = Holder(
-            os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)),
-            os.path.realpath(path),
-        )
+        holder = Holder(files.open_to_read(path), os.path.realpath(path))
     except FileNotFoundError:
         raise SnapshotError(f"There is no snapshot {name!r}. See `stockade snapshots list`.") from None
     except OSError as error:

@@ -37,7 +37,7 @@ _MODULES = (
     *bundle.JAIL,
     *(
         f"stockade.{name}"
-        for name in ("errors", "home", "linux", "policy", "runtime", "backends.base", "backends.native")
+        for name in ("errors", "home", "linux", "open_files", "policy", "runtime", "backends.base", "backends.native")
     ),
     *(
         f"stockade.backends.shared.{name}"
