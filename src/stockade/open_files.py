@@ -7,13 +7,15 @@ _ALWAYS_ALLOWED_ON_MACOS = 10240  # its hard limit reads as infinite, yet it ref
 
 
 def make_room(latest: int) -> None:
-    """Raises the limit, but only once the descriptor `latest` comes near it. A burst of starts would overrun 256."""
+    """Raises the limit, but only once the descriptor `latest` comes near it."""
     if sys.platform != "win32":
         import resource
 
         soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if latest > soft // 2 or (sys.platform == "darwin" and soft < 1024):
-            raise_limit(max(soft * 4, 4096))
+        if sys.platform == "darwin" and soft < 1024:  # one burst of starts would overrun it
+            raise_limit(4096)
+        elif latest > soft // 2:
+            raise_limit(soft * 4)
 
 
 def raise_limit(wanted: int) -> None:

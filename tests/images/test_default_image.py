@@ -8,9 +8,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import backends, spreadsheets
 from support.backends import skip_unless_it_must_work
 
-from stockade import PolicyError
+from stockade import PolicyError, Sandbox
 from stockade.backends import images
 from stockade.backends.images import definition, package_sets, trees
 
@@ -54,6 +55,11 @@ def test_its_programs(default_root, run_in):
         "uid=1000(user) gid=1000(user) groups=1000(user)",
         *("/usr/local/bin/python", "/usr/local/bin/pip", "/usr/bin/ps", "/usr/local/bin/ruff", "/usr/local/bin/pytest"),
     ]
+
+
+def test_the_analyst_opens_excel_and_parquet_in_it():
+    with Sandbox("data_analyst", backend=backends.require("docker"), timeout=100) as box:
+        spreadsheets.check_opened_in(box)
 
 
 def test_its_libraries_load_from_bytecode(default_root, run_in):
