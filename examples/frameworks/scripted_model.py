@@ -18,15 +18,18 @@ NO_TELEMETRY = {
     "CREWAI_DISABLE_TRACKING": "true",
     "CREWAI_DISABLE_VERSION_CHECK": "true",
     "CREWAI_TRACING_ENABLED": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
     "LANGCHAIN_TRACING_V2": "false",
     "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "OTEL_SDK_DISABLED": "true",
 }
 PRIMES = "print(sum(n for n in range(2, 1000) if all(n % d for d in range(2, n))))"
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """Plays `turns`, each a text or a list of (tool, arguments), and then repeats the last message that it was sent."""
+    """Plays `turns`, each a text or a list of (tool, arguments). None, or their end, repeats the last message."""
 
     def __init__(self, turns=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -51,11 +54,13 @@ class ScriptedModel(ThreadingHTTPServer):
         self.server_close()
 
     def answer(self, path, request):
+        if isinstance(request.get("input"), str):  # Inspect's probe of what the model can do
+            return {"id": next(self._ids), "model": request["model"], **_response("Hello.", [])}
         self.requests.append(request)
         if self.turns is None:
             self.turns = [_opening_for(request)]
         last = (request.get("messages") or request["input"])[-1]
-        turn = self.turns.pop(0) if self.turns else f"The sandbox said: {_text_in(last)}"
+        turn = (self.turns.pop(0) if self.turns else None) or f"The sandbox said: {_text_in(last)}"
         text, calls = (turn, []) if isinstance(turn, str) else (None, [(next(self._ids), *call) for call in turn])
         shape = {"completions": _chat, "responses": _response, "messages": _message}[path.split("?")[0].split("/")[-1]]
         return {"id": next(self._ids), "model": request["model"], **shape(text, calls)}
@@ -76,11 +81,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _opening_for(request):
-    offered = [tool.get("function", tool)["name"] for tool in request.get("tools", ())]
+    offered = [tool.get("function", tool).get("name") for tool in request.get("tools", ())]
     if "run_code" in offered:
         return [("run_code", {"code": PRIMES})]
     if "execute" in offered:
         return [("execute", {"command": f"python -c '{PRIMES}'"})]
+    if "bash" in offered:
+        return [("bash", {"command": f"python -c '{PRIMES}'"})]
+    if "exec_command" in offered:
+        return [("exec_command", {"cmd": f"python -c '{PRIMES}'"})]
+    if "final_answer" in _text_in(request.get("messages", [])):
+        return f"<code>{PRIMES.replace('print', 'final_answer')}</code>"
     return f"```python\n{PRIMES}\n```"
 
 
@@ -106,6 +117,8 @@ def _chat(text, calls):
 def _response(text, calls):
     output = [
         {"type": "function_call", "call_id": call_id, "name": name, "arguments": json.dumps(arguments)}
+        if isinstance(arguments, dict)
+        else {"type": "custom_tool_call", "call_id": call_id, "name": name, "input": arguments}
         for call_id, name, arguments in calls
     ]
     content = [{"type": "output_text", "text": text, "annotations": []}]

@@ -13,14 +13,15 @@ _scripted = runpy.run_path(str(EXAMPLES / "scripted_model.py"))
 if os.environ.get("STOCKADE_TEST_FRAMEWORKS"):
     os.environ.update(_scripted["NO_TELEMETRY"])  # before any framework is imported
 else:
-    collect_ignore_glob = ["test_with_*.py"]
+    collect_ignore_glob = ["test_with_*.py", "workspaces"]
 
 
 @pytest.fixture
 def scripted(monkeypatch, tmp_path):
     """Starts a model that plays the given turns, and points the SDKs at it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # CrewAI keeps its state there
+    for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"):  # the frameworks keep their state there
+        monkeypatch.setenv(name, str(tmp_path))
     with contextlib.ExitStack() as stack:
 
         def start(*turns):
@@ -30,6 +31,11 @@ def scripted(monkeypatch, tmp_path):
             return model
 
         yield start
+
+
+@pytest.fixture
+def example_path():
+    return EXAMPLES.joinpath
 
 
 @pytest.fixture

@@ -200,10 +200,17 @@ def test_the_plain_adapters_import_no_framework():
 
 @pytest.mark.parametrize(
     ("extra", "module"),
-    [("langchain", "langchain_core"), ("deepagents", "deepagents"), ("crewai", "crewai"), ("autogen", "autogen_core")],
+    [
+        *[("langchain", "langchain_core"), ("autogen", "autogen_core"), ("openai-agents", "agents")],
+        *[
+            (each, each.replace("-", "_"))
+            for each in ("crewai", "deepagents", "inspect-ai", "pydantic-ai", "smolagents")
+        ],
+    ],
 )
 def test_an_adapter_without_its_framework_names_the_extra(extra, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, f"stockade.agents.{extra}", raising=False)
+    adapter = f"stockade.agents.{extra.replace('-', '_')}"
+    monkeypatch.delitem(sys.modules, adapter, raising=False)
     with pytest.raises(MissingExtra, match=rf"pip install .*\[{extra}\]"):
-        __import__(f"stockade.agents.{extra}")
+        __import__(adapter)

@@ -18,7 +18,8 @@ _MAX_PATH = 4095
 _MOST_KERNELS = 256
 # Linux passes a program at most 128 KiB in one argument or variable.
 _MAX_WORD = (128 << 10) - 1
-_MAX_WORDS = 1 << 20
+_MAX_WORDS = 1280 << 10
+_MAX_ENV = 512 << 10
 
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
@@ -77,7 +78,7 @@ def env(value: object) -> dict[str, str]:
         return {}
     if not isinstance(value, Mapping):
         refuse("env", "a dict of strings", type(value))
-    _check_size("env", len(value) * 10, _MAX_WORDS // 2)
+    _check_size("env", len(value) * 10, _MAX_ENV)
     for name, text in value.items():
         if not _word("a name in env", name) or "=" in name:
             refuse("a name in env", "a string without '='", name)
@@ -85,7 +86,7 @@ def env(value: object) -> dict[str, str]:
         if not isinstance(text, str) or "\0" in text:
             raise InvalidArgument(f"env[{name!r}] must be a string without NUL characters.")
         _encoded(f"env[{name!r}]", f"{name}={text}", _MAX_WORD)
-    _check_size("env", sum(len(name) + len(text) + 10 for name, text in value.items()), _MAX_WORDS // 2)
+    _check_size("env", sum(len(name) + len(text) + 10 for name, text in value.items()), _MAX_ENV)
     return dict(value)
 
 
