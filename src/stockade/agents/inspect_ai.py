@@ -24,7 +24,7 @@ from inspect_ai.util import (
 
 from stockade.agents import programs
 from stockade.policy.values import format_size
-from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
+from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async, placed
 
 _USER = "user"
 
@@ -69,9 +69,8 @@ class StockadeEnvironment(SandboxEnvironment):
         """The task's author chooses `timeout`, so it may be longer than the policy's."""
         box = self.sandbox
         with _translated(user):
-            await box.start()
             # Inspect writes a sample's setup script to /tmp, and then names it in a command.
-            words = [programs.as_programs_see(box, word) for word in cmd]
+            words = [await placed(box, word) if word.startswith("/") else word for word in cmd]
             ran = await programs.run(box, words, stdin=input, cwd=cwd or None, env=env, timeout=timeout)
         if ran.timed_out:
             message = f"The command was stopped at its time limit of {timeout or box.policy.timeout:g} s."

@@ -32,7 +32,7 @@ from stockade.policy import Policy
 from stockade.policy.values import format_size
 from stockade.results import Execution
 from stockade.sandbox import arguments
-from stockade.sandbox.facades import AsyncPort, AsyncProcess, AsyncSandbox
+from stockade.sandbox.facades import AsyncPort, AsyncProcess, AsyncSandbox, placed
 from stockade.sandbox.record import SandboxStatus
 
 _DEFAULT_ROOT = "/workspace"
@@ -124,8 +124,7 @@ class _StockadeSession(BaseSandboxSession):
     async def _ensure_backend_started(self) -> None:
         box = self._box = self._find_box()
         self._set_start_state_preserved(box.status != SandboxStatus.CREATED)
-        await box.start()
-        root = programs.as_programs_see(box, self._root)
+        root = await placed(box, self._root)
         if not await box.files.exists(root):
             await self._run_or_raise(["mkdir", "-p", "--", root])
         self.state.manifest = self.state.manifest.model_copy(update={"root": root})

@@ -11,8 +11,6 @@ from stockade.policy import Policy
 from stockade.results import Execution, Outcome
 from stockade.sandbox.facades import AsyncSandbox
 
-_OWN_FOLDERS = ("/workspace/", "/tmp/", "/home/user/")
-
 
 class Finished(NamedTuple):
     exit_code: int
@@ -47,13 +45,6 @@ def refusals_as_permission_errors(path: str) -> Iterator[None]:
         yield
     except (ApprovalDenied, PolicyViolation) as error:
         raise file_error(errno.EACCES, str(error), path) from error
-
-
-def as_programs_see(box: AsyncSandbox, path: str) -> str:
-    """Where a running sandbox has no root of its own, its folders are at other paths than file calls give them."""
-    root = box.info().workspace.removesuffix("/workspace")
-    folder = f"{path}/"
-    return root + path if folder.startswith(_OWN_FOLDERS) and not folder.startswith(f"{root}/") else path
 
 
 def describe(policy: Policy) -> str:

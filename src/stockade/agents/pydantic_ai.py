@@ -28,7 +28,7 @@ from stockade.agents import programs
 from stockade.policy.values import format_size
 from stockade.results import FileInfo
 from stockade.sandbox import arguments
-from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async
+from stockade.sandbox.facades import AsyncSandbox, Sandbox, as_async, placed
 
 _PROVIDER = "stockade"
 
@@ -46,8 +46,7 @@ class SandboxWorkspaceBackend:
 
     async def working_dir(self) -> str:
         with _translated():
-            await self._box.start()
-        return programs.as_programs_see(self._box, self._box.policy.workdir)
+            return await placed(self._box, self._box.policy.workdir)
 
     async def run(
         self,
@@ -108,7 +107,7 @@ class SandboxWorkspaceBackend:
             if (await self.stat(path)).is_dir:
                 return
             raise file_error(errno.EEXIST, "File exists", path)
-        made = await self.run(["mkdir", "-p", "--", programs.as_programs_see(self._box, path)])
+        made = await self.run(["mkdir", "-p", "--", await placed(self._box, path)])
         if made.exit_code:
             raise file_error(errno.ENOSPC if "No space" in made.stderr else errno.EACCES, made.stderr.strip(), path)
 
@@ -117,8 +116,10 @@ class SandboxWorkspaceBackend:
             await self._box.files.move(src, dst)
 
     async def remove(self, path: str) -> None:
-        workdir = await self.working_dir()
-        folder, name = posixpath.split(programs.as_programs_see(self._box, posixpath.normpath(path)))
+        workdir, path = await self.working_dir(), posixpath.normpath(path)
+        if not f"{workdir}/".startswith(f"{path}/"):
+            path = await placed(self._box, path)
+        folder, name = posixpath.split(path)
         if name in workdir.split("/"):  # only then need links be resolved, which takes a shell
             real = posixpath.join(await Workspace(self).realpath(folder), name)
             if posixpath.commonpath([real, workdir]) == real:
@@ -126,7 +127,7 @@ class SandboxWorkspaceBackend:
                     f"{path} holds the working folder, so it cannot be removed. Remove what is in it."
                 )
         with _translated(path):
-            await self._box.files.remove(posixpath.join(folder, name))
+            await self._box.files.remove(path)
 
     async def _followed(self, entry: FileInfo) -> FileInfo:
         with contextlib.suppress(FileError):  # the link leads nowhere

@@ -15,10 +15,11 @@ from smolagents.local_python_executor import CodeOutput, InterpreterError, Pytho
 from smolagents.tools import validate_tool_arguments
 from smolagents.utils import truncate_content
 
+from stockade import runtime
 from stockade.agents import programs, replies
 from stockade.policy import Policy, values
 from stockade.results import Outcome, as_shown
-from stockade.sandbox.facades import Sandbox, as_async
+from stockade.sandbox.facades import Sandbox, placed
 
 _FINAL_ANSWER = "final_answer"
 _VARIABLES = "/tmp/.smolagents-variables"
@@ -123,7 +124,7 @@ class SandboxExecutor(PythonExecutor):
             # A pickle goes only this way. JSON is tried first, since a `modules` rule or a review can refuse pickle.
             module, data = _serialised(self._variables)
             self.sandbox.files.write(_VARIABLES, data)
-            path = programs.as_programs_see(as_async(self.sandbox), _VARIABLES)
+            path = runtime.run_blocking(placed(self.sandbox, _VARIABLES))
             code += f"import {module} as _format\nwith open({path!r}, 'rb') as _file:\n"
             code += "    globals().update(_format.load(_file))\n"
         ran = self.sandbox.run_code(code)

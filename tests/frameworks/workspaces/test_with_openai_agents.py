@@ -85,6 +85,7 @@ async def test_a_project_is_the_root_and_stays_out_of_snapshots(stored, tmp_path
         await session.write(Path("a"), io.BytesIO(b"new"))
         assert [each.path for each in await client.sandbox_of(session).changes()] == ["a"]
     async with await client.resume(session.state) as session:
+        assert (await session.exec("pwd")).stdout.decode().strip() == session.state.manifest.root
         assert (await session.exec("cat a")).stdout == b"old"
 
 
