@@ -83,6 +83,15 @@ def test_it_installs_a_profile_for_one_launcher_and_one_right(cli, ubuntu, parse
     assert ubuntu.calls() == calls
 
 
+def test_what_was_shown_is_installed_though_the_temporary_folder_is_changed(cli, ubuntu, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    spoil = f'for each in "{temporary}"/*/*; do [ ! -f "$each" ] || echo "# other" >> "$each"; done'
+    ubuntu.program("install", f'{spoil}; exec {shutil.which("install")} "$@"')
+    done = cli("doctor", "--fix", "--yes", env={"TMPDIR": str(temporary)}, prelude=ubuntu.prelude)
+    assert (done.returncode, ubuntu.launcher.read_text()) == (0, apparmor.SCRIPT)
+    assert ubuntu.profile.read_text().endswith("userns,\n}\n")
+
+
 def test_with_no_terminal_it_only_shows(cli, ubuntu):
     done = cli("doctor", "--fix", stdin=b"yes\n", prelude=ubuntu.prelude)
     assert (done.returncode, ubuntu.written(), len(ubuntu.calls())) == (1, [], 1)

@@ -47,32 +47,32 @@ def fix(printer: Printer, *, has_consent: bool) -> bool:
     files = {launcher: apparmor.SCRIPT, profile: _PROFILE.format(user=user, launcher=launcher)}
     unload, remove = [*as_root, parser, "--remove", profile], [*as_root, _program("rm"), "-f", *files]
     with tempfile.TemporaryDirectory(prefix="stockade-fix-") as folder:
-        drafts = {path: os.path.join(folder, os.path.basename(path)) for path in files}
-        for path, text in files.items():
-            Path(drafts[path]).write_text(text)
-        _run([parser, "--skip-kernel-load", "--skip-cache", "--quiet", drafts[profile]], "Nothing was changed.")
-        steps = [
-            [*as_root, install, "-D", "-m", "0500", "-o", str(user), drafts[launcher], launcher],
-            [*as_root, install, "-m", "0644", drafts[profile], profile],
-            [*as_root, parser, "--replace", profile],
-        ]
-        sections = {
-            **{f"{path}:": text.splitlines() for path, text in files.items()},
-            "To install them, this runs:": [shlex.join(step) for step in steps],
-            "To undo it:": [shlex.join(unload), shlex.join(remove)],
-        }
-        shown = ("\n  ".join([title, *lines]) for title, lines in sections.items())
-        printer.stderr.write_line("\n\n".join([_MEANING.format(user=user), *shown, ""]))
-        if not (has_consent or _agrees(printer)):
-            printer.notice("Nothing was changed. To install it, answer yes on a terminal, or add --yes.")
-            return False
-        _run(steps[0], "Nothing was changed. Have an administrator run this command for you, with sudo.")
-        try:
-            for step in steps[1:]:
-                _run(step, "The files were removed again. In a container, the host has to allow it.")
-        except BaseException:
-            subprocess.run(remove)
-            raise
+        (draft := Path(folder, "profile")).write_text(files[profile])
+        _run([parser, "--skip-kernel-load", "--skip-cache", "--quiet", str(draft)], "Nothing was changed.")
+    # Root reads them from a pipe. Any program of the user's could replace a file after it was shown.
+    steps = [
+        [*as_root, install, "-D", "-m", "0500", "-o", str(user), "/dev/stdin", launcher],
+        [*as_root, install, "-m", "0644", "/dev/stdin", profile],
+        [*as_root, parser, "--replace", profile],
+    ]
+    sections = {
+        **{f"{path}:": text.splitlines() for path, text in files.items()},
+        "To install them, this runs:": [shlex.join(step) for step in steps],
+        "To undo it:": [shlex.join(unload), shlex.join(remove)],
+    }
+    shown = ("\n  ".join([title, *lines]) for title, lines in sections.items())
+    printer.stderr.write_line("\n\n".join([_MEANING.format(user=user), *shown, ""]))
+    if not (has_consent or _agrees(printer)):
+        printer.notice("Nothing was changed. To install it, answer yes on a terminal, or add --yes.")
+        return False
+    cure = f"Have an administrator run `stockade doctor --fix` as root, with SUDO_UID={user}."
+    _run(steps[0], f"Nothing was changed. {cure}", files[launcher])
+    try:
+        _run(steps[1], "The files were removed again.", files[profile])
+        _run(steps[2], "The files were removed again. In a container, the host has to allow it.")
+    except BaseException:
+        subprocess.run(remove)
+        raise
     printer.notice(f"Installed and loaded {profile}.")
     return True
 
@@ -99,7 +99,7 @@ def _agrees(printer: Printer) -> bool:
     return False
 
 
-def _run(command: list[str], outcome: str) -> None:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+def _run(command: list[str], outcome: str, given: str = "") -> None:
+    done = subprocess.run(command, input=given, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise StockadeError(f"`{shlex.join(command)}` failed: {done.stderr.strip()[-1000:]} {outcome}")
