@@ -30,7 +30,7 @@ def set_root(root: str, folders: Sequence[str]) -> None:
 
 def placed(path: str) -> str:
     """Where the guest's programs find it."""
-    return _root + path if f"{path}/".startswith(_rooted) and not path.startswith(f"{_root}/") else path
+    return _root + path if f"{path}/".startswith(_rooted) and not f"{path}/".startswith(f"{_root}/") else path
 
 
 def shown(path: str) -> str:
