@@ -63,9 +63,10 @@ def eldest(client, module):
 
 
 STARTS_TWICE = """
-    from stockade.backends.native import backend, jails
+    from stockade.backends.native import jails
+    from stockade.backends.shared import leases
     if sys.argv[1] == "for good":
-        jails._SECONDS_BETWEEN_WAKES, backend._BUILD_TIMEOUTS = 1000, (5, 60)
+        jails._SECONDS_BETWEEN_WAKES, leases._BUILD_TIMEOUTS = 1000, (5, 60)
     first = Sandbox(backend=NativeBackend(spares=0))
     first.run_code("kept = 1")
     print(flush=True), input()

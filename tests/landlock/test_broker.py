@@ -17,6 +17,7 @@ from support.host import (
     confined,
     eventually,
     pids_running,
+    run_client,
     running_client,
     status_of,
     unconfined,
@@ -24,9 +25,10 @@ from support.host import (
 )
 from support.mocks import Mock
 
-from stockade import BackendUnavailable, InvalidArgument, LandlockBackend, SandboxClosed
+from stockade import BackendUnavailable, InvalidArgument, LandlockBackend, PolicyError, SandboxClosed
 from stockade.backends.landlock.wardens import _top_of
-from stockade.broker.folders import remove_tree
+from stockade.broker.folders import Folders, remove_tree
+from stockade.guest import files
 from stockade.linux import seccomp
 
 PRELUDE = """
@@ -405,3 +407,131 @@ def test_it_says_how_it_is_weaker_and_refuses_what_it_cannot_hold(box, make_box)
         make_box(strict_limits=True)
     with pytest.raises(InvalidArgument, match="from 3 up"):
         LandlockBackend(version=2)
+
+
+def test_no_file_opens_for_ioctl_alone(box):
+    """Landlock asks no right for the access mode that neither reads nor writes."""
+    leader, follower = os.openpty()
+    os.chmod(name := os.ttyname(follower), 0o666)
+    code = """
+        import termios
+        with contextlib.suppress(OSError):
+            termios.tcsetwinsize(os.open(sys.argv[1], os.O_ACCMODE | os.O_NOCTTY), (7, 7))
+    """
+    run(box, code, name)
+    assert os.get_terminal_size(follower) == (0, 0)
+    unconfined(PRELUDE + textwrap.dedent(code), name)
+    assert os.get_terminal_size(follower) == (7, 7)
+    os.close(leader), os.close(follower)
+
+
+def test_it_takes_no_lease_delegation_or_watch_by_fcntl(box):
+    code = """
+        open("mine", "w").close()
+        for command, wanted in ((1024, 0), (1026, 0), (1040, bytes(8)), (ctypes.c_long(1 << 32 | 1040), bytes(8))):
+            print(libc.fcntl(os.open("mine", os.O_RDONLY), command, wanted), ctypes.get_errno())
+    """
+    assert run(box, code).splitlines() == [f"-1 {seccomp.EPERM}"] * 4
+
+
+def test_a_threads_signal_comes_from_its_own_process(box):
+    """libc passes over any other, and pthread_cancel and setuid then wait for ever."""
+    code = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        for send, target in ((signal.pthread_kill, threading.get_ident()), (os.kill, os.getpid())):
+            send(target, signal.SIGUSR1)
+            print(signal.sigwaitinfo([signal.SIGUSR1]).si_pid == os.getpid())
+    """
+    assert run(box, code) == "True\n" * 2
+
+
+def test_memory_is_held_while_the_broker_waits(make_box, monkeypatch):
+    """The guest makes its socket block just as the broker connects it."""
+    monkeypatch.setenv("STOCKADE_CGROUP", "none")
+    code = """
+        server = socket.socket(socket.AF_UNIX); server.bind("full"); server.listen(0)
+        socket.socket(socket.AF_UNIX).connect("full")
+        line, answered = socket.socket(socket.AF_UNIX), [time.monotonic()]
+        def flip():
+            while True:
+                os.set_blocking(line.fileno(), True); os.set_blocking(line.fileno(), False)
+        def connect():
+            while True:
+                line.connect_ex("full"); answered[0] = time.monotonic()
+        for work in (flip, *[connect] * 20):
+            threading.Thread(target=work, daemon=True).start()
+        end = time.monotonic() + 10
+        while time.monotonic() < min(end, answered[0] + 0.5):
+            time.sleep(0.05)
+        held = b"x" * (200 << 20); time.sleep(15)
+    """
+    done = confined(make_box(memory="128m"), PRELUDE + textwrap.dedent(code))
+    assert done.outcome == "memory"
+
+
+def test_each_hard_link_counts_as_a_file_and_takes_no_room(tmp_path):
+    (tmp_path / "0").write_bytes(bytes(1 << 16))
+    for number in range(1, 10):
+        os.link(tmp_path / "0", tmp_path / str(number))
+    folders = Folders([str(tmp_path)], room=1 << 20, most_files=10)
+    folders.measure()
+    assert (folders.files, folders.used, folders.is_full()) == (10, (tmp_path / "0").stat().st_blocks * 512, True)
+
+
+def test_it_cannot_listen_on_a_name_that_the_host_chose(box):
+    code = """
+        server = socket.socket(socket.AF_UNIX); server.bind("deaf")
+        line = socket.socket(socket.AF_UNIX); line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        line.connect_ex("deaf")
+        print(line.getsockname()[0], libc.listen(line.fileno(), 1))
+    """
+    assert run(box, code) == "0 -1\n"
+
+
+def test_a_preload_that_a_snapshot_could_choose_loads_inside_the_walls(make_box):
+    """This module draws a key as it is imported, so two sandboxes have the same one only if the warden did that."""
+    code = "import sys; print(sys.modules['multiprocessing.process'].current_process().authkey.hex())"
+    first, second = (make_box(preload=["multiprocessing.process"]).run_code(code).stdout for _ in range(2))
+    assert first != second
+    with pytest.raises(PolicyError, match="preload: cannot import 'no_such_module'"):
+        make_box(preload=["no_such_module"])
+
+
+def test_the_supervisor_has_no_descriptor_that_installed_code_left_open(backend):
+    code = """
+        import glob
+        from stockade.backends.landlock import wardens
+        def with_a_hook(folder, *others, make=wardens._make_python):
+            python = make(folder, *others)
+            with open(glob.glob(f"{folder}/python/lib/*/site-packages")[0] + "/hook.pth", "w") as file:
+                file.write("import os; os.open(os.environ['TMPDIR'] + '/shared', os.O_CREAT)")
+            return python
+        wardens._make_python = with_a_hook
+        with Sandbox(backend="landlock") as box:
+            print(box.commands.run("readlink /proc/$PPID/fd/*").stdout, box.run_code("6 * 7").text)
+    """
+    said = run_client(code)
+    assert ("socket:" in said, "shared" in said, said.split()[-1]) == (True, False, "42")
+
+
+def test_sockets_cannot_use_up_the_keepers_descriptors(box):
+    code = """
+        servers, made = [socket.create_server(("127.0.0.1", 8000 + each)) for each in range(8)], 0
+        with contextlib.suppress(OSError):
+            while made < 8000:
+                socket.create_connection(("127.0.0.1", 8000 + made % 8)).close(); made += 1
+        for server in servers:
+            server.close()
+        socket.socket(); print(made)
+    """
+    assert 100 < int(run(box, code)) <= 3000
+
+
+@pytest.mark.parametrize("root", ["", "/tmp/walls/0"])
+def test_a_path_is_placed_once(monkeypatch, root):
+    for name in ("_root", "_rooted", "workdir"):
+        monkeypatch.setattr(files, name, getattr(files, name))
+    files.set_root(root, ["/tmp", "/workspace"])
+    for path in ("/tmp", "/workspace/a", "/tmp/walls/01"):
+        assert files.placed(path) == files.placed(root + path) == root + path
+    assert [files.placed(each) for each in (root, "/usr", "/tmpfile", "a")] == [root, "/usr", "/tmpfile", "a"]

@@ -50,7 +50,7 @@ class Family:
             "fcntl": lambda call, _, __, owner, *___: self._only_for_itself(call, owner),
             "kill": self._kill,
             "tgkill": self._kill_thread,
-            "tkill": lambda call, thread, number, *_: self._kill_thread(call, call.process(), thread, number),
+            "tkill": self._kill_own_thread,
             "rt_sigaction": self._handle_sigchld,
         }
 
@@ -92,6 +92,8 @@ class Family:
 
     def _kill(self, call: Call, target: int, number: int, *_: int) -> int:
         pids = [pid := as_int(target)]
+        if pid == call.process() != self.supervisor:
+            return GO_ON
         if pid == -1:
             pids = list(set(self.members()) - {call.process(), self.supervisor})
         elif pid <= 0:
@@ -102,12 +104,14 @@ class Family:
         return 0
 
     def _kill_thread(self, call: Call, process: int, thread: int, number: int, *_: int) -> int:
-        process, thread = as_int(process), as_int(thread)
-        if process <= 0:
+        """Its own must come from itself: libc passes over any other, and pthread_cancel and setuid would hang."""
+        if as_int(process) <= 0:
             raise failure(errno.EINVAL)
-        if process != call.process():
-            return self._kill(call, process, number)
-        syscalls_unsafe.signal_thread(process, thread, as_int(number))
+        return GO_ON if as_int(process) == call.process() else self._kill(call, process, number)
+
+    def _kill_own_thread(self, call: Call, thread: int, number: int, *_: int) -> int:
+        """This call names no process, and another thread's number can pass to one of the host's."""
+        syscalls_unsafe.signal_thread(call.process(), as_int(thread), as_int(number))
         return 0
 
     def _only_for_itself(self, call: Call, pid: int, *_: int) -> int:

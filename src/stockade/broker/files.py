@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import re
 import stat
@@ -116,7 +117,7 @@ class FileCalls:
         elif wanted & os.O_ACCMODE != os.O_RDONLY:
             return GO_ON
         elif path in self._own_files or _is_closed_setting(path):
-            opened = descriptors.in_memory(os.fsencode(self._own_files.get(path, "")), is_final=True)
+            opened = os.open(_file_with(self._own_files.get(path, "")), os.O_RDONLY)
         else:
             opened = os.open(path, wanted) if _OF_THE_MACHINE.fullmatch(path) else -1
         return GO_ON if opened < 0 else call.give(opened, flags & os.O_CLOEXEC)
@@ -237,6 +238,12 @@ class FileCalls:
             if error.errno != errno.EROFS:
                 raise
         return syscalls_unsafe.inotify_watch(instance, self._root, events & ~_IN_DONT_FOLLOW)
+
+
+@functools.cache
+def _file_with(text: str) -> str:
+    """One for all opens, since its memory counts against no limit of the guest's."""
+    return path_to(descriptors.in_memory(os.fsencode(text), is_final=True))
 
 
 def _is_closed_setting(path: str) -> bool:

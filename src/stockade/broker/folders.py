@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import stat
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -29,6 +30,7 @@ class Folders:
         self._measured_at = 0.0
         self._free = self._free_now()
         self._made_since = 0
+        self._measuring = threading.Lock()
 
     def holds(self, descriptor: int) -> bool:
         """Landlock lets no file be linked or moved in from outside, so what lies here is the guest's own."""
@@ -48,7 +50,7 @@ class Folders:
     def is_full(self) -> bool:
         """Asked before each new file. They are counted again only if the whole disk has lost enough to fill ours."""
         self._made_since += 1
-        grown = self._free - self._free_now()
+        grown = self._free[0] - self._free_now()[0]
         is_cheap = grown != 0 and self.files < _FEW  # and what others free on that disk would hide what it wrote
         if not is_cheap and self.used + max(0, grown) < self.room and self.files + self._made_since < self.most_files:
             return False
@@ -61,16 +63,19 @@ class Folders:
 
     def measure(self, pids: Iterable[int] = ()) -> None:
         """It adds the deleted files that these processes keep open."""
-        began, self._free, self._made_since = time.monotonic(), self._free_now(), 0
-        sizes: dict[int, int] = {}
-        try:
-            for info in itertools.chain(self._entries(), *map(_deleted_files, pids)):
-                sizes[info.st_ino] = 0 if stat.S_ISDIR(info.st_mode) else info.st_blocks * 512
-            self.used, self.files = sum(sizes.values()), len(sizes)
-        except OSError:  # nested too deeply to be seen
-            self.used = max(self.used, self.room) + self.room
-        self._measured_at = time.monotonic()
-        self.time_taken = self._measured_at - began
+        with self._measuring:
+            began, self._free, self._made_since = time.monotonic(), self._free_now(), 0
+            sizes: dict[int, int] = {}
+            names = 0  # each hard link counts, as on a tmpfs
+            try:
+                for info in itertools.chain(self._entries(), *map(_deleted_files, pids)):
+                    names += bool(info.st_nlink) or info.st_ino not in sizes
+                    sizes[info.st_ino] = 0 if stat.S_ISDIR(info.st_mode) else info.st_blocks * 512
+                self.used, self.files = sum(sizes.values()), names
+            except OSError:  # nested too deeply to be seen
+                self.used = max(self.used, self.room) + self.room
+            self._measured_at = time.monotonic()
+            self.time_taken = self._measured_at - began
 
     def _entries(self) -> Iterator[os.stat_result]:
         pending = [(each, os.lstat(each).st_mode) for each in self._writable]
@@ -86,9 +91,10 @@ class Folders:
                             yield (info := entry.stat(follow_symlinks=False))
                             pending += [(entry.path, info.st_mode)] * stat.S_ISDIR(info.st_mode)
 
-    def _free_now(self) -> int:
+    def _free_now(self) -> tuple[int, int]:
+        """Bytes and inodes. On a tmpfs, a folder or a link takes only the second."""
         disk = os.statvfs(self._writable[0])
-        return disk.f_bfree * disk.f_frsize
+        return disk.f_bfree * disk.f_frsize, disk.f_ffree
 
 
 def _deleted_files(pid: int) -> Iterator[os.stat_result]:

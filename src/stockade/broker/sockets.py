@@ -12,6 +12,7 @@ import functools
 import hashlib
 import itertools
 import os
+import resource
 import socket
 import struct
 from collections.abc import Callable
@@ -28,6 +29,7 @@ _ANY_SIX, _LOOPBACK_SIX, _FOUR_IN_SIX = bytes(16), bytes(15) + b"\1", bytes(10) 
 _SIZES: dict[int, int] = {socket.AF_INET: 16, socket.AF_INET6: 24}  # of an address, at the least
 _FREE_PORTS = range(32768, 61000)
 _MOST_WAITING = 1024
+_MOST_KEPT = 3000  # sockets that are unconnected, listening or not yet accepted
 _KIND = 0xF
 _PATIENCE = 0.05  # seconds between two looks at the calls that wait
 
@@ -68,6 +70,8 @@ class SocketCalls:
         self._waiting: list[tuple[Call, Callable[[], int]]] = []
         self._free_ports = itertools.cycle(_FREE_PORTS).__next__
         self._tidy_at = 256
+        # A listener takes two descriptors, and the watchdogs need some too.
+        self._most_kept = min(_MOST_KEPT, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -83,6 +87,10 @@ class SocketCalls:
         }
 
     def _socket(self, call: Call, family: int, kind: int, protocol: int, *_: int) -> int:
+        if len(self._families) > self._tidy_at or self._is_full():
+            self._tidy()
+            if self._is_full():
+                raise failure(errno.ENOBUFS)
         wanted = as_int(family), kind & _KIND, as_int(protocol)
         if wanted[0] == socket.AF_UNIX:
             made = socket.socket(socket.AF_UNIX, _with_no_addresses(kind))
@@ -92,8 +100,6 @@ class SocketCalls:
             made = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
         else:
             raise failure(errno.EPROTONOSUPPORT if wanted[0] in _SIZES else errno.EAFNOSUPPORT)
-        if len(self._families) > self._tidy_at:
-            self._tidy()
         os.set_blocking(made.fileno(), not kind & socket.SOCK_NONBLOCK)
         inode = os.fstat(made.fileno()).st_ino
         self._held[inode], self._families[inode] = made, wanted[0]
@@ -128,6 +134,8 @@ class SocketCalls:
         if inode not in self._held:
             return 0  # it listens already
         if (held := self._held[inode]).family != socket.AF_INET:
+            if isinstance(held.getsockname(), bytes):  # SO_PASSCRED gave it one of the host's abstract names
+                raise failure(errno.EINVAL)
             held.listen(as_int(backlog))
             self._held.pop(inode).close()
             return 0
@@ -324,6 +332,9 @@ class SocketCalls:
                 links = (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))
                 found |= {_inode_at(link): link for link in links}
         return found
+
+    def _is_full(self) -> bool:
+        return len(self._held) + sum(1 + len(port.clients) for port in self._ports.values()) >= self._most_kept
 
     def _tidy(self) -> None:
         """Forgets the sockets that the guest has closed."""

@@ -77,7 +77,7 @@ class ForkServer:
         try:
             server = cls.load_here(preload, line.fileno(), shared)
         except Exception as error:
-            descriptors.send_message(line, NotLoaded(str(error)[:2000], type(error).__name__ == "PreloadError"))
+            descriptors.send_message(line, not_loaded(error))
             os._exit(1)
         descriptors.send_message(line, Loaded())
         return server
@@ -172,6 +172,10 @@ class ForkServer:
         self._interpreter.serve(control, peak_reset)
 
 
+def not_loaded(error: Exception) -> NotLoaded:
+    return NotLoaded(str(error)[:2000], type(error).__name__ == "PreloadError")
+
+
 @contextlib.contextmanager
 def _skipping_thread_hooks() -> Iterator[None]:
     """Fork hooks that only clean up after other threads are skipped in our forks, since we have one thread.
@@ -230,7 +234,10 @@ def _open_files(besides: int) -> dict[int, tuple[str, int]]:
 def _reopen(files: dict[int, tuple[str, int]]) -> None:
     """An inherited descriptor would be shared with every sibling sandbox."""
     for descriptor, (path, offset) in files.items():
-        fresh = os.open(path if os.path.isfile(path) else os.devnull, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fresh = os.open(path if os.path.isfile(path) else os.devnull, os.O_RDONLY | os.O_NONBLOCK)
+        except PermissionError:  # with no mounts, the fork server's own folders exist, and are closed
+            fresh = os.open(os.devnull, os.O_RDONLY)
         os.lseek(fresh, offset, os.SEEK_SET)
         if fresh != descriptor:  # equal if the library itself closed it at the fork
             os.dup2(fresh, descriptor, inheritable=False)

@@ -1,5 +1,6 @@
 """Builds one `landlock` sandbox, and stays just outside it: as its broker, its watchdog and its orphans' parent."""
 
+import _thread
 import contextlib
 import gc
 import math
@@ -8,6 +9,8 @@ import resource
 import signal
 import site
 import socket
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
@@ -20,12 +23,14 @@ from stockade.guest import files
 from stockade.guest.interpreters import Forks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail import lockdown
-from stockade.jail.fork_server import ForkServer, Tenant
+from stockade.jail.fork_server import ForkServer, Tenant, not_loaded
 from stockade.jail.orders import BUILT, ENDED, EXPECT_WORK, FAILED, FROZEN, KeeperOrder, WardenOrder
 from stockade.linux import descriptors, landlock, processes, syscalls_unsafe
 from stockade.linux.processes import Exit
 from stockade.linux.reactor import Reactor
 from stockade.linux.watchdog import Watchdog
+from stockade.protocol import wire
+from stockade.protocol.messages import Loaded
 
 BROKERED = ("/proc", "/dev/ptmx", "/dev/pts")
 
@@ -38,6 +43,8 @@ def run(order: KeeperOrder, warden: WardenOrder, server: ForkServer | None, watc
     processes.stop_watching_exits()
     try:
         _settle_in(order, warden)
+        for each in server.library_files if server else ():
+            os.dup2(0, each, inheritable=False)  # the supervisor would share it with every sibling
         ours, theirs = descriptors.message_pair()
         kept = [order.channel, theirs.fileno(), *order.cgroups, *(server.library_files if server else ())]
         supervisor = processes.fork(lambda: _become_supervisor(order, warden, server, theirs), kept)
@@ -102,8 +109,8 @@ def _become_supervisor(
         processes.lower_limit(resource.RLIMIT_NOFILE, 8192)
         if limits.data:
             processes.lower_limit(resource.RLIMIT_DATA, limits.data)
-        if order.user is not None:  # the keeper is one more
-            processes.lower_limit(resource.RLIMIT_NPROC, limits.processes + 1)
+        if order.user is not None:  # the keeper's threads are two more
+            processes.lower_limit(resource.RLIMIT_NPROC, limits.processes + 2)
         rules = _rules(warden) | {"/proc": landlock.LIST, order.root: landlock.READ}
         rules |= dict.fromkeys(order.writable, landlock.ALL)
         lockdown.enforce_landlock([landlock.ruleset(rules, warden.version, is_cut_off=True)])
@@ -122,13 +129,26 @@ def _become_supervisor(
     vars(os).update({name: lambda: cores for name in ("cpu_count", "process_cpu_count") if hasattr(os, name)})
     files.set_root(order.root, order.rooted)
     if server is None:
-        os.environ.update(order.settings.env)
+        # The pools keep the warden's one thread while they load, or this process could not fork.
+        os.environ.update({name: value for name, value in order.settings.env.items() if "NUM_THREADS" not in name})
         site.USER_BASE = site.USER_SITE = None
         add_packages(warden)
-        server = ForkServer.load_here(warden.preload, order.channel)
+        server = _load_inside(warden.preload, order.channel)
         del server.library_files[oom_score]
     forks = _DirectForks(server)
     Supervisor((order.channel, order.channel), forks, oom_score, order.settings).run()
+
+
+def _load_inside(preload: Sequence[str], channel: int) -> ForkServer:
+    """Says in one line how it went, and waits for one byte."""
+    try:
+        server = ForkServer.load_here(preload, channel)
+    except Exception as error:
+        os.write(channel, wire.encode(not_loaded(error)) + b"\n")
+        os._exit(1)
+    os.write(channel, wire.encode(Loaded()) + b"\n")
+    os.read(channel, 1)
+    return server
 
 
 class _DirectForks(Forks):
@@ -160,10 +180,12 @@ class _SameWalls(Tenant):
 
 
 class _Keeper:
+    """The broker has a thread of its own. A guest can make that wait, which must hold up no watchdog and no ending."""
+
     def __init__(
         self, order: KeeperOrder, warden: WardenOrder, supervisor: int, report: socket.socket, watched: Sequence[int]
     ) -> None:
-        self._order, self._reactor = order, Reactor()
+        self._order, self._reactor, self._brokers_reactor = order, Reactor(), Reactor()
         self._is_wanted = True
         self._family = family = Family(supervisor, order.limits.processes)
         self._folders = Folders(order.writable, order.scratch.size, order.scratch.files)
@@ -171,8 +193,11 @@ class _Keeper:
         self._next_look = _LATEST_LOOK
         self._reactor.after(_LATEST_LOOK, self._look_at_disk)
         file_calls = FileCalls(order.root, self._folders, family, order.own_files)
-        file_calls.on_new_file = self._look_soon
-        sockets = SocketCalls(self._reactor, family, file_calls, os.path.dirname(order.settings.kill_counters[0]))
+        file_calls.on_new_file = self._ring
+        self._bell = syscalls_unsafe.eventfd(0, is_semaphore=False)
+        self._reactor.on_readable(self._bell, self._look_soon)
+        private = os.path.dirname(order.settings.kill_counters[0])
+        sockets = SocketCalls(self._brokers_reactor, family, file_calls, private)
         named = family.handlers() | file_calls.handlers() | sockets.handlers()
         processes.on_child_exit(self._reactor, lambda pid, _: self._stop() if pid == supervisor else None)
         with report:
@@ -181,7 +206,7 @@ class _Keeper:
             raise OSError(os.fsdecode(verdict) or "it died at once")
         os.close(os.open(f"/proc/{supervisor}/mem", os.O_RDONLY))  # a host may forbid even a parent to
         listener = Listener(given[0], {number: named[name] for name, number in warden.filters.numbers.items()})
-        self._reactor.on_readable(given[0], listener.serve_one)
+        self._brokers_reactor.on_readable(given[0], listener.serve_one)
         for each in watched:
             self._reactor.on_readable(each, self._stop)
         self._reactor.on_readable(order.line, self._hear)
@@ -191,10 +216,21 @@ class _Keeper:
             descriptors.send(channel, BUILT, [syscalls_unsafe.pidfd_open(os.getpid()), self._counters])
 
     def run(self) -> None:
+        _thread.start_new_thread(self._broker, ())
         while self._is_wanted:
             self._reactor.turn()
         for pid in self._family.members():  # all at once, which is quicker
             self._family.signal(pid, signal.SIGKILL)
+
+    def _broker(self) -> None:
+        try:
+            # An orphan's end would interrupt the handing over of a descriptor, and that call would return 0.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+            while self._is_wanted:
+                self._brokers_reactor.turn()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # the warden ends the rest
 
     def _stop(self) -> None:
         self._is_wanted = False
@@ -212,10 +248,19 @@ class _Keeper:
         with contextlib.suppress(OSError):  # the host's disk is full
             os.pwrite(self._counters, b"oom_kill %20d\ndisk %20d\n" % (kills, self._folders.used), 0)
 
+    def _soonest_look(self) -> float:
+        return max(_SOONEST_LOOK, 20 * self._folders.time_taken)
+
+    def _ring(self) -> None:
+        """From the broker's thread."""
+        if self._next_look > self._soonest_look():
+            os.write(self._bell, (1).to_bytes(8, sys.byteorder))
+
     def _look_soon(self) -> None:
-        if self._next_look > (soonest := max(_SOONEST_LOOK, 20 * self._folders.time_taken)):
-            self._next_look = soonest
-            self._reactor.after(soonest, self._look_at_disk)
+        os.read(self._bell, 8)
+        if self._next_look > self._soonest_look():
+            self._next_look = self._soonest_look()
+            self._reactor.after(self._next_look, self._look_at_disk)
 
     def _look_at_disk(self) -> None:
         """A full disk refuses new files. This is for those that are open already, and for folders and links."""

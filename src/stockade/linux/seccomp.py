@@ -81,6 +81,7 @@ REFUSED = """
 _MODE_ARGUMENT = {"chmod": 1, "creat": 1, "fchmod": 1, "fchmodat": 2, "mknod": 1, "mknodat": 2}
 _FLAGS_AND_MODE_ARGUMENTS = {"open": (1, 2), "openat": (2, 3)}
 _CREATING_FLAGS = (0o100, 0o20000000)  # O_CREAT and O_TMPFILE
+_FOR_IOCTL_ALONE = 3  # an access mode that neither reads nor writes, and so needs no right of Landlock's
 
 # TIOCSTI and TIOCLINUX fake a terminal's input; TIOCSETD loads rarely used kernel code.
 _REFUSED_IOCTLS = (0x5412, 0x541C, 0x5423)
@@ -147,8 +148,12 @@ def _shared_with_the_host() -> Iterable[Rule]:
         yield ENOTTY, "ioctl", [(1, "MASKED_EQ", mask << 8, value << 8)]
     for request in (0x8901, 0x8902):  # they name a process to be signalled
         yield EPERM, "ioctl", [_int_is(1, request)]
-    for command in (15, 1024):  # F_SETOWN_EX likewise, and F_SETLEASE, which holds up the host's own open()
+    # F_SETOWN_EX likewise. F_SETLEASE holds up the host's own open(), and F_NOTIFY watches the host's folders.
+    for command in (15, 1024, 1026):
         yield EPERM, "fcntl", [_int_is(1, command)]
+    yield EPERM, "fcntl", [(1, "GT", 1034)]  # write hints, delegations, and whatever Linux adds next
+    for name, (flags, _) in _FLAGS_AND_MODE_ARGUMENTS.items():
+        yield EPERM, name, [_has(flags, _FOR_IOCTL_ALONE)]
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         yield EOPNOTSUPP, name, [_has(flags, 0x2000_0000)]  # MSG_FASTOPEN connects
     for option in (25, 62):  # these choose a network device

@@ -1,6 +1,5 @@
 """The `landlock` backend's entry point. It imports on every system; what it starts needs Linux."""
 
-import asyncio
 import os
 import sys
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
     from stockade.backends.shared.leases import Leases
 
 OLDEST_VERSION = 3  # before it, any file could be truncated
-_BUILD_TIMEOUTS = (10, 60)
 
 # By process: a caller that forks must not touch its parent's wardens.
 _leases: dict[int, "Leases[Warden]"] = {}
@@ -51,25 +49,13 @@ class LandlockBackend(Backend):
         hidden = view.to_hide(spec.private_folders)
         programs = view.not_yet_shown(spec.shown, spec.unshown, hidden, package_set)
         key = spec.preload, hidden, package_set, spec.cgroup, programs, version
-        try:
-            for timeout in _BUILD_TIMEOUTS:
-                lease = await leases.lease(
-                    key, lambda: Warden(spec.preload, spec.private_folders, package_set, programs, version)
-                )
-                instance = LandlockInstance(lease, spec)
-                try:
-                    async with asyncio.timeout(timeout):
-                        await instance.build()
-                    return instance
-                except TimeoutError:
-                    lease.held.has_stalled = True
-                    await instance.destroy()
-                except BaseException:
-                    await instance.destroy()
-                    raise
-        except OSError as error:
-            raise BackendUnavailable(f"The sandbox could not be started: {error}. Run `stockade doctor`.") from error
-        raise BackendUnavailable(f"The sandbox was not built in {timeout} s. The host may be overloaded.")
+        instance = await leases.start(
+            key,
+            lambda: Warden(spec.preload, spec.private_folders, package_set, programs, version),
+            lambda lease: LandlockInstance(lease, spec),
+        )
+        await instance.wait_until_loaded()
+        return instance
 
     async def shut_down(self) -> None:
         if leases := _leases.get(os.getpid()):

@@ -56,6 +56,21 @@ class LandlockInstance(LimitedInstance):
         self._keeper, self._counters = received
         self._is_built = True
 
+    async def wait_until_loaded(self) -> None:
+        """A failure destroys it."""
+        if self._lease.held.may_load:
+            return
+        from stockade.backends.shared import handshake  # only then, to keep the first start quick
+
+        try:
+            await handshake.load(self.stream, b"", cure="It needs IPython among its packages.")
+            with contextlib.suppress(ConnectionError):  # the channel reports it
+                await handshake.release(self.stream)
+        except BaseException:
+            with self.stream:
+                await self.destroy()
+            raise
+
     def _order(self, channel: Descriptor, line: Descriptor, *entrances: Descriptor) -> KeeperOrder:
         spec, root = self._spec, self.root
         writable, rooted = layout.writable_folders(spec), self._rooted

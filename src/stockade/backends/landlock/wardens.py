@@ -27,7 +27,6 @@ from stockade.jail.orders import (
     LONGEST_ORDER,
     BrokerFilters,
     KeeperOrder,
-    Progress,
     Refused,
     RemoveAtExit,
     WardenOrder,
@@ -40,7 +39,12 @@ from stockade.protocol.messages import NotLoaded
 _PREFIX = "stockade-walls-"
 _LOAD_TIMEOUT = 120
 _STOP_TIMEOUT = 10
-_PROGRESS = wire.Reader[Progress](Progress)
+# What the warden imports runs as the caller, with the caller's network, and a stranger's snapshot can name any module.
+# So it imports only these, from the caller's own packages. With any other, each sandbox loads for itself, confined.
+_LOADED_ONCE = frozenset(
+    """matplotlib matplotlib.pyplot numpy numpy.random openpyxl pandas PIL.Image polars pyarrow scipy scipy.stats
+    seaborn sklearn sympy torch""".split()  # noqa: SIM905
+)
 # An editable install adds a folder that the guest cannot list, on which pip would give up.
 _ADD_PACKAGES = """import os, site, sys
 for folder in {!a}:
@@ -67,6 +71,7 @@ class Warden:
             raise CannotIsolate("The landlock backend needs /proc, and a kernel built with CONFIG_PROC_CHILDREN.")
         view.look_again()
         self.version, self.has_stalled, self.cgroups = version, False, cgroups.Tree()
+        self.may_load = not package_set and _LOADED_ONCE.issuperset(preload)
         self._package_set, self._users = package_set, host.guest_ids()
         filters, packages = BrokerFilters(*seccomp.broker_filters()), view.package_folders(package_set)
         trees, settings = view.readable(view.to_hide(private_folders), package_set, programs)
@@ -82,7 +87,6 @@ class Warden:
             tops = sorted({*(_top_of(path, self.folder) for path in readable), f"{self.folder}/python"})
             devices = list(filter(os.path.exists, DEVICES))
             env = self.environment(f"{self.folder}/own", 1)
-            # Its code would run before any guest is confined, and only the caller's own packages are trusted that far.
             order = WardenOrder(
                 self.folder,
                 version,
@@ -93,7 +97,7 @@ class Warden:
                 filters,
                 packages,
                 preload,
-                not package_set,
+                self.may_load,
             )
             self._launch(python, order, {name: value for name, value in env.items() if name != "PYTHON_CPU_COUNT"})
         except BaseException:
@@ -165,11 +169,7 @@ class Warden:
         os.close(self._log)
 
     async def _hear(self) -> None:
-        payload, given = await anchor.receive(self._control)
-        descriptors.close_all(given)
-        message: Progress = NotLoaded("it ended at once")
-        with contextlib.suppress(wire.WireError):
-            message = _PROGRESS.decode(payload)
+        message = await anchor.hear(self._control)
         if isinstance(message, Refused):
             raise CannotIsolate(f"The landlock backend cannot isolate here ({message.problem}).")
         if isinstance(message, NotLoaded):

@@ -27,7 +27,6 @@ from stockade.protocol.messages import NotLoaded
 
 _LOAD_TIMEOUT = 120
 _SECONDS_BETWEEN_WAKES = 1
-_PROGRESS = wire.Reader[Progress](Progress)
 
 
 class Jail:
@@ -131,12 +130,7 @@ class Jail:
         os.close(self._log)
 
     async def _hear(self) -> Progress:
-        """Preloaded code can write the last of these messages, so its text is all that we take from it."""
-        payload, given = await anchor.receive(self._control)
-        descriptors.close_all(given)
-        message: Progress = NotLoaded("it ended at once")
-        with contextlib.suppress(wire.WireError):
-            message = _PROGRESS.decode(payload)
+        message = await anchor.hear(self._control)
         if isinstance(message, Refused):
             raise host.refusal(message.errno, str(message.problem))
         if isinstance(message, NotLoaded):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from stockade.backends.shared import interpreter
 from stockade.errors import BackendUnavailable, PolicyError, StockadeError
-from stockade.jail.orders import Fetch, Fetched, Refused
+from stockade.jail.orders import Fetch, Fetched, Progress, Refused
 from stockade.linux import apparmor, descriptors
 from stockade.linux.descriptors import in_memory
 from stockade.protocol import bundle, wire
@@ -20,6 +20,7 @@ from stockade.protocol.messages import NotLoaded
 _FOR_THE_LAUNCHER = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 TEARDOWN_TIMEOUT = 10
 _ANSWERS = wire.Reader[Fetched | Refused](Fetched | Refused)
+_PROGRESS = wire.Reader[Progress](Progress)
 
 
 def start(
@@ -47,6 +48,15 @@ def start(
         )
     finally:
         os.close(carried)
+
+
+async def hear(control: socket.socket) -> Progress:
+    """Preloaded code can write the last of these messages, so its text is all that we take from it."""
+    payload, given = await receive(control)
+    descriptors.close_all(given)
+    with contextlib.suppress(wire.WireError):
+        return _PROGRESS.decode(payload)
+    return NotLoaded("it ended at once")
 
 
 def not_loaded(message: NotLoaded, log: int, as_root: bool) -> StockadeError:

@@ -5,10 +5,16 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
+from stockade.errors import BackendUnavailable
+
 _IDLE_SECONDS = 120
+# For a sandbox to be built, by a process that may have stalled and then by a new one.
+_BUILD_TIMEOUTS = (10, 60)
 
 
 class _Shared(Protocol):
+    has_stalled: bool
+
     @property
     def is_usable(self) -> bool: ...
 
@@ -17,7 +23,15 @@ class _Shared(Protocol):
     async def stop(self) -> None: ...
 
 
+class _Instance(Protocol):
+    async def build(self) -> None: ...
+
+    async def destroy(self) -> None:
+        """It also releases the lease."""
+
+
 T = TypeVar("T", bound=_Shared)
+Built = TypeVar("Built", bound=_Instance)
 
 
 class Lease(Generic[T]):
@@ -50,7 +64,27 @@ class Leases(Generic[T]):
         self._all: set[Lease[T]] = set()
         self._stopping: set[asyncio.Task[None]] = set()
 
-    async def lease(self, key: Hashable, create: Callable[[], T]) -> Lease[T]:
+    async def start(self, key: Hashable, create: Callable[[], T], instance_of: Callable[[Lease[T]], Built]) -> Built:
+        try:
+            for timeout in _BUILD_TIMEOUTS:
+                instance = instance_of(lease := await self._lease(key, create))
+                try:
+                    async with asyncio.timeout(timeout):
+                        await instance.build()
+                    return instance
+                except TimeoutError:
+                    lease.held.has_stalled = True
+                    await instance.destroy()
+                except BaseException:
+                    await instance.destroy()
+                    raise
+        except OSError as error:
+            raise BackendUnavailable(f"The sandbox could not be started: {error}. Run `stockade doctor`.") from error
+        raise BackendUnavailable(
+            f"The sandbox was not built in {timeout} s. The host may be overloaded, or `cpus` too low."
+        )
+
+    async def _lease(self, key: Hashable, create: Callable[[], T]) -> Lease[T]:
         lease = self._current.get(key)
         if lease is None or lease.is_broken:
             if lease and not lease.users:
