@@ -155,6 +155,7 @@ def _weaknesses(warden: Warden, user: int | None) -> list[str]:
         "It sees the host's name, network addresses and process ids, though nothing of what those processes run.": True,
         "It can lock a file that it may read, such as one of your Python's.": True,
         "Its files lie on the host's disk, where a watchdog holds `disk`.": True,
+        "The buffers of its TCP sockets and terminals do not count against `memory`.": True,
         "It runs as your own user, so a hole in these walls would give it all that you have.": user is None,
         "Its Python lies in a folder that only root may enter, so it keeps the capability to pass file permissions. "
         "Landlock still limits what it opens.": bool(warden.capabilities),
