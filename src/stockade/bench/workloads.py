@@ -75,7 +75,8 @@ def landlock_start(policy: Policy, scale: Scale) -> Measurement:
 
         return speed.timed(create_run_close, _IN_A_ROW)
 
-    return speed.alternate(lambda: on("landlock"), "native", lambda: on("native"), scale)
+    measured = speed.alternate(lambda: on("landlock"), "native", lambda: on("native"), scale)
+    return dataclasses.replace(measured, note="both sides include teardown and new spares.")
 
 
 def qemu_snapshot(policy: Policy, scale: Scale) -> Measurement:
