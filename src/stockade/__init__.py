@@ -21,7 +21,7 @@ _EXPORTS = {
     "desktop.screen": "Observation",
     "errors": (
         "ApprovalDenied AuditError BackendUnavailable CloseReason Conflict DesktopError FileError InvalidArgument "
-        "MissingExtra PolicyError PolicyViolation SandboxClosed SnapshotError StockadeError"
+        "MissingExtra MissingKernel PolicyError PolicyViolation SandboxClosed SnapshotError StockadeError"
     ),
     "analysis": "analyze",
     "gate.approval": "ApprovalRequest Decision",

@@ -2,6 +2,7 @@
 
 StockadeError
 ├── InvalidArgument (also ValueError and TypeError)
+│   └── MissingKernel
 ├── PolicyError (also ValueError)
 ├── PolicyViolation
 ├── ApprovalDenied
@@ -33,6 +34,10 @@ class StockadeError(Exception):
 
 class InvalidArgument(StockadeError, ValueError, TypeError):
     """A call was given a bad argument. The message names it."""
+
+
+class MissingKernel(InvalidArgument):
+    """The sandbox has no kernel for a cell's language. The message has the command that installs one."""
 
 
 class PolicyError(StockadeError, ValueError):
@@ -83,6 +88,7 @@ class CloseReason(enum.StrEnum):
     EVICTED = "evicted"
     PREEMPTED = "preempted"
     TIME_LIMIT = "time_limit"
+    SAVED = "saved"
 
 
 _EXPLANATIONS = {
@@ -97,6 +103,7 @@ _EXPLANATIONS = {
     CloseReason.EVICTED: "the cluster evicted it",
     CloseReason.PREEMPTED: "the scheduler pre-empted it for other work",
     CloseReason.TIME_LIMIT: "it reached the scheduler's time limit",
+    CloseReason.SAVED: "the server put it on disk, from where it can go on",
 }
 
 

@@ -13,8 +13,13 @@ def cache_folder() -> str:
 
 
 def homes_folder() -> str:
-    """Guests' homes that last, as PROJECT/NAME. They are the only part of the state that may be mounted."""
+    """Guests' homes that last, as PROJECT/NAME. They and volumes are all of the state that may be mounted."""
     return os.path.join(state_folder(), "homes")
+
+
+def volumes_folder() -> str:
+    """The content of the server's volumes, as KEY/ID."""
+    return os.path.join(state_folder(), "volumes")
 
 
 @functools.lru_cache(maxsize=16)

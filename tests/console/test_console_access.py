@@ -9,9 +9,9 @@ from support.console import PASSWORD, Operator
 
 from stockade.server.console import sessions
 from stockade.server.console.app import Console
-from stockade.server.console.sessions import Throttle
 from stockade.server.credentials import OperatorStore
 from stockade.server.problems import Problem
+from stockade.server.throttle import Throttle
 
 API = Console.__new__(Console).api_routes()  # listing them needs no state
 ROUTES = [(min(each.methods), re.sub("{.*}", "1", each.path)[1:]) for each in API]

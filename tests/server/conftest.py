@@ -60,6 +60,12 @@ def create(served):
 
 
 @pytest.fixture
+def account(served):
+    """Keyword arguments for the SDK's calls about volumes and secrets."""
+    return {name: value for name, value in served.sdk.items() if name != "sandbox_url"}
+
+
+@pytest.fixture
 def sandbox(create):
     return create()
 

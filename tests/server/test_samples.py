@@ -12,7 +12,7 @@ async def test_a_client_that_asks_each_second_does_not_shorten_the_history(monke
     async def usage():
         return SimpleNamespace(cpu_time=clock.now, memory=1, disk=2)
 
-    watched = hosted.Samples(SimpleNamespace(usage=usage, policy=SimpleNamespace(cpus=2)))
+    watched = hosted.Samples(SimpleNamespace(glance_at_usage=usage, policy=SimpleNamespace(cpus=2)))
     for _ in range(600):
         clock.now += 1
         history = await watched.up_to_now()

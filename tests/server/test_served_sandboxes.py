@@ -4,7 +4,7 @@ import secrets
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from e2b import NotFoundException, SandboxException, SandboxQuery, SandboxState, Template, Volume
+from e2b import NotFoundException, SandboxException, SandboxQuery, SandboxState, Template
 from e2b_code_interpreter import Sandbox
 from support.host import eventually
 
@@ -112,8 +112,8 @@ def test_a_client_narrows_the_policy(create, records):
         ({"network": {"allowOut": ["0.0.0.0/0"]}}, "network.allowOut"),
         ({"network": {"denyOut": ["192.0.2.1"]}}, "does not offer denying single addresses"),
         ({"network": {"egressProxy": {"address": "proxy.test:1"}}}, "does not offer the option 'egressProxy'"),
-        ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "does not offer volumes"),
-        ({"autoResume": {"enabled": True}}, "does not offer pausing"),
+        ({"volumeMounts": [{"name": "v", "path": "/v"}]}, "The volume 'v' was not found"),
+        ({"network": {"exposeLocalhostPorts": False}}, "does not offer keeping loopback ports"),
         ({"mcp": {}}, "does not offer the MCP gateway"),
         ({"mounts": [{"host": "/", "guest": "/workspace/host"}]}, "does not offer the option 'mounts'"),
     ],
@@ -169,18 +169,12 @@ def test_behind_an_upstream_proxy_a_bare_wildcard_covers_no_name(monkeypatch):
 def test_what_is_not_offered_is_refused_in_the_sdks_own_errors(served, create, sandbox, records):
     connection = {name: value for name, value in served.sdk.items() if name != "sandbox_url"}
     refusals = [
-        ("pausing", sandbox.pause),
-        ("pausing", lambda: create(lifecycle={"on_timeout": "pause"})),
-        ("snapshots", sandbox.create_snapshot),
-        ("forks", sandbox.fork),
-        ("volumes", lambda: Volume.create("data", **connection)),
         ("template builds", lambda: Template.build(Template().from_base_image(), "mine", **connection)),
         ("root or other users", lambda: sandbox.commands.run("id", user="root")),
         ("root or other users", lambda: sandbox.files.read("x", user="root")),
         ("root or other users", lambda: sandbox.files.list(".", user="root")),
         ("root or sudo", lambda: sandbox.commands.run("cd /tmp && sudo touch x")),
         ("root or sudo", lambda: sandbox.run_code("sudo id", language="bash")),
-        ("a kernel for 'r'", lambda: sandbox.run_code("1", language="r")),
     ]
     for feature, call in refusals:
         with pytest.raises(Exception, match=f"does not offer .*{feature}") as raised:

@@ -66,6 +66,8 @@ def test_after_sigkill_and_a_restart_nothing_is_left_and_the_first_key_still_wor
         assert first.key not in second.log.read_text() + (second.home / "keys.json").read_text()
         assert Sandbox.list(**first.sdk).next_items() == []
         assert not sandbox.is_running()
+        with pytest.raises(Exception, match="stopped without saving it, so it was lost"):
+            sandbox.commands.run("true")
         assert Sandbox.create(**first.sdk).run_code("1").text == "1"
         assert eventually(lambda: not cgroups_of(first.process.pid))
     assert AuditLog(second.home / "audit.db").verify()

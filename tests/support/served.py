@@ -6,7 +6,7 @@ import re
 import secrets
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -38,6 +38,15 @@ class Served:
     def client(self, key=None, **options):
         headers = {"X-API-Key": key or self.key}
         return httpx.Client(base_url=self.url, headers=headers, timeout=2 * TIMEOUT, trust_env=False, **options)
+
+    def add_key(self, name):
+        """The same server, as a new key sees it."""
+        return replace(self, key=re.search(r"e2b_\w+", self.stockade("keys", "add", name).stdout)[0])
+
+    def visit(self, sandbox, port, path="/", method="GET", headers=None, **options):
+        """Asks for a sandbox's port by its name, with no look-up of that name."""
+        headers = {"Host": sandbox.get_host(port), **(headers or {})}
+        return httpx.request(method, self.url + path, headers=headers, timeout=TIMEOUT, trust_env=False, **options)
 
     def stockade(self, *arguments, **options):
         """Runs another command in the same STOCKADE_HOME."""

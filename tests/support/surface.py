@@ -9,6 +9,7 @@ import importlib
 import inspect
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("releases/*/python.json"))
@@ -73,9 +74,11 @@ def routes():
     from stockade.server.app import create_app
     from stockade.server.config import load
     from stockade.server.credentials import KeyStore
-    from stockade.server.registry import Registry, Service
+    from stockade.server.service import Service
+    from stockade.server.stores.store import Store
 
-    app = create_app(Service(config := load(), KeyStore(), Registry(config), "http://127.0.0.1"))
+    with tempfile.TemporaryDirectory() as folder:
+        app = create_app(Service(KeyStore(), Store(folder), "http://127.0.0.1", "sandbox.invalid", True, load()))
     found, schema = {route: {} for route in _paths_in(app.routes, "")}, app.openapi()
     models = schema["components"]["schemas"]
     for path, operations in schema["paths"].items():

@@ -63,15 +63,26 @@ def with_plain_newlines(code: str) -> str:
 
 def repair_cell(code: str) -> str:
     """Drops a Markdown fence and the indent that all lines share."""
-    code, language = with_plain_newlines(code), ""
+    code, language = _unfenced(code)
+    code = _dedented(code)
+    return f"%%bash\n{code}" if language in _SHELL_FENCES else code
+
+
+def without_fence(code: str) -> str:
+    """For a cell that is not Python."""
+    return _unfenced(code)[0]
+
+
+def _unfenced(code: str) -> tuple[str, str]:
+    """With the language that its fence names."""
+    code = with_plain_newlines(code)
     if code.lstrip().startswith(("```", "~~~")):
         opening, _, rest = code.strip().partition("\n")
         body, _, closing = rest.rpartition("\n")
         fence = _FENCE.fullmatch(opening)
         if fence and closing.strip().startswith(fence[1]) and not closing.strip().strip(fence[1][0]):
-            code, language = body, fence[2].lower()
-    code = _dedented(code)
-    return f"%%bash\n{code}" if language in _SHELL_FENCES else code
+            return body, fence[2].lower()
+    return code, ""
 
 
 def _dedented(code: str) -> str:

@@ -36,6 +36,7 @@ class Action:
     stdin: memoryview | Literal["unseen"] | None = None
     violation: Denial | None = None  # where the caller has found already that the policy forbids it
     kernel: int = 0  # of a cell
+    unread_language: str | None = None  # of a cell that analysis has no reader for
     by: str | None = None  # the person who does it, where that is not the agent
     is_own: bool = False  # Stockade's own work on an instance, which is recorded but not screened
     is_guests: bool = False  # the guest began it, and could repeat it, so little of its text is recorded
@@ -91,6 +92,10 @@ class Action:
     def _describe(self, request: messages.Runnable) -> None:
         details: dict[str, Any]
         match request:
+            case messages.Cell() if request.language != "python":
+                self.kind, self.code, self.unread_language = "code", request.code, request.language
+                self.kernel = -1  # whatever becomes of it, Python's kernels keep their names
+                details = {"language": request.language, "kernel": request.kernel, "cwd": request.served_from}
             case messages.Cell():
                 self.kind, self.code, self.language, self.kernel = "code", request.code, "cell", request.kernel
                 details = {"kernel": request.kernel, "cwd": request.served_from}
@@ -99,7 +104,7 @@ class Action:
                 details = {"args": request.args, "path": request.path}
             case messages.BashCell():
                 self.kind, self.code, self.language = "command", request.code, "shell"
-                details = {"cwd": request.cwd}
+                details = {"kernel": request.kernel, "cwd": request.cwd}
             case messages.Command():
                 self.kind, self.code, self.language = "command", request.command, "shell"
                 details = {"cwd": request.cwd, "terminal": request.terminal}

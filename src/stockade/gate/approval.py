@@ -24,7 +24,7 @@ class ApprovalRequest:
     findings: list[Finding]
     sandbox_id: str
     metadata: dict[str, Any]
-    details: dict[str, Any] = field(default_factory=dict)  # where given: cwd, args, path and the names in env
+    details: dict[str, Any] = field(default_factory=dict)  # where given: language, cwd, args, path, env's names
 
 
 @dataclass(frozen=True)

@@ -80,10 +80,7 @@ class Permit:
 
     async def dial(self) -> Stream | None:
         """A connection to the first of the action's `dials` that answers, in whichever instance runs now."""
-        for host, port in self._dials:
-            if stream := await self._gate._dial_inside(host, port):
-                return stream
-        return None
+        return await self._gate.find_server(self._dials)
 
     async def record_input(self, piece: memoryview) -> None:
         """A program that streams in on stdin could not be screened, but it is recorded before it is sent."""
@@ -289,6 +286,13 @@ class Gate:
         except FileError:
             return False
 
+    async def find_server(self, dials: Sequence[messages.Dial]) -> Stream | None:
+        """Also for planning an action, so that a port where nothing listens leaves no record."""
+        for host, port in dials:
+            if stream := await self._dial_inside(host, port):
+                return stream
+        return None
+
     async def _wait_for_turn(self, action: Action) -> None:
         while self._released and not action.by and not self._channel.closed:
             await self._released.wait()
@@ -403,7 +407,8 @@ def _encoded(action: Action) -> _Judged:
 
 
 def _details_for_a_person(action: Action, screened: Screened) -> dict[str, Any]:
-    details: dict[str, Any] = {name: action.details[name] for name in ("cwd", "args", "path") if name in action.details}
+    shown = ("language", "cwd", "args", "path")
+    details: dict[str, Any] = {name: action.details[name] for name in shown if name in action.details}
     if action.env:
         details["env"] = {name: screened.env_as_code.get(name, MASK) for name in action.env}
     return copy.deepcopy(details)

@@ -64,6 +64,8 @@ def runs_code(variable: str) -> bool:
 
 
 def _screen_code(action: Action, policy: Policy, aliases: Mapping[str, str], brief: bool) -> Screened:
+    if action.unread_language:
+        return _screen_unread(action, action.unread_language, policy)
     if not action.language:
         findings = analysis.inspect_paths(action.named_paths(), policy.project)
         return Screened(_as_text(action.code), findings, action.violation)
@@ -75,6 +77,16 @@ def _screen_code(action: Action, policy: Policy, aliases: Mapping[str, str], bri
     if report.stdin_language and action.stdin is not None:
         _screen_input(action, report.stdin_language, policy, screened, brief)
     return screened
+
+
+def _screen_unread(action: Action, language: str, policy: Policy) -> Screened:
+    """Such a kernel can start any program, as `node -e` could, so a list of commands has to name it."""
+    violation = action.violation
+    if policy.commands is not None and language not in policy.commands:
+        message = f"The policy's `commands` rule does not list {language!r}, so no cell may be in that language."
+        violation = violation or Denial("commands", language, message)
+    finding = Finding(1, "other-language", Severity.MEDIUM, f"is in {language}, which analysis does not read")
+    return Screened(_as_text(action.code), [finding], violation)
 
 
 def _screen_input(action: Action, language: Language, policy: Policy, screened: Screened, brief: bool) -> None:

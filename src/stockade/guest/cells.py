@@ -16,6 +16,7 @@ from stockade.guest.interpreters import (
     CellOrder,
     Errand,
     Interpreter,
+    Jupyter,
     LoadOrder,
     SaveOrder,
     Summary,
@@ -26,14 +27,20 @@ from stockade.protocol import messages, wire
 
 # Cells are tagged from here up, by kernel, so that a restart can find what any of them left running.
 _TAGS_PER_KERNEL = 1 << 40
+PYTHON_KERNELS = 256  # those of other languages are numbered after them
 
 
 class KernelSlot:
     """A place for one kernel process. When the process dies, the next cell starts another."""
 
-    def __init__(self, state: State, kernel_id: int) -> None:
+    def __init__(self, state: State, kernel_id: int, language: str = "python") -> None:
         self._state = state
+        self.id = kernel_id
         self.tags = range((kernel_id + 1) * _TAGS_PER_KERNEL, (kernel_id + 2) * _TAGS_PER_KERNEL)
+        self._jupyter: Jupyter | None = None
+        if language != "python":
+            first_port = wire.KERNEL_PORTS[(kernel_id - PYTHON_KERNELS) * wire.PORTS_OF_A_KERNEL]
+            self._jupyter = Jupyter(language, state.settings.proxy_address, first_port, self.tags.start)
         self.process: Interpreter | None = None
         self._outlets: list[Outlet] = []
         self._cell: _RunningCell | None = None
@@ -78,10 +85,13 @@ class KernelSlot:
         cell = self._cell = _RunningCell(self._state, stream, request.timeout, self)
         cell.watch_files()
         cell.begin(self._outlets)
-        is_current = self.is_used and self._env_version == self._state.env_version
-        setup = None if is_current else self._state.setup({}, None if self.is_used else request.served_from)
+        setup = None
+        if not self.is_used or self._env_version != self._state.env_version:
+            setup = self._state.setup({}, request.served_from)
+        if setup and self._jupyter:  # the gate has judged the language by `commands`
+            setup = setup._replace(modules=None, commands=None, functions="")
         self.is_used, self._env_version = True, self._state.env_version
-        process.send(CellOrder(request.code, request.env, cell.tag, setup))
+        process.send(CellOrder(request.code, request.env, cell.tag, setup, self._jupyter))
 
     def hand_over(self, stdio: list[int]) -> Interpreter | None:
         """Gives away a process that has run no cell, which saves a script its own fork. A cell then starts another."""
@@ -104,6 +114,8 @@ class KernelSlot:
         process.give(FOR_AN_ERRAND, given)
         process.send(order)
         self._errand, self.is_used = on_answer, True
+        if isinstance(order, LoadOrder):  # its next cell may be the server's, which has more to set up
+            self._env_version = -1
         self.died_unnoticed &= isinstance(order, SaveOrder)
 
     def after_errand(self, then: Callable[[], object]) -> None:
@@ -127,7 +139,7 @@ class KernelSlot:
         self._stays_stopped = False
         self._replace(stream)
 
-    def stop(self, stream: Stream) -> None:
+    def stop(self, stream: Stream | None) -> None:
         self._stays_stopped = True
         self._replace(stream)
 
@@ -187,6 +199,8 @@ class KernelSlot:
 
     def _exited(self, ending: Exit, problem: str) -> None:
         self.process = None
+        if self._jupyter:
+            children.kill_tagged(self.tags)
         if errand := self._errand:
             self._errand, cause = (
                 None,

@@ -53,9 +53,16 @@ def _all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def tag_of(pid: int) -> int:
+    try:
+        return resource.prlimit(pid, _TAG)[0]
+    except OSError:
+        return UNTAGGED
+
+
 def _kill_if_tagged(pid: int, tags: range) -> bool:
     with contextlib.suppress(OSError):
-        if resource.prlimit(pid, _TAG)[0] in tags:
+        if tag_of(pid) in tags:
             os.kill(pid, signal.SIGKILL)
             return True
     return False

@@ -57,10 +57,14 @@ def bundle_command(state: State, request: messages.Bundle) -> messages.Command:
     return messages.Command(argv, request.path, {"PATH": state.settings.env["PATH"]}, request.timeout, stdin=False)
 
 
+def bash_state(kernel: int) -> str:
+    return files.placed(f"/tmp/.stockade-bash-{kernel}")
+
+
 def bash_command(cell: messages.BashCell) -> messages.Command:
     # Only these can be variables of the shell, which would run what it finds in a name such as `a[$(...)]`.
     names = [name for name in cell.env if name.isascii() and name.isidentifier()]
-    argv = ["/bin/bash", "-c", _BASH, "bash", files.placed(cell.state_file), cell.code, *names]
+    argv = ["/bin/bash", "-c", _BASH, "bash", bash_state(cell.kernel), cell.code, *names]
     return messages.Command(argv, cell.cwd, cell.env, cell.timeout, stdin=False)
 
 

@@ -35,11 +35,21 @@ class Setup(NamedTuple):
     functions: str = ""
 
 
+class Jupyter(NamedTuple):
+    """Where a kernel for another language is to listen, and the tag of its processes."""
+
+    language: str
+    address: str
+    first_port: int
+    tag: int
+
+
 class CellOrder(NamedTuple):
     code: str
     env: Mapping[str, str]
     tag: int
     setup: Setup | None = None  # with the first one
+    jupyter: Jupyter | None = None
 
 
 class ScriptOrder(NamedTuple):

@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Mapping
 
-from stockade.guest import archive
+from stockade.guest import archive, children
 from stockade.guest.cells import KernelSlot
 from stockade.guest.channel import Inlet, Outlet, Stream
 from stockade.guest.executions import State
@@ -19,11 +19,17 @@ from stockade.protocol import messages, wire
 
 class Snapshots:
     def __init__(
-        self, state: State, kernels: Mapping[int, KernelSlot], slot: Callable[[int], KernelSlot], handover: int
+        self,
+        state: State,
+        kernels: Mapping[int, KernelSlot],
+        jupyter_kernels: Mapping[tuple[str, int], KernelSlot],
+        slot: Callable[[int], KernelSlot],
+        handover: int,
     ) -> None:
         """`handover` is the socket on which the host sends images' files, where it can."""
         self._state = state
         self._kernels = kernels
+        self._jupyter_kernels = jupyter_kernels
         self._slot = slot
         self._handover = handover
         self._spared = {os.getpid(), *state.forks.bystanders}
@@ -49,7 +55,14 @@ class Snapshots:
     def _survey(self) -> messages.Surveyed:
         pids = {slot.process.pid: number for number, slot in self._kernels.items() if slot.process}
         own = {*self._spared, self._state.forks.server_pid, *pids}
-        others = [f"the process {pid}: {name}" for pid in _living() if pid not in own and (name := _command_of(pid))]
+        living, others = _living(), []
+        for (language, _), slot in self._jupyter_kernels.items():
+            if slot.process:  # it is only the go-between, and has no kernel where none was found
+                own.add(slot.process.pid)
+                kernel = {pid for pid in living if children.tag_of(pid) == slot.tags.start} - own
+                others += [f"the variables of its {language} kernel"] * bool(kernel)
+                own |= kernel
+        others += [f"the process {pid}: {name}" for pid in living if pid not in own and (name := _command_of(pid))]
         others += [
             f"the variables of kernel {number}, which has ended since its last cell"
             for number, slot in self._kernels.items()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from stockade.guest import commands, files
-from stockade.guest.cells import KernelSlot
+from stockade.guest.cells import PYTHON_KERNELS, KernelSlot
 from stockade.guest.channel import Channel, Stream
 from stockade.guest.executions import State
 from stockade.guest.interpreters import Forks
@@ -42,6 +42,7 @@ class Supervisor:
         self._channel = Channel(forks.reactor, ends, self._serve)
         self._relay = Relay(forks.reactor, self._channel, settings.proxy_address)
         self._kernels: dict[int, KernelSlot] = {}
+        self._jupyter_kernels: dict[tuple[str, int], KernelSlot] = {}  # by language and number
         self._handover = handover
         self._snapshots: Callable[[Stream, messages.SnapshotRequest], None] | None = None
         self._watch: Callable[[Stream, messages.Watch], None] | None = None
@@ -60,6 +61,8 @@ class Supervisor:
     def _serve(self, stream: Stream, request: messages.Request) -> None:
         state = self._state
         match request:
+            case messages.Cell() if request.language != "python":
+                self._jupyter_kernel(request.language, request.kernel).run(stream, request)
             case messages.Cell():
                 self._kernel(request.kernel).run(stream, request)
             case messages.Configure() | messages.Expire():
@@ -87,8 +90,10 @@ class Supervisor:
             case messages.Bundle():
                 commands.RunningCommand(state, stream, commands.bundle_command(state, request)).run()
             case messages.Restart():
+                self._stop_other_languages(request.kernel)
                 self._kernel(request.kernel).restart(stream)
             case messages.Stop():
+                self._stop_other_languages(request.kernel)
                 self._kernel(request.kernel).stop(stream)
             case messages.Measure():
                 stream.end(_measure(state))
@@ -102,7 +107,8 @@ class Supervisor:
             case _ if isinstance(request, messages.SnapshotRequest):
                 from stockade.guest.snapshots import Snapshots  # most sandboxes never take one
 
-                self._snapshots = self._snapshots or Snapshots(state, self._kernels, self._kernel, self._handover).serve
+                kernels = self._kernels, self._jupyter_kernels
+                self._snapshots = self._snapshots or Snapshots(state, *kernels, self._kernel, self._handover).serve
                 self._snapshots(stream, request)
             case _:
                 try:
@@ -114,6 +120,25 @@ class Supervisor:
         if number not in self._kernels:
             self._kernels[number] = KernelSlot(self._state, number)
         return self._kernels[number]
+
+    def _jupyter_kernel(self, language: str, number: int) -> KernelSlot:
+        slots = self._jupyter_kernels
+        if (language, number) not in slots:
+            for key in [key for key, slot in slots.items() if not (slot.process or slot.died_unnoticed)]:
+                del slots[key]
+            taken = {slot.id for slot in slots.values()}
+            free = set(range(PYTHON_KERNELS, PYTHON_KERNELS + wire.MOST_JUPYTER_KERNELS)) - taken
+            if not free:
+                raise OSError(errno.EBUSY, f"{len(slots)} kernels of other languages run. stop_kernel() ends one")
+            slots[language, number] = KernelSlot(self._state, min(free), language)
+        return slots[language, number]
+
+    def _stop_other_languages(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(commands.bash_state(number))
+        for (_, its_number), slot in self._jupyter_kernels.items():
+            if its_number == number:
+                slot.stop(None)
 
 
 def _expire() -> None:

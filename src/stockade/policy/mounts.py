@@ -130,8 +130,8 @@ def check_safe_to_mount(mount: Mount, key: str = "mounts") -> None:
     if os.path.realpath(host) != mount.host:
         raise PolicyError(f"{key}: {host} has become a link since the policy was made.")
     for own in (home.state_folder(), home.cache_folder()):
-        is_kept_home = host.parent.parent == PurePath(home.homes_folder())
-        if (host.is_relative_to(own) and not is_kept_home) or PurePath(own).is_relative_to(host):
+        is_for_guests = str(host.parent.parent) in (home.homes_folder(), home.volumes_folder())
+        if (host.is_relative_to(own) and not is_for_guests) or PurePath(own).is_relative_to(host):
             raise PolicyError(f"{key}: {host} overlaps Stockade's own folder {own}. Name a narrower folder.")
     if any(host.is_relative_to(each) or PurePath(each).is_relative_to(host) for each in _KERNEL_FOLDERS):
         raise PolicyError(f"{key}: {host} would show the host's processes and kernel settings.")

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from stockade.errors import PolicyError
 from stockade.policy import domains, values
@@ -16,6 +16,9 @@ CREDENTIAL_HEADERS = frozenset(
     | {"x-access-token", "x-vault-token", "dd-api-key", "dd-application-key", "ocp-apim-subscription-key"}
 )
 _FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade")
+# Some servers let these stand for the method or the path.
+OVERRIDES = r"x[-_](http[-_]method([-_]override)?|method[-_]override|original[-_]ur[il]|rewrite[-_]url)"
+_NO_RULE_SETS = re.compile(rf"{OVERRIDES}|keep-alive|proxy-.*|te|trailer|expect|sec-websocket-.*", re.IGNORECASE)
 _VARIABLE = re.compile(r"[A-Za-z_]\w{0,99}", re.ASCII)
 _VALUE = re.compile(r"[ -~]{4,8192}")
 GOOD_VALUE = "one line of 4 to 8,192 ASCII characters"
@@ -94,8 +97,8 @@ class Secret:
         return hash(self.hosts)
 
     def __copy__(self) -> "Secret":
-        other = object.__new__(Secret)
-        for name in self.__slots__:
+        other = object.__new__(type(self))
+        for name in {*Secret.__slots__, *self.__slots__}:
             setattr(other, name, getattr(self, name))
         return other
 
@@ -104,6 +107,24 @@ class Secret:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Secret cannot be pickled, since that would write its value down.")
+
+
+class Filled(NamedTuple):
+    text: str
+    secrets: Mapping[str, str]  # those in it, by name
+
+
+class HeaderRule(Secret):
+    """Sets a header of each request to its host, as the server's clients ask. The guest holds no placeholder."""
+
+    __slots__ = ("fill", "only_for")
+
+    def __init__(self, host: str, header: str, fill: Callable[[], Filled | None], only_for: str | None) -> None:
+        """`fill` gives None once a secret is gone. With `only_for`, a request gets the header only by sending that."""
+        if _NO_RULE_SETS.fullmatch(header):
+            raise PolicyError(f"A rule cannot set {header}, which decides where a request goes or how it is framed.")
+        super().__init__(lambda: "", [host], headers=[header])
+        self.fill, self.only_for, self.allows_hosts = fill, only_for, False
 
 
 def checked(value: object) -> str:

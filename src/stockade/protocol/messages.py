@@ -31,14 +31,15 @@ class Cell(NamedTuple):
     env: Mapping[str, str]
     timeout: float
     served_from: str | None = None  # where the server's kernel starts; it also makes results come as data
+    language: str = "python"  # any other is that of a Jupyter kernel, or its name
 
 
 class BashCell(NamedTuple):
-    """A shell that starts with the variables, functions and folder that the last one saved in `state_file`."""
+    """A shell that starts with the variables, functions and folder that the last one of its `kernel` saved."""
 
     code: str
-    state_file: str
-    cwd: str
+    kernel: int
+    cwd: str | None
     env: Mapping[str, str]
     timeout: float
 
@@ -178,6 +179,8 @@ class Expire(NamedTuple):
 
 
 class Restart(NamedTuple):
+    """It and Stop end the kernels of that number in every language."""
+
     kernel: int
 
 

@@ -40,8 +40,11 @@ OVERDRAFT = 3 << 20
 # The guest's end of the proxy: above the ephemeral ports, where no program of the agent's expects to listen.
 PROXY_PORT = 61080
 VNC_PORT = PROXY_PORT + 1
+PORTS_OF_A_KERNEL, MOST_JUPYTER_KERNELS = 5, 32
+KERNEL_PORTS = range(61100, 61100 + PORTS_OF_A_KERNEL * MOST_JUPYTER_KERNELS)
 # Every TCP port on which Stockade itself listens inside. None can be exposed.
 OWN_PORTS = {PROXY_PORT: "proxy", VNC_PORT: "way to the desktop's screen"}
+OWN_PORTS |= dict.fromkeys(KERNEL_PORTS, "way to a Jupyter kernel")
 MOST_CONNECTIONS = 64
 # Seconds between interrupting a cell and killing its kernel.
 GRACE = 1.0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NoReturn
 
@@ -15,6 +16,14 @@ PathLike = str | os.PathLike[str]
 MAX_CODE = 4 << 20
 _MAX_METADATA = 16 << 10
 _MAX_PATH = 4095
+_LANGUAGES = {
+    "python3": "python",
+    "py": "python",
+    "sh": "bash",
+    "shell": "bash",
+    "js": "javascript",
+    "ts": "typescript",
+}
 _MOST_KERNELS = 256
 # Linux passes a program at most 128 KiB in one argument or variable.
 _MAX_WORD = (128 << 10) - 1
@@ -100,6 +109,13 @@ def kernel(value: object) -> int:
     if type(value) is not int or not 0 <= value < _MOST_KERNELS:
         refuse("kernel", f"a whole number from 0 to {_MOST_KERNELS - 1}", value)
     return value
+
+
+def language(value: object) -> str:
+    name = value.strip().lower() if isinstance(value, str) else ""
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._+#-]{0,63}", name):
+        refuse("language", "python, bash, javascript, typescript, r, or a Jupyter kernel's name", value)
+    return _LANGUAGES.get(name, name)
 
 
 def callback(name: str, value: object) -> Callback | None:

@@ -243,7 +243,8 @@ class AnySandbox(Facade[Session]):
         if snapshot is not None:
             snapshot = snapshots.resolve(snapshot)
             origin, given = snapshots.origin_of(snapshot), effective_policy(policy, {}).given()
-            policy = snapshots.policy_of(snapshot).replace(**given)
+            if not self._is_served:  # there the template alone decides
+                policy = snapshots.policy_of(snapshot).replace(**given)
             if backend == "auto" and (place := snapshots.place_of(snapshot)):
                 backend, image = place[0], image or place[1]
         chosen = self._choose(backend)

@@ -240,6 +240,11 @@ class Lifecycle:
         self._gate.last_call = time.monotonic()
         return self._gate
 
+    @property
+    def gate_as_it_is(self) -> Gate | None:
+        """While it runs, for a look that neither wakes it nor counts as a call."""
+        return self._gate if self.status == SandboxStatus.RUNNING and not (self._changing or self._preparing) else None
+
     async def admit(self, action: Action) -> Permit:
         self._calls += 1
         try:
@@ -314,7 +319,7 @@ class Lifecycle:
                 await runtime.in_thread(copies.discard)
             await trail.record_outcome(trail.id, error)
             raise
-        record.trail_id, record.started_at, self._origin = trail.id, datetime.now(UTC), None
+        record.trail_id, record.started_at, self._origin = trail.id, record.started_at or datetime.now(UTC), None
         self._gate = gate = Gate(record.policy, self._approver, trail, record.grants, record.spent, self._wake, access)
         self._adopt(guest, self._configure(guest, record.policy.lifetime))
         self.expire_in(record.policy.lifetime)
@@ -411,11 +416,14 @@ class Lifecycle:
         """Replaces all that it may reach, its secrets' hosts too, and cuts the connections that no longer pass."""
         if allowed_domains is None:
             arguments.refuse("allowed_domains", "a list", None)
+        await self.change_network(lambda policy: policy.with_network(allowed_domains))
+
+    async def change_network(self, change: Callable[[Policy], Policy]) -> None:
         self.require_own_process()
         async with contextlib.AsyncExitStack() as under_way:
             # The guest has no say in this step. A paused one is woken only after it, or it would run by the old list.
             async with self._setting_network:
-                policy = self.policy.with_network(allowed_domains)
+                policy = change(self.policy)
                 gate = self._gate if self._gate and not (self._preparing or self.closed) else await self.gate()
                 if policy.allowed_domains and (why := self.instance.no_ports):
                     raise BackendUnavailable(why)
@@ -448,8 +456,8 @@ class Lifecycle:
     async def is_exact_possible(self) -> bool:
         raise NotImplementedError
 
-    async def capture(self, portable: bool) -> Captured:
-        survey = await self.carrier.survey()
+    async def capture(self, portable: bool, with_kernels: bool = True) -> Captured:
+        survey = await self.carrier.survey() if with_kernels else messages.Surveyed([], [])
         if not portable and self.instance.handover and await self.is_exact_possible():
             with contextlib.suppress(NotExact):
                 return await self._capture(survey, exact=True, with_overlays=True)
@@ -678,7 +686,7 @@ class Lifecycle:
         """
         await self.end(self.policy.keep_changes)
 
-    async def end(self, keep_changes: bool = True) -> None:
+    async def end(self, keep_changes: bool = True, reason: CloseReason = CloseReason.CLOSED, why: str = "") -> None:
         if self._runtime.pid != os.getpid():
             return
         self._was_ended = True
@@ -688,10 +696,10 @@ class Lifecycle:
             if keep_changes and self.status == SandboxStatus.RUNNING and not self._preparing:
                 self._is_saved = await self.copies.save()
         if self._guest is None:
-            self._closed = self._closed or SandboxClosed(CloseReason.CLOSED)
+            self._closed = self._closed or SandboxClosed(reason, why)
             await self._call_off_start()
         if self._guest:
-            self._close(CloseReason.CLOSED)
+            self._close(reason, why)
             await self.wait_for_end()
 
     async def wait_for_end(self) -> None:
@@ -708,11 +716,11 @@ class Lifecycle:
         if not self.closed:
             self._runtime.spawn_soon(self.end)
 
-    def _close(self, reason: CloseReason) -> None:
+    def _close(self, reason: CloseReason, why: str = "") -> None:
         if not self.guest.is_replaced:
-            self.guest.channel.close(reason)
+            self.guest.channel.close(reason, why)
         elif not self._closed:
-            self._closed = SandboxClosed(reason)
+            self._closed = SandboxClosed(reason, why)
             self._ending = self._runtime.spawn(self._ended(self._closed))
 
     async def _call_off_change(self) -> None:

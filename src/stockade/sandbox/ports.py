@@ -19,6 +19,7 @@ from stockade.sandbox.session import Session
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _BACKLOG = 1024
+_MOST_FORWARDED = 64
 _TRIES_FOR_A_FREE_PORT = 20
 # Seconds that a connection waits for a server that is starting.
 _PATIENCE, _BETWEEN_DIALS = 3.0, 0.1
@@ -46,7 +47,7 @@ async def expose(session: Session, port: int, host_port: int = 0) -> "Exposed":
             dials=[messages.Dial(address, port) for address in _LOOPBACK],
             details={"port": port, "host_port": host_port},
         )
-        exposed = Exposed(session, await gate.admit(action), listeners)
+        exposed = Exposed(session, await gate.admit(action), listeners, host_port)
         bound.pop_all()
     if session.closed:
         await exposed.close()
@@ -54,9 +55,43 @@ async def expose(session: Session, port: int, host_port: int = 0) -> "Exposed":
     return exposed
 
 
+class Forwarded:
+    """The ports that the server reaches for its clients. Each is recorded once, at its first connection."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._admitting = asyncio.Lock()
+        self.ports: dict[int, Exposed] = {}  # the longest unused first
+
+    async def connect(self, port: int) -> socket.socket | None:
+        """None where no server of the agent's listens."""
+        session, stream, dials = self._session, None, [messages.Dial(address, port) for address in _LOOPBACK]
+        await session.places_for_connections.acquire()
+        try:
+            gate = await session.gate()
+            if port not in wire.OWN_PORTS and (stream := await gate.find_server(dials)):
+                async with self._admitting:
+                    action = Action(code=f"forward requests to port {port}", dials=dials, details={"port": port})
+                    exposed = self.ports.pop(port, None) or Exposed(session, await gate.admit(action), [], 0)
+                    self.ports[port] = exposed
+                    if len(self.ports) > _MOST_FORWARDED:
+                        await self.ports.pop(next(iter(self.ports))).close()
+                ours, theirs = socket.socketpair()
+                ours.setblocking(False)
+                exposed.start(ours, stream)
+                return theirs
+        except BaseException:
+            if stream:
+                stream.cancel()
+            session.places_for_connections.release()
+            raise
+        session.places_for_connections.release()
+        return None
+
+
 class Exposed:
-    def __init__(self, session: Session, permit: Permit, listeners: list[socket.socket]) -> None:
-        self.port: int = listeners[0].getsockname()[1]
+    def __init__(self, session: Session, permit: Permit, listeners: list[socket.socket], host_port: int) -> None:
+        self.port = host_port
         self.url = f"http://{_LOOPBACK[0]}:{self.port}"
         self._session = session
         self._permit, permit.is_background = permit, True
@@ -78,7 +113,7 @@ class Exposed:
             await self._closing.wait()
             for task in self._tasks:
                 task.cancel()
-            await asyncio.wait(self._tasks)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
             for listener in listeners:
                 _let_go(listener)
         self._session.dependants.remove(self.close)
@@ -97,22 +132,24 @@ class Exposed:
             except asyncio.CancelledError:
                 client.close()
                 raise
-            self._start(client, places)
+            self.start(client)
 
-    def _start(self, client: socket.socket, places: asyncio.Semaphore) -> None:
+    def start(self, client: socket.socket, stream: Stream | None = None) -> None:
+        """The caller has taken a place for it. `stream` is given where it has dialled too."""
+
         def forget(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             client.close()
-            places.release()
+            self._session.places_for_connections.release()
 
         self._totals["connections"] += 1
-        task = runtime.current().spawn(self._carry(client))
+        task = runtime.current().spawn(self._carry(client, stream))
         self._tasks.add(task)
         task.add_done_callback(forget)
 
-    async def _carry(self, client: socket.socket) -> None:
+    async def _carry(self, client: socket.socket, stream: Stream | None) -> None:
         async with self._session.in_use():
-            await _Connection(client, self._totals).carry(self._permit)
+            await _Connection(client, self._totals).carry(self._permit, stream)
 
 
 class _Connection:
@@ -122,12 +159,13 @@ class _Connection:
         self._loop = asyncio.get_running_loop()
         self._last_moved = self._loop.time()
 
-    async def carry(self, permit: Permit) -> None:
-        stream, is_whole = None, False
+    async def carry(self, permit: Permit, stream: Stream | None) -> None:
+        is_whole = False
         try:
             with contextlib.suppress(OSError):
                 self._client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if stream := await self._dial(permit):
+            with contextlib.suppress(OSError):
+                if stream := stream or await self._dial(permit):
                     is_whole = await self._copy_both_ways(stream)
         finally:
             if is_whole:

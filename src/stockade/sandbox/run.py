@@ -13,13 +13,13 @@ from typing import IO
 
 from stockade import runtime
 from stockade.backends.base import Instance
-from stockade.errors import CloseReason, SandboxClosed, StockadeError
+from stockade.errors import CloseReason, MissingKernel, SandboxClosed, StockadeError
 from stockade.gate.gate import Permit
 from stockade.linux import seccomp, signals
 from stockade.policy import Policy
 from stockade.policy.values import format_size, writable_workspace
 from stockade.protocol import messages, wire
-from stockade.protocol.channel import Stream, parse
+from stockade.protocol.channel import Stream, parse, printable
 from stockade.protocol.messages import Ending
 from stockade.results import ChangedFile, Denial, Execution, ExecutionError, Outcome, Result
 from stockade.sandbox import arguments, output
@@ -74,6 +74,8 @@ class Run:
         self._io = io
         self.permit = permit
         self._is_cell = isinstance(request, messages.Cell)
+        self.is_for_jupyter = getattr(request, "language", "python") != "python"
+        self.on_started: Callable[[], object] = lambda: None  # once the guest names its process
         self.stdout, self.stderr = (output.Text(io.most_kept or policy.max_output) for _ in range(2))
         self._displays = output.Displays(policy.max_output)
         self.pid: int | None = None
@@ -118,6 +120,8 @@ class Run:
             if feeding:
                 feeding.cancel()
             self.progress.set()
+        if ending.error and ending.error.name == "MissingKernel" and self.is_for_jupyter and self.pid is None:
+            raise MissingKernel(printable(ending.error.value))
         return self._execution(ending)
 
     async def _ending(self) -> messages.Ending:
@@ -191,6 +195,8 @@ class Run:
         if isinstance(event, messages.Denied):
             self.permit.note(Denial(*event))
         else:
+            if self.pid is None:
+                self.on_started()
             self.pid = event.pid
             self.progress.set()
 

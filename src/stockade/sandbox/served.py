@@ -3,22 +3,29 @@
 import asyncio
 import errno
 import functools
+import socket
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 from stockade import runtime
-from stockade.analysis.notebook import repair_cell
 from stockade.errors import SandboxClosed, file_error
 from stockade.gate.actions import Action
+from stockade.gate.approval import Decision
+from stockade.gate.audit.store import new_id
+from stockade.gate.audit.trail import Trail
+from stockade.gate.network import Spent
 from stockade.protocol import messages, wire
 from stockade.protocol.channel import Stream
 from stockade.protocol.messages import Change, Entry
-from stockade.results import Denial, Execution
+from stockade.results import Denial, Execution, Usage
 from stockade.sandbox import arguments
+from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.arguments import Callback
 from stockade.sandbox.commands import Background, Command, command_request
 from stockade.sandbox.facades import AsyncFiles, AsyncSandbox, Facade, awaitable, giving_async_process
 from stockade.sandbox.files import Files
+from stockade.sandbox.ports import Forwarded
 from stockade.sandbox.run import Io
 from stockade.sandbox.session import Session
 
@@ -41,25 +48,20 @@ class ServedCell:
     on_result: Callback
 
 
-async def _run_python_cell(session: Session, cell: ServedCell, kernel: int) -> Execution:
-    """The caller sends a kernel one cell at a time."""
-    code, env = repair_cell(arguments.code(cell.code)), arguments.env(cell.env)
-    return await _run_cell(session, messages.Cell(code, kernel, env, session.policy.timeout, cell.folder), cell, None)
-
-
-async def _run_bash_cell(session: Session, cell: ServedCell, state_file: str, refusal: Denial | None) -> Execution:
-    code, env = arguments.words("code", [cell.code.replace("\r\n", "\n")])[0], arguments.env(cell.env)
-    request = messages.BashCell(code, state_file, cell.folder, env, session.policy.timeout)
-    return await _run_cell(session, request, cell, refusal)
-
-
 async def _run_cell(
-    session: Session, request: messages.Cell | messages.BashCell, cell: ServedCell, refusal: Denial | None
+    session: Session, cell: ServedCell, language: str, kernel: int, refusal: Denial | None
 ) -> Execution:
+    request = session.cell_request(cell.code, language, kernel, cell.env, None, cell.folder)
     io = Io(cell.on_stdout, cell.on_stderr, on_result=cell.on_result, most_kept=_KEPT_OUTPUT)
-    run = await session.launch(request, io, refusal)
-    runtime.call_back(cell.on_start)  # not awaited: once launched, only complete() may take a cancellation
-    execution = await run.complete()
+    async with await session.turn_of(request):
+        run = await session.launch(request, io, refusal)
+        # Not awaited: once launched, only complete() may take a cancellation.
+        announce = functools.partial(runtime.detached_caller().invoke, cell.on_start)
+        if run.is_for_jupyter:  # so that a missing kernel is still a refusal
+            run.on_started = announce
+        else:
+            announce()
+        execution = await run.complete()
     # All of the text has been passed on, so only results can be missing.
     if execution.truncated and run.stdout.size + run.stderr.size > session.policy.max_output:
         return replace(execution, truncated=False)
@@ -86,9 +88,33 @@ async def _start_command(
     return await Background(session, run, bool(size), _LONGEST_INPUT_LINE).started()
 
 
-async def _record_kill(session: Session, by: str, why: str | None) -> None:
-    async with await session.admit(Action(code=f"kill the sandbox: {why}" if why else "kill the sandbox", by=by)):
-        pass
+async def record_apart(
+    subject: str, trail_id: str | None, what: str, by: str, ends: SandboxClosed | None = None
+) -> None:
+    """For what is done to a sandbox that need not be running, or to a key's volume, snapshot or secret."""
+    trail = Trail(subject, {})
+    trail.id = trail_id or trail.id
+
+    async def record() -> None:
+        await trail.record("control", new_id(), {"code": what, "decision": {"allow": True}}, by)
+        if ends:
+            await trail.record("closed", trail.id, {"reason": ends.reason, "detail": ends.detail})
+
+    await runtime.run_awaiting(record())
+
+
+async def _glance_at_usage(session: Session) -> Usage | None:
+    """None while it is paused. It does not put off `idle_pause` or `idle_timeout`."""
+    return Usage(*await gate.usage()) if (gate := session.gate_as_it_is) else None
+
+
+@dataclass
+class Standing:
+    """What a sandbox takes from one run to the next."""
+
+    trail_id: str | None = None
+    grants: dict[str, Decision] = field(default_factory=dict)
+    spent: Spent = field(default_factory=Spent)
 
 
 class _Changes:
@@ -197,10 +223,32 @@ class ServedFiles(AsyncFiles):
 class ServedSandbox(AsyncSandbox):
     _is_served = True
 
-    run_python_cell = awaitable(_run_python_cell)
-    run_bash_cell = awaitable(_run_bash_cell)
+    run_cell = awaitable(_run_cell)
     start_command = giving_async_process(awaitable(_start_command))
-    record_kill = awaitable(_record_kill)
+    glance_at_usage = awaitable(_glance_at_usage)
+    snapshot_files = awaitable(snapshots.take_files)
+    change_network = awaitable(Session.change_network)
+    end = awaitable(Session.end)
+
+    def _after_init(self) -> None:
+        self._forwarded = Forwarded(self._core)
+
+    def carry_on(self, standing: Standing, started_at: datetime) -> None:
+        """Before it starts. `max_lifetime` counts from `started_at`."""
+        record = self._core.record
+        record.grants, record.spent, record.started_at = standing.grants, standing.spent, started_at
+
+    async def connect(self, port: int) -> socket.socket | None:
+        return await runtime.run_awaiting(self._forwarded.connect(port))
+
+    @property
+    def forwarded_ports(self) -> list[int]:
+        return sorted(self._forwarded.ports)
+
+    @property
+    def standing(self) -> Standing:
+        record = self._core.record
+        return Standing(record.trail_id, record.grants, record.spent)
 
     @property
     def files(self) -> ServedFiles:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from stockade import backends, home, runtime
-from stockade.analysis.notebook import repair_cell
+from stockade.analysis.notebook import repair_cell, without_fence
 from stockade.backends.base import Backend
 from stockade.errors import InvalidArgument, StockadeError
 from stockade.gate.actions import Action
@@ -53,17 +53,17 @@ class Session(Lifecycle):
     ) -> None:
         super().__init__(record, backend, env, approver, origin)
         self.places_for_connections = asyncio.Semaphore(MOST_EXPOSED_CONNECTIONS)
-        self.kernel_turns: dict[int, asyncio.Lock] = {}
+        self._kernel_turns: dict[tuple[str, int], asyncio.Lock] = {}  # by language and number
         self._new_kernels = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def between_cells(self) -> AsyncIterator[None]:
         """Once no cell runs. None starts meanwhile, and the instance stays."""
         self.require_own_process()
-        if any(turn.locked() for turn in self.kernel_turns.values()):
+        if any(turn.locked() for turn in self._kernel_turns.values()):
             self.refuse_to_wait_for_itself("take a snapshot of its sandbox")
         async with self._new_kernels, contextlib.AsyncExitStack() as turns:
-            for turn in list(self.kernel_turns.values()):
+            for turn in list(self._kernel_turns.values()):
                 await turns.enter_async_context(turn)
             async with self.carrying:
                 yield
@@ -86,7 +86,7 @@ class Session(Lifecycle):
         self.expire_in(seconds)
 
     async def restart(self, kernel: int = 0) -> None:
-        """Replaces the kernel with a new one, ending any cell that runs. Files and background commands stay."""
+        """Replaces the kernel in every language, ending any cell that runs. Files and background commands stay."""
         await self._end_kernel("restart", messages.Restart(arguments.kernel(kernel)))
 
     async def stop_kernel(self, kernel: int) -> None:
@@ -123,22 +123,46 @@ class Session(Lifecycle):
         on_stderr: Callback | None = None,
         on_result: Callback | None = None,
         kernel: int = 0,
+        language: str = "python",
     ) -> Execution:
         """Runs a notebook cell. Variables last from one cell to the next, and cells wait their turn.
 
-        Each `kernel` has its own variables and its own queue, and starts at its first cell.
+        Each `kernel` of each `language` has its own variables and its own queue, and starts at its first cell.
         """
-        kernel, code = arguments.kernel(kernel), repair_cell(arguments.code(code))
-        request = messages.Cell(code, kernel, arguments.env(env), self.timeout_or_default(timeout))
+        request = self.cell_request(code, language, kernel, env, timeout)
         io = Io.checked(on_stdout, on_stderr, on_result=on_result)
-        self.require_own_process()
-        if self.functions and self.kernel_turns.get(kernel, self._new_kernels).locked():
-            self.refuse_to_wait_for_itself(f"run a cell in the busy kernel {kernel}")
-        if kernel not in self.kernel_turns:
-            async with self._new_kernels:
-                self.kernel_turns.setdefault(kernel, asyncio.Lock())
-        async with self.kernel_turns[kernel]:
+        async with await self.turn_of(request):
             return await (await self.launch(request, io)).complete()
+
+    def cell_request(
+        self,
+        code: object,
+        language: object,
+        kernel: object,
+        env: object,
+        timeout: float | None,
+        folder: str | None = None,
+    ) -> messages.Cell | messages.BashCell:
+        """`folder` is where one of the server's contexts starts."""
+        text, language, kernel = arguments.code(code), arguments.language(language), arguments.kernel(kernel)
+        env, timeout = arguments.env(env), self.timeout_or_default(timeout)
+        if language == "python":
+            return messages.Cell(repair_cell(text), kernel, env, timeout, folder)
+        text = without_fence(text)
+        if language == "bash":
+            return messages.BashCell(arguments.words("code", [text])[0], kernel, folder, env, timeout)
+        return messages.Cell(text, kernel, env, timeout, folder, language)
+
+    async def turn_of(self, cell: messages.Cell | messages.BashCell) -> asyncio.Lock:
+        """To hold while it runs."""
+        self.require_own_process()
+        kernel = getattr(cell, "language", "bash"), cell.kernel
+        if self.functions and self._kernel_turns.get(kernel, self._new_kernels).locked():
+            self.refuse_to_wait_for_itself(f"run a cell in the busy kernel {cell.kernel}")
+        if kernel not in self._kernel_turns:
+            async with self._new_kernels:
+                self._kernel_turns.setdefault(kernel, asyncio.Lock())
+        return self._kernel_turns[kernel]
 
     async def run_script(
         self,

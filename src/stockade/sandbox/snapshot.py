@@ -171,14 +171,35 @@ async def take(session: Session, *, portable: bool = False) -> Snapshot:
 
     `portable` serialises the variables, even where an exact image could be had.
     """
-    portable, snapshot_id = arguments.flag("portable", portable), str(uuid.uuid4())
+    return await _take(session, arguments.flag("portable", portable), with_kernels=True)
+
+
+async def take_files(session: Session) -> Snapshot:
+    return await _take(session, portable=True, with_kernels=False)
+
+
+async def write(snapshot: Snapshot, path: str) -> None:
+    """Like save(), for the server, which keeps its own folders and quotas."""
+    state = snapshot._state()
+    if state.add_variables:
+        await state.add_variables()
+    await runtime.in_thread(lambda: stored.write(path, state, snapshot._about))
+
+
+def read(path: str, with_kernels: bool = True) -> Snapshot:
+    state, about = stored.read(path)
+    return Snapshot(state if with_kernels else Captured(state.files, {}, False, [], ""), about)
+
+
+async def _take(session: Session, portable: bool, with_kernels: bool) -> Snapshot:
+    snapshot_id = str(uuid.uuid4())
     session.require_snapshots()
     async with session.between_cells():
         gate = await session.gate()
         trail = gate.trail
         async with await session.admit(Action(code=f"take the snapshot {snapshot_id}")) as permit:
-            state = await session.capture(portable)
-            shared = (each.guest for each in session.policy.mounts if each.writable)
+            state = await session.capture(portable, with_kernels)
+            shared = (each.guest for each in session.policy.mounts if each.writable and not session.record.is_served)
             state.lost += [f"the files in {printable(each)}, which is the host's own folder" for each in shared]
             permit.result = {
                 "exact": state.exact,

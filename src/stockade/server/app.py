@@ -12,22 +12,18 @@ from starlette.responses import RedirectResponse
 from stockade import __version__
 from stockade.errors import StockadeError
 from stockade.server import metrics
-from stockade.server.api import access, commands, files, interpreter, sandboxes, streaming
+from stockade.server.api import access, commands, files, interpreter, sandboxes, secrets, snapshots, streaming, volumes
 from stockade.server.bodies import BoundedBodies
 from stockade.server.console.app import Console
 from stockade.server.console.sessions import PREFIX
+from stockade.server.ports import Ports
 from stockade.server.problems import PHRASE, Problem, no_such_sandbox, not_offered, not_valid, problem_for
-from stockade.server.registry import Service
+from stockade.server.service import Service
 
 # The SDKs' other calls, by their paths. They get a 400, since the SDKs take a 404 for a missing sandbox.
 _NOT_OFFERED = {
-    r"/sandboxes/[^/]+/(pause|resume|paused-retention)": ("pausing", "Put the sandbox's end off with set_timeout()."),
-    r"/sandboxes/[^/]+/(fork|snapshots)|/snapshots": ("snapshots or forks", ""),
-    r"/sandboxes/[^/]+/network": ("changing a running sandbox's network", "Narrow it as you create the sandbox."),
     r"/sandboxes/[^/]+/(logs|refreshes)": ("that call", ""),
     r"/(default-)?templates(/.*)?": ("template builds", "The operator defines templates in the server's --config."),
-    r"/(volumes|volumecontent)(/.*)?": ("volumes", "The operator can give a template `mounts`."),
-    r"/secrets(/.*)?": ("secrets", ""),
 }
 _LONGEST_PHRASE = 1000
 _logger = logging.getLogger("stockade")
@@ -47,26 +43,42 @@ def create_app(service: Service) -> FastAPI:
     for kind in (Problem, StockadeError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _answer)
     access.describe_security(app)
-    for routes in (sandboxes.routes, interpreter.routes, commands.routes, files.routes, files.content_routes):
-        app.include_router(routes)
+    for part in (sandboxes, snapshots, secrets, volumes, interpreter, commands, files):
+        app.include_router(part.routes)
+    app.include_router(files.content_routes)
+    app.include_router(volumes.content_routes)
 
     @app.get("/health", responses={"default": {"model": access.Error}})
     async def health(request: Request) -> dict[str, str]:
         """The server's, which fails while it drains. With a sandbox's id and token, that sandbox's."""
         if "e2b-sandbox-id" in request.headers:
-            access.sandbox_of(request, service)
+            if (record := access.sandbox_of(request, service)).state == "paused":
+                raise no_such_sandbox(record.id, 502, "It is paused.")
         elif service.registry.draining:
             raise Problem(503, "The server is shutting down.", reason="draining")
         return {"status": "ok"}
 
+    @app.get("/ready", responses={"default": {"model": access.Error}})
+    async def ready(request: Request) -> dict[str, str]:
+        """Fails until each template has started a sandbox, and while the server drains. A key is told the cause."""
+        if service.registry.draining:
+            raise Problem(503, "The server is shutting down.", reason="draining")
+        if faults := await service.trials.faults(service.registry.config.templates.values()):
+            causes = " ".join(f"{name}: {fault}" for name, fault in faults.items())
+            if not access.key_in(request, request.headers.get("x-api-key")):
+                causes = "The server's log says why, as does this route with an X-API-Key."
+            raise Problem(503, f"A template has not started a sandbox. {causes}", reason="not_ready")
+        return {"status": "ready"}
+
     console = Console(service.registry)
-    service.approver = console.queue.ask
+    service.registry.approver = console.queue.ask
     service.banner.append(console.invitation(service.url))
     for path in ("/", PREFIX):
         app.add_route(path, _to_the_console, include_in_schema=False)
     app.mount(PREFIX, console)
     metrics.install(app, service, lambda: len(console.queue.waiting()))
     app.add_middleware(BoundedBodies)
+    app.add_middleware(Ports, service=service)
     return app
 
 
@@ -76,8 +88,8 @@ async def _to_the_console(request: Request) -> RedirectResponse:
 
 async def _answer(request: Request, error: Exception) -> Response:
     problem, path = _problem(request, error), request.scope["path"]
-    if problem.reason == "sandbox_ended" and (sandbox_id := request.path_params.get("sandbox_id")):
-        problem = no_such_sandbox(sandbox_id, 404, str(error))
+    if problem.status == 502 and "sandbox_id" in request.path_params:
+        problem = Problem(404, problem.message, reason="no_such_sandbox")
     if problem.reason == "unavailable":  # only the operator can mend it
         _logger.error("%s", problem.message)
     for observer in request.app.state.service.registry.observers:

@@ -17,8 +17,9 @@ from stockade.desktop.screen import with_desktop_limits
 from stockade.errors import PolicyError, StockadeError
 from stockade.gate.network import access, routes
 from stockade.gate.screening import runs_code
-from stockade.policy import Policy, domains, loading, values
+from stockade.policy import Mount, Policy, domains, loading, values
 from stockade.policy.model import KEYS
+from stockade.policy.secrets import HeaderRule
 from stockade.policy.values import format_size
 from stockade.rules import variable_refusal
 from stockade.server.problems import Problem, not_offered
@@ -28,7 +29,7 @@ _EVERYTHING = "0.0.0.0/0"
 T = TypeVar("T")
 _VERSION = 1
 _SECTIONS = ("version", "backend", "backends", "templates", "quota", "key_quota")
-_TEMPLATE_KEYS = ("policy", "backend", "image", "desktop")
+_TEMPLATE_KEYS = ("policy", "backend", "image", "desktop", "ports", "public_ports", "volumes")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 # The names that the SDKs ask for when an application names none.
 _USUAL_TEMPLATES: dict[str, Any] = {"base": {}, "code-interpreter-v1": {}}
@@ -56,6 +57,10 @@ class Template:
     backend: Backend
     image: str | None = None
     desktop: bool = False
+    # None for these two leaves it to where the server listens.
+    ports: bool | tuple[int, ...] | None = None
+    volumes: bool | None = None
+    public_ports: bool = True  # whether a client may do without the traffic token
 
     @property
     def usual_lifetime(self) -> float:
@@ -76,6 +81,40 @@ class Template:
         allowed = self._domains(asked)
         self._check_variables(asked.variables)
         return policy.replace(**keys).with_network(allowed)
+
+    def fitted(self, asked: Narrowing) -> Narrowing:
+        """What was asked of an earlier form of this template, less whatever this one does not allow."""
+        policy = self.policy
+        allowed = [
+            each for each in asked.allow_out or () if domains_cover(policy.allowed_domains, domains.read_entry(each))
+        ]
+        return dataclasses.replace(
+            asked,
+            cpus=asked.cpus and min(asked.cpus, policy.cpus),
+            memory=asked.memory and min(asked.memory, policy.memory),
+            internet=False if asked.allow_out and not allowed else asked.internet,
+            allow_out=allowed,
+        )
+
+    def with_rules(self, policy: Policy, rules: Sequence[HeaderRule]) -> Policy:
+        """A rule allows no host, and stays clear of those that get the operator's own secrets."""
+        own = [domains.parse_entry(host) for each in self.policy.secrets.values() for host in each.hosts]
+        for asked in (domains.parse_entry(each.hosts[0]) for each in rules):
+            if any(each.names(asked.host) or asked.names(each.host) for each in own):
+                raise self._too_wide(f"network.rules cannot hold {asked.host}, which gets a secret of the template's")
+        kept = {name: each for name, each in policy.secrets.items() if not isinstance(each, HeaderRule)}
+        added = {f"_header_rule_{number}": each for number, each in enumerate(rules, 1)}
+        return policy.replace(secrets=kept | added) if added or policy.secrets else policy
+
+    def with_volumes(self, policy: Policy, mounts: Sequence[Mount]) -> Policy:
+        taken = [each.guest for each in policy.mounts] + ["/workspace"] * (policy.paths is not None)
+        for mount in mounts:
+            if any(
+                f"{a}/".startswith(f"{b}/") for each in taken for a, b in ((each, mount.guest), (mount.guest, each))
+            ):
+                raise self._too_wide(f"a volume at {mount.guest[:200]!r} would overlap a mount, or what `paths` rules")
+            taken.append(mount.guest)
+        return policy.replace(mounts=[*policy.mounts, *mounts]) if mounts else policy
 
     def _check_variables(self, names: Sequence[str]) -> None:
         """The gate judges a call's variables. It trusts the sandbox's own, which here come from the client too."""
@@ -147,6 +186,8 @@ def domains_cover(allowed: Sequence[str], entry: str) -> bool:
 class Quota:
     sandboxes: int
     memory: int  # the sum of the sandboxes' limits, not of what they use
+    stored: int  # paused sandboxes, snapshots, volumes and secrets
+    disk: int  # what those take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,8 +221,8 @@ def _read(table: dict[str, Any], folder: str, backend: str | None) -> Config:
     return Config(
         templates=_named("templates", table.get("templates", {}), template)
         or _named("templates", _USUAL_TEMPLATES, template),
-        quota=_within("quota", _quota, table.get("quota", {}), Quota(256, 256 << 30)),
-        key_quota=_within("key_quota", _quota, table.get("key_quota", {}), Quota(64, 64 << 30)),
+        quota=_within("quota", _quota, table.get("quota", {}), Quota(256, 256 << 30, 50_000, 100 << 30)),
+        key_quota=_within("key_quota", _quota, table.get("key_quota", {}), Quota(64, 64 << 30, 10_000, 20 << 30)),
     )
 
 
@@ -233,7 +274,15 @@ def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -
     desktop = _within("desktop", values.flag, table.get("desktop", False))
     if desktop:
         policy = with_desktop_limits(policy)
-    return Template(name=name, policy=policy, backend=backend, image=image, desktop=desktop)
+    readers: dict[str, Callable[[Any], Any]] = {"ports": _ports, "public_ports": values.flag, "volumes": values.flag}
+    given = {key: _within(key, read, table[key]) for key, read in readers.items() if key in table}
+    return Template(name=name, policy=policy, backend=backend, image=image, desktop=desktop, **given)
+
+
+def _ports(value: object) -> bool | tuple[int, ...]:
+    if not isinstance(value, bool | list):
+        raise ValueError("expected true, false or a list of ports")
+    return value if isinstance(value, bool) else tuple(values.whole_number(each, 1, 65535) for each in value)
 
 
 def _refuse_projects(policy: Policy) -> None:
@@ -248,11 +297,13 @@ def _refuse_projects(policy: Policy) -> None:
 
 def _quota(table: object, default: Quota) -> Quota:
     if not isinstance(table, dict):
-        raise PolicyError("expected a table with `sandboxes` and `memory`.")
-    _check_keys(table, ("sandboxes", "memory"))
+        raise PolicyError("expected a table with `sandboxes`, `memory`, `stored` and `disk`.")
+    _check_keys(table, ("sandboxes", "memory", "stored", "disk"))
     return Quota(
         _within("sandboxes", values.whole_number, table.get("sandboxes", default.sandboxes), 1, 1_000_000),
         _within("memory", values.size, table.get("memory", default.memory), 32 << 20),
+        _within("stored", values.whole_number, table.get("stored", default.stored), 0, 1_000_000),
+        _within("disk", values.size, table.get("disk", default.disk)),
     )
 
 

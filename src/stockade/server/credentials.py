@@ -11,7 +11,6 @@ import re
 import secrets
 import stat
 import sys
-import tempfile
 import unicodedata
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -22,6 +21,7 @@ import msgspec
 from stockade import home
 from stockade.errors import InvalidArgument, StockadeError
 from stockade.policy import values
+from stockade.server.shelves import lock, replace_file
 
 T = TypeVar("T")
 
@@ -30,6 +30,7 @@ ENVIRONMENT = "environment"  # the name and the id of the key in that variable
 SHORTEST_PASSWORD, LONGEST_PASSWORD = 12, 1024
 
 _VERSION = 1  # of the files' format
+GENERATED = re.compile("e2b_[0-9a-f]{40}")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _MOST_SANDBOXES = 1_000_000
 _LEAST_MEMORY = 1 << 20
@@ -75,11 +76,14 @@ class _StateFile(Generic[T]):
     def editing(self) -> Iterator[list[T]]:
         """The entries, to change in place. They are saved unless the block raises."""
         os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
-        with _locked(f"{self.path}.lock"):
+        descriptor = lock(f"{self.path}.lock", waits=True)
+        try:
             entries = list(before := self.read())
             yield entries
             if tuple(entries) != before:
-                self._replace(msgspec.json.format(msgspec.json.encode(_Content(_VERSION, entries))) + b"\n")
+                replace_file(self.path, msgspec.json.format(msgspec.json.encode(_Content(_VERSION, entries))) + b"\n")
+        finally:
+            os.close(descriptor)
 
     def _decode(self, data: bytes) -> tuple[T, ...]:
         try:
@@ -98,20 +102,6 @@ class _StateFile(Generic[T]):
         if stat.S_IMODE(info.st_mode) & 0o077:
             raise StateFileError(f"{self.path} is open to other users. Check it, then run: chmod 600 {self.path}")
 
-    def _replace(self, data: bytes) -> None:
-        folder, name = os.path.split(self.path)
-        descriptor, temporary = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(temporary, self.path)
-        except BaseException:
-            os.unlink(temporary)
-            raise
-        _flush_folder(folder)
-
 
 class Key(msgspec.Struct, frozen=True, kw_only=True):
     id: str  # what owns sandboxes: a name can be used again after a revocation, an id never is
@@ -127,7 +117,8 @@ class KeyStore:
 
     def __init__(self) -> None:
         self._file = _StateFile("keys.json", Key)
-        self._from_environment = _environment_key()
+        self.from_environment = os.environ.get(VARIABLE, "").strip()
+        self._environment_key = _environment_key(self.from_environment)
 
     def authenticate(self, secret: str | None) -> Key | None:
         digest = _digest(secret or "")
@@ -138,7 +129,7 @@ class KeyStore:
         return next((key for key in self.all() if key.id == key_id), None)
 
     def all(self) -> tuple[Key, ...]:
-        return (*self._file.read(), *self._from_environment)
+        return (*self._file.read(), *self._environment_key)
 
     def add(
         self, name: str, *, max_sandboxes: int | None = None, max_memory: int | str | None = None
@@ -268,33 +259,6 @@ def _now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _flush_folder(folder: str) -> None:
-    """Without this, a power cut could bring back a revoked key."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _find(keys: list[Key], name: str) -> int:
     """By name, or by the secret itself, which is all that someone who finds a leaked key has."""
     for place, key in enumerate(keys):
@@ -323,8 +287,7 @@ def _generate(name: str) -> tuple[Key, str]:
     return Key(id=secrets.token_hex(8), name=name, sha256=_digest(secret), created=_now()), secret
 
 
-def _environment_key() -> tuple[Key, ...]:
-    secret = os.environ.get(VARIABLE, "").strip()
+def _environment_key(secret: str) -> tuple[Key, ...]:
     if not secret:
         return ()
     if not (secret.isascii() and secret.isprintable()):

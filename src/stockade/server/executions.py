@@ -9,53 +9,58 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from stockade.errors import StockadeError
+from stockade.errors import MissingKernel, SandboxClosed, StockadeError
 from stockade.protocol import wire
 from stockade.results import Execution
+from stockade.sandbox import arguments
 from stockade.sandbox.facades import AsyncProcess
 from stockade.sandbox.served import ServedCell, ServedSandbox
-from stockade.server.problems import Problem, not_offered, sudo_refusal
+from stockade.server.problems import Problem, sudo_refusal
+from stockade.server.stores.records import SavedContext, SavedContexts
 
 HOME = "/home/user"
 
-_LANGUAGES = {"python": "python", "python3": "python", "bash": "bash", "sh": "bash"}
-_MOST_CONTEXTS = 16
-_KERNELS = range(1, 256)  # 0 is the one that starts with the sandbox
+_MOST_CONTEXTS = 17
+_LAST_KERNEL = 255  # 0 is the one that starts with the sandbox
 Event = tuple[str, bytes] | Execution | StockadeError  # output with its stream's name, or the end
 _MOST_PROCESSES = 128
 _MOST_UNSENT = 4
 _IN_FLIGHT = 2 * (wire.WINDOW + wire.OVERDRAFT)  # more than can be on its way when a process is killed
 
 
-def _state_file() -> str:
-    return f"/tmp/.stockade-bash-{uuid.uuid4().hex}"
-
-
 @dataclass(eq=False)
 class CodeContext:
     """Each has its own state and its own queue of cells."""
 
+    id: str
     language: str
     cwd: str
-    kernel: int  # for Python
-    state_file: str = field(default_factory=_state_file)  # for bash
-    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    kernel: int
     count: int = 0
+    is_default: bool = False  # for its language
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     cells: set[asyncio.Task[Execution]] = field(default_factory=set)  # running or waiting
+    cut_by: str = ""
 
-    def cancel_cells(self) -> None:
+    def cancel_cells(self, cause: str = "The context was restarted or removed") -> None:
+        self.cut_by = cause
         for task in self.cells:
             if not task.cancelling():
                 task.cancel()
 
 
 class Contexts:
-    def __init__(self, box: ServedSandbox) -> None:
+    def __init__(self, box: ServedSandbox, saved: SavedContexts) -> None:
         self._box = box
-        self.all = [CodeContext("python", HOME, 0)]
-        self._defaults = {"python": self.all[0]}
-        self._kernels = itertools.cycle(_KERNELS)
+        self._last_kernel = saved.last_kernel
+        self.all = [CodeContext(*each) for each in saved.all or ()]
+        if saved.all is None:
+            self.all.append(CodeContext(str(uuid.uuid4()), "python", HOME, 0, is_default=True))
+            self.default_for("javascript")  # E2B lists it too. Its kernel starts only with a cell
+
+    def saved(self, with_memory: bool) -> SavedContexts:
+        fields = ((each.id, each.language, each.cwd, each.kernel, each.count, each.is_default) for each in self.all)
+        return SavedContexts([SavedContext(*each) for each in fields] if with_memory else None, self._last_kernel)
 
     def find(self, context_id: str) -> CodeContext:
         for context in self.all:
@@ -64,17 +69,19 @@ class Contexts:
         raise Problem(404, f"There is no context {context_id[:100]!r}.")
 
     def default_for(self, language: str | None) -> CodeContext:
-        language = _known(language)
-        if self._defaults.get(language) not in self.all:
-            self._defaults[language] = self.add(language, HOME)
-        return self._defaults[language]
+        language = arguments.language(language or "python")
+        found = next((each for each in self.all if each.is_default and each.language == language), None)
+        context = found or self.add(language, HOME)
+        context.is_default = True
+        return context
 
     def add(self, language: str | None, cwd: str) -> CodeContext:
-        language = _known(language)
+        language = arguments.language(language or "python")
         if len(self.all) >= _MOST_CONTEXTS:
             raise Problem(429, f"The sandbox has {_MOST_CONTEXTS} contexts. Remove one first.", reason="busy")
-        kernel = next(number for number in self._kernels if all(each.kernel != number for each in self.all))
-        self.all.append(CodeContext(language, cwd, kernel))
+        numbers = ((self._last_kernel + step) % _LAST_KERNEL + 1 for step in itertools.count())
+        self._last_kernel = next(number for number in numbers if all(each.kernel != number for each in self.all))
+        self.all.append(CodeContext(str(uuid.uuid4()), language, cwd, self._last_kernel))
         return self.all[-1]
 
     async def run(self, context: CodeContext, make_cell: Callable[[int], ServedCell]) -> Execution:
@@ -87,37 +94,32 @@ class Contexts:
         except asyncio.CancelledError:
             if (own := asyncio.current_task()) and own.cancelling():
                 raise
-            raise Problem(409, "The context was restarted or removed, which ended this cell.") from None
+            raise Problem(409, f"{context.cut_by}, which ended this cell.") from None
+        except MissingKernel:
+            if context.is_default and context in self.all:  # or each mistyped language would keep a place
+                await self.remove(context)
+            raise
         finally:
             context.cells.discard(task)
 
     async def restart(self, context: CodeContext) -> None:
         context.cancel_cells()
         async with context.turn:
-            context.count, context.state_file = 0, _state_file()
-            if context.language == "python":
-                await self._box.restart(context.kernel)
+            context.count = 0
+            await (self._box.restart if context.language == "python" else self._box.stop_kernel)(context.kernel)
 
     async def remove(self, context: CodeContext) -> None:
         self.all.remove(context)
         context.cancel_cells()
         async with context.turn:
-            if context.language == "python":
-                await self._box.stop_kernel(context.kernel)
+            await self._box.stop_kernel(context.kernel)
 
     async def _run(self, context: CodeContext, make_cell: Callable[[int], ServedCell]) -> Execution:
         async with context.turn:
             context.count += 1
             cell = make_cell(context.count)
-            if context.language == "python":
-                return await self._box.run_python_cell(cell, context.kernel)
-            return await self._box.run_bash_cell(cell, context.state_file, sudo_refusal(cell.code))
-
-
-def _known(language: str | None) -> str:
-    if known := _LANGUAGES.get((language or "python").strip().lower()):
-        return known
-    raise not_offered(f"a kernel for {(language or '')[:50]!r}", "It runs python and bash.")
+            refusal = sudo_refusal(cell.code) if context.language == "bash" else None
+            return await self._box.run_cell(cell, context.language, context.kernel, refusal)
 
 
 class Listener:
@@ -190,6 +192,7 @@ class Process:
 class Processes:
     def __init__(self) -> None:
         self._all: dict[Process, asyncio.Task[None] | None] = {}  # with no task while it starts
+        self.refusal: SandboxClosed | None = None  # of new processes and of input, from the start of a pause
 
     def running(self) -> list[Process]:
         return [process for process, task in self._all.items() if task]
@@ -201,6 +204,7 @@ class Processes:
         raise Problem(404, f"No running process has the {'tag given' if pid is None else f'pid {pid}'}.")
 
     async def start(self, process: Process, launch: Callable[[], Awaitable[AsyncProcess]]) -> None:
+        self.require_awake()
         if len(self._all) >= _MOST_PROCESSES:
             raise Problem(429, f"The sandbox has {_MOST_PROCESSES} commands running. Kill one first.", reason="busy")
         self._all[process] = None
@@ -214,6 +218,17 @@ class Processes:
 
     def stop_waiting(self) -> None:
         for process in self._all:
+            process.stop_waiting()
+
+    def require_awake(self) -> None:
+        if self.refusal:
+            raise self.refusal.again()
+
+    def cut_off(self) -> None:
+        """Gives their clients the refusal now, so that none hears of a success that is then not saved."""
+        assert self.refusal
+        for process in self._all:
+            process.tell(self.refusal.again())
             process.stop_waiting()
 
     async def _report_end(self, process: Process) -> None:

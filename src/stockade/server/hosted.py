@@ -1,37 +1,41 @@
-"""One sandbox that the server holds for a key, with the history of its usage and its watches on folders."""
+"""One run of a served sandbox, with the history of its usage and its watches on folders."""
 
 import asyncio
 import contextlib
+import os
 import posixpath
 import re
 import secrets
-import string
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from stockade import runtime
 from stockade.desktop.facades import AsyncDesktop, awaited
 from stockade.desktop.view import bridge
-from stockade.errors import StockadeError
+from stockade.errors import CloseReason, SnapshotError, StockadeError
 from stockade.gate.approval import Approver
 from stockade.policy import Policy, domains
 from stockade.protocol.messages import Change
-from stockade.sandbox import arguments
-from stockade.sandbox.facades import AsyncSandbox
+from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.record import SandboxStatus
 from stockade.sandbox.served import FolderWatch, ServedFiles, ServedSandbox
+from stockade.sandbox.snapshot import Snapshot
 from stockade.server.config import Template
 from stockade.server.credentials import Key
 from stockade.server.executions import HOME, Contexts, Processes
 from stockade.server.problems import Problem
+from stockade.server.stores.records import Limits, SandboxRecord
 
 _SAMPLE_EVERY = 10  # seconds
 _FRESH_FOR = 1
 _SAMPLES_KEPT = 360
 _MOST_WATCHERS = 32
+TIME_TO_SAVE, _TIME_TO_INTERRUPT = 120, 5
+_MARGIN = 1  # seconds, for the time that a call takes
 ID_PATTERN = re.compile("[a-z0-9]{20}")
 # More than these wait their turn, since each holds buffers.
 _TRANSFERS_AT_ONCE, _LISTINGS_AT_ONCE = 32, 2
@@ -47,7 +51,7 @@ class Sample(NamedTuple):
 class Samples:
     """An hour of the guest's own figures. It is asked once a second at most, however many clients look."""
 
-    def __init__(self, box: AsyncSandbox) -> None:
+    def __init__(self, box: ServedSandbox) -> None:
         self._box = box
         self.latest: Sample | None = None
         self._kept: deque[Sample] = deque(maxlen=_SAMPLES_KEPT)
@@ -73,7 +77,9 @@ class Samples:
 
     async def _take(self) -> None:
         with contextlib.suppress(StockadeError):
-            usage, now = await self._box.usage(), time.time()
+            usage, now = await self._box.glance_at_usage(), time.time()
+            if usage is None:
+                return
             available = max(now - (self.latest.at if self.latest else self._began), 0.001) * self._box.policy.cpus
             share = min(1.0, max(0.0, usage.cpu_time - self._cpu_time) / available)  # the guest can claim anything
             self.latest, self._cpu_time = Sample(now, share, usage.memory, usage.disk), usage.cpu_time
@@ -128,70 +134,146 @@ class ServedDesktop(AsyncDesktop, ServedSandbox):
 
 
 class Hosted:
+    """`policy` is the template's, as the record narrows it."""
+
     def __init__(
         self,
+        record: SandboxRecord,
         key: Key,
         template: Template,
         policy: Policy,
-        env: Mapping[str, str],
-        metadata: Mapping[str, str],
         approver: Approver | None,
+        env: Mapping[str, str],
+        snapshot: Snapshot | None,
     ) -> None:
-        self.id = "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(20))
+        self.record, self.id, self.metadata = record, record.id, record.metadata
         self.key = key
         self.template = template
-        self.metadata = arguments.metadata(metadata)  # the client's own
-        self.access_token = secrets.token_hex(32)
-        self.traffic_token = secrets.token_hex(32)
-        self._made_at = datetime.now(UTC)
-        self.place = time.monotonic_ns() // 1000  # in a listing. A counter would tell one key how many others make.
-        self.request = "", b""  # the Idempotency-Key of the request that made it, and that request's digest
-        self._killed = False
+        self.has_started = self.is_ending = False
+        self.untold: list[str] = []  # what a restore did not carry, until a cell has said so
+        self._calls: set[asyncio.Future[None]] = set()
+        self._first_span, lifetime = self._spans(max(_MARGIN, _until(record.ends_at)), policy)
         # With an approver, "auto" would stop at all flagged code, which an application moved here does not expect.
-        is_unreviewed = policy.review == "auto" and not any(each.writable for each in policy.mounts)
+        is_unreviewed = policy.review == "auto" and not any(each.writable for each in template.policy.mounts)
         asks_about_hosts = domains.ASK in policy.allowed_domains
+        review = {"review": "log"} if is_unreviewed and (asks_about_hosts or record.volumes) else {}
         self.box = (ServedDesktop if template.desktop else ServedSandbox)(
-            policy.replace(review="log") if is_unreviewed and asks_about_hosts else policy,
+            policy.replace(lifetime=lifetime, **review),
             backend=template.backend,
             image=template.image,
             env=env,
             approver=approver if asks_about_hosts or not is_unreviewed else None,
-            metadata={**metadata, "api_key": key.name, "template": template.name},
-            sandbox_id=self.id,
+            metadata={**record.metadata, "api_key": key.name, "template": template.name},
+            sandbox_id=record.id,
+            snapshot=snapshot,
         )
+        self.box.carry_on(record.standing, record.started_at)
+        self.note_limits()
         self.processes = Processes()
-        self.contexts = Contexts(self.box)
+        self.contexts = Contexts(self.box, record.contexts)
         self.watchers = Watchers(self.box.files)
         self.samples = Samples(self.box)
         self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
         self.listings = asyncio.Semaphore(_LISTINGS_AT_ONCE)
 
     @property
-    def running(self) -> bool:
-        return not self._killed and self.box.status == SandboxStatus.RUNNING
-
-    @property
-    def started_at(self) -> datetime:
-        return self.box.info().started_at or self._made_at
+    def is_alive(self) -> bool:
+        return not self.is_ending and self.box.status != SandboxStatus.CLOSED
 
     @property
     def ends_at(self) -> datetime:
-        return self.box.info().expires_at or self._made_at
+        return self.record.ends_at
 
     @property
-    def ending(self) -> tuple[str, str, str]:
-        """The key's id and the token that may ask why it ended, and the answer."""
-        return self.key.id, self.access_token, str(self.box.ending or "")
+    def longest_timeout(self) -> float:
+        return _time_left(self.record, self.box.policy) - _MARGIN
 
-    async def destroy(self, by: str | None, why: str | None) -> None:
-        was_running, self._killed = self.running, True
-        self.processes.stop_waiting()
+    async def start(self) -> None:
+        await self.box.start()
+        info = self.box.info()
+        self.has_started, self.record.standing = True, self.box.standing
+        self.untold += info.restored.lost if info.restored else []
+        if self.record.state != "saved":  # which keeps its expiry to the second
+            self.record.ends_at = datetime.now(UTC) + timedelta(seconds=self._first_span)
+
+    def note_limits(self) -> None:
+        policy = self.box.policy
+        self.record.limits = Limits(policy.cpus, policy.memory, policy.disk, list(policy.allowed_domains))
+
+    async def run_for(self, seconds: float) -> None:
+        """Past `max_lifetime`, the gate refuses."""
+        span, lifetime = (
+            self._spans(seconds, self.box.policy) if seconds <= self.longest_timeout else (seconds, seconds)
+        )
+        await self.box.set_lifetime(lifetime)
+        self.record.ends_at = datetime.now(UTC) + timedelta(seconds=span)
+
+    async def outlast(self, seconds: float) -> None:
+        """For a pause, as far as `max_lifetime` allows."""
+        seconds, ends_at = min(seconds, self.longest_timeout), self.box.info().expires_at
+        if ends_at and seconds > max(_MARGIN, _until(ends_at)):
+            await self.box.set_lifetime(seconds)
+
+    def _spans(self, seconds: float, policy: Policy) -> tuple[float, float]:
+        """How long it runs, and how long its instance may live. One that pauses itself needs time for that."""
+        left = max(_MARGIN, _time_left(self.record, policy))
+        if self.record.on_timeout == "kill":
+            return min(seconds, left), min(seconds, left)
+        lifetime = min(seconds + TIME_TO_SAVE, max(_MARGIN, left - _MARGIN))
+        return min(seconds, max(lifetime - TIME_TO_SAVE, lifetime / 2)), lifetime
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
+        """A request that a pause waits for."""
+        self._calls.add(ended := asyncio.get_running_loop().create_future())
         try:
-            if was_running and by:
-                with contextlib.suppress(StockadeError):  # nothing may keep a sandbox from being killed
-                    await self.box.record_kill(by, why)
+            yield
         finally:
-            await self.box.close()
+            self._calls.remove(ended)
+            ended.set_result(None)
+
+    async def settle(self, patience: float, cause: str) -> bool:
+        """Waits for the requests under way, and then interrupts their cells. Whether all have ended."""
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=patience)
+        for context in self.contexts.all:
+            context.cancel_cells(cause)
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=_TIME_TO_INTERRUPT)
+        return not self._calls
+
+    async def snapshot(self, with_memory: bool = True) -> Snapshot:
+        if self.template.desktop:
+            raise Problem(400, "A desktop has no snapshots or forks, since its programs would be lost. It can pause.")
+        try:
+            async with asyncio.timeout(TIME_TO_SAVE):
+                return await (self.box.snapshot() if with_memory else self.box.snapshot_files())
+        except TimeoutError:
+            raise Problem(
+                409, f"Its state could not be taken in {TIME_TO_SAVE} s. A cell may still be running."
+            ) from None
+
+    async def write(self, snapshot: Snapshot, path: str) -> int:
+        """Gives the file's size."""
+        try:
+            async with asyncio.timeout(TIME_TO_SAVE):
+                await runtime.run_awaiting(snapshots.write(snapshot, path))
+        except TimeoutError:
+            raise SnapshotError(f"Its variables could not be serialised in {TIME_TO_SAVE} s.") from None
+        return os.path.getsize(path)
+
+    async def end(self, reason: CloseReason = CloseReason.CLOSED, why: str = "") -> None:
+        self.is_ending = True
+        self.processes.stop_waiting()
+        await self.box.end(False, reason, why)
+
+
+def _until(moment: datetime) -> float:
+    return (moment - datetime.now(UTC)).total_seconds()
+
+
+def _time_left(record: SandboxRecord, policy: Policy) -> float:
+    return policy.max_lifetime + _until(record.started_at)
 
 
 def absolute(path: str) -> str:

@@ -10,10 +10,12 @@ from prometheus_client.exposition import choose_encoder
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stockade.errors import CloseReason
+from stockade.server.api import access
 from stockade.server.console.sessions import PREFIX
 from stockade.server.hosted import Hosted
 from stockade.server.problems import Problem
-from stockade.server.registry import Service
+from stockade.server.service import Service
 
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -23,15 +25,17 @@ class _Metrics:
     def __init__(self, service: Service, waiting: Callable[[], int]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        running, quota = service.registry.all, service.config.quota
+        registry, running = service.registry, service.registry.awake
         gauge = partial(Gauge, namespace="stockade", registry=self.registry)
         counter = partial(Counter, namespace="stockade", registry=self.registry)
         histogram = partial(Histogram, namespace="stockade", registry=self.registry, buckets=_BUCKETS)
         gauge("sandboxes", "Sandboxes that are running.").set_function(lambda: len(running()))
-        gauge("sandboxes_quota", "The most that may run at once.").set(quota.sandboxes)
+        gauge("sandboxes_quota", "The most that may run at once.").set_function(lambda: registry.config.quota.sandboxes)
         reserved = gauge("memory_reserved_bytes", "The sum of the running sandboxes' memory limits.")
-        reserved.set_function(lambda: sum(each.box.policy.memory for each in running()))
-        gauge("memory_quota_bytes", "The most that this sum may be.").set(quota.memory)
+        reserved.set_function(lambda: sum(each.limits.memory for each in running()))
+        gauge("memory_quota_bytes", "The most that this sum may be.").set_function(lambda: registry.config.quota.memory)
+        paused = gauge("sandboxes_paused", "Sandboxes that are paused.")
+        paused.set_function(lambda: sum(each.state == "paused" for each in service.store.sandboxes))
         gauge("approvals_waiting", "Requests that wait for an operator.").set_function(waiting)
         self._created = counter("sandboxes_created", "Sandboxes that started.", ["template"])
         self._ended = counter("sandboxes_ended", "Sandboxes that ended.", ["reason"])
@@ -39,15 +43,15 @@ class _Metrics:
         self._requests = counter("http_requests", "Requests that were answered.", ["method", "route", "status"])
         self._starts = histogram("sandbox_start_seconds", "The time that a sandbox took to start.", ["template"])
         self._answers = histogram("http_response_seconds", "The time until an answer's headers.", ["route"])
-        for name in service.config.templates:
+        for name in registry.config.templates:
             self._created.labels(name)  # a series that appears at 1 hides that first rise from rate()
 
     def created(self, hosted: Hosted, seconds: float) -> None:
         self._created.labels(hosted.template.name).inc()
         self._starts.labels(hosted.template.name).observe(seconds)
 
-    def ended(self, hosted: Hosted) -> None:
-        self._ended.labels(hosted.box.info().close_reason or "closed").inc()
+    def ended(self, reason: CloseReason) -> None:
+        self._ended.labels(reason).inc()
 
     def refused(self, problem: Problem) -> None:
         self._refused.labels(problem.reason).inc()
@@ -96,7 +100,7 @@ def install(app: FastAPI, service: Service, waiting: Callable[[], int]) -> None:
         """Takes any API key, in `X-API-Key` or as a bearer token."""
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         secret = bearer.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key")
-        if service.keys.authenticate(secret) is None:
+        if access.key_in(request, secret) is None:
             raise Problem(401, "/metrics needs an API key, in X-API-Key or as `Authorization: Bearer KEY`.")
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), headers={"Content-Type": content_type})

@@ -84,20 +84,33 @@ def no_such_sandbox(sandbox_id: str, status: int, ending: str = "") -> Problem:
     return Problem(status, f"The sandbox {sandbox_id[:100]!r} {_GONE}. {ending}".rstrip(), reason="no_such_sandbox")
 
 
+def explained(ending: errors.SandboxClosed) -> str:
+    """With the SDKs' names for the cure."""
+    if ending.reason == errors.CloseReason.SAVED:
+        return f"It was put on disk, because {ending.detail}. Sandbox.connect() goes on with it."
+    return str(ending).replace("lifetime ran out (`lifetime` or set_lifetime()", "timeout ran out (set_timeout()")
+
+
+def file_problem(error: OSError, path: str | None) -> Problem:
+    where = f"{path}: " if path else ""
+    return Problem(_FILE_STATUSES.get(error.errno or 0, 400), f"{where}{error.strerror}", reason="file")
+
+
 def problem_for(error: Problem | errors.StockadeError) -> Problem:
     if isinstance(error, Problem):
         return error
     if isinstance(error, errors.FileError):
-        where = f"{error.filename}: " if error.filename else ""
-        return Problem(_FILE_STATUSES.get(error.errno or 0, 400), f"{where}{error.strerror}", reason="file")
+        return file_problem(error, error.filename)
     if isinstance(error, errors.PolicyViolation):
         return Problem(403, f"Refused by the policy. {error}", reason="policy")
     if isinstance(error, errors.ApprovalDenied):
         return Problem(403, str(error), reason="not_approved")
     if isinstance(error, errors.SandboxClosed):
-        return Problem(502, f"{_ENDED_MEANWHILE} {error} (It {_GONE}.)", reason="sandbox_ended")
-    if isinstance(error, errors.BackendUnavailable | errors.AuditError):
+        return Problem(502, f"{_ENDED_MEANWHILE} {explained(error)} (It {_GONE}.)", reason="sandbox_ended")
+    if isinstance(error, errors.AuditError):
         return Problem(503, str(error), reason="unavailable")
+    if isinstance(error, errors.BackendUnavailable | errors.SnapshotError):  # the SDKs answer a 503 with "please retry"
+        return Problem(500, str(error), reason="unavailable")
     if isinstance(error, StateFileError):  # its message has a host path, and the caller has shown no key yet
         cure = "`stockade keys list` or `stockade operators list` there says why."
         return Problem(503, f"The server cannot read its credentials. {cure}", reason="unavailable")

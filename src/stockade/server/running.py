@@ -1,4 +1,4 @@
-"""Listens, bounds each connection, serves and drains."""
+"""Listens, bounds each connection, serves, reloads and stops."""
 
 import asyncio
 import contextlib
@@ -19,12 +19,14 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stockade import open_files
-from stockade.errors import InvalidArgument
+from stockade.errors import InvalidArgument, StockadeError, in_words
+from stockade.server import shelves
 from stockade.server.app import create_app
 from stockade.server.config import Config
 from stockade.server.credentials import KeyStore
 from stockade.server.problems import PHRASE
-from stockade.server.registry import Registry, Service
+from stockade.server.service import NO_DOMAIN, Service
+from stockade.server.stores.store import Store
 
 _HEADERS_TIMEOUT = 30
 _MOST_IDLE = 4096
@@ -36,6 +38,7 @@ _LAST_ANSWERS_TIMEOUT = 2  # seconds for requests to end once their sandboxes ar
 # Longer than the SDKs keep an idle connection, or one could be closed just as it is used again.
 _IDLE_SECONDS = 310
 _MOST_OPEN_FILES = 65536
+_logger = logging.getLogger("stockade")
 
 
 class _WithStatusPhrase(h11.Connection):
@@ -95,7 +98,7 @@ class _BoundedConnection(H11Protocol):
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """We cut a reply short on purpose, since that is how a client learns that its sandbox died."""
-    return "returned without completing response" not in str(record.msg)
+    return not any(f"returned without {each} response" in str(record.msg) for each in ("completing", "starting"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +107,9 @@ class Listening:
     port: int
     certificate: str | None = None
     private_key: str | None = None
+    domain: str | None = None
     drain: float
+    save_time: float
 
 
 class _DrainingServer(uvicorn.Server):
@@ -120,8 +125,7 @@ class _DrainingServer(uvicorn.Server):
 
 
 def listen(where: Listening) -> socket.socket:
-    if where.certificate:
-        _check_certificate(where.certificate, where.private_key)
+    check_certificate(where)
     try:
         family, _, _, _, address = socket.getaddrinfo(where.host, where.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -142,12 +146,29 @@ def _url_of(listener: socket.socket, where: Listening) -> str:
     return f"{'https' if where.certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
+def _service(config: Config, keys: KeyStore, listener: socket.socket, where: Listening) -> Service:
+    address, port = listener.getsockname()[:2]
+    is_local = ipaddress.ip_address(address).is_loopback
+    # Browsers and curl take every name under `localhost` for this machine.
+    domain = where.domain or (f"sandbox.localhost:{port}" if is_local else NO_DOMAIN)
+    try:
+        store = Store(shelves.claim_folder())
+    except OSError as error:
+        raise InvalidArgument(f"The server cannot keep its state: {in_words(error)} Set STOCKADE_HOME.") from None
+    return Service(keys, store, _url_of(listener, where), domain, is_local, config)
+
+
 async def serve(
-    config: Config, keys: KeyStore, listener: socket.socket, where: Listening, on_ready: Callable[[Service], object]
+    load: Callable[[], Config],
+    config: Config,
+    keys: KeyStore,
+    listener: socket.socket,
+    where: Listening,
+    on_ready: Callable[[Service], object],
 ) -> None:
-    """Until SIGTERM or SIGINT. A second signal cuts the drain short."""
+    """Until SIGTERM or SIGINT. A second signal cuts the drain short, and a third the saving. SIGHUP calls `load`."""
     open_files.raise_limit(_MOST_OPEN_FILES)
-    service = Service(config, keys, Registry(config), _url_of(listener, where))
+    service = _service(config, keys, listener, where)
     server = _DrainingServer(
         uvicorn.Config(
             create_app(service),
@@ -171,15 +192,42 @@ async def serve(
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(signals.put_nowait, None))
         else:
             loop.add_signal_handler(number, signals.put_nowait, None)
+    reloads = asyncio.Event()
+    if sys.platform != "win32":
+        loop.add_signal_handler(signal.SIGHUP, reloads.set)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve([listener]))
-        sweeping = tasks.create_task(service.sweep_forever())
+        rounds = service.sweep_forever(), service.watch_volumes_forever(), _reload_forever(service, load, reloads)
+        background = list(map(tasks.create_task, rounds))
         on_ready(service)
         await signals.get()
         await _drain(service, where.drain, signals)
-        sweeping.cancel()
+        await _stop(service, where.save_time, signals)
+        for task in background:
+            task.cancel()
         server.should_exit = True
         loop.call_later(_LAST_ANSWERS_TIMEOUT, server.hang_up)
+
+
+async def _reload_forever(service: Service, load: Callable[[], Config], asked: asyncio.Event) -> None:
+    """Keys need no reload, since their file is read for each request."""
+    while await asked.wait():
+        asked.clear()
+        try:
+            config = await asyncio.to_thread(load)
+        except StockadeError as error:
+            _logger.error("The settings stay as they were. %s", error)
+        else:
+            service.reconfigure(config)
+            _logger.warning("The settings are reloaded, with the templates: %s", ", ".join(config.templates))
+
+
+async def _stop(service: Service, seconds: float, signals: asyncio.Queue[None]) -> None:
+    stopping, impatience = asyncio.create_task(service.registry.stop(seconds)), asyncio.create_task(signals.get())
+    await asyncio.wait([stopping, impatience], return_when=asyncio.FIRST_COMPLETED)
+    impatience.cancel()
+    service.registry.give_up_saving()
+    await stopping
 
 
 async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None]) -> None:
@@ -191,12 +239,17 @@ async def _drain(service: Service, seconds: float, signals: asyncio.Queue[None])
         if not (service.work or may_go_on):
             break
         await asyncio.sleep(0.05)
-    await service.registry.kill_all("the server is shutting down")
+    if not signals.empty():
+        signals.get_nowait()
 
 
-def _check_certificate(certificate: str, private_key: str | None) -> None:
+def check_certificate(where: Listening) -> None:
+    if not where.certificate:
+        return
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, private_key, password=lambda: "")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+            where.certificate, where.private_key, password=lambda: ""
+        )
     except OSError as error:
         cure = "--tls-cert and --tls-key must be PEM files that belong together, the key with no passphrase"
         raise InvalidArgument(f"Cannot use the certificate ({error.strerror or error}). {cure}.") from None

@@ -42,6 +42,8 @@ _FOR_DESKTOPS = ("/etc/X11/app-defaults", "/var/cache/fontconfig")
 _COPIED_ETC = ("ld.so.cache", "matplotlibrc", "mime.types", "os-release", "protocols", "services")
 _PACKAGE_DATABASE = "/var/lib/dpkg/status"
 _SHIPPED_FILE = re.compile(rb"\n (/etc/.+) ([0-9a-f]{32})(?=\n)")
+# Of the files that packages generate, only this one: others may hold an administrator's answers.
+_GENERATED_DATABASE, _GENERATED_FILE = "/var/lib/ucf/hashfile", re.compile(rb"([0-9a-f]{32}) +(/etc/R/Renviron)\n")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 OWN_FILES = {
     "/etc/passwd": b"root:x:0:0:root:/:/bin/false\nuser:x:1000:1000:user:/home/user:/bin/bash\n"
@@ -89,6 +91,7 @@ def _the_callers() -> GuestPython:
     packages = (*_existing(site.getsitepackages()), *user_site)
     user_scripts = [sysconfig.get_path("scripts", "posix_user")] if user_site else []
     scripts = _existing([sysconfig.get_path("scripts"), *user_scripts])
+    kernels = _existing([os.path.join(sys.prefix, "share/jupyter/kernels")])
     files = launchers(interpreter.executable(), {"python": "", "python3": "", "pip": "-m pip", "pip3": "-m pip"})
     links = {}
     if sys.prefix != sys.base_prefix:
@@ -97,7 +100,7 @@ def _the_callers() -> GuestPython:
             links[lib64] = os.readlink(lib64)
     return GuestPython(
         executable=interpreter.executable(),
-        shown=(*_base(), *packages, *scripts, interpreter.executable()),
+        shown=(*_base(), *packages, *scripts, *kernels, interpreter.executable()),
         libraries=(sysconfig.get_path("stdlib"), *packages),
         unused=tuple(set(_base_packages()) - set(map(os.path.realpath, packages))),
         scripts=scripts,
@@ -330,6 +333,8 @@ def _shipped_etc(exposed: tuple[str, ...]) -> dict[str, bytes]:
     listed, files = [], {}
     with contextlib.suppress(OSError), open(_PACKAGE_DATABASE, "rb") as file:
         listed = _SHIPPED_FILE.findall(file.read())
+    with contextlib.suppress(OSError), open(_GENERATED_DATABASE, "rb") as file:
+        listed += [(name, checksum) for checksum, name in _GENERATED_FILE.findall(file.read())]
     bound = tuple(f"{folder}/" for folder in exposed)
     is_open = functools.cache(_is_open_folder)
     for name, checksum in listed:

@@ -11,7 +11,7 @@ from stockade.errors import PolicyError, require_extra
 from stockade.gate.network import bypass_settings
 from stockade.policy import Policy, domains, secrets
 from stockade.policy.domains import Target
-from stockade.policy.secrets import Secret
+from stockade.policy.secrets import HeaderRule, Secret
 from stockade.protocol.messages import Place
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class Lineage:
 
     authorities: "list[Authority]" = field(default_factory=list)
     sent: dict[bytes, None] = field(default_factory=dict, repr=False)  # each form in which a secret has left
+    # Kept apart: were a client's values scrubbed beside the operator's, the stars would show where a guess overlaps.
+    sent_by_rules: dict[bytes, None] = field(default_factory=dict, repr=False)
     # The address of each name that was looked up. It is never changed in place, so no sibling learns of a later one.
     names: Mapping[str, str] = field(default_factory=dict)
 
@@ -52,7 +54,7 @@ class Access:
     def __init__(self, policy: Policy, lineage: Lineage, found: "Registries | None" = None) -> None:
         self.lineage = lineage
         self._found = found
-        self._in_env = list(policy.secrets)
+        self._in_env = [name for name, each in policy.secrets.items() if not isinstance(each, HeaderRule)]
         self.registries = found.targets if found else []
         self.secrets: Mapping[str, Secret] = {**(found.secrets if found else {}), **policy.secrets}
         self.entries: Sequence[str] = tuple(dict.fromkeys((*policy.allowed_domains, *map(str, self.registries))))
@@ -88,7 +90,12 @@ class Access:
         return "tcp" if domains.parse_entry(entry).is_tcp else "tunnel"
 
     def secrets_for(self, target: Target) -> dict[str, Secret]:
-        return {name: each for name, each in self.secrets.items() if domains.covering(each.hosts, target)}
+        """Rules count only for a host with no other secret, and then only those that name it most closely."""
+        found = {name: each for name, each in self.secrets.items() if domains.covering(each.hosts, target)}
+        if plain := {name: each for name, each in found.items() if not isinstance(each, HeaderRule)}:
+            return plain
+        closest = max((each.hosts for each in found.values()), key=lambda of: (of[0][0] != "*", len(of[0])), default=())
+        return {name: each for name, each in found.items() if each.hosts == closest}
 
     def look_up(self, name: str) -> list[Place]:
         """Where the guest should listen for a name. Its address comes from the name, so it outlasts an instance."""

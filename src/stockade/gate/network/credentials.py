@@ -12,7 +12,7 @@ from urllib.parse import quote
 from stockade import runtime
 from stockade.gate.network.endpoints import Endpoint, Unsafe
 from stockade.policy import secrets
-from stockade.policy.secrets import Secret
+from stockade.policy.secrets import HeaderRule, Secret
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -73,6 +73,30 @@ class HostSecrets:
             self._sent[form] = self._sent.pop(form, None)
         while len(self._sent) > _MOST_REMEMBERED:
             del self._sent[next(iter(self._sent))]
+
+
+class HostRules(HostSecrets):
+    """The headers that are set for one host."""
+
+    def __init__(self, given: Mapping[str, HeaderRule], sent: dict[bytes, None]) -> None:
+        super().__init__(given, sent)
+        self._rules = {name: (rule, rule.fill()) for name, rule in given.items()}
+        for _, filled in self._rules.values():
+            for value in filled.secrets.values() if filled else ():
+                self._remember(_forms(value.encode()))
+
+    async def swap(self, headers: Headers, usable: Iterable[str]) -> tuple[Headers, list[str]]:
+        used: list[str] = []
+        for rule, filled in map(self._rules.__getitem__, usable):
+            name = rule.headers[0].encode()
+            sent = [text for header, text in headers if header.lower() == name]
+            headers = [each for each in headers if each[0].lower() != name]
+            if rule.only_for is None or sent == [rule.only_for.encode()]:
+                if filled is None:
+                    raise Unsafe(f"the secret for its {rule.headers[0]} header has been deleted")
+                headers.append((name, filled.text.encode()))
+                used += filled.secrets
+        return headers, used
 
 
 def _basic(text: bytes) -> tuple[bytes, bytes]:

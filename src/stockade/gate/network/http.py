@@ -11,13 +11,12 @@ import h11
 
 from stockade.gate.network.credentials import Headers, HostSecrets, Inflater, ScrubbedFrames
 from stockade.gate.network.endpoints import Endpoint, Refused, Unsafe, splice
-from stockade.policy import domains
+from stockade.policy import domains, secrets
 from stockade.policy.domains import Target
 
 _URL = re.compile(rb"http://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te", b"upgrade", b"expect")
-# Some servers let these stand for the method or the path.
-_OVERRIDES = re.compile(rb"x[-_](http[-_]method([-_]override)?|method[-_]override|original[-_]ur[il]|rewrite[-_]url)")
+_OVERRIDES = re.compile(secrets.OVERRIDES.encode())
 _METHOD_IN_QUERY = re.compile(rb"[?&;][ +]*([_.]|\$http)method=", re.IGNORECASE)  # PHP reads the dot as `_`
 # What is compressed cannot be searched, nor can UTF-16. By the rest, some servers choose a site in place of `Host`.
 _NOT_WITH_SECRETS = (

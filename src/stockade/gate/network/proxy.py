@@ -19,11 +19,12 @@ from stockade.gate.audit.store import new_id
 from stockade.gate.audit.trail import Trail
 from stockade.gate.network import Spent, routes, tls
 from stockade.gate.network.access import Access, Mode
-from stockade.gate.network.credentials import HostSecrets
+from stockade.gate.network.credentials import HostRules, HostSecrets
 from stockade.gate.network.endpoints import LINGER, Endpoint, GuestEndpoint, Refused, SocketEndpoint, Unsafe, splice
 from stockade.gate.network.http import BadRequest, Exchange
 from stockade.policy import Policy, Secret, domains
 from stockade.policy.domains import Target
+from stockade.policy.secrets import HeaderRule
 from stockade.policy.values import format_size
 from stockade.protocol import messages, wire
 from stockade.protocol.channel import Stream, printable
@@ -250,7 +251,10 @@ class _ProxiedConnection:
     def _credentials_for(self, target: Target) -> HostSecrets | None:
         """Over plain HTTP they only scrub, since the host may show there what it got over TLS."""
         secrets = self._proxy.access.secrets_for(target)
-        return HostSecrets(secrets, self._proxy.access.lineage.sent) if secrets else None
+        lineage = self._proxy.access.lineage
+        if rules := {name: each for name, each in secrets.items() if isinstance(each, HeaderRule)}:
+            return HostRules(rules, lineage.sent_by_rules)
+        return HostSecrets(secrets, lineage.sent) if secrets else None
 
     async def _verified(self, server: Endpoint, target: Target) -> Endpoint:
         from stockade.gate.network import authority

@@ -12,13 +12,13 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
 
 from stockade.guest import children
-from stockade.guest.interpreters import CellOrder, ScriptOrder, Setup
+from stockade.guest.interpreters import CellOrder, ScriptOrder, Setup, Summary
 from stockade.guest.python import guard, libraries, streams, warmup
 from stockade.guest.python.kernel import INLINE_FIGURES, Kernel, create_shell
 from stockade.guest.python.reporter import Reporter
@@ -47,6 +47,7 @@ class LoadedInterpreter:
         self._preloaded = bool(preload)
         self._setup: Setup | None = None
         self._has_run_a_cell = False
+        self._run_cell: Callable[[str, Mapping[str, str]], Summary] = self._kernel.run
         libraries.install()
         for name in preload:
             _preload(name)
@@ -86,12 +87,16 @@ class LoadedInterpreter:
                 self._set_up(order.setup)
             if isinstance(order, ScriptOrder):
                 run_script(reporter, order.argv, order.folder)
+            if order.jupyter and not self._has_run_a_cell:
+                from stockade.guest.python.jupyter.client import JupyterClient  # most kernels run Python
+
+                self._run_cell = JupyterClient(reporter, order.jupyter).run
             if not self._has_run_a_cell and sys.version_info >= (3, 14):
                 libraries.when_imported("multiprocessing.context", libraries.fork_by_default)
             self._has_run_a_cell = True
             with contextlib.suppress(OSError):
                 os.write(peak_reset, b"5")
-            reporter.send(wire.END, wire.encode(self._kernel.run(order.code, order.env)))
+            reporter.send(wire.END, wire.encode(self._run_cell(order.code, order.env)))
         os._exit(0)
 
     def _set_up(self, setup: Setup) -> None:
@@ -120,7 +125,7 @@ class LoadedInterpreter:
         if folder := setup.served_from:
             from stockade.guest.python import served  # only the server asks for it
 
-            served.prepare(folder)
+            served.prepare(None if last else folder)
         if setup.functions != (last.functions if last else ""):
             from stockade.guest.python import functions  # most sandboxes are given none
 

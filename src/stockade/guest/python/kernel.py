@@ -44,9 +44,9 @@ class Shell(InteractiveShell):
 
     def forms_of(self, value: object) -> dict[str, bytes]:
         if type(value) in _PLAIN_TYPES:
-            return _encoded({"text/plain": repr(value)})
+            return encoded_forms({"text/plain": repr(value)})
         assert self.display_formatter is not None
-        return _encoded(self.display_formatter.format(value)[0])
+        return encoded_forms(self.display_formatter.format(value)[0])
 
     def init_user_ns(self) -> None:
         """Also runs at each reset, which takes from `__main__` what every module has and multiprocessing reads."""
@@ -78,7 +78,7 @@ class Shell(InteractiveShell):
 
 class _Publisher(DisplayPublisher):
     def publish(self, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        Shell.instance().reporter.show(_encoded(data))
+        Shell.instance().reporter.show(encoded_forms(data))
 
     def clear_output(self, wait: bool = False) -> None:
         """Results are a record, so nothing is taken back."""
@@ -91,7 +91,7 @@ class _NestedCellHook(DisplayHook):
         pass
 
     def write_format_data(self, format_dict: dict[str, Any], md_dict: Any = None) -> None:
-        Shell.instance().reporter.show(_encoded(format_dict))
+        Shell.instance().reporter.show(encoded_forms(format_dict))
 
 
 def create_shell(reporter: Reporter) -> Shell:
@@ -117,7 +117,7 @@ def _plain(data: str | dict[str, str]) -> str:
     return data if isinstance(data, str) else data.get("text/plain", "")
 
 
-def _encoded(forms: dict[str, Any]) -> dict[str, bytes]:
+def encoded_forms(forms: dict[str, Any]) -> dict[str, bytes]:
     encoded = {}
     for mime, data in forms.items():
         if isinstance(data, bytes):

@@ -146,6 +146,10 @@ def describe(error: BaseException) -> Raised:
         text = _traceback(error)
     except Exception:  # an exception's own attributes can raise
         text = f"{name}: {value}\n"
+    return raised(name, value, text)
+
+
+def raised(name: str, value: str, text: str) -> Raised:
     return Raised(_fitted(name, 200), _fitted(value, _LONGEST_VALUE), _fitted(text, _LONGEST_TRACEBACK))
 
 

@@ -31,10 +31,14 @@ class _AsJson(BaseFormatter):
         return None
 
 
-def prepare(folder: str) -> None:
-    with contextlib.suppress(OSError):  # it was there when the context was made
-        os.chdir(folder)
-        os.environ["PWD"] = folder
+def prepare(folder: str | None) -> None:
+    """With no `folder`, it stays where it is."""
+    if folder:
+        with contextlib.suppress(OSError):  # it was there when the context was made
+            os.chdir(folder)
+            os.environ["PWD"] = folder
+    if "stockade/table" in getattr(Shell.instance().display_formatter, "formatters", ()):  # it came in an image
+        return
     sys.path[:] = ["", *(each for each in sys.path if each not in ("", "/workspace"))]
     formatters = Shell.instance().display_formatter
     assert formatters is not None

@@ -32,6 +32,7 @@ _LONGEST_DESCRIPTION = 32 << 20
 _NAME = re.compile(r"\w[\w.@+-]{0,99}", re.ASCII)
 _ENDING = ".snapshot"
 _ABANDONED_AFTER = 3600
+_DAMAGE = (OSError, ValueError, LookupError, RecursionError, struct.error)
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 _Name = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
@@ -84,9 +85,13 @@ def names() -> list[str]:
 
 
 def save(name: str, state: Captured, about: About) -> None:
+    _make_room(state.parts(), replacing=(path := path_of(name)))
+    write(path, state, about)
+
+
+def write(path: str, state: Captured, about: About) -> None:
     """The file appears whole or not at all."""
-    path = path_of(name)
-    with _written(state.parts(), replacing=path) as (holder, places):
+    with _written(state.parts(), os.path.dirname(path), with_checksums=True) as (holder, places):
         kernels = [
             _StoredKernel(
                 number,
@@ -123,7 +128,8 @@ def save(name: str, state: Captured, about: About) -> None:
 def set_aside(state: Captured) -> tuple[Captured, Holder]:
     """Moves a paused sandbox's parts out of memory. The file loses its name at unlink(), or once nobody has it."""
     moving = [part for part in state.parts() if part.holder.in_memory]
-    with _written(moving) as (holder, places):
+    _make_room(moving)
+    with _written(moving, parts.folder(), with_checksums=False) as (holder, places):
         holder.make_temporary()
         holder.in_no_folder = os.fstat(holder.descriptor).st_size
         return state.with_parts(
@@ -133,35 +139,34 @@ def set_aside(state: Captured) -> tuple[Captured, Holder]:
 
 @contextlib.contextmanager
 def _written(
-    given: Sequence[Part], replacing: str | None = None
+    given: Sequence[Part], folder: str, with_checksums: bool
 ) -> Iterator[tuple[Holder, dict[str, tuple[int, int, int]]]]:
-    _remove_abandoned()
-    parts.require_disk(sum(part.size + PAGE for part in given), replacing)
     holder, places = None, {}
     try:
-        path = os.path.join(parts.folder(), f".part-{os.urandom(8).hex()}")
+        path = os.path.join(folder, f".part-{os.urandom(8).hex()}")
         holder, end = Holder(files.create(path), path), PAGE
         for part in given:
             checksum, start = 0, os.lseek(holder.descriptor, end + -end % PAGE, os.SEEK_SET)
             for chunk in part.chunks():
                 parts.write_all(holder.descriptor, chunk)
-                checksum = zlib.crc32(chunk, checksum) if replacing else 0
+                checksum = zlib.crc32(chunk, checksum) if with_checksums else 0
             places[part.name], end = (start, part.size, checksum), start + part.size
         yield holder, places
     except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(str(holder and holder.path))
         if isinstance(error, OSError):
-            raise SnapshotError(f"The snapshot could not be written to {parts.folder()}: {error.strerror}.") from error
+            raise SnapshotError(f"The snapshot could not be written to {folder}: {error.strerror}.") from error
         raise
 
 
-def _remove_abandoned() -> None:
-    """What a process was writing when it was killed."""
+def _make_room(given: Sequence[Part], replacing: str | None = None) -> None:
+    """First removes what a process was writing when it was killed."""
     for entry in os.scandir(parts.folder()):
         with contextlib.suppress(FileNotFoundError):
             if entry.name.startswith(".part-") and entry.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                 os.unlink(entry.path)
+    parts.require_disk(sum(part.size + PAGE for part in given), replacing)
 
 
 def load(name: str, *, checks_parts: bool = True) -> tuple[Captured, About]:
@@ -174,11 +179,22 @@ def load(name: str, *, checks_parts: bool = True) -> tuple[Captured, About]:
         raise SnapshotError(f"{path} cannot be read: {error.strerror}.") from error
     try:
         return _read(holder, checks_parts)
-    except (OSError, ValueError, LookupError, RecursionError, struct.error) as error:
-        why = printable(str(getattr(error, "strerror", error))[:200])
+    except _DAMAGE as error:
         raise SnapshotError(
-            f"{path} is damaged ({why}). Save it again, or `stockade snapshots remove {name}`."
+            f"{path} is damaged ({_cause(error)}). Save it again, or `stockade snapshots remove {name}`."
         ) from None
+
+
+def read(path: str) -> tuple[Captured, About]:
+    """For a file that has no name among the saved ones."""
+    try:
+        return _read(Holder(files.open_to_read(path), os.path.realpath(path)), checks_parts=True)
+    except _DAMAGE as error:
+        raise SnapshotError(f"What was saved of it is damaged ({_cause(error)}).") from None
+
+
+def _cause(error: Exception) -> str:
+    return printable(str(getattr(error, "strerror", error))[:200])
 
 
 def _read(holder: Holder, checks_parts: bool) -> tuple[Captured, About]:

@@ -4,14 +4,16 @@ The caller is identified before a byte of the body is read, so a stranger can ma
 """
 
 import base64
+import contextlib
 import hashlib
 import hmac
 import re
 import time
-from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
@@ -21,19 +23,31 @@ from stockade.server.bodies import USUAL_LIMIT, Body, check_json
 from stockade.server.credentials import Key
 from stockade.server.hosted import ID_PATTERN, Hosted
 from stockade.server.problems import NO_ROOT, Problem, no_such_sandbox, not_offered
-from stockade.server.registry import Service
+from stockade.server.service import Service
+from stockade.server.shelves import Owned
+from stockade.server.stores.records import SandboxRecord
+from stockade.server.stores.volumes import VolumeRecord
 
 _MOST_REQUESTS_OF_A_KEY = 2048
-_OWN_PORTS = ("49983", "49999")  # of envd and the interpreter, in E2B's sandboxes
+ENVD_PORTS = ("49983", "49999")  # of envd and the interpreter, in E2B's sandboxes
 _ENDLESS = ("/WatchDir", "/StreamInput")  # a drain does not wait for these
+# A pause waits for none of these either, since a process can be frozen with its client still listening.
+_FOLLOW_A_PROCESS = (*_ENDLESS, "/Start", "/Connect")
+T = TypeVar("T", bound=Owned)
 _SCHEMES = {
+    "volumeToken": ("header", "Authorization"),
     "apiKey": ("header", "X-API-Key"),
     "sandboxId": ("header", "E2b-Sandbox-Id"),
     "accessToken": ("header", "X-Access-Token"),
     "signature": ("query", "signature"),
 }
 _BY_TOKEN: dict[str, list[str]] = {"sandboxId": [], "accessToken": []}
-_SECURITY: dict[str, Any] = {"sandboxes": [{"apiKey": []}], "transfers": [_BY_TOKEN, {"signature": []}]}  # by tag
+_BY_KEY = ("sandboxes", "snapshots", "secrets", "volumes")
+_SECURITY: dict[str, Any] = {  # by tag
+    **{tag: [{"apiKey": []}] for tag in _BY_KEY},
+    "transfers": [_BY_TOKEN, {"signature": []}],
+    "volume content": [{"volumeToken": []}],
+}
 
 
 class _CheckedRequest(Request):
@@ -47,6 +61,9 @@ class _Guarded(APIRoute):
 
     def identify(self, request: Request, service: Service) -> Key:
         raise NotImplementedError
+
+    async def answer(self, request: Request, receive: Receive, send: Send) -> None:
+        await super().handle(request.scope, receive, send)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         answer = super().get_route_handler()
@@ -70,7 +87,7 @@ class _Guarded(APIRoute):
         body.account.requests += 1
         service.work += is_work
         try:
-            await super().handle(scope, receive, send)
+            await self.answer(request, receive, send)
         finally:
             body.account.requests -= 1
             service.work -= is_work
@@ -81,9 +98,19 @@ class _KeyRoute(_Guarded):
     """The control plane."""
 
     def identify(self, request: Request, service: Service) -> Key:
-        if key := service.keys.authenticate(request.headers.get("x-api-key")):
+        if key := key_in(request, request.headers.get("x-api-key")):
             return key
-        raise Problem(401, "The X-API-Key header holds no key of this server. `stockade keys add` makes one.")
+        cure = "It may have been revoked. `stockade keys add` makes one."
+        raise Problem(401, f"The X-API-Key header holds no key of this server. {cure}")
+
+
+class _VolumeRoute(_Guarded):
+    def identify(self, request: Request, service: Service) -> Key:
+        volume = request.state.volume = service.store.volumes.get(request.path_params["volume_id"])
+        token = request.headers.get("authorization", "").partition(" ")[2]
+        if volume and _same(token, volume.token) and (key := service.keys.get(volume.key_id)):
+            return key
+        raise Problem(401, "The Authorization header does not hold the token of a volume with that id.")
 
 
 class _SandboxRoute(_Guarded):
@@ -92,57 +119,71 @@ class _SandboxRoute(_Guarded):
     body_limit = 16 << 20  # the most code that the core takes, with room for JSON's escapes
 
     def identify(self, request: Request, service: Service) -> Key:
-        hosted = request.state.hosted = self.find(request, service)
-        key = service.keys.get(hosted.key.id)
+        record = request.state.record = self.find(request, service)
+        key = service.keys.get(record.key_id)
         if key is None:
             raise Problem(401, "The key that made this sandbox has been revoked.")
         _check_user(request)
         return key
 
-    def find(self, request: Request, service: Service) -> Hosted:
+    async def answer(self, request: Request, receive: Receive, send: Send) -> None:
+        record = request.state.record
+        try:
+            hosted = request.state.hosted = await request.state.service.registry.reach(record, resumes=True)
+        except Problem as problem:
+            raise no_such_sandbox(record.id, 502, problem.message) if problem.reason == "paused" else problem from None
+        with contextlib.nullcontext() if self.path.endswith(_FOLLOW_A_PROCESS) else hosted.call():
+            await super().answer(request, receive, send)
+
+    def find(self, request: Request, service: Service) -> SandboxRecord:
         return sandbox_of(request, service)
 
 
 class _FileRoute(_SandboxRoute):
     """These also take a signed URL, which does not name its sandbox."""
 
-    def find(self, request: Request, service: Service) -> Hosted:
+    def find(self, request: Request, service: Service) -> SandboxRecord:
         query = request.query_params
         if "signature" not in query:
             return sandbox_of(request, service)
         operation = "write" if request.method == "POST" else "read"
         expiry = query.get("signature_expiration")
         start = hashlib.sha256(f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode())
-        for hosted in service.registry.all():
+        for record in service.registry.awake():
             digest = start.copy()
-            digest.update((hosted.access_token if expiry is None else f"{hosted.access_token}:{expiry}").encode())
+            digest.update((record.access_token if expiry is None else f"{record.access_token}:{expiry}").encode())
             if _same(query["signature"], "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")):
                 if expiry is not None and not (re.fullmatch("[0-9]{1,18}", expiry) and int(expiry) >= time.time()):
                     raise Problem(401, "signature is already expired")  # the SDKs' tests compare these words
-                return hosted
+                return record
         raise Problem(401, "The signature is not that of a running sandbox for this path and method.")
 
 
-def sandbox_of(request: Request, service: Service) -> Hosted:
+def key_in(request: Request, secret: str | None) -> Key | None:
+    service: Service = request.app.state.service
+    return service.authenticate(secret, request.client.host if request.client else "")
+
+
+def sandbox_of(request: Request, service: Service) -> SandboxRecord:
     headers = request.headers
     sandbox_id, token = headers.get("e2b-sandbox-id", ""), headers.get("x-access-token", "")
     if not ID_PATTERN.fullmatch(sandbox_id):
         raise Problem(400, "The E2b-Sandbox-Id header must hold a sandbox's id. If E2B_DEBUG is set, unset it.")
-    hosted = service.registry.get(sandbox_id)
-    if hosted is None:
+    record = service.registry.find(sandbox_id)
+    if record is None:
         raise no_such_sandbox(sandbox_id, 502, service.registry.ending_of(sandbox_id, token=token))
     # The SDKs send no access token with their calls about contexts.
     traffic_token = headers.get("e2b-traffic-access-token", "") if request.scope["path"].startswith("/contexts") else ""
-    if not (_same(token, hosted.access_token) or _same(traffic_token, hosted.traffic_token)):
+    if not (_same(token, record.access_token) or _same(traffic_token, record.traffic_token)):
         raise Problem(401, "The X-Access-Token header does not hold this sandbox's token. Connect to it again.")
     if refusal := port_refusal(request):
         raise refusal
-    return hosted
+    return record
 
 
 def port_refusal(request: Request) -> Problem | None:
-    is_own = request.headers.get("e2b-sandbox-port", _OWN_PORTS[0]) in _OWN_PORTS
-    return None if is_own else not_offered("connections to a sandbox's ports")
+    is_own = request.headers.get("e2b-sandbox-port", ENVD_PORTS[0]) in ENVD_PORTS
+    return None if is_own else not_offered("reaching a sandbox's ports by that header", "Use get_host(port).")
 
 
 def _check_user(request: Request) -> None:
@@ -172,6 +213,32 @@ def _from_state(name: str) -> Any:
 TheService = Annotated[Service, _from_state("service")]
 TheKey = Annotated[Key, _from_state("key")]
 TheSandbox = Annotated[Hosted, _from_state("hosted")]
+TheVolume = Annotated[VolumeRecord, _from_state("volume")]
+
+
+@dataclass(frozen=True)
+class Page:
+    limit: int
+    after: int | None
+
+    def page_of(self, records: Iterable[T], response: Response, is_newest_first: bool = True) -> list[T]:
+        """X-Next-Token in the reply leads to the next page."""
+        sign = -1 if is_newest_first else 1
+        found = [each for each in records if self.after is None or sign * each.place > sign * self.after]
+        found.sort(key=lambda each: sign * each.place)
+        if len(found) > self.limit:
+            response.headers["X-Next-Token"] = str(found[self.limit - 1].place)
+        return found[: self.limit]
+
+
+async def _page(
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    next_token: Annotated[str, Query(alias="nextToken", pattern="^[0-9]{0,18}$")] = "",
+) -> Page:
+    return Page(limit, int(next_token) if next_token else None)
+
+
+Paging = Annotated[Page, Depends(_page)]
 
 
 class Model(BaseModel):
@@ -193,9 +260,11 @@ class Error(Model):
 
 
 def router(tag: str, prefix: str = "") -> APIRouter:
-    guard = {"sandboxes": _KeyRoute, "transfers": _FileRoute}.get(tag, _SandboxRoute)
+    guards = {**dict.fromkeys(_BY_KEY, _KeyRoute), "transfers": _FileRoute, "volume content": _VolumeRoute}
     failure = {"model": Error, "description": "The message names the cause."}
-    return APIRouter(prefix=prefix, tags=[tag], route_class=guard, responses={"default": failure})
+    return APIRouter(
+        prefix=prefix, tags=[tag], route_class=guards.get(tag, _SandboxRoute), responses={"default": failure}
+    )
 
 
 def describe_security(app: FastAPI) -> None:

@@ -134,6 +134,7 @@ async def stream_input(request: Request, hosted: TheSandbox) -> Response:
         elif message.data and process is None:
             raise malformed("data", "A `start` must come before it")
         elif message.data and process:
+            hosted.processes.require_awake()
             await _write(process, message.data.input)
     return Response(streaming.frame({}) + streaming.last_frame(), media_type=streaming.CONTENT_TYPE)
 

@@ -45,11 +45,13 @@ _RAW, _MULTIPART = "application/octet-stream", "multipart/form-data"
 _BINARY = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "required": ["file"], "properties": {"file": _BINARY}}
 _UPLOAD = {"requestBody": {"required": True, "content": {_RAW: {"schema": _BINARY}, _MULTIPART: {"schema": _FORM}}}}
+RAW_UPLOAD = {"requestBody": {"required": True, "content": {_RAW: {"schema": _BINARY}}}}
+DOWNLOAD: Json = {"response_class": Streamed, "status_code": 200, "responses": {200: {"content": {_RAW: {}}}}}
 _METADATA_HEADER = "x-metadata-"
 _MOST_METADATA = 4096
 _ROOM_FOR_FRAMING = 1 << 20
 # A signed URL opens in a browser, on the console's own origin. So nothing from a sandbox may ever be a page there.
-_INERT = {
+INERT = {
     "Content-Type": _RAW,
     "X-Content-Type-Options": "nosniff",
     "Content-Security-Policy": "sandbox; default-src 'none'",
@@ -177,40 +179,44 @@ async def _described(hosted: Hosted, path: str) -> Json:
 
 def _event(change: Change, watcher: Watcher) -> Json:
     entry = {"entry": _entry(change.entry, posixpath.join(watcher.path, change.name))} if change.entry else {}
-    return {"name": _text(change.name), "type": f"EVENT_TYPE_{change.kind.upper()}", **entry}
+    return {"name": as_text(change.name), "type": f"EVENT_TYPE_{change.kind.upper()}", **entry}
 
 
 def _entry(details: Entry, path: str) -> Json:
-    modified = datetime.fromtimestamp(details.modified if 0 <= details.modified <= _LATEST_TIME else 0, UTC)
-    attributes = [(_text(name), _text(value)) for name, value in (details.attributes or {}).items()]
+    modified = as_moment(details.modified)
+    attributes = [(as_text(name), as_text(value)) for name, value in (details.attributes or {}).items()]
     entry = {
-        "name": _text(posixpath.basename(path)) or "/",
-        "path": _text(path),
+        "name": as_text(posixpath.basename(path)) or "/",
+        "path": as_text(path),
         "type": f"FILE_TYPE_{_TYPES.get(stat.S_IFMT(details.mode), 'UNSPECIFIED')}",
         "size": str(details.size),  # protobuf's JSON for 64 bits
         "mode": details.mode & 0o777,
         "permissions": stat.filemode(details.mode),
-        "owner": _text(details.owner),
-        "group": _text(details.group),
+        "owner": as_text(details.owner),
+        "group": as_text(details.group),
         "modifiedTime": modified.isoformat().replace("+00:00", "Z"),
         "metadata": {name.removeprefix(_METADATA): value for name, value in attributes if name.startswith(_METADATA)},
     }
-    return entry if details.target is None else {**entry, "symlinkTarget": _text(details.target), "isSymlink": True}
+    return entry if details.target is None else {**entry, "symlinkTarget": as_text(details.target), "isSymlink": True}
 
 
-def _text(name: str) -> str:
+def as_moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds if 0 <= seconds <= _LATEST_TIME else 0, UTC)
+
+
+def as_text(name: str) -> str:
     """A name on disk need not be UTF-8, but one in protobuf must."""
     return name.encode(errors="replace").decode()
 
 
-@content_routes.get("/files", response_class=Streamed, status_code=200, responses={200: {"content": {_RAW: {}}}})
+@content_routes.get("/files", **DOWNLOAD)
 async def download(path: Annotated[str, Query(min_length=1, max_length=4095)], hosted: TheSandbox) -> Response:
     async def produce(emit: Emit) -> None:
         async with hosted.transfers:
             await hosted.box.files.read_into(absolute(path), emit)
 
     disposition = f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), safe='', errors='replace')}"
-    return Streamed(produce, {**_INERT, "Content-Disposition": disposition})
+    return Streamed(produce, {**INERT, "Content-Disposition": disposition})
 
 
 @content_routes.post("/files", openapi_extra=_UPLOAD)

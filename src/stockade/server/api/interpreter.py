@@ -16,7 +16,7 @@ from stockade.server.api import access
 from stockade.server.api.access import Model, TheSandbox
 from stockade.server.api.streaming import Emit, Streamed
 from stockade.server.executions import CodeContext
-from stockade.server.hosted import absolute
+from stockade.server.hosted import Hosted, absolute
 from stockade.server.problems import Problem
 
 routes = access.router("interpreter")
@@ -85,7 +85,7 @@ async def execute(asked: Execute, hosted: TheSandbox) -> Response:
     async def produce(emit: Emit) -> bytes:
         late = asyncio.create_task(send_status(emit))
         try:
-            return _ending(await contexts.run(context, functools.partial(make_cell, emit)), context)
+            return _ending(await contexts.run(context, functools.partial(make_cell, emit)), hosted)
         finally:
             late.cancel()
 
@@ -143,12 +143,15 @@ def _result(result: Result) -> bytes:
         return _line("result", is_main_result=result.is_last_expression, text=forms.get("text"))
 
 
-def _ending(execution: Execution, context: CodeContext) -> bytes:
+def _ending(execution: Execution, hosted: Hosted) -> bytes:
     """The SDKs have no field for what else we know, so it goes to stderr, where a model will see it."""
     error = execution.error
     notes = [each.message for each in execution.denials if not (error and each.message in error.value)]
-    if not execution.state_kept and context.language == "python":
+    if not execution.state_kept:
         notes.append("The kernel was replaced, so earlier variables are gone.")
+    if hosted.untold:
+        notes.append(f"This sandbox was restored without {'; '.join(hosted.untold)}.")
+        hosted.untold = []
     if execution.truncated:
         notes.append("Some results were left out, since they are over the template's `max_output`.")
     lines = [_output("stderr", f"[stockade] {note}\n") for note in notes]

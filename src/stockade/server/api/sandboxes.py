@@ -1,85 +1,46 @@
 """The control plane. A key sees its own sandboxes only: another key's gets the same 404 as an unknown id."""
 
+import dataclasses
 import hashlib
 import math
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
 from fastapi import Depends, Header, Query, Response
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
+from stockade import runtime
 from stockade.policy import values
+from stockade.sandbox import arguments
+from stockade.sandbox import snapshot as snapshots
 from stockade.server.api import access
-from stockade.server.api.access import CamelModel, TheKey, TheService
-from stockade.server.config import Narrowing
+from stockade.server.api.access import CamelModel, Paging, TheKey, TheService
+from stockade.server.api.options import Network, NetworkUpdate, NewSandbox, Options, Retention, Seconds
+from stockade.server.config import Narrowing, Template
+from stockade.server.credentials import Key
 from stockade.server.hosted import Hosted, Sample
 from stockade.server.problems import Problem, no_such_sandbox, not_offered
+from stockade.server.service import Service
+from stockade.server.stores.records import SandboxRecord, SnapshotRecord, VolumeMount
 
-Seconds = Annotated[int, Field(ge=0, lt=1 << 31)]
-Entries = Annotated[list[Annotated[str, Field(max_length=300)]], Field(max_length=1000)]
-
-_FEATURES = {
-    "autoPause": "pausing",
-    "autoResume": "pausing",
-    "volumeMounts": "volumes",
-    "mcp": "the MCP gateway",
-    "iam": "IAM tokens",
-}
-# These ask for nothing here: each sandbox has a token, none can be reached from outside, and none is paused.
-_WITHOUT_EFFECT = ("secure", "allowPublicTraffic", "autoPauseMemory", "pausedRetentionSeconds", "memory")
 routes = access.router("sandboxes")
-_PAGE = 100
-_MARGIN = 1  # seconds, for the time that a call takes
 
 
-class _Options(CamelModel):
-    model_config = ConfigDict(extra="allow")
-
-    def refuse_the_rest(self) -> None:
-        """An option that we do not know may be a protection, so it cannot be passed over."""
-        for name, value in (self.model_extra or {}).items():
-            is_set = any(value.values()) if name == "autoResume" and isinstance(value, dict) else bool(value)
-            if (is_set or (name == "mcp" and value is not None)) and name not in _WITHOUT_EFFECT:
-                raise not_offered(_FEATURES.get(name, f"the option {name[:50]!r}"))
+class PauseOptions(Options):
+    memory: bool | None = None
 
 
-class Network(_Options):
-    allow_out: Entries | None = None
-    deny_out: Entries | None = None
-
-
-class NewSandbox(_Options):
-    template_id: Annotated[str, Field(alias="templateID", max_length=200, examples=["base"])]
-    timeout: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
-    metadata: dict[str, str] | None = None
-    env_vars: dict[str, str] | None = None
-    cpu_count: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
-    memory_mb: Annotated[int | None, Field(alias="memoryMB", ge=32, lt=1 << 31)] = None
-    allow_internet_access: Annotated[bool | None, Field(alias="allow_internet_access")] = None
-    network: Network | None = None
-
-    def narrowing(self) -> Narrowing:
-        network = self.network or Network()
-        self.refuse_the_rest()
-        network.refuse_the_rest()
-        return Narrowing(
-            lifetime=self.timeout,
-            cpus=self.cpu_count,
-            memory=self.memory_mb and self.memory_mb << 20,
-            internet=self.allow_internet_access,
-            allow_out=network.allow_out,
-            deny_out=network.deny_out or (),
-            variables=list(self.env_vars or ()),
-        )
-
-
-class ConnectOptions(_Options):
+class ConnectOptions(PauseOptions):
     timeout: Seconds | None = None
 
 
 class Timeout(CamelModel):
     timeout: Seconds
+
+
+class PausedRetention(CamelModel):
+    paused_retention_seconds: Retention | None
 
 
 class _SandboxFields(CamelModel):
@@ -93,11 +54,12 @@ class _SandboxFields(CamelModel):
 class Access(_SandboxFields):
     envd_access_token: str
     traffic_access_token: str
-    domain: str = "stockade.invalid"  # so that get_host() never names a host of E2B's
+    domain: str
 
     @classmethod
-    def to(cls, hosted: Hosted) -> "Access":
-        return cls(**_names(hosted), envd_access_token=hosted.access_token, traffic_access_token=hosted.traffic_token)
+    def to(cls, record: SandboxRecord, service: Service) -> "Access":
+        tokens = {"envd_access_token": record.access_token, "traffic_access_token": record.traffic_token}
+        return cls(**_names(record), **tokens, domain=service.domain)
 
 
 class Info(_SandboxFields):
@@ -109,23 +71,39 @@ class Info(_SandboxFields):
     metadata: dict[str, str]
     allow_internet_access: bool
     network: dict[str, Any]
-    state: Literal["running"] = "running"
-    paused_retention_seconds: None = None
-    expires_at: None = None
+    lifecycle: dict[str, Any]
+    volume_mounts: list[dict[str, str]]
+    state: Literal["running", "paused"]
+    pause_mode: Annotated[Literal["full", "filesystem"] | None, Field(exclude_if=lambda mode: mode is None)]
+    paused_retention_seconds: int | None
+    expires_at: datetime | None
 
     @classmethod
-    def of(cls, hosted: Hosted) -> "Info":
-        policy = hosted.box.policy
+    def of(cls, record: SandboxRecord) -> "Info":
+        limits, is_paused = record.limits, record.state == "paused"
         return cls(
-            **_names(hosted),
-            started_at=hosted.started_at,
-            end_at=hosted.ends_at,
-            cpu_count=math.ceil(policy.cpus),
-            memory_mb=policy.memory >> 20,
-            disk_size_mb=policy.disk >> 20,
-            metadata=hosted.metadata,
-            allow_internet_access=bool(policy.allowed_domains),
-            network={"allowOut": policy.allowed_domains, "denyOut": ["0.0.0.0/0"], "allowPublicTraffic": False},
+            **_names(record),
+            started_at=record.started_at,
+            end_at=record.ends_at,
+            cpu_count=math.ceil(limits.cpus),
+            memory_mb=limits.memory >> 20,
+            disk_size_mb=limits.disk >> 20,
+            metadata=record.metadata,
+            allow_internet_access=bool(limits.allowed_domains),
+            network={
+                "allowOut": limits.allowed_domains,
+                "denyOut": ["0.0.0.0/0"],
+                "allowPublicTraffic": record.is_public,
+            },
+            lifecycle={
+                "autoResume": record.resumes_itself,
+                "onTimeout": "kill" if record.on_timeout == "kill" else "pause",
+            },
+            volume_mounts=[{"name": each.name, "path": each.path} for each in record.volumes],
+            state="paused" if is_paused else "running",
+            pause_mode=("full" if record.has_memory else "filesystem") if is_paused else None,
+            paused_retention_seconds=record.retention,
+            expires_at=record.deleted_at,
         )
 
 
@@ -155,18 +133,18 @@ class Metric(CamelModel):
         )
 
 
-def _names(hosted: Hosted) -> dict[str, Any]:
-    return {"template_id": hosted.template.name, "alias": hosted.template.name, "sandbox_id": hosted.id}
+def _names(record: SandboxRecord) -> dict[str, Any]:
+    return {"template_id": record.template, "alias": record.template, "sandbox_id": record.id}
 
 
-async def _owned(sandbox_id: str, key: TheKey, service: TheService) -> Hosted:
-    hosted = service.registry.get(sandbox_id)
-    if hosted is None or hosted.key.id != key.id:
+async def _owned(sandbox_id: str, key: TheKey, service: TheService) -> SandboxRecord:
+    record = service.registry.find(sandbox_id)
+    if record is None or record.key_id != key.id:
         raise no_such_sandbox(sandbox_id, 404, service.registry.ending_of(sandbox_id, key=key))
-    return hosted
+    return record
 
 
-Owned = Annotated[Hosted, Depends(_owned)]
+Owned = Annotated[SandboxRecord, Depends(_owned)]
 
 
 @routes.post("/sandboxes", status_code=201)
@@ -178,22 +156,59 @@ async def create(
     idempotency_key: Annotated[str, Header(max_length=255)] = "",
 ) -> Access:
     """While the sandbox lives, a request with the same Idempotency-Key gets the same one."""
-    templates, narrowing = service.config.templates, asked.narrowing()
-    template = templates.get(asked.template_id)
-    if template is None:
-        hint = values.suggestion(asked.template_id, templates)
-        raise Problem(404, f"The template {asked.template_id!r} was not found. {hint}", reason="no_such_template")
+    template, origin = _source(asked.template_id, key, service)
+    narrowing = asked.narrowing(template.fitted(origin.narrowing) if origin else Narrowing())
+    timeout, rules = template.narrowed(narrowing).lifetime, (asked.network or Network()).headers()
+    service.store.vault.check(rules, key.id)
+    path = origin and service.store.snapshots.content_of(origin)
+    snapshot = await runtime.in_thread(lambda: snapshots.read(str(path))) if path else None
     digest = hashlib.sha256(repr(asked).encode()).digest() if idempotency_key else b""
-    if idempotency_key and (earlier := service.registry.made_for(key, idempotency_key)):
-        if earlier.request[1] != digest:
-            raise Problem(409, "That Idempotency-Key was used for a different request.")
-        await earlier.box.start()
-        return Access.to(earlier)
-    policy = template.narrowed(narrowing)
-    hosted = Hosted(key, template, policy, asked.env_vars or {}, asked.metadata or {}, service.approver)
-    hosted.request = idempotency_key, digest
-    await service.registry.start(hosted)
-    return Access.to(hosted)
+    for earlier in service.store.sandboxes.of(key.id) if idempotency_key else ():
+        if earlier.request[0] == idempotency_key and earlier.id not in service.store.endings:
+            if earlier.request[1] != digest:
+                raise Problem(409, "That Idempotency-Key was used for a different request.")
+            await service.registry.wait_for(earlier)
+            return Access.to(earlier, service)
+    record = SandboxRecord(
+        key_id=key.id,
+        template=template.name,
+        narrowing=dataclasses.replace(narrowing, lifetime=None),
+        timeout=timeout,
+        started_at=(now := datetime.now(UTC)),
+        ends_at=now + timedelta(seconds=timeout),
+        metadata=arguments.metadata(asked.metadata),
+        request=(idempotency_key, digest),
+        volumes=_volumes(asked, template, key, service),
+        **asked.for_the_record(),
+    )
+    record.rules = service.store.vault.seal_rules(rules, record)
+    if origin:
+        record.parent, record.contexts = origin.sandbox_id, origin.contexts
+    await service.registry.create(record, key, asked.env_vars or {}, snapshot)
+    return Access.to(record, service)
+
+
+def _source(name: str, key: Key, service: Service) -> tuple[Template, SnapshotRecord | None]:
+    templates = service.registry.config.templates
+    if name in templates:
+        return templates[name], None
+    if snapshot := service.store.snapshot_named(key.id, name):
+        return service.registry.template_of(snapshot.template), snapshot
+    hint = values.suggestion(name, templates)
+    raise Problem(404, f"The template {name!r} was not found. {hint}", reason="no_such_template")
+
+
+def _volumes(asked: NewSandbox, template: Template, key: Key, service: Service) -> list[VolumeMount]:
+    if not asked.volume_mounts:
+        return []
+    if not template.volumes:
+        raise not_offered(f"volumes in the template {template.name!r}", "The operator can set `volumes = true`.")
+    own = {each.name: each.id for each in service.store.volumes.of(key.id)}
+    if missing := [each.name for each in asked.volume_mounts if each.name not in own]:
+        raise Problem(400, f"The volume {missing[0]!r} was not found. Volume.create() makes one.")
+    if len({each.path for each in asked.volume_mounts}) < len(asked.volume_mounts):
+        raise Problem(400, "Two volumes have the same path.")
+    return [VolumeMount(own[each.name], each.name, each.path) for each in asked.volume_mounts]
 
 
 @routes.get("/sandboxes")
@@ -202,13 +217,12 @@ async def list_sandboxes(
     key: TheKey,
     service: TheService,
     response: Response,
+    paging: Paging,
     metadata: Annotated[str, Query(description="A query string whose names and values are escaped once more.")] = "",
     state: Annotated[list[str], Query(description="running, paused or both.")] = [],  # noqa: B006
     template: str = "",
     started_after: Annotated[datetime | None, Query(alias="startedAfter")] = None,
     order: Literal["asc", "desc"] = "desc",
-    limit: Annotated[int, Query(ge=1, le=1000)] = _PAGE,
-    next_token: Annotated[str, Query(alias="nextToken", pattern="^[0-9]{0,18}$")] = "",
 ) -> list[Info]:
     """X-Next-Token in the reply leads to the next page."""
     states = {word for each in state for word in each.split(",") if word}
@@ -216,51 +230,75 @@ async def list_sandboxes(
         raise Problem(400, "state must be running, paused or both.")
     labels = {(unquote(name), unquote(value)) for name, value in parse_qsl(metadata, keep_blank_values=True)}
     since = started_after and started_after.replace(tzinfo=started_after.tzinfo or UTC)
-    sign = 1 if order == "asc" else -1
     found = [
-        hosted
-        for hosted in service.registry.all()[::sign]
-        if hosted.key.id == key.id
-        and states != {"paused"}
-        and labels <= hosted.metadata.items()
-        and template in ("", hosted.template.name)
-        and (since is None or hosted.started_at >= since)
-        and (not next_token or sign * hosted.place > sign * int(next_token))
+        record
+        for record in service.registry.of(key)
+        if (not states or ("paused" if record.state == "paused" else "running") in states)
+        and labels <= record.metadata.items()
+        and template in ("", record.template)
+        and (since is None or record.started_at >= since)
     ]
-    if len(found) > limit:
-        response.headers["X-Next-Token"] = str(found[limit - 1].place)
-    return [Info.of(hosted) for hosted in found[:limit]]
+    return list(map(Info.of, paging.page_of(found, response, is_newest_first=order == "desc")))
 
 
 @routes.get("/sandboxes/{sandbox_id}")
-async def info(hosted: Owned) -> Info:
-    return Info.of(hosted)
+async def info(record: Owned) -> Info:
+    return Info.of(record)
 
 
 @routes.delete("/sandboxes/{sandbox_id}", status_code=204)
-async def kill(hosted: Owned, service: TheService) -> None:
-    await service.registry.kill(hosted)
+async def kill(record: Owned, service: TheService) -> None:
+    await service.registry.kill(record)
 
 
+@routes.post("/sandboxes/{sandbox_id}/pause", status_code=204)
+async def pause(record: Owned, service: TheService, asked: PauseOptions | None = None) -> None:
+    """It is on disk when this returns."""
+    asked = asked or PauseOptions()
+    asked.refuse_the_rest()
+    if not await service.registry.pause(record, with_memory=asked.memory is not False):
+        raise Problem(409, "The sandbox is paused already.")
+
+
+@routes.post("/sandboxes/{sandbox_id}/resume", status_code=201)
 @routes.post("/sandboxes/{sandbox_id}/connect")
 @routes.post("/v2/sandboxes/{sandbox_id}/connect")
-async def connect(hosted: Owned, asked: ConnectOptions | None = None) -> Access:
-    """Puts the sandbox's end off to `timeout` from now, as far as its template allows. It never brings it nearer."""
-    asked, policy, now = asked or ConnectOptions(), hosted.box.policy, datetime.now(UTC)
+async def connect(record: Owned, service: TheService, asked: ConnectOptions | None = None) -> Access:
+    """Resumes it, and puts its end off to `timeout` from now, as far as its template allows. Never nearer."""
+    asked = asked or ConnectOptions()
     asked.refuse_the_rest()
-    wanted = hosted.template.usual_lifetime if asked.timeout is None else asked.timeout
-    seconds = min(wanted, policy.max_lifetime - (now - hosted.started_at).total_seconds() - _MARGIN)
-    if seconds > max(_MARGIN, (hosted.ends_at - now).total_seconds()):
-        await hosted.box.set_lifetime(seconds)
-    return Access.to(hosted)
+    await service.registry.connect(record, asked.timeout, with_memory=asked.memory is not False)
+    return Access.to(record, service)
 
 
 @routes.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
-async def set_timeout(asked: Timeout, hosted: Owned, service: TheService) -> None:
-    await (hosted.box.set_lifetime(asked.timeout) if asked.timeout else service.registry.kill(hosted))
+async def set_timeout(asked: Timeout, record: Owned, service: TheService) -> None:
+    hosted = await service.registry.reach(record)
+    if asked.timeout:
+        with hosted.call():
+            await hosted.run_for(asked.timeout)
+    elif record.on_timeout == "kill":
+        await service.registry.kill(record)
+    else:
+        record.ends_at = datetime.now(UTC)
+
+
+@routes.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
+async def set_retention(asked: PausedRetention, record: Owned, service: TheService) -> None:
+    await service.registry.set_retention(record, asked.paused_retention_seconds)
+
+
+@routes.put("/sandboxes/{sandbox_id}/network", status_code=204)
+async def set_network(asked: NetworkUpdate, record: Owned, service: TheService) -> None:
+    """Replaces what it may reach, and all its rules. Open connections that no longer pass are cut."""
+    service.store.vault.check(rules := asked.headers(), record.key_id)
+    size = service.registry.template_of(record.template).fitted(record.narrowing)
+    await service.registry.set_network(record, asked.applied_to(size, asked.allow_internet_access), rules)
 
 
 @routes.get("/sandboxes/{sandbox_id}/metrics")
-async def metrics(hosted: Owned, start: int = 0, end: int = 1 << 40) -> list[Metric]:
-    """`start` and `end` are in Unix seconds."""
+async def metrics(record: Owned, service: TheService, start: int = 0, end: int = 1 << 40) -> list[Metric]:
+    """Of its present run. `start` and `end` are in Unix seconds."""
+    if (hosted := service.registry.get(record.id)) is None:
+        return []
     return [Metric.of(hosted, each) for each in await hosted.samples.up_to_now() if start <= int(each.at) <= end]

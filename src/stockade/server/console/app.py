@@ -179,7 +179,7 @@ class Console:
         return {**found, "live": described[0] if described else None}
 
     async def _kill(self, request: Request, session: Session) -> object:
-        await self._registry.kill(self._running(request), by=session.operator.name)
+        await self._registry.kill(self._running(request).record, session.operator.name, "an operator killed it")
         return {}
 
     async def _view(self, request: Request, session: Session) -> object:
