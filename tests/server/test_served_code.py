@@ -108,7 +108,7 @@ def test_bash_keeps_its_folder_variables_and_functions(create, records):
 def test_contexts_are_apart_and_run_side_by_side(sandbox, records):
     sandbox.files.make_dir("there")
     context = sandbox.create_code_context(cwd="there")
-    assert [each.cwd for each in sandbox.list_code_contexts()] == ["/home/user", "/home/user/there"]
+    assert [each.cwd for each in sandbox.list_code_contexts()] == ["/home/user", "/home/user", "/home/user/there"]
     sandbox.run_code("x = 1")
     assert sandbox.run_code("x", context=context).error.name == "NameError"
     assert [each.body["cwd"] for each in records(sandbox, "code")] == ["/home/user", "/home/user/there"]
@@ -145,8 +145,17 @@ def test_limits_are_told_and_the_context_goes_on(create):
 
 def test_a_refusal_is_in_the_status_line_which_is_all_that_the_javascript_sdk_shows(sandbox, direct):
     answer = direct(sandbox).post("/execute", json={"code": "1", "language": "語\r\nSet-Cookie: a"})
-    assert answer.reason_phrase.startswith(r"This server does not offer a kernel for '?\r\nSet-Cookie: a'")
+    assert answer.reason_phrase.endswith(r"kernel's name, not '?\r\nSet-Cookie: a'.")
     assert "Set-Cookie" not in answer.headers
+
+
+def test_other_languages_have_contexts_and_a_missing_kernel_is_refused(sandbox):
+    other = sandbox.create_code_context(cwd="/tmp", language="ts")
+    assert sandbox.run_code("let x = 1; process.cwd()", language="js").text == "/home/user"
+    assert sandbox.run_code("[process.cwd(), typeof x].join()", context=other).text == "/tmp,undefined"
+    with pytest.raises(SandboxException, match="no kernel for 'cobol'"):
+        sandbox.run_code("1", language="cobol")
+    assert [each.language for each in sandbox.list_code_contexts()] == ["python", "javascript", "typescript"]
 
 
 def test_killing_the_sandbox_ends_a_cell_with_the_reason(sandbox):

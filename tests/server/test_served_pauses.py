@@ -139,7 +139,7 @@ def test_a_restore_says_what_it_lacks(sandbox):
 
 def test_what_is_stored_counts_against_the_key(backend, tmp_path):
     config = TEMPLATES + '[key_quota]\nsandboxes = 2\nstored = 2\ndisk = "3m"'
-    with serving(tmp_path, config, "--drain=0", "--save-time=0") as served:
+    with serving(tmp_path, config, "--drain=0") as served:
         first, second = Sandbox.create(**served.sdk), Sandbox.create(**served.sdk)
         assert isinstance(first.fork()[0], RateLimitException)
         second.commands.run("head -c 4M /dev/urandom >big")
@@ -165,7 +165,7 @@ def test_a_pause_renews_no_budget(backend, tmp_path):
     )
     with (
         contextlib.closing(Api(is_tls=False)) as site,
-        serving(tmp_path, config % site.port, "--drain=0", "--save-time=0") as served,
+        serving(tmp_path, config % site.port, "--drain=0") as served,
     ):
         sandbox, fetch = Sandbox.create("few", **served.sdk), f"curl -s http://{site.address}/ || true"
         assert sandbox.commands.run(fetch).stdout == "hello"

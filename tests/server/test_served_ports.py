@@ -135,7 +135,7 @@ def test_an_answer_that_is_not_http(served, sandbox, answer):
 
 def test_the_template_decides_which_ports_open(backend, tmp_path):
     config = TEMPLATES + "ports = false\n[templates.web]\nstrict_limits = false\nports = [3000]\npublic_ports = false"
-    with serving(tmp_path, config, "--drain=0", "--save-time=0", "--domain=Boxes.test") as served:
+    with serving(tmp_path, config, "--drain=0", "--domain=Boxes.test") as served:
         closed, web = Sandbox.create(**served.sdk), with_site(served, Sandbox.create("web", **served.sdk))
         assert web.get_host(1) == f"1-{web.sandbox_id}.boxes.test"
         token = {"E2B-Traffic-Access-Token": web.traffic_access_token}

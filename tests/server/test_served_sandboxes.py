@@ -41,7 +41,7 @@ def test_the_timeout_moves_either_way_and_connect_only_puts_it_off(served, creat
         sandbox.set_timeout(101)
     sandbox.set_timeout(1)
     assert eventually(lambda: not sandbox.is_running())
-    with pytest.raises(Exception, match=r"ended at .* because its lifetime ran out"):
+    with pytest.raises(Exception, match=r"ended at .* because its timeout ran out"):
         sandbox.files.read("anything")
 
 

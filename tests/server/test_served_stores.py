@@ -35,7 +35,7 @@ def served(tmp_path_factory, sites):
     authority().cert_pem.write_to_path(roots := str(folder / "ca.pem"))
     config = TEMPLATES + MORE.format(sites[0].address, "ruled.test")
     env = {"SSL_CERT_FILE": roots, "OPERATORS": made_up_secret()}
-    with serving(folder, config, "--backend=native", "--drain=0", "--save-time=0", env=env) as one:
+    with serving(folder, config, "--backend=native", "--drain=0", env=env) as one:
         yield one
         assert "Traceback" not in one.log.read_text()
 

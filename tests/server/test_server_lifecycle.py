@@ -29,7 +29,7 @@ def loaded(tmp_path, text, backend=None):
 
 
 def test_sigterm_lets_calls_finish_and_leaves_nothing(backend, tmp_path):
-    with serving(tmp_path, TEMPLATES + "[quota]\nsandboxes = 2") as served, served.client() as api:
+    with serving(tmp_path, TEMPLATES + "[quota]\nsandboxes = 2", "--save-time=60") as served, served.client() as api:
         busy, idle = Sandbox.create(**served.sdk), Sandbox.create(**served.sdk)
         with pytest.raises(RateLimitException, match="The server's quota of 2 sandboxes"):
             Sandbox.create(**served.sdk)
@@ -47,7 +47,7 @@ def test_sigterm_lets_calls_finish_and_leaves_nothing(backend, tmp_path):
         assert served.process.wait(60) == 0
     assert eventually(lambda: not alive(processes))
     closed = AuditLog(served.home / "audit.db").records(kinds=["closed"])
-    assert {each.sandbox_id for each in closed} == {busy.sandbox_id, idle.sandbox_id}
+    assert {each.sandbox_id for each in closed if each.body["reason"] == "saved"} == {busy.sandbox_id, idle.sandbox_id}
     assert "Traceback" not in served.log.read_text()
 
 

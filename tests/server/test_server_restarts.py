@@ -30,7 +30,7 @@ def test_a_restart_under_busy_clients_loses_nothing(backend, tmp_path):
                 sandbox.commands.run(f"touch made-{count}")
                 counts[sandbox] = count
 
-    with serving(tmp_path, TEMPLATES, "--drain=1") as first, ThreadPoolExecutor(clients) as pool:
+    with serving(tmp_path, TEMPLATES, "--drain=1", "--save-time=90") as first, ThreadPoolExecutor(clients) as pool:
         counts |= {Sandbox.create(timeout=900, **first.sdk): 0 for _ in range(clients)}
         ends = [each.get_info().end_at for each in counts]
         pool.map(work, counts)
@@ -38,7 +38,7 @@ def test_a_restart_under_busy_clients_loses_nothing(backend, tmp_path):
         first.process.terminate()
         assert first.process.wait(100) == 0
     assert "Traceback" not in first.log.read_text()
-    with again(first, tmp_path, TEMPLATES, "--save-time=0") as second:
+    with again(first, tmp_path, TEMPLATES) as second:
         assert [each.get_info().end_at for each in counts] == ends
         for sandbox, count in counts.items():
             assert int(sandbox.run_code("count").text) in (count, count + 1)
@@ -67,7 +67,7 @@ def test_after_sigkill_what_was_paused_or_stored_is_whole(backend, tmp_path, mon
     stored = first.home / "server/sandboxes"
     (stored / f"{damaged.sandbox_id}.content").write_bytes(b"torn")
     (stored / "newer.json").write_text(json.dumps({"version": 2}))
-    with again(first, tmp_path, TEMPLATES.replace("false", 'false\nmemory = "200m"'), "--save-time=0") as second:
+    with again(first, tmp_path, TEMPLATES.replace("false", 'false\nmemory = "200m"')) as second:
         for each in (paused.connect(), Sandbox.create("mine", **second.sdk)):
             assert (each.run_code("x").text, each.get_info().memory_mb) == ("42", 200)
         run = frozen.connect().run_code("x")
@@ -81,7 +81,7 @@ def test_after_sigkill_what_was_paused_or_stored_is_whole(backend, tmp_path, mon
 
 
 def test_sighup_reloads_and_a_bad_file_changes_nothing(backend, tmp_path):
-    with serving(tmp_path, TEMPLATES, "--drain=0", "--save-time=0") as served:
+    with serving(tmp_path, TEMPLATES, "--drain=0") as served:
 
         def reload(text, said):
             (tmp_path / "server.toml").write_text(text)
@@ -95,7 +95,7 @@ def test_sighup_reloads_and_a_bad_file_changes_nothing(backend, tmp_path):
         assert old.run_code("1").text == Sandbox.create("new", **served.sdk).run_code("1").text == "1"
         with pytest.raises(Exception, match="quota of 2"):
             Sandbox.create("new", **served.sdk)
-        with pytest.raises(Exception, match="is gone. It is kept"):
+        with pytest.raises(Exception, match=r"is gone.*is kept"):
             paused.connect()
 
 

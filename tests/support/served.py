@@ -64,7 +64,8 @@ def serving(folder, config=TEMPLATES, *arguments, env=None, key=None):
         share_images(home)
     Path(folder, "server.toml").write_text(config)
     variables = {**os.environ, "STOCKADE_HOME": str(home), "STOCKADE_API_KEY": key, **(env or {})}
-    command = [sys.executable, "-m", "stockade", "serve", "--port=0", f"--config={folder}/server.toml", *arguments]
+    command = [sys.executable, "-m", "stockade", "serve", "--port=0", f"--config={folder}/server.toml"]
+    command += ["--save-time=0", *arguments]  # a test that restarts it gives its own
     with log.open("w") as output:
         given = {name: value for name, value in variables.items() if value is not None}
         process = subprocess.Popen(command, env=given, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

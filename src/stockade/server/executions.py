@@ -20,7 +20,7 @@ from stockade.server.stores.records import SavedContext, SavedContexts
 
 HOME = "/home/user"
 
-_MOST_CONTEXTS = 17
+_MOST_CONTEXTS = 16  # besides the one for JavaScript that each sandbox lists
 _LAST_KERNEL = 255  # 0 is the one that starts with the sandbox
 Event = tuple[str, bytes] | Execution | StockadeError  # output with its stream's name, or the end
 _MOST_PROCESSES = 128
@@ -77,7 +77,7 @@ class Contexts:
 
     def add(self, language: str | None, cwd: str) -> CodeContext:
         language = arguments.language(language or "python")
-        if len(self.all) >= _MOST_CONTEXTS:
+        if len(self.all) > _MOST_CONTEXTS:
             raise Problem(429, f"The sandbox has {_MOST_CONTEXTS} contexts. Remove one first.", reason="busy")
         numbers = ((self._last_kernel + step) % _LAST_KERNEL + 1 for step in itertools.count())
         self._last_kernel = next(number for number in numbers if all(each.kernel != number for each in self.all))

@@ -217,7 +217,7 @@ TheVolume = Annotated[VolumeRecord, _from_state("volume")]
 
 
 @dataclass(frozen=True)
-class Page:
+class Window:
     limit: int
     after: int | None
 
@@ -231,14 +231,14 @@ class Page:
         return found[: self.limit]
 
 
-async def _page(
+async def _window(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     next_token: Annotated[str, Query(alias="nextToken", pattern="^[0-9]{0,18}$")] = "",
-) -> Page:
-    return Page(limit, int(next_token) if next_token else None)
+) -> Window:
+    return Window(limit, int(next_token) if next_token else None)
 
 
-Paging = Annotated[Page, Depends(_page)]
+Paging = Annotated[Window, Depends(_window)]
 
 
 class Model(BaseModel):
