@@ -32,7 +32,9 @@ def add_key(served, monkeypatch):
 def test_every_route_but_health_needs_a_credential(served, sandbox, create, api):
     """A new route is covered as soon as it is in the OpenAPI document."""
     paths = api.get("/openapi.json").json()["paths"]
-    calls = [(method, path) for path in paths for method in paths[path] if path not in ("/health", "/ready", "/metrics")]
+    calls = [
+        (method, path) for path in paths for method in paths[path] if path not in ("/health", "/ready", "/metrics")
+    ]
     assert len(calls) > 30
     other = create()
     for headers in (
@@ -42,7 +44,9 @@ def test_every_route_but_health_needs_a_credential(served, sandbox, create, api)
     ):
         api.headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, **headers}
         for method, path in calls:
-            answer = api.request(method, path.format(sandbox_id=sandbox.sandbox_id, context_id="c", name="n", volume_id="v"), json={})
+            answer = api.request(
+                method, path.format(sandbox_id=sandbox.sandbox_id, context_id="c", name="n", volume_id="v"), json={}
+            )
             assert answer.status_code == 401, (method, path)
     assert sandbox.is_running()
     with pytest.raises(AuthenticationException):
