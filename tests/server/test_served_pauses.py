@@ -1,7 +1,9 @@
 """Pauses, snapshots and forks, through the SDK."""
 
 import contextlib
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from credentials.api import Api
@@ -171,3 +173,13 @@ def test_a_pause_renews_no_budget(backend, tmp_path):
         assert sandbox.commands.run(fetch).stdout == "hello"
         sandbox.pause()
         assert "max_connections" in sandbox.connect().commands.run(fetch).stdout
+
+
+def test_its_boot_id_is_its_own_and_changes_only_where_memory_is_not_kept(sandbox):
+    path = "/proc/sys/kernel/random/boot_id"
+    first = sandbox.files.read(path)
+    assert uuid.UUID(first.strip()) and first != Path(path).read_text()
+    sandbox.pause()
+    assert sandbox.connect().files.read(path) == first
+    sandbox.pause(mode="filesystem")
+    assert sandbox.connect().files.read(path) != first

@@ -109,6 +109,7 @@ class FixedVerdict:
 
 
 _NO_BAR = FixedVerdict(Verdict.MEASURED)
+_SERVICE = ("fastapi", "e2b_code_interpreter")
 _NO_ERRORS = FixedVerdict(Verdict.MET, "no errors")  # one error or wrong output has already failed the row
 
 
@@ -227,8 +228,11 @@ _ROWS = (
         f"{service.CLIENTS} E2B clients at once",
         service.many_clients,
         _NO_ERRORS,
-        needs=("fastapi", "e2b_code_interpreter"),
+        needs=_SERVICE,
     ),
+    Row("service-fork", "E2B SDK: fork, to the first result", service.fork, TimesAsLong(2), needs=_SERVICE),
+    Row("service-resume", "E2B SDK: resume, to the first result", service.resume, TimesAsLong(2), needs=_SERVICE),
+    Row("service-paused", "the server, with many sandboxes paused", service.many_paused, Under(100), needs=_SERVICE),
     Row(
         "desktop-start",
         "desktop, to the first screenshot",

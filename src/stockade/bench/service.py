@@ -12,25 +12,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
 from stockade import BackendUnavailable, Policy
-from stockade.bench import speed
-from stockade.bench.report import FULL, Measurement, Scale
+from stockade.bench import memory, speed
+from stockade.bench.report import FULL, MEGABYTE, Measurement, Scale
 from stockade.bench.work import PRINT_ONE, Program, WrongOutput, docker_run
 from stockade.errors import require_extra
 
 CLIENTS = 50
 
 _CROWD_SECONDS = 60
+_PAUSED_FOR_EACH_OPEN = 5
 _FAILED_REQUESTS = re.compile(r'^stockade_http_requests_total\{.*status="[45]\d\d"\} .*', re.MULTILINE)
 
 
 def against_docker_run(policy: Policy, scale: Scale) -> Measurement:
     sdk, peer = _sdk(), docker_run()
-    with _server(1) as (connection,):
+    with _server(1) as ((connection,), _):
 
         def create_run_kill() -> None:
             with _blaming_the_service():
@@ -44,7 +46,7 @@ def against_docker_run(policy: Policy, scale: Scale) -> Measurement:
 
 def many_clients(policy: Policy, scale: Scale) -> Measurement:
     sdk, seconds = _sdk(), _CROWD_SECONDS * min(scale.batch_seconds / FULL.batch_seconds, 1)
-    with _server(CLIENTS) as connections, _blaming_the_service():
+    with _server(CLIENTS) as (connections, _), _blaming_the_service():
         times = asyncio.run(_crowd(sdk, connections, time.monotonic() + seconds))
         _require_no_failed_request(connections[0])
     note = (
@@ -53,6 +55,65 @@ def many_clients(policy: Policy, scale: Scale) -> Measurement:
         f"the median round; the slowest took {max(times):,.0f} ms."
     )
     return Measurement(figure=statistics.median(times), unit="ms", note=note)
+
+
+def fork(policy: Policy, scale: Scale) -> Measurement:
+    def forked(parent: Any) -> Any:
+        (child,) = parent.fork()
+        if isinstance(child, Exception):
+            raise child
+        return child
+
+    return _against_create(lambda _: None, forked, scale)
+
+
+def resume(policy: Policy, scale: Scale) -> Measurement:
+    return _against_create(lambda parent: parent.pause(), lambda parent: parent.connect(), scale)
+
+
+def _against_create(prepare: Callable[[Any], object], begin: Callable[[Any], Any], scale: Scale) -> Measurement:
+    sdk = _sdk()
+    with _server(1) as ((connection,), _), _blaming_the_service():
+        parent = sdk.Sandbox.create(**connection)
+        parent.run_code("kept = 1")
+
+        def to_first_result(start: Callable[[], Any], program: Program) -> float:
+            time.sleep(speed.SPARE_AGE)
+            began = time.perf_counter()
+            _check(program, (box := start()).run_code(program.code))
+            elapsed = time.perf_counter() - began
+            if box is not parent:
+                box.kill()
+            return elapsed * 1000
+
+        def ours() -> float:
+            prepare(parent)
+            return to_first_result(lambda: begin(parent), Program("print(kept)", "1\n"))
+
+        return speed.alternate(
+            ours, "a create", lambda: to_first_result(lambda: sdk.Sandbox.create(**connection), PRINT_ONE), scale
+        )
+
+
+def many_paused(policy: Policy, scale: Scale) -> Measurement:
+    sdk, count = _sdk(), _PAUSED_FOR_EACH_OPEN * scale.open_sandboxes
+    with _server(1) as ((connection,), pid), _blaming_the_service():
+
+        def paused(number: int) -> str:
+            box = sdk.Sandbox.create(**connection)
+            box.files.write("number", str(number))
+            box.pause()
+            return str(box.sandbox_id)
+
+        before = memory.resident_size(pid)
+        with ThreadPoolExecutor(4) as pool:
+            ids = list(pool.map(paused, range(count)))
+        after = memory.resident_size(pid)
+        for number in (0, count - 1):
+            if (found := sdk.Sandbox.connect(ids[number], **connection).files.read("number")) != str(number):
+                raise WrongOutput(f"The paused sandbox {number} came back with the file of {found!r:.100}.")
+    note = f"The growth of the server's RSS over {count:,} of them, from {before / MEGABYTE:.0f} MB."
+    return Measurement(figure=(after - before) / MEGABYTE, unit="MB", note=note)
 
 
 async def _crowd(sdk: Any, connections: list[dict[str, str]], until: float) -> list[float]:
@@ -117,8 +178,8 @@ def _sdk() -> Any:
 
 
 @contextlib.contextmanager
-def _server(keys: int) -> Iterator[list[dict[str, str]]]:
-    """The SDK's arguments for each key. The keys end up in the benchmark's temporary STOCKADE_HOME."""
+def _server(keys: int) -> Iterator[tuple[list[dict[str, str]], int]]:
+    """The SDK's arguments for each key, and the pid. The keys end up in the benchmark's temporary STOCKADE_HOME."""
     from stockade.server.credentials import KeyStore
 
     made = [KeyStore().add(f"bench-{secrets.token_hex(8)}")[1] for _ in range(keys)]
@@ -133,6 +194,7 @@ def _server(keys: int) -> Iterator[list[dict[str, str]]]:
                 url = next((found[1] for line in server.stdout or () if (found := re.search(r"_URL=(\S+)", line))), "")
                 if not url:
                     raise WrongOutput(f"`stockade serve` ended with status {server.wait()}.")
-                yield [{"api_key": key, "api_url": url, "sandbox_url": url, "domain": "bench.invalid"} for key in made]
+                where = {"api_url": url, "sandbox_url": url, "domain": "bench.invalid"}
+                yield [{"api_key": key, **where} for key in made], server.pid
             finally:
                 server.terminate()

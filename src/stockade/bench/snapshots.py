@@ -21,7 +21,6 @@ STATES = {
 }
 _USE = Program("print(float(state[7]))", "7.0\n")
 _SMALL_CHANGE = "state[9] = state[8]"
-_SPARE_AGE = 0.2
 _PAUSED = 5
 
 
@@ -42,7 +41,7 @@ def _set_up(kind: str, policy: Policy, scale: Scale) -> Sandbox:
 def _against_a_start(ours: Callable[[], float], scale: Scale) -> Measurement:
     def rested() -> float:
         settle()
-        time.sleep(_SPARE_AGE)
+        time.sleep(speed.SPARE_AGE)
         elapsed = ours()
         settle()
         return elapsed
@@ -80,7 +79,7 @@ def resume(kind: str, policy: Policy, scale: Scale) -> Measurement:
     def from_disk() -> float:
         box.pause()
         settle()
-        time.sleep(_SPARE_AGE)
+        time.sleep(speed.SPARE_AGE)
         elapsed = speed.timed(lambda: _USE.run_in(box))
         if not ((restored := box.info().restored) and restored.exact):
             raise WrongOutput("The sandbox was only frozen, and did not go to disk.")

@@ -22,7 +22,7 @@ from stockade.bench.work import Peer, Program, settle
 # Linux frees namespaces on its own threads, which nothing can wait for. They must not slow the next batch.
 _PAUSE_SECONDS = 0.05
 # Seconds that a spare sits idle before it is used, as it would between two of a model's turns.
-_SPARE_AGE = 0.2
+SPARE_AGE = 0.2
 
 
 def timed(action: Callable[[], object], calls: int = 1) -> float:
@@ -44,7 +44,7 @@ def to_first_result(program: Program, policy: Policy, backend: str | Backend) ->
         program.run_in(box)
         elapsed = time.perf_counter() - began
     settle()
-    time.sleep(_SPARE_AGE)
+    time.sleep(SPARE_AGE)
     return elapsed * 1000
 
 

@@ -15,7 +15,8 @@ def bench(
             "secret-request, secret-body, function, "
             "child-floats, child-strings, rollback-floats, rollback-strings, resume-floats, resume-strings, "
             "snapshot-floats, snapshot-strings, children-floats, children-strings, paused, "
-            "service, service-crowd, desktop-start, desktop-action, docker-spare, docker-cell, "
+            "service, service-crowd, service-fork, service-resume, service-paused, "
+            "desktop-start, desktop-action, docker-spare, docker-cell, "
             "gvisor-cell, qemu-snapshot, kubernetes-spare, native-cold, landlock-cold, docker-cold, podman-cold, "
             "landlock-start, gvisor-cold or qemu-cold. Repeatable.",
         ),

@@ -12,7 +12,7 @@ from stockade.guest.cells import KernelSlot
 from stockade.guest.channel import Inlet, Outlet, Stream
 from stockade.guest.executions import State
 from stockade.guest.interpreters import Errand, LoadOrder, SaveOrder
-from stockade.linux import descriptors
+from stockade.linux import boot_id, descriptors
 from stockade.linux.descriptors import read_file
 from stockade.protocol import messages, wire
 
@@ -42,6 +42,7 @@ class Snapshots:
             case messages.PackFiles():
                 archive.pack(self._state, stream, request)
             case messages.UnpackFiles():
+                boot_id.go_on_with(request.boot_id)
                 archive.unpack(self._state, stream, request)
             case messages.SaveKernel():
                 stream.on_control = lambda _: stream.end()
@@ -69,7 +70,7 @@ class Snapshots:
             if slot.died_unnoticed
         ]
         used = [(number, _own_memory(pid)) for pid, number in pids.items() if self._kernels[number].is_used]
-        return messages.Surveyed(used, messages.as_lost(others))
+        return messages.Surveyed(used, messages.as_lost(others), boot_id.read())
 
     def _received(self, token: str) -> list[int]:
         """What a cancelled request left behind comes first."""

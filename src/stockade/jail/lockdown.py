@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stockade.jail.orders import Filters, Limits, MountPoint
 from stockade.jail.rootfs import SCRATCH, is_within
-from stockade.linux import landlock, processes, syscalls_unsafe
+from stockade.linux import boot_id, landlock, processes, syscalls_unsafe
 
 # In the order in which they are joined. The user namespace is last: after it we lack the capability to join the rest.
 NAMESPACES = {
@@ -22,7 +22,7 @@ NAMESPACES = {
 
 def landlock_rules(mounts: Sequence[MountPoint]) -> int:
     """The mount layout once more, in case the layout or the kernel's mount code has a hole."""
-    rules = {"/": landlock.READ, "/dev": landlock.OVERWRITE}
+    rules = {"/": landlock.READ, "/dev": landlock.OVERWRITE, boot_id.PATH: landlock.OVERWRITE}
     for folder in (*SCRATCH, *(mount.path for mount in mounts if mount.writable)):
         # A socket that appears in a mount after the start must stay out of reach, and rights are inherited.
         holds_a_mount = any(mount.is_shared and is_within(mount.path, folder) for mount in mounts)

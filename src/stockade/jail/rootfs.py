@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping, Sequence
 
 from stockade.jail.orders import MountPoint, Scratch, Size, View
-from stockade.linux import syscalls_unsafe
+from stockade.linux import boot_id, syscalls_unsafe
 from stockade.linux.syscalls_unsafe import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_PRIVATE, MS_RDONLY, MS_REC, mount
 
 # /tmp comes last, because the others are cut from a tmpfs that is first mounted there.
@@ -64,10 +64,6 @@ def enter_root(view: View, *, from_host: bool, mount_points: Sequence[MountPoint
     # The kernel grants a new /proc only while a whole one is still in sight.
     _mount_proc(_STAGE)
     syscalls_unsafe.pivot_into(_STAGE)
-
-
-def mount_scratch(scratch: Scratch, view: View | None = None, mounts: Sequence[MountPoint] = ()) -> None:
-    os.close(open_scratch(scratch, view, mounts))
 
 
 def open_scratch(scratch: Scratch, view: View | None = None, mounts: Sequence[MountPoint] = ()) -> int:
@@ -145,8 +141,11 @@ def _cover_with_copy(folder: str) -> None:
         syscalls_unsafe.pivot_into(place)
 
 
-def mount_kernel_filesystems() -> None:
+def mount_kernel_filesystems(top: int) -> None:
+    """Closes `top`, the scratch space's."""
     _mount_proc("")
+    boot_id.mount_new(top)
+    os.close(top)
     for path in _HIDDEN_IN_PROC:
         if os.path.exists(path):
             mount("/dev/null", path, flags=MS_BIND)

@@ -118,7 +118,7 @@ def _start_fork_server(jail: JailOrder) -> tuple[socket.socket, int]:
 
     def become_fork_server() -> None:
         syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWNS)
-        rootfs.mount_scratch(_FORK_SERVER_SCRATCH, jail.view)
+        os.close(rootfs.open_scratch(_FORK_SERVER_SCRATCH, jail.view))
         # It needs these two to place its forks. The filter leaves them no other use.
         syscalls_unsafe.limit_capabilities(CAP_SYS_ADMIN, CAP_SYS_CHROOT, across_exec=True)
         syscalls_unsafe.load_seccomp(jail.filters.fork_server)
@@ -181,8 +181,7 @@ def _build_filesystem(order: SandboxOrder, view: View) -> tuple[int, int]:
     # The shared root is read-only, so a mount point outside the scratch space takes a root of our own.
     if outside := [mount for mount in order.mounts if not rootfs.in_scratch(mount.path)]:
         rootfs.enter_root(view, from_host=False, mount_points=outside)
-    rootfs.mount_scratch(order.scratch, view, order.mounts)
-    rootfs.mount_kernel_filesystems()
+    rootfs.mount_kernel_filesystems(rootfs.open_scratch(order.scratch, view, order.mounts))
     rootfs.mount_sys(order.size)
     opened = os.open("/proc", os.O_RDONLY), os.open("/tmp", os.O_RDONLY)
     for mount in order.mounts:

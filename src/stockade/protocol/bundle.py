@@ -52,7 +52,7 @@ GUEST = tuple(
     f"stockade.{name}"
     for name in (
         *("guest", "rules", "shell", "protocol.bundle", "protocol.calls", "protocol.messages", "protocol.wire"),
-        *("linux.descriptors", "linux.processes", "linux.reactor", "linux.syscalls_unsafe"),
+        *("linux.boot_id", "linux.descriptors", "linux.processes", "linux.reactor", "linux.syscalls_unsafe"),
     )
 )
 JAIL = (*GUEST, "stockade.jail", "stockade.linux.landlock")

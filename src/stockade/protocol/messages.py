@@ -217,6 +217,7 @@ class PackFiles(NamedTuple):
 
 class UnpackFiles(NamedTuple):
     skipped: Sequence[str]
+    boot_id: str = ""
 
 
 class SaveKernel(NamedTuple):
@@ -411,6 +412,7 @@ class Surveyed(NamedTuple):
     # Those that have run a cell, and how much memory only that process has.
     kernels: Annotated[list[tuple[Annotated[int, Bounds(ge=0, le=255)], Amount]], Bounds(max_length=256)]
     others: Lost  # processes
+    boot_id: Name = ""
 
 
 class Carried(NamedTuple):

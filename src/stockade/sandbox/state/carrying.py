@@ -48,6 +48,7 @@ class Captured:
         default_factory=dict
     )  # by guest path: the host's, and its baseline's time
     aliases: dict[int, dict[str, str]] = field(default_factory=dict)
+    boot_id: str = ""  # none where only the files were taken
     add_variables: Callable[[], Coroutine[None, None, None]] | None = None  # gives an exact one its portable form
 
     def parts(self) -> list[Part]:
@@ -117,7 +118,8 @@ class Carrier:
             kernels[number], lines = await (self._save_image(number, size) if exact else self.save_variables(number))
             lost += _of_kernel(number, lines)
         packed, reply = await self._fetch(files, "Its files could not be saved")
-        return Captured(packed, kernels, exact, list(map(printable, [*lost, *reply.lost])), build() if exact else "")
+        lost = list(map(printable, [*lost, *reply.lost]))
+        return Captured(packed, kernels, exact, lost, build() if exact else "", boot_id=survey.boot_id)
 
     async def save_variables(self, number: int) -> tuple[KernelState, list[str]]:
         request = messages.SaveKernel(number, library=_cloudpickle())
@@ -156,7 +158,8 @@ class Carrier:
 
     async def put(self, state: Captured, skipped: Sequence[str], reseeds: bool) -> Restored:
         """Into an instance that has run nothing."""
-        lost = (await self._feed(messages.UnpackFiles(skipped), state.files, "Its files could not be restored")).lost
+        unpack = messages.UnpackFiles(skipped, state.boot_id)
+        lost = (await self._feed(unpack, state.files, "Its files could not be restored")).lost
         why = None if state.exact else ""
         if state.exact and state.kernels and not (self._instance.handover and state.build == build()):
             why = (

@@ -71,6 +71,7 @@ class _Description:
     lost: list[str]
     lost_if_portable: list[str]
     projects: dict[str, tuple[str, _Count]]
+    boot_id: Annotated[str, msgspec.Meta(max_length=36)] = ""
 
 
 def path_of(name: object) -> str:
@@ -113,6 +114,7 @@ def write(path: str, state: Captured, about: About) -> None:
             state.lost,
             state.lost_if_portable,
             state.projects,
+            state.boot_id[:36],
         )
         text = json.dumps(dataclasses.asdict(description)).encode()
         if len(text) > _LONGEST_DESCRIPTION:
@@ -231,6 +233,8 @@ def _read(holder: Holder, checks_parts: bool) -> tuple[Captured, About]:
     }
     lost, besides = (list(map(printable, lines)) for lines in (said.lost, said.lost_if_portable))
     aliases = {each.number: each.aliases for each in said.kernels}
-    state = Captured(found[said.files], kernels, said.exact, lost, said.build, besides, said.projects, aliases)
+    state = Captured(
+        found[said.files], kernels, said.exact, lost, said.build, besides, said.projects, aliases, said.boot_id
+    )
     names = {key: printable(getattr(said.about, key)[:200]) for key in ("id", "sandbox_id", "taken_at")}
     return state, dataclasses.replace(said.about, **names)  # type: ignore[arg-type]
