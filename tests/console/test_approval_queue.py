@@ -11,7 +11,7 @@ from support.host import TIMEOUT, eventually
 from support.served import serving
 
 from stockade.gate.approval import ApprovalRequest
-from stockade.server.console.live import MOST_FOR_ONE_SANDBOX, ApprovalQueue
+from stockade.server.console.approvals import MOST_FOR_ONE_SANDBOX, ApprovalQueue
 
 FLAGGED = "open('/tmp/ran', 'w').close()\nprint(eval('6 * 7'))"
 

@@ -8,12 +8,12 @@ import pytest
 from support.console import PASSWORD, Operator
 
 from stockade.server.console import sessions
-from stockade.server.console.app import Console
+from stockade.server.console.live import ServerConsole
 from stockade.server.credentials import OperatorStore
 from stockade.server.problems import Problem
 from stockade.server.throttle import Throttle
 
-API = Console.__new__(Console).api_routes()  # listing them needs no state
+API = ServerConsole.__new__(ServerConsole).api_routes()  # listing them needs no state
 ROUTES = [(min(each.methods), re.sub("{.*}", "1", each.path)[1:]) for each in API]
 OPEN = [("GET", "welcome"), ("POST", "setup"), ("POST", "session")]
 GUARDED = [each for each in ROUTES if each not in OPEN]
@@ -86,7 +86,8 @@ async def test_guesses_at_once_are_throttled_and_a_session_expires(tmp_path, mon
     assert [each.status for each in refusals] == [401] * 5 + [429]
     session = door.find(given.cookie, given.token)
     monkeypatch.setattr(sessions.time, "time", lambda: session.ends)
-    assert door.find(given.cookie, given.token) is None
+    with pytest.raises(Problem, match="lasts 12 hours"):
+        door.find(given.cookie, given.token)
     OperatorStore().remove("ada")
     with pytest.raises(Problem, match="used up"):
         await door.set_up(token, "eve", PASSWORD)

@@ -7,10 +7,10 @@ import pytest
 
 from stockade import AuditError, AuditLog
 from stockade.gate.audit import store
-from stockade.server.console import history
-from stockade.server.console.history import Search
+from stockade.server.console import biography, history
+from stockade.server.console.history import History, Search
 
-ALLOWED = {"decision": {"allow": True}}
+ALLOWED = {"decision": {"allow": True}, "metadata": {}}
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def write(tmp_path, monkeypatch):
 
 
 def found(**wanted):
-    return [row["id"] for row in history.search(Search(**wanted)).rows]
+    return [row["id"] for row in History().search(Search(**wanted)).rows]
 
 
 def test_text_is_found_in_code_output_and_names_but_not_in_our_own_json(write):
@@ -48,9 +48,9 @@ def test_pages_miss_nothing_and_an_early_action_keeps_its_late_outcome(write, mo
     for number in range(120):
         write("code", f"a{number}", {"code": "1", **ALLOWED}, "policy")
     write("outcome", "a0", {"outcome": "timeout"})
-    pages = [history.search(Search())]
+    pages = [History().search(Search())]
     while pages[-1].before:
-        pages.append(history.search(Search(before=pages[-1].before)))
+        pages.append(History().search(Search(before=pages[-1].before)))
     assert [len(page.rows) for page in pages] == [50, 50, 20]
     assert [row["id"] for page in pages for row in page.rows] == [f"a{number}" for number in reversed(range(120))]
     assert pages[-1].rows[-1]["outcome"] == "timeout"
@@ -61,7 +61,7 @@ def test_a_search_that_runs_out_of_time_says_where_to_go_on(write, monkeypatch):
     monkeypatch.setattr(history, "_SEARCH_SECONDS", -1)
     for number in range(15):
         write("code", f"a{number}", {"code": "rare" if number == 4 else "usual", **ALLOWED}, "policy")
-    first = history.search(Search(text="rare"))
+    first = History().search(Search(text="rare"))
     assert (first.rows, first.before) == ([], 6)
     assert found(text="rare", before=first.before) == ["a4"]
 
@@ -75,4 +75,4 @@ def test_a_read_is_cut_off_at_its_time_limit(write):
 
 def test_before_the_first_sandbox_there_is_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("STOCKADE_HOME", str(tmp_path))
-    assert (found(), history.sandbox("label"), history.record(1)) == ([], None, None)
+    assert (found(), biography.summary(History(), "label"), History().record(1)) == ([], None, None)

@@ -48,7 +48,7 @@ def test_a_new_user_follows_the_printed_link_then_signs_out_and_in(blank_page, t
         page.get_by_label("Password").fill(PASSWORD)
         button(page, "Sign in").click()
         expect(page.locator(".operator")).to_have_text("grace")
-    expect(page.get_by_text("The server does not answer.")).to_be_visible()
+    expect(page.get_by_text("This page is out of touch")).to_be_visible()
 
 
 def test_a_sandbox_appears_with_its_usage_and_is_killed_under_the_operators_name(page, ada, create):
@@ -58,10 +58,10 @@ def test_a_sandbox_appears_with_its_usage_and_is_killed_under_the_operators_name
     row = page.get_by_role("row").filter(has_text=box.sandbox_id)
     for text in ("agent reporter", "No network", r"2\d\d MiB of 1 GiB", r"[1-9]\d*% of 1 core", r"\d min \d\d s"):
         expect(row).to_contain_text(re.compile(text))
-    row.get_by_role("button").click()
+    row.get_by_role("button", name="Kill").click()
     page.keyboard.press("Enter")  # Cancel has the focus
     assert box.is_running()
-    row.get_by_role("button").click()
+    row.get_by_role("button", name="Kill").click()
     button(page, "Kill sandbox").click()
     expect(row).to_have_count(0)
     assert not box.is_running()
@@ -105,7 +105,7 @@ def test_a_request_that_goes_away_is_not_replaced_under_the_pointer(page, ada, c
     first.kill()
     expect(page.get_by_text("No longer waiting")).to_be_visible()
     expect(page.locator(".line > code")).to_have_text("eval('1')")
-    expect(button(page, "Approve once")).to_have_count(0)
+    expect(button(page, "Approve once")).to_be_disabled()
     button(page, "Continue").click()
     expect(page.locator(".line > code")).to_have_text("eval('2')")
 
@@ -134,7 +134,7 @@ def test_the_trail_is_searched_and_a_timeline_shows_all_of_a_sandbox_as_text(pag
     expect(page.get_by_role("heading", name="Audit trail")).to_be_visible()
     page.keyboard.press("/")
     page.keyboard.type(mark)
-    expect(page.locator(".trail details")).to_have_count(1)
+    expect(page.locator(".trail .entry")).to_have_count(1)
     for key in ("Escape", "j", "Enter"):
         page.keyboard.press(key)
     expect(page.locator(".output.stdout pre")).to_have_text(f"{MARKUP} {mark}")

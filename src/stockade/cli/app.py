@@ -20,6 +20,7 @@ COMMANDS = {
     "check": ("check:check", "Say what analysis flags in some code, without running it."),
     "mcp": ("mcp:mcp", "Offer sandboxes to an MCP host."),
     "serve": ("serve:serve", "Offer sandboxes over HTTP, to the E2B SDKs, with a console."),
+    "console": ("console:console", "See in a browser what this machine's sandboxes did."),
     "keys": ("keys:keys_app", "Add, list and revoke the server's API keys."),
     "operators": ("operators:operators_app", "Manage who may sign in to the console."),
     "approvals": ("approvals:approvals_app", "See and answer what waits for approval on the server."),

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from stockade.errors import InvalidArgument
 from stockade.results import Finding
 
 POLICY = "policy"  # who decided, where no person did
+UNANSWERED = "nobody answered"
 _UNNAMED = "approver"
 
 Kind = Literal["code", "command", "file", "tool", "connection"]
@@ -29,7 +30,7 @@ class ApprovalRequest:
 
 @dataclass(frozen=True)
 class Decision:
-    """With scope "sandbox", a yes also covers later findings of the same rules, in this sandbox only."""
+    """With scope "sandbox", a yes also covers what the same rules flag, waiting or later, in this sandbox only."""
 
     allow: bool
     by: str | None = None
@@ -48,6 +49,16 @@ class Decision:
 
 
 Approver = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
+
+
+def rules_of(kind: Kind, findings: Iterable[Finding]) -> set[str]:
+    """A request is not asked about once all of these are granted."""
+    return {finding.rule for finding in findings if finding.is_flagged} or {f"unflagged {kind}"}
+
+
+def grantable(rules: set[str]) -> set[str]:
+    """A yes to one thing that could not be read says nothing about the next."""
+    return rules - {"unreadable"}
 
 
 class HeldApprover:
@@ -73,7 +84,7 @@ async def ask(approver: Approver | None, request: ApprovalRequest, timeout: floa
         return Decision(False, POLICY, "the approver was cancelled")
     except Exception as error:
         if deadline.expired():
-            return Decision(False, POLICY, f"nobody answered within `approval_timeout` ({timeout:g} s)")
+            return Decision(False, POLICY, f"{UNANSWERED} within `approval_timeout` ({timeout:g} s)")
         return Decision(False, POLICY, f"the approver raised {type(error).__name__}: {str(error)[:500]}")
     if isinstance(answer, bool):
         return Decision(answer, _UNNAMED)

@@ -149,7 +149,7 @@ class Gate:
         self.aliases: dict[int, Mapping[str, str]] = {}  # by kernel
         self._released: asyncio.Event | None = None  # there is one while the agent is held back
         self._under_way: set[Permit] = set()
-        self._questions: set[asyncio.Task[Decision]] = set()
+        self._questions: dict[asyncio.Task[Decision], set[str]] = {}  # with the rules whose grant answers each
         self._proxy: Proxy | None = None
 
     def attach(
@@ -302,10 +302,8 @@ class Gate:
         self, action_id: str, action: Action, screened: Screened, flagged: list[Finding]
     ) -> Decision:
         kind = _APPROVAL_KINDS[action.kind]
-        rules = {finding.rule for finding in flagged} or {f"unflagged {kind}"}
-        if rules <= self._granted.keys():
-            people = sorted({str(self._granted[rule].by) for rule in rules})
-            return Decision(True, people[0], f"approved earlier for this sandbox by {', '.join(people)}", "sandbox")
+        if granted := self._grant_of(rules := approval.rules_of(kind, flagged)):
+            return granted
         # Recorded first, so that a question that is never answered still leaves a trace.
         await self.trail.record_action(action_id, action, screened, None)
         request = ApprovalRequest(
@@ -317,24 +315,35 @@ class Gate:
             sandbox_id=self.trail.sandbox_id,
             metadata=copy.deepcopy(self.trail.metadata),
         )
-        decision = await self._ask(request)
+        decision = self._grant_of(rules) or await self._ask(request, rules)
         if decision.allow and decision.scope == "sandbox":
-            # A yes to one thing that could not be read says nothing about the next.
-            self._granted.update(dict.fromkeys(rules - {"unreadable"}, decision))
+            for rule in approval.grantable(rules):
+                self._granted.setdefault(rule, decision)
+            for question in [each for each, its_rules in self._questions.items() if self._grant_of(its_rules)]:
+                question.cancel()
         return decision
 
-    async def _ask(self, request: ApprovalRequest) -> Decision:
+    def _grant_of(self, rules: set[str]) -> Decision | None:
+        if not rules <= self._granted.keys():
+            return None
+        people = sorted({str(self._granted[rule].by) for rule in rules})
+        return Decision(True, people[0], f"approved earlier for this sandbox by {', '.join(people)}", "sandbox")
+
+    async def _ask(self, request: ApprovalRequest, rules: set[str]) -> Decision:
         question = asyncio.create_task(approval.ask(self._approver, request, self._policy.approval_timeout))
-        self._questions.add(question)
+        self._questions[question] = rules
         try:
             return await question
         except asyncio.CancelledError as cancelled:
+            is_withdrawn = self._channel.closed or ((task := asyncio.current_task()) and task.cancelling())
+            if not is_withdrawn and (granted := self._grant_of(rules)):
+                return granted
             await self.trail.record_outcome(request.id, self._channel.closed or cancelled)
             if self._channel.closed:
                 raise self._channel.closed.again() from None
             raise
         finally:
-            self._questions.discard(question)
+            del self._questions[question]
 
     async def _locate(self, path: str, follow: bool, content: str | None = None) -> messages.Location:
         await self._wake()  # it may have paused since the screening began
@@ -377,8 +386,9 @@ class Gate:
                 sandbox_id=self.trail.sandbox_id,
                 metadata=metadata,
             )
-            decision = await approval.ask(self._approver, request, self._policy.approval_timeout)
-            await self.trail.record_outcome(action_id, {"outcome": "approved" if decision.allow else "denied"})
+            decision = await self._ask(request, {what})
+            answer = {"allow": decision.allow, "reason": decision.reason, "scope": decision.scope}
+            await self.trail.record("control", action_id, {"code": what, "decision": answer}, str(decision.by))
             if decision.allow and decision.scope == "sandbox" and access is self.access:
                 self._granted[what] = decision
             return decision

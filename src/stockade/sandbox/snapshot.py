@@ -31,6 +31,8 @@ _NEVER_FROM_DISK = ("mounts", "project", "hide", "programs", "allowed_domains", 
 # These bound the caller's own memory, and a network or functions that the file did not bring.
 _NEVER_RAISED = ("max_output", "max_connections", "max_transfer", "max_calls")
 
+PORTABLE_FORM = "the portable form of a snapshot"  # the purpose of the sandbox that makes it
+
 
 @dataclasses.dataclass(frozen=True)
 class _Parent:
@@ -249,7 +251,7 @@ class _Conversion:
             lifetime=policy.max_lifetime,
         )
         origin = _origin(state, about, self._parent)
-        async with Session.apart(policy, self._parent.backend, "the portable form of a snapshot", origin) as session:
+        async with Session.apart(policy, self._parent.backend, PORTABLE_FORM, origin) as session:
             for number, kernel in state.kernels.items():
                 saved, lost = await session.carrier.save_variables(number)
                 kernel.variables = saved.variables

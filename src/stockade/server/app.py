@@ -14,7 +14,7 @@ from stockade.errors import StockadeError
 from stockade.server import metrics
 from stockade.server.api import access, commands, files, interpreter, sandboxes, secrets, snapshots, streaming, volumes
 from stockade.server.bodies import BoundedBodies
-from stockade.server.console.app import Console
+from stockade.server.console.live import ServerConsole
 from stockade.server.console.sessions import PREFIX
 from stockade.server.ports import Ports
 from stockade.server.problems import PHRASE, Problem, no_such_sandbox, not_offered, not_valid, problem_for
@@ -70,7 +70,7 @@ def create_app(service: Service) -> FastAPI:
             raise Problem(503, f"A template has not started a sandbox. {causes}", reason="not_ready")
         return {"status": "ready"}
 
-    console = Console(service.registry)
+    console = ServerConsole(service)
     service.registry.approver = console.queue.ask
     service.banner.append(console.invitation(service.url))
     for path in ("/", PREFIX):

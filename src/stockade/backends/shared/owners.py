@@ -53,6 +53,11 @@ def is_alive(pid: int, mark: object) -> bool:
     return False
 
 
+def liveness_of(pid: object, mark: object) -> Liveness:
+    place, _, started = str(mark).partition("-")
+    return _liveness({PID: str(pid), PLACE: place, STARTED: started})
+
+
 def identify(labels: Mapping[str, str]) -> tuple[str, Liveness]:
     """The owner's name, and whether it lives."""
     return f"{labels[PID]}@{labels.get(HOST)}", _liveness(labels)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from stockade.gate.audit.log import AuditLog, AuditRecord
 
@@ -12,7 +12,8 @@ ACTION_KINDS = ("code", "command", "input", "file", "control", "tool", "desktop"
 LISTED_KINDS = (*ACTION_KINDS, "sandbox", "checkpoint")
 ENDINGS = ("outcome", "closed")
 RECORD_KINDS = (*LISTED_KINDS, "question", "backend", "lookup", "rotated", *ENDINGS)
-_LONGEST_FIRST_LINE = 200
+LONGEST_FIRST_LINE = 200
+PRUNED, CONTINUED = "pruned the records before", "began this file after record"
 
 
 class Query(TypedDict, total=False):
@@ -48,31 +49,25 @@ class ActionRow:
         return self.decision is not None and not self.decision.get("allow")
 
 
-class Folded(NamedTuple):
-    row: ActionRow
-    seq: int  # of the action's decision, or else of its question
-    ending_seq: int | None
-
-
-def fold(newest_first: Iterable[AuditRecord], kinds: Sequence[str], *, in_full: bool = False) -> Iterator[Folded]:
+def _fold(newest_first: Iterable[AuditRecord], kinds: Sequence[str], in_full: bool) -> Iterator[ActionRow]:
     seen: set[str] = set()
-    endings: dict[str, tuple[int | None, str | None, int | None]] = {}
+    endings: dict[str, tuple[str | None, int | None]] = {}
     for record in newest_first:
         if record.kind in ENDINGS:
-            endings[record.id] = record.seq, *_ending(record)
+            endings[record.id] = ending_of(record)
         elif record.id not in seen and _kind(record) in kinds:
             seen.add(record.id)
-            row = _row(record, in_full)
-            ending_seq, row.outcome, row.exit_code = endings.pop(record.id, (None, None, None))
-            yield Folded(row, record.seq, ending_seq)
+            row = row_of(record, in_full)
+            row.outcome, row.exit_code = endings.pop(record.id, (None, None))
+            yield row
 
 
 def latest(log: AuditLog, query: Query, limit: int | None, *, in_full: bool = False) -> tuple[list[ActionRow], bool]:
     """The rows, oldest first, and whether `limit` left any out."""
     kinds = query.get("kinds") or ACTION_KINDS
     query = query | Query(kinds=[*kinds, "question", *ENDINGS])
-    folded = fold(log.records(**query, newest_first=True), kinds, in_full=in_full)
-    rows = {each.row.id: each.row for each in itertools.islice(folded, limit)}
+    folded = _fold(log.records(**query, newest_first=True), kinds, in_full)
+    rows = {each.id: each for each in itertools.islice(folded, limit)}
     has_more = next(folded, None) is not None
     if until := query.get("until"):
         _follow_up(log, query | Query(since=until, until=None), rows)
@@ -89,14 +84,14 @@ def _follow_up(log: AuditLog, later: Query, rows: dict[str, ActionRow]) -> None:
             continue
         row = rows[record.id]
         if record.kind in ENDINGS:
-            row.outcome, row.exit_code = _ending(record)
+            row.outcome, row.exit_code = ending_of(record)
         else:
             row.decided_by, row.decision = record.decided_by, record.body.get("decision")
         if row.outcome or row.was_refused:
             unfinished.remove(record.id)
 
 
-def _row(record: AuditRecord, in_full: bool) -> ActionRow:
+def row_of(record: AuditRecord, in_full: bool = False) -> ActionRow:
     text = _description(record)
     row = ActionRow(
         time=record.time,
@@ -104,7 +99,7 @@ def _row(record: AuditRecord, in_full: bool) -> ActionRow:
         sandbox=record.sandbox,
         sandbox_id=record.sandbox_id,
         kind=_kind(record),
-        first_line=text.strip().partition("\n")[0][:_LONGEST_FIRST_LINE],
+        first_line=text.strip().partition("\n")[0][:LONGEST_FIRST_LINE],
         lines=text.strip().count("\n") + 1,
         decided_by=record.decided_by,
         decision=record.body.get("decision"),
@@ -127,10 +122,10 @@ def _description(record: AuditRecord) -> str:
         return " ".join([*labels, f"({body.get('profile') or body.get('backend')})"])
     if record.kind == "checkpoint":
         if "before" in body:
-            return f"pruned the records before {body['before']}"
-        return f"began this file after record {body.get('through')}"
+            return f"{PRUNED} {body['before']}"
+        return f"{CONTINUED} {body.get('through')}"
     return str(body.get("code", ""))
 
 
-def _ending(record: AuditRecord) -> tuple[str | None, int | None]:
+def ending_of(record: AuditRecord) -> tuple[str | None, int | None]:
     return record.body.get("reason" if record.kind == "closed" else "outcome"), record.body.get("exit_code")

@@ -24,6 +24,7 @@ _HOLDS_TEXT = """(
     OR instr(lower(body), lower(?)) AND EXISTS (
         SELECT 1 FROM json_tree(body) AS part
         WHERE part.type = 'text' AND part.path NOT LIKE '$.figures%' AND instr(lower(part.atom), lower(?))
+        OR part.path = '$.metadata' AND instr(lower(part.key), lower(?))
     )
 )"""
 _UNCLOSED = f"""
@@ -93,6 +94,7 @@ class AuditLog:
         ids: Sequence[str] | None = None,
         seqs: range | None = None,
         text: str | None = None,
+        parent: str | None = None,
         refused: bool = False,
         by_a_person: bool = False,
         newest_first: bool = False,
@@ -103,6 +105,7 @@ class AuditLog:
         `by` gives all the records of the actions that this person decided, and `metadata` all those of the
         sandboxes that have these values. `text` is sought in names and values, whatever the case of ASCII letters.
         `refused` keeps denied actions, and the outcomes of those in which a rule refused something.
+        `parent` keeps the starts of the sandboxes that came from a snapshot of that one.
         """
         filters: list[tuple[str, Sequence[object]]] = [("1", ())]
         if since is not None:
@@ -122,7 +125,9 @@ class AuditLog:
         if seqs is not None:
             filters.append(("seq >= ? AND seq < ?", [seqs.start, seqs.stop]))
         if text:
-            filters.append((_HOLDS_TEXT, [text, json.dumps(text)[1:-1], text]))
+            filters.append((_HOLDS_TEXT, [text, json.dumps(text)[1:-1], text, text]))
+        if parent is not None:
+            filters.append(("sandbox_id != ? AND json_extract(body, '$.origin.sandbox_id') = ?", [parent, parent]))
         if refused:
             filters.append((_REFUSED, ()))
         if by_a_person:

@@ -140,7 +140,7 @@ class Trail:
                 {"path": each.path[:500], "kind": each.kind} for each in run.changed_files[:_MOST_LISTED]
             ],
             "denials": [vars(denial) for denial in run.denials],
-            **({"figures": figures} if (figures := _figures(run)) else {}),
+            **_figures(run),
         }
 
     def _output(self, text: str) -> str:
@@ -186,15 +186,17 @@ class Trail:
         }
 
 
-def _figures(run: Execution) -> list[dict[str, str]]:
+def _figures(run: Execution) -> dict[str, Any]:
     kept: list[dict[str, str]] = []
-    room = _ROOM_FOR_FIGURES
+    room, dropped = _ROOM_FOR_FIGURES, 0
     for result in run.results:
         image = result.png or result.jpeg
         if image and len(image) <= room and len(kept) < _MOST_FIGURES:
             room -= len(image)
             kept.append({"mime": "image/png" if result.png else "image/jpeg", "data": base64.b64encode(image).decode()})
-    return kept
+        elif image or result.svg:
+            dropped += 1
+    return {name: each for name, each in (("figures", kept), ("figures_dropped", dropped)) if each}
 
 
 class ClientTrail(Trail):

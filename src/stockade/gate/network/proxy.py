@@ -414,6 +414,7 @@ class _ProxiedConnection:
     async def _record(self, body: dict[str, Any], own_id: str | None = None) -> None:
         """A later request on a kept connection has a record, and an id, of its own."""
         body = {"target": str(self._target).removesuffix(":0"), **body, "metadata": self._proxy.trail.metadata}
+        body |= {"connection": self._id} if own_id else {}
         await self._proxy.trail.record("connection", own_id or self._id, body, self._decided_by)
         self._was_allowed |= body["decision"]["allow"]
 

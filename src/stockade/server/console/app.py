@@ -8,7 +8,7 @@ import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,20 +16,16 @@ from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route, WebSocketRoute
+from starlette.routing import BaseRoute, Mount, Route
 from starlette.types import Message, Receive, Scope, Send
 
 from stockade.errors import StockadeError
-from stockade.gate.approval import Decision
 from stockade.redrawing import redrawn
-from stockade.server.console import history, live, sessions
-from stockade.server.console.history import Text
-from stockade.server.console.live import ApprovalQueue, Screens
+from stockade.server.console import biography, sessions
+from stockade.server.console.history import History, Search, Text
 from stockade.server.console.sessions import LIFETIME, PREFIX, Credentials, Session, Sessions, cookie_name
 from stockade.server.credentials import LONGEST_PASSWORD, OperatorStore
-from stockade.server.hosted import Hosted
 from stockade.server.problems import Problem, problem_for
-from stockade.server.registry import Registry
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -42,9 +38,9 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_MOST_LISTED = 100
 _LARGEST_BODY = 32 << 10
 T = TypeVar("T")
+Handler = Callable[[Request, Session], Awaitable[object]]
 
 
 class _SignIn(Struct, forbid_unknown_fields=True):
@@ -56,34 +52,20 @@ class _SetUp(_SignIn):
     token: Text
 
 
-class _Answer(Struct, forbid_unknown_fields=True):
-    allow: bool
-    scope: Literal["once", "sandbox"] = "once"
-    reason: Annotated[str, Meta(max_length=2000)] | None = None
-
-
-class _Filter(Struct, forbid_unknown_fields=True):
-    text: Text = ""
-
-
 class Console:
-    """An ASGI application, to be mounted at PREFIX."""
+    """An ASGI application, to be mounted at PREFIX. By itself it only reads the audit log and kept changes."""
 
-    def __init__(self, registry: Registry) -> None:
-        self.queue = ApprovalQueue()
+    def __init__(self) -> None:
         self._sessions = Sessions(OperatorStore())
         static = importlib.resources.files(__package__) / "static"
         self._files = {each.name: each.read_bytes() for each in static.iterdir() if each.name.endswith(tuple(_TYPES))}
-        self._registry = registry
-        self._screens = screens = Screens(self._sessions, registry)
         # Its own, so that searches can never use up the threads that the API needs.
-        self._readers = ThreadPoolExecutor(2, "stockade-console")
+        self._readers = ThreadPoolExecutor(3, "stockade-console")
         routes = [
             Route("/", self._file),
             Route("/static/{name}", self._file),
             Mount("/api", routes=self.api_routes()),
-            WebSocketRoute("/view/{ticket}/socket", screens.socket),
-            Route("/view/{ticket}/{path:path}", screens.asset),
+            *self.other_routes(),
         ]
         self._app = Starlette(routes=routes, exception_handlers={Problem: _refuse, StockadeError: _refuse})
 
@@ -114,24 +96,28 @@ class Console:
             Route("/welcome", self._welcome),
             Route("/setup", self._set_up, methods=["POST"]),
             Route("/session", self._sign_in, methods=["POST"]),
-            self._guarded("DELETE", "/session", self._sign_out),
-            self._guarded("GET", "/overview", self._overview),
-            self._guarded("GET", "/sandboxes", self._sandboxes),
-            self._guarded("GET", "/sandboxes/{id}", self._sandbox),
-            self._guarded("DELETE", "/sandboxes/{id}", self._kill),
-            self._guarded("POST", "/sandboxes/{id}/view", self._view),
-            self._guarded("GET", "/approvals/{id}", self._approval),
-            self._guarded("POST", "/approvals/{id}", self._decide),
-            self._guarded("GET", "/audit", self._search),
-            self._guarded("GET", "/audit/{seq}", self._record),
+            *(self._guarded(*each) for each in self.handlers()),
         ]
 
-    def _guarded(self, method: str, path: str, handle: Callable[[Request, Session], Awaitable[object]]) -> Route:
+    def handlers(self) -> list[tuple[str, str, Handler]]:
+        """Each is for an operator who has signed in."""
+        return [
+            ("DELETE", "/session", self._sign_out),
+            ("GET", "/overview", self._overview),
+            ("GET", "/sandboxes/{id}", self._sandbox),
+            ("GET", "/sandboxes/{id}/surroundings", self._surroundings),
+            ("GET", "/sandboxes/{id}/changes", self._changes),
+            ("GET", "/audit", self._search),
+            ("GET", "/audit/{seq}", self._record),
+        ]
+
+    def other_routes(self) -> list[BaseRoute]:
+        return []
+
+    def _guarded(self, method: str, path: str, handle: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             sessions.require_own_origin(request)
             session = self._sessions.find(sessions.cookie_of(request), request.headers.get(sessions.TOKEN_HEADER, ""))
-            if session is None:
-                raise Problem(401, "Sign in as an operator. An API key cannot do this.")
             result = await handle(request, session)
             return result if isinstance(result, Response) else _answer(result)
 
@@ -142,12 +128,12 @@ class Console:
 
     async def _set_up(self, request: Request) -> Response:
         sessions.require_own_origin(request)
-        given = await _body_of(request, _SetUp)
+        given = await body_of(request, _SetUp)
         return _signed_in(request, await self._sessions.set_up(given.token, given.name, given.password))
 
     async def _sign_in(self, request: Request) -> Response:
         sessions.require_own_origin(request)
-        given, address = await _body_of(request, _SignIn), request.client.host if request.client else ""
+        given, address = await body_of(request, _SignIn), request.client.host if request.client else ""
         return _signed_in(request, await self._sessions.sign_in(given.name, given.password, address))
 
     async def _sign_out(self, request: Request, session: Session) -> Response:
@@ -156,67 +142,37 @@ class Console:
         response.delete_cookie(cookie_name(request), path=PREFIX)
         return response
 
-    async def _overview(self, request: Request, session: Session) -> object:
-        waiting = [live.in_brief(each, self._registry.get(each.request.sandbox_id)) for each in self.queue.waiting()]
-        return {"operator": session.operator.name, "sandboxes": len(self._registry.all()), "approvals": waiting}
+    async def _overview(self, request: Request, session: Session) -> dict[str, Any]:
+        return {"operator": session.operator.name, "has_server": False, "sandboxes": 0, "approvals": []}
 
-    async def _sandboxes(self, request: Request, session: Session) -> object:
-        text, running = _query_of(request, _Filter).text, self._registry.all()
-        matching = [each for each in reversed(running) if live.holds_text(each, text)]
-        return {
-            "sandboxes": await live.describe(matching[:_MOST_LISTED], self.queue.waiting()),
-            "matching": len(matching),
-            "total": len(running),
-            "memory": sum(each.box.policy.memory for each in running),
-        }
+    async def _sandbox(self, request: Request, session: Session) -> dict[str, Any]:
+        return await self._read(lambda history: _summary(history, request)) | {"live": None}
 
-    async def _sandbox(self, request: Request, session: Session) -> object:
-        found = await self._read(lambda: history.sandbox(request.path_params["id"]))
-        if found is None:
-            raise Problem(404, "The audit log has no sandbox with that id. Its records may have been pruned.")
-        hosted = self._registry.get(found["sandbox_id"])
-        described = await live.describe([hosted] if hosted else [], self.queue.waiting())
-        return {**found, "live": described[0] if described else None}
+    async def _surroundings(self, request: Request, session: Session) -> dict[str, Any]:
+        return await self._read(lambda history: biography.surroundings(history, _summary(history, request)))
 
-    async def _kill(self, request: Request, session: Session) -> object:
-        await self._registry.kill(self._running(request).record, session.operator.name, "an operator killed it")
-        return {}
-
-    async def _view(self, request: Request, session: Session) -> object:
-        return {"address": await self._screens.admit(session, self._running(request))}
-
-    async def _approval(self, request: Request, session: Session) -> object:
-        waiting = self.queue.get(request.path_params["id"])
-        return live.in_full(waiting, self._registry.get(waiting.request.sandbox_id))
-
-    async def _decide(self, request: Request, session: Session) -> object:
-        given = await _body_of(request, _Answer)
-        if not self._sessions.is_open(session):  # a body can be held back for any length of time
-            raise Problem(401, "The session ended meanwhile. Sign in again.")
-        decision = Decision(given.allow, session.operator.name, given.reason, given.scope if given.allow else "once")
-        self.queue.decide(request.path_params["id"], decision)
-        return {}
+    async def _changes(self, request: Request, session: Session) -> object:
+        return {"folders": await self._read(lambda history: biography.changes(_summary(history, request)["sandbox"]))}
 
     async def _search(self, request: Request, session: Session) -> object:
-        page = await self._read(lambda: history.search(_query_of(request, history.Search)))
-        rows = [{**row, "is_live": bool(self._registry.get(row["sandbox_id"]))} for row in page.rows]
-        return {"rows": rows, "before": page.before}
+        return vars(await self._read(lambda history: history.search(query_of(request, Search))))
 
     async def _record(self, request: Request, session: Session) -> object:
         seq = request.path_params["seq"]
-        found = await self._read(lambda: history.record(int(seq))) if re.fullmatch("[0-9]{1,18}", seq) else None
+        found = await self._read(lambda history: history.record(int(seq))) if re.fullmatch("[0-9]{1,18}", seq) else None
         if found is None:
             raise Problem(404, "The audit log has no such record. It may have been pruned.")
         outputs = {name: found.body.get(name) for name in ("stdout", "stderr", "results", "error")}
         return {**found.to_dict(), "shown": {name: redrawn(str(text)) for name, text in outputs.items() if text}}
 
-    def _running(self, request: Request) -> Hosted:
-        if hosted := self._registry.get(request.path_params["id"]):
-            return hosted
-        raise Problem(404, "That sandbox is not running.")
+    async def _read(self, query: Callable[[History], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._readers, lambda: query(History()))
 
-    async def _read(self, query: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._readers, query)
+
+def _summary(history: History, request: Request) -> dict[str, Any]:
+    if found := biography.summary(history, request.path_params["id"]):
+        return found
+    raise Problem(404, "The audit log has no sandbox with that id. Its records may have been pruned.")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -239,7 +195,7 @@ def _signed_in(request: Request, given: Credentials) -> Response:
     return response
 
 
-async def _body_of(request: Request, form: type[T]) -> T:
+async def body_of(request: Request, form: type[T]) -> T:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Problem(415, "The body must be application/json.")
     body = b""
@@ -252,7 +208,7 @@ async def _body_of(request: Request, form: type[T]) -> T:
         raise Problem(400, f"The body is not valid: {error}.") from None
 
 
-def _query_of(request: Request, form: type[T]) -> T:
+def query_of(request: Request, form: type[T]) -> T:
     try:
         return msgspec.convert(dict(request.query_params), form, strict=False)
     except msgspec.ValidationError as error:

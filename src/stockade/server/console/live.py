@@ -1,204 +1,200 @@
-"""What the console shows of the present: requests that wait for an operator, running sandboxes and their screens."""
+"""The routes of the console that need a server: its sandboxes, and the requests that wait."""
 
 import asyncio
-import contextlib
-import functools
-import secrets
+import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from starlette.requests import HTTPConnection, Request
-from starlette.responses import Response
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 
-from stockade.desktop.view import assets
-from stockade.gate.approval import POLICY, ApprovalRequest, Decision
-from stockade.results import Severity
-from stockade.server.console import sessions
-from stockade.server.console.sessions import Session, Sessions
-from stockade.server.hosted import Hosted, ServedDesktop
+from stockade.gate.approval import Decision
+from stockade.sandbox.served import record_apart
+from stockade.server.console import approvals
+from stockade.server.console.app import Console, Handler, body_of, query_of
+from stockade.server.console.history import Row, Text
+from stockade.server.console.screens import Screens
+from stockade.server.console.sessions import Session
 from stockade.server.problems import Problem
-from stockade.server.registry import Registry
+from stockade.server.service import Service
+from stockade.server.stores.records import SandboxRecord
 
-# An agent must not be able to bury other agents' requests, or fill the server's memory with its own.
-MOST_FOR_ONE_SANDBOX = 20
-_LONGEST_SUMMARY = 200
+_MOST_LISTED = 100
 _USAGE_TIMEOUT = 0.3  # a sandbox that is slower than this shows its last figures
-_MOST_TICKETS = 1000
-_RECHECK_SECONDS = 0.5
+_TIME_TO_RECORD = 2  # seconds from an answer until the gate has it in the log
 
 
-@dataclass(frozen=True)
-class Waiting:
-    request: ApprovalRequest
-    asked_at: datetime
-    answer: asyncio.Future[Decision]
-
-    @functools.cached_property
-    def summary(self) -> str:
-        """The first flagged line, or else the first line."""
-        code = self.request.code
-        number = min((finding.line for finding in self.request.findings if finding.is_flagged), default=1)
-        from_there = code.split("\n", max(number - 1, 0))[-1].strip() or code.strip()
-        return from_there[:_LONGEST_SUMMARY].partition("\n")[0]
+class _Answer(Struct, forbid_unknown_fields=True):
+    allow: bool
+    scope: Literal["once", "sandbox"] = "once"
+    reason: Annotated[str, Meta(max_length=2000)] | None = None
 
 
-class ApprovalQueue:
-    """Use it on one event loop: the gate awaits `ask` on the loop of the call that needs the approval."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, Waiting] = {}
-
-    async def ask(self, request: ApprovalRequest) -> Decision:
-        """The approver. The gate cancels it when the time is up, the client hangs up or the sandbox ends."""
-        if sum(each.request.sandbox_id == request.sandbox_id for each in self.waiting()) >= MOST_FOR_ONE_SANDBOX:
-            return Decision(False, POLICY, f"{MOST_FOR_ONE_SANDBOX} requests of this sandbox are waiting already")
-        waiting = Waiting(request, datetime.now(UTC), asyncio.get_running_loop().create_future())
-        self._waiting[request.id] = waiting
-        try:
-            return await waiting.answer
-        finally:
-            del self._waiting[request.id]
-
-    def waiting(self) -> list[Waiting]:
-        """Oldest first."""
-        return [each for each in self._waiting.values() if not each.answer.done()]
-
-    def get(self, request_id: str) -> Waiting:
-        waiting = self._waiting.get(request_id)
-        if waiting is None or waiting.answer.done():
-            raise Problem(404, "That request is no longer waiting: it was answered, withdrawn or timed out.")
-        return waiting
-
-    def decide(self, request_id: str, decision: Decision) -> None:
-        self.get(request_id).answer.set_result(decision)
+class _Filter(Struct, forbid_unknown_fields=True):
+    text: Text = ""
+    state: Literal["", "running", "paused"] = ""
 
 
-async def describe(sandboxes: Sequence[Hosted], waiting: Sequence[Waiting]) -> list[dict[str, Any]]:
-    if readings := [task for each in sandboxes if (task := each.samples.refresh())]:
-        await asyncio.wait(readings, timeout=_USAGE_TIMEOUT)
-    asking = [each.request.sandbox_id for each in waiting]
-    return [_sandbox(each, asking.count(each.id)) for each in sandboxes]
+class ServerConsole(Console):
+    def __init__(self, service: Service) -> None:
+        self.queue = approvals.ApprovalQueue()
+        self._service, self._registry = service, service.registry
+        super().__init__()
 
+    def other_routes(self) -> list[BaseRoute]:
+        self._screens = screens = Screens(self._sessions, self._registry)
+        return [
+            WebSocketRoute("/view/{ticket}/socket", screens.socket),
+            Route("/view/{ticket}/{path:path}", screens.asset),
+        ]
 
-def holds_text(hosted: Hosted, text: str) -> bool:
-    labels = (f"{key}={value}" for key, value in hosted.metadata.items())
-    return any(
-        text.casefold() in each.casefold() for each in (hosted.id, hosted.key.name, hosted.template.name, *labels)
-    )
+    def handlers(self) -> list[tuple[str, str, Handler]]:
+        return [
+            *super().handlers(),
+            ("GET", "/sandboxes", self._sandboxes),
+            ("DELETE", "/sandboxes/{id}", self._kill),
+            ("POST", "/sandboxes/{id}/pause", self._pause),
+            ("POST", "/sandboxes/{id}/resume", self._resume),
+            ("POST", "/sandboxes/{id}/view", self._view),
+            ("GET", "/approvals/{id}", self._approval),
+            ("POST", "/approvals/{id}", self._decide),
+            ("GET", "/approvals/{id}/decision", self._decision),
+        ]
 
+    async def _overview(self, request: Request, session: Session) -> dict[str, Any]:
+        waiting = [
+            approvals.in_brief(each, self._registry.get(each.request.sandbox_id)) for each in self.queue.waiting()
+        ]
+        now = {"has_server": True, "sandboxes": len(self._registry.awake()), "approvals": waiting}
+        return await super()._overview(request, session) | now
 
-def _sandbox(hosted: Hosted, waiting: int) -> dict[str, Any]:
-    info, sample = hosted.box.info(), hosted.samples.latest
-    return {
-        "id": hosted.id,
-        "key": hosted.key.name,
-        "template": hosted.template.name,
-        "backend": info.backend,
-        "is_desktop": hosted.template.desktop,
-        "metadata": hosted.metadata,
-        "policy": info.policy.to_dict(),
-        "seconds_left": -_since(hosted.ends_at),
-        "memory": sample and sample.memory,
-        "cpu": sample and sample.cpu_share * info.policy.cpus,
-        "waiting": waiting,
-    }
+    # Sandboxes.
 
+    async def _sandboxes(self, request: Request, session: Session) -> object:
+        wanted, awake = query_of(request, _Filter), self._registry.awake()
+        paused = [each for each in self._registry.store.sandboxes if each.state == "paused"]
+        names, text = {key.id: key.name for key in self._service.keys.all()}, wanted.text.casefold()
 
-def in_brief(waiting: Waiting, hosted: Hosted | None) -> dict[str, Any]:
-    request, waited = waiting.request, _since(waiting.asked_at)
-    severities = {finding.severity for finding in request.findings}
-    return {
-        "id": request.id,
-        "kind": request.kind,
-        "sandbox_id": request.sandbox_id,
-        "key": hosted and hosted.key.name,
-        "summary": waiting.summary,
-        "severity": next((each for each in (Severity.HIGH, Severity.MEDIUM) if each in severities), None),
-        "seconds_waited": waited,
-        "seconds_left": hosted and min(hosted.box.policy.approval_timeout - waited, -_since(hosted.ends_at)),
-    }
+        def holds_text(record: SandboxRecord) -> bool:
+            labels = (f"{key}{between}{value}" for key, value in record.metadata.items() for between in "= ")
+            shown = (record.id, names.get(record.key_id, ""), record.template, *labels)
+            return any(text in each.casefold() for each in shown)
 
+        listed = [*reversed(awake * (wanted.state != "paused")), *reversed(paused * (wanted.state != "running"))]
+        matching = list(filter(holds_text, listed)) if text else listed
+        return {
+            "sandboxes": await self._describe(matching[:_MOST_LISTED]),
+            "matching": len(matching),
+            "total": len(awake),
+            "paused": len(paused),
+            "memory": sum(each.limits.memory for each in awake),
+        }
 
-def in_full(waiting: Waiting, hosted: Hosted | None) -> dict[str, Any]:
-    request = waiting.request
-    return {
-        **in_brief(waiting, hosted),
-        "template": hosted and hosted.template.name,
-        "metadata": hosted.metadata if hosted else request.metadata,
-        "code": request.code,
-        "lines": request.code.removesuffix("\n").count("\n") + 1,
-        "findings": [vars(finding) for finding in request.findings],
-        "rules": sorted({finding.rule for finding in request.findings if finding.is_flagged}),
-        "details": request.details,
-    }
+    async def _sandbox(self, request: Request, session: Session) -> dict[str, Any]:
+        found = await super()._sandbox(request, session)
+        record = self._registry.find(found["sandbox_id"])
+        return found | {"live": (await self._describe([record]))[0] if record else None}
 
+    async def _surroundings(self, request: Request, session: Session) -> dict[str, Any]:
+        """A server takes a snapshot at each pause too, so only those that it keeps are listed."""
+        found = await super()._surroundings(request, session)
+        if found["is_served"]:
+            kept = [each for each in self._registry.store.snapshots if each.sandbox_id == found["sandbox_id"]]
+            found["snapshots"] = [
+                {"name": each.reference, "time": each.taken_at, "size": each.size} for each in kept[-found["most"] :]
+            ]
+            for each in found["ports"]:
+                each["host"] = f"{each['port']}-{found['sandbox_id']}.{self._service.domain}"
+        return found
 
-def _since(moment: datetime) -> float:
-    return (datetime.now(UTC) - moment).total_seconds()
+    async def _describe(self, records: Sequence[SandboxRecord]) -> list[dict[str, Any]]:
+        running = filter(None, (self._registry.get(each.id) for each in records))
+        if readings := [task for each in running if (task := each.samples.refresh())]:
+            await asyncio.wait(readings, timeout=_USAGE_TIMEOUT)
+        asking = Counter(each.request.sandbox_id for each in self.queue.waiting())
+        names = {key.id: key.name for key in self._service.keys.all()}
+        return [self._row(each) | {"key": names.get(each.key_id), "waiting": asking[each.id]} for each in records]
 
+    def _row(self, record: SandboxRecord) -> dict[str, Any]:
+        hosted, template = self._registry.get(record.id), self._registry.config.templates.get(record.template)
+        info, sample = (hosted.box.info(), hosted.samples.latest) if hosted else (None, None)
+        ends_at = record.deleted_at if record.state == "paused" else record.ends_at
+        return {
+            "id": record.id,
+            "state": record.state,
+            "template": record.template,
+            "backend": info and info.backend,
+            "is_desktop": hosted.template.desktop if hosted else bool(template and template.desktop),
+            "metadata": record.metadata,
+            "policy": info.policy.to_dict() if info else {**vars(record.limits), "mounts": record.volumes},
+            "seconds_left": ends_at and (ends_at - datetime.now(UTC)).total_seconds(),
+            "memory": sample and sample.memory,
+            "cpu": sample and sample.cpu_share * record.limits.cpus,
+            "size": record.size,
+            "parent": record.parent,
+            "ports": hosted.box.forwarded_ports if hosted else [],
+        }
 
-class Screens:
-    """Desktops' live views. A frame or a WebSocket cannot send the session's token, so its address holds a ticket."""
+    async def _kill(self, request: Request, session: Session) -> object:
+        await self._registry.kill(self._record_of(request), session.operator.name, "an operator killed it")
+        return {}
 
-    def __init__(self, sessions: Sessions, registry: Registry) -> None:
-        self._sessions = sessions
-        self._registry = registry
-        self._tickets: dict[str, tuple[Session, str]] = {}
+    async def _pause(self, request: Request, session: Session) -> object:
+        if not await self._registry.pause(self._record_of(request), by=session.operator.name):
+            raise Problem(409, "It is paused already.")
+        return {}
 
-    async def admit(self, session: Session, hosted: Hosted) -> str:
-        """The address of the view, from the console's page."""
-        if not hosted.template.desktop:
-            raise Problem(400, "This sandbox has no desktop. A template gets one with `desktop = true`.")
-        await asyncio.to_thread(assets.novnc_folder)  # a host that lacks the viewer says so here, not inside the frame
-        ticket = secrets.token_urlsafe(24)
-        self._tickets[ticket] = session, hosted.id
-        if len(self._tickets) > _MOST_TICKETS:
-            del self._tickets[next(iter(self._tickets))]
-        return f"view/{ticket}/"
+    async def _resume(self, request: Request, session: Session) -> object:
+        if (record := self._record_of(request)).state != "paused":
+            raise Problem(409, "It is not paused.")
+        await record_apart(record.id, record.standing.trail_id, "resume the sandbox", session.operator.name)
+        await self._registry.connect(record, None)
+        return {}
 
-    async def asset(self, request: Request) -> Response:
-        self._redeem(request)
-        found = await asyncio.to_thread(assets.find, request.path_params["path"])
-        if found is None:
-            raise Problem(404, "The live view has no such file.")
-        return Response(found.body, media_type=found.content_type, headers=assets.HEADERS)
+    async def _view(self, request: Request, session: Session) -> object:
+        if (hosted := self._registry.get(request.path_params["id"])) is None:
+            raise Problem(404, "That sandbox is not running.")
+        return {"address": await self._screens.admit(session, hosted)}
 
-    async def socket(self, socket: WebSocket) -> None:
-        try:
-            sessions.require_own_origin(socket)
-            session, hosted = self._redeem(socket)
-        except Problem:
-            await socket.close()
-            return
-        await socket.accept()
-        async with asyncio.TaskGroup() as tasks:
-            relaying = tasks.create_task(_relay(socket, hosted, session.operator.name))
-            while not relaying.done() and self._sessions.is_open(session):
-                await asyncio.wait([relaying], timeout=_RECHECK_SECONDS)
-            relaying.cancel()
-        with contextlib.suppress(RuntimeError, WebSocketDisconnect):  # the page has closed it already
-            await socket.close()
+    def _record_of(self, request: Request) -> SandboxRecord:
+        if record := self._registry.find(request.path_params["id"]):
+            return record
+        raise Problem(404, "That sandbox has ended.")
 
-    def _redeem(self, connection: HTTPConnection) -> tuple[Session, Hosted]:
-        session, sandbox_id = self._tickets.get(connection.path_params["ticket"], (None, ""))
-        if not (session and session.has_cookie(sessions.cookie_of(connection)) and self._sessions.is_open(session)):
-            raise Problem(401, "Open the live view from the console.")
-        if hosted := self._registry.get(sandbox_id):
-            return session, hosted
-        raise Problem(404, "This desktop has ended.")
+    # Approvals.
 
+    async def _approval(self, request: Request, session: Session) -> object:
+        if (waiting := self.queue.get(request.path_params["id"])) is None:
+            raise await self._too_late(request)
+        return approvals.in_full(waiting, self._registry.get(waiting.request.sandbox_id))
 
-async def _relay(socket: WebSocket, hosted: Hosted, operator: str) -> None:
-    async def receive() -> bytes | str | None:
-        message = await socket.receive()
-        data: bytes | None = message.get("bytes")
-        return message.get("text") if data is None else data
+    async def _decide(self, request: Request, session: Session) -> object:
+        given = await body_of(request, _Answer)
+        if not self._sessions.is_open(session):  # a body can be held back for any length of time
+            raise Problem(401, "Your session ended as the answer was on its way, so it did not count.")
+        if (waiting := self.queue.get(request.path_params["id"])) is None:
+            raise await self._too_late(request)
+        scope = given.scope if given.allow else "once"
+        waiting.answer.set_result(Decision(given.allow, session.operator.name, given.reason, scope))
+        return await self._decision(request, session)
 
-    async def send(data: bytes | str) -> None:
-        await (socket.send_bytes(data) if isinstance(data, bytes) else socket.send_text(data))
+    async def _decision(self, request: Request, session: Session) -> object:
+        return {"action": await self._settled(request.path_params["id"])}
 
-    assert isinstance(hosted.box, ServedDesktop)
-    await hosted.box.serve_view(operator, receive, send)
+    async def _settled(self, request_id: str) -> Row | None:
+        """From the log, which has the one decision that counted, whoever else answered."""
+        deadline = time.monotonic() + _TIME_TO_RECORD
+        while True:
+            row = await self._read(lambda history: history.action(request_id))
+            is_on_its_way = row and row["is_live"] and not row["decision"] and not self.queue.get(request_id)
+            if not is_on_its_way or time.monotonic() > deadline:
+                return row
+            await asyncio.sleep(0.01)
+
+    async def _too_late(self, request: Request) -> Problem:
+        row = await self._settled(request.path_params["id"])
+        why = row["verdict"]["text"] if row and row["verdict"] else "It is not in the log"
+        return Problem(404, f"That request is no longer waiting. {why}.")

@@ -91,9 +91,18 @@ class Sessions:
         self._throttle.refund(name, address)
         return self._begin(operator)
 
-    def find(self, cookie: str, token: str) -> Session | None:
+    def find(self, cookie: str, token: str) -> Session:
+        """Raises with the reason, which the page shows above its form."""
         session = self._open.get(_digest(cookie, token))
-        return session if session and self.is_open(session) else None
+        if session and self.is_open(session):
+            return session
+        if not token:
+            raise Problem(401, "Sign in as an operator. An API key cannot do this.")
+        if not cookie or (session and time.time() >= session.ends):
+            raise Problem(401, f"Your session is over: it lasts {LIFETIME // 3600} hours, and needs its cookie.")
+        if session:
+            raise Problem(401, "You were signed out, because your password was changed or your account removed.")
+        raise Problem(401, "You were signed out, because the server restarted or you signed out elsewhere.")
 
     def is_open(self, session: Session) -> bool:
         """Removing the operator, or changing the password, ends it."""

@@ -25,7 +25,10 @@ view.background = "transparent";
 view.scaleViewport = true;
 view.viewOnly = true; // only a courtesy: the host drops the input of anyone who lacks control
 
-for (const [id, request] of [["take", "take"], ["hand-back", "hand back"]]) {
+for (const [id, request] of [
+  ["take", "take"],
+  ["hand-back", "hand back"],
+]) {
   element(id).addEventListener("click", () => socket.send(request));
 }
 addEventListener("beforeunload", (event) => {
@@ -51,6 +54,13 @@ function showControl({ sandbox, holder, mine, abandoned, may_change: mayChange }
 
 function describe(holder, mine, abandoned) {
   if (holder === null) return ["View only", "The agent has the mouse and keyboard."];
-  if (mine) return ["You have control", "The agent waits until you hand back. Programs that it started still run, and can read what you type."];
-  return [`${holder} has control`, abandoned ? "Their page has closed. The agent waits until someone hands back." : "The agent is waiting."];
+  if (mine)
+    return [
+      "You have control",
+      "The agent waits until you hand back. Programs that it started still run, and can read what you type.",
+    ];
+  return [
+    `${holder} has control`,
+    abandoned ? "Their page has closed. The agent waits until someone hands back." : "The agent is waiting.",
+  ];
 }

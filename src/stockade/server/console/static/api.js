@@ -16,7 +16,7 @@ export function keepToken(value) {
   else localStorage.removeItem(TOKEN);
 }
 
-export async function api(method, path, body) {
+export async function api(method, path, body, patience = 60_000) {
   const sent = token();
   let reply;
   try {
@@ -24,43 +24,46 @@ export async function api(method, path, body) {
       method,
       headers: { "Content-Type": "application/json", "X-Console-Token": sent ?? "" },
       body: body && JSON.stringify(body),
-      signal: AbortSignal.timeout(60_000),
+      signal: AbortSignal.timeout(patience),
     });
   } catch {
     throw new Refusal(0, "The server does not answer.");
   }
   const content = await reply.json().catch(() => null);
-  if (reply.ok) return content;
+  if (reply.ok && content) return content;
   if (reply.status === 401 && sent && sent === token()) {
     keepToken(null);
-    dispatchEvent(new Event("signedout"));
+    dispatchEvent(new CustomEvent("signedout", { detail: content?.message }));
   }
-  throw new Refusal(reply.status, content?.message ?? `The server answered with status ${reply.status}.`);
+  // An answer that was cut short, or a proxy's, says nothing of what the server did.
+  if (!content?.message) throw new Refusal(0, `The server's answer (status ${reply.status}) cannot be read.`);
+  throw new Refusal(reply.status, content.message);
 }
 
-export function get(path, parameters = {}) {
+export function get(path, parameters = {}, patience = undefined) {
   const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
-  return api("GET", query ? `${path}?${query}` : path);
+  return api("GET", query ? `${path}?${query}` : path, undefined, patience);
 }
 
-/** Runs `work` now and after each pause, never twice at once. Returns a function that cuts a pause short. */
+/**
+ * Runs `work` now and after each pause, never twice at once. Returns a function that cuts a pause short, whose
+ * promise resolves once a run that began after the call has ended.
+ */
 export function poll(signal, pause, work, onRefusal) {
   let wake = () => {};
-  let isWanted = false;
+  const waiting = [];
   (async () => {
     while (!signal.aborted) {
-      isWanted = false;
+      const served = waiting.splice(0);
       try {
         await work();
       } catch (error) {
         if (!(error instanceof Refusal)) reportError(error);
         else if (!signal.aborted) onRefusal(error);
       }
-      if (!isWanted) await new Promise((resolve) => setTimeout((wake = resolve), pause));
+      served.forEach((resolve) => resolve());
+      if (!waiting.length) await new Promise((resolve) => setTimeout((wake = resolve), pause));
     }
   })();
-  return () => {
-    isWanted = true;
-    wake();
-  };
+  return () => new Promise((resolve) => [waiting.push(resolve), wake()]);
 }

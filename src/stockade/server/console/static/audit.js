@@ -1,126 +1,74 @@
-// The audit trail of all sandboxes, with its search.
+// The audit trail of all sandboxes, as a table.
 
-import { get } from "./api.js";
-import { fill, h, icon, visible } from "./dom.js";
-import { details, kindName, kinds, outcome, verdict } from "./entry.js";
-import { count, moment } from "./format.js";
-import { empty, notice, sandboxLink, searchBox } from "./parts.js";
+import { h, icon, redraw, visible } from "./dom.js";
+import { details, kindName, notes, result, verdict } from "./entry.js";
+import { feed } from "./feed.js";
+import { moment } from "./format.js";
+import { empty, sandboxLink } from "./parts.js";
 
 const HEADINGS = ["Time", "Sandbox", "Kind", "What", "Decision", "Outcome"];
-const DECISIONS = [
-  ["", "Any decision"],
-  ["refused", "Refused"],
-  ["by_a_person", "Decided by a person"],
-];
-const TYPING_MS = 250;
 
-export function auditView({ query, signal, overview }) {
-  const [summary, rows, below] = [h("p.muted", { role: "status" }, "\u00a0"), h("div"), h(".more")];
-  const table = h(
-    ".card.scrolls",
-    { hidden: true },
-    h(
-      ".trail",
-      h(
-        ".columns",
-        HEADINGS.map((name) => h("span", name)),
-      ),
-      rows,
-    ),
-  );
-  const search = searchBox({
-    name: "text",
-    placeholder: "Search code, output, metadata and names",
-    "aria-label": "Search",
-  });
-  const form = h(
-    "form.filters",
-    { role: "search", oninput: restartSoon, onsubmit: (event) => [event.preventDefault(), restart()] },
-    search.element,
-    select("kind", "Kind", [["", "Any kind"], ...kinds]),
-    select("decision", "Decision", DECISIONS),
-    h("input", { type: "date", name: "day", "aria-label": "Day", max: "9999-12-30" }),
-    h("button.button", "Refresh"),
-  );
-  for (const field of form.elements) if (query.has(field.name)) field.value = query.get(field.name);
-  let timer, seen;
+export const auditView = listView("Audit trail", {}, () =>
+  empty(
+    "list",
+    "Nothing is recorded yet",
+    h("p", "Every cell, command, file operation and connection is recorded here before it runs."),
+  ),
+);
 
-  function restartSoon() {
-    clearTimeout(timer);
-    timer = setTimeout(restart, TYPING_MS);
-  }
+/** Where there is no server to ask, the log says which sandboxes there are. */
+export const loggedSandboxesView = listView("Sandboxes", { kind: "sandbox" }, () =>
+  empty("box", "No sandbox is recorded yet", h("p", "Those of the library and the command line will appear here.")),
+);
 
-  function restart() {
-    clearTimeout(timer);
-    if (signal.aborted) return;
-    const given = [...new FormData(form)].filter(([, value]) => value);
-    history.replaceState(null, "", `#/audit${given.length ? "?" : ""}${new URLSearchParams(given)}`);
-    seen = new Set();
-    load(Object.fromEntries(given), null, seen);
-  }
-
-  async function load(given, before, ours) {
-    const page = await get("audit", { ...parameters(given), before }).catch((error) => ({ error }));
-    if (ours !== seen) return;
-    if (page.error) return fill(below, notice("bad", page.error.message));
-    if (!before) fill(rows);
-    const waiting = new Set(overview().approvals.map((each) => each.id));
-    for (const each of page.rows)
-      if (!seen.has(each.id) && seen.add(each.id)) rows.append(row(each, waiting.has(each.id)));
-    table.hidden = !seen.size;
-    summary.textContent = seen.size
-      ? `${count(seen.size, "entry", "entries")}${page.before ? " so far" : ""}, newest first`
-      : "No entries";
-    const more = h("button.button", { onclick: () => load(given, page.before, ours) }, "Look further back");
-    fill(below, page.before ? more : !seen.size && nothing(Object.keys(given).length));
-  }
-
-  restart();
-  return [h("header.heading", h("div", h("h1", "Audit trail"), summary)), form, table, below];
+function listView(title, fixed, nothing) {
+  return ({ query, signal, memory, setQuery }) => {
+    memory.feed ??= feed(table(nothing), fixed, query);
+    memory.feed.run(signal, setQuery);
+    return [h("header.heading", h("h1", title)), memory.feed.element];
+  };
 }
 
-function parameters({ text, kind, decision, day }) {
-  const start = day && new Date(`${day}T00:00`);
-  const since = start?.toISOString();
-  start?.setDate(start.getDate() + 1);
-  return { text: text?.trim(), kind, since, until: start?.toISOString(), ...(decision && { [decision]: true }) };
+export function table(nothing) {
+  const list = h("div");
+  const headings = HEADINGS.map((name) => h("span", name));
+  return { list, frame: h(".card.trail", h(".columns", { "aria-hidden": "true" }, headings), list), make, nothing };
 }
 
-const select = (name, label, options) =>
-  h(
-    "select",
-    { name, "aria-label": label },
-    options.map(([value, text]) => h("option", { value }, text)),
-  );
+function make() {
+  const [line, full] = [h(".columns"), details()];
+  let entry;
+  // The whole line is a target for the mouse; the button is there for the keyboard.
+  const opener = h("button.opener", { "data-row": true, "aria-expanded": "false" });
+  full.hidden = true;
+  line.onclick = (event) => {
+    if (event.target.closest("a")) return;
+    full.hidden = !full.hidden;
+    opener.ariaExpanded = String(!full.hidden);
+    if (!full.hidden) full.load(entry);
+  };
+  const cells = ["span", "span", "span.kind", "span", "span"].map((name) => h(name));
+  const what = h("span.what");
+  line.append(...cells.slice(0, 3), what, ...cells.slice(3));
 
-const nothing = (isFiltered) =>
-  isFiltered
-    ? empty(
-        "search",
-        "Nothing matches",
-        h("p", "The search looks for exactly that text. Try less of it, or fewer filters."),
-      )
-    : empty(
-        "list",
-        "Nothing is recorded yet",
-        h("p", "Every cell, command, file operation and connection is recorded here before it runs."),
-      );
-
-function row(entry, isWaiting) {
-  const full = details();
-  const summary = h(
-    "summary.columns",
-    { "data-row": true },
-    h("time.muted.figure", { datetime: entry.time, title: entry.time }, moment(entry.time)),
-    h("span", entry.sandbox && sandboxLink(entry.sandbox, entry.sandbox_id)),
-    h("span.kind", icon(entry.kind), kindName(entry.kind)),
-    h(
-      "span.what",
-      h("code", visible(entry.first_line)),
-      entry.lines > 1 && h("span.muted.small", `+${entry.lines - 1}`),
-    ),
-    h("span", verdict(entry, isWaiting) ?? (entry.decision && h("span.muted", "Allowed"))),
-    h("span", outcome(entry, entry.is_live)),
-  );
-  return h("details", { ontoggle: () => full.load(entry) }, summary, full);
+  function update(row) {
+    if (entry === row) return;
+    entry = row;
+    const contents = [
+      () => h("time.muted.figure", { datetime: row.time }, moment(row.time)),
+      () => row.sandbox && sandboxLink(row.sandbox, row.sandbox_id),
+      () => [icon(row.kind), kindName(row.kind)],
+      () => verdict(row),
+      () => result(row),
+    ];
+    const states = [row.time, row.sandbox, row.kind, row.verdict, row.result];
+    cells.forEach((cell, index) => redraw(cell, states[index], contents[index]));
+    redraw(opener, row.first_line, () => [
+      h("code", row.first_line ? visible(row.first_line) : h("span.muted", "(empty)")),
+      row.lines > 1 && h("span.muted.small", `+${row.lines - 1}`),
+    ]);
+    redraw(what, row.notes, () => [opener, notes(row)]);
+    if (!full.hidden) full.load(row);
+  }
+  return { element: h(".entry", line, full), update };
 }

@@ -30,7 +30,7 @@ export function redraw(element, state, draw) {
   shown.set(element, signature);
 }
 
-/** Keeps a list's elements across updates. `make(item)` gives {element, update(item)}. */
+/** Keeps a list's elements across updates. `make(item)` gives {element, update(item)}, and may give remove(). */
 export function keyedList(container, make) {
   const rows = new Map();
   return (items) => {
@@ -38,15 +38,18 @@ export function keyedList(container, make) {
     for (const [id, row] of rows) {
       if (!ids.has(id)) {
         row.element.remove();
+        row.remove?.();
         rows.delete(id);
       }
     }
-    items.forEach((item, index) => {
+    let next = container.firstElementChild;
+    for (const item of items) {
       if (!rows.has(item.id)) rows.set(item.id, make(item));
       const row = rows.get(item.id);
       row.update(item);
-      if (container.children[index] !== row.element) container.insertBefore(row.element, container.children[index]);
-    });
+      if (next === row.element) next = next.nextElementSibling;
+      else container.insertBefore(row.element, next);
+    }
   };
 }
 

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, prose, redraw, visible } from "./dom.js";
-import { duration, size } from "./format.js";
+import { count, duration, size } from "./format.js";
 import { listing } from "./listing.js";
 import { chip, facts, labels, notice, plain } from "./parts.js";
 
@@ -24,35 +24,27 @@ const FIGURE_TYPES = ["image/png", "image/jpeg"];
 export const kinds = Object.entries(KINDS);
 export const kindName = (kind) => KINDS[kind] ?? kind;
 export const wasRefused = (row) => Boolean(row.decision && !row.decision.allow);
-const needsDecision = (row) => !["sandbox", "checkpoint"].includes(row.kind);
 
-export function verdict(row, isWaiting) {
-  const by = row.decided_by;
-  if (!needsDecision(row)) return by ? h("span.muted", "By ", visible(by)) : null;
-  if (!row.decision) return isWaiting ? chip("warn", "Waiting for approval") : chip("plain", "Not answered");
-  if (wasRefused(row)) return chip("bad", by === "policy" ? "Refused by policy" : ["Denied by ", visible(by)]);
-  if (by === "policy" || !by) return null;
-  // On a desktop, the name is that of whoever acted or whoever approved: the record does not say which.
-  return chip("good", { control: "By ", desktop: "" }[row.kind] ?? "Approved by ", visible(by));
+export function verdict({ id, verdict: words, decision, is_live: isLive }) {
+  if (!words) return null;
+  const said = words.tone === "plain" ? h("span.muted", words.text) : chip(words.tone, visible(words.text));
+  return isLive && !decision && document.body.dataset.hasServer ? h("a", { href: `#/approvals/${id}` }, said) : said;
 }
 
-export function outcome(row, isLive) {
-  if (needsDecision(row) && (!row.decision || wasRefused(row)))
-    return h("span.muted", isLive && !row.decision ? "" : "Did not run");
-  if (!row.outcome) return h("span.muted", isLive ? "Running" : "No end recorded");
-  if (row.kind === "sandbox") return h("span.muted", row.outcome === "closed" ? "Closed" : `Ended: ${row.outcome}`);
-  const name = row.outcome === "ok" ? "OK" : row.outcome[0].toUpperCase() + row.outcome.slice(1);
-  return h(
-    `span.outcome.${row.outcome === "ok" ? "good" : "bad"}`,
-    name,
-    row.exit_code ? `, exit ${row.exit_code}` : "",
+export const result = ({ result: words }) => words && h(`span.outcome.${words.tone}`, visible(words.text));
+
+export const notes = (row) =>
+  row.notes.length > 0 &&
+  h(
+    "span.labels",
+    row.notes.map((note) => h("span.label", visible(note))),
   );
-}
 
 /** An element that shows a row in full. Its `load(row)` fetches the records again only if there is a new one. */
 export function details() {
   const element = h(".details");
   let wanted;
+  element.sketch = (row) => redraw(element, null, () => listing(row.first_line, row.kind));
   element.load = async (row) => {
     const seqs = [row.seq, row.ending_seq].filter(Boolean);
     if (wanted === String(seqs)) return;
@@ -63,7 +55,7 @@ export function details() {
       if (wanted === String(seqs)) redraw(element, seqs, () => inFull(row, ...bodies));
     } catch (error) {
       wanted = null;
-      redraw(element, null, () => notice("bad", error.message));
+      redraw(element, error.message, () => notice("bad", error.message));
     }
   };
   return element;
@@ -75,15 +67,17 @@ function inFull(row, action, ending = {}) {
   return [
     row.kind === "sandbox"
       ? facts([
-          ["Backend", action.backend],
-          ["Metadata", labels(action.metadata)],
-          ["Ended", visible(ending.detail || ending.reason || "not yet")],
+          ["Backend", visible(row.backend)],
+          ["Metadata", Object.keys(action.metadata).length && labels(action.metadata)],
+          ["From a snapshot of", action.origin && visible(action.origin.sandbox_id)],
+          ["Why it ended", ending.detail && visible(ending.detail)],
         ])
       : listing(action.code ?? row.first_line, row.kind, action.findings),
     context(action),
     (reason || isRefused) && notice(isRefused ? "bad" : "plain", prose(reason ?? "No reason was given.")),
     ["stdout", "stderr", "results", "error"].map((name) => output(name, ending)),
     ending.figures?.filter((each) => FIGURE_TYPES.includes(each.mime)).map(figure),
+    ending.figures_dropped && notice("warn", `The log did not keep ${count(ending.figures_dropped, "figure")} of it.`),
     ending.denials?.map((each) => notice("bad", prose(each.message))),
     footer(ending),
   ];
@@ -91,7 +85,7 @@ function inFull(row, action, ending = {}) {
 
 /** What else decides what the code does. */
 export function context(action) {
-  const given = ["cwd", "args", "path", "env"].filter((name) => action[name] != null);
+  const given = ["cwd", "args", "path", "env", "addresses"].filter((name) => action[name] != null);
   return given.length > 0 && facts(given.map((name) => [name, h("code", visible(plain(action[name])))]));
 }
 

@@ -20,10 +20,15 @@ export function duration(seconds) {
 
 export const count = (number, one, many = `${one}s`) => `${number.toLocaleString()} ${number === 1 ? one : many}`;
 
-export const clock = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
+const two = (...numbers) => numbers.map((number) => String(number).padStart(2, "0"));
 
+// In local time, and in the one form that the server's search knows.
 export function moment(time) {
   const date = new Date(time);
-  const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
-  return `${date.toLocaleDateString([], { year, month: "short", day: "numeric" })}, ${clock(time)}`;
+  return `${two(date.getFullYear(), date.getMonth() + 1, date.getDate()).join("-")} ${clock(time)}`;
+}
+
+export function clock(time) {
+  const date = new Date(time);
+  return two(date.getHours(), date.getMinutes(), date.getSeconds()).join(":");
 }

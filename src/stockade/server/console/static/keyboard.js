@@ -4,8 +4,8 @@ import { h } from "./dom.js";
 import { dialog } from "./parts.js";
 
 const KEYS = [
-  [["1", "2", "3"], "Sandboxes, approvals, audit trail"],
-  [["j", "k"], "Next and previous row"],
+  [["1", "2", "3"], "The views, from left to right"],
+  [["j", "k"], "Next and previous row or request"],
   [["Enter"], "Open the row, or press the button"],
   [["a", "d"], "Move to Approve or Deny"],
   [["/"], "Search"],
@@ -32,8 +32,8 @@ export function listenToKeys(signal, tabs) {
     ...Object.fromEntries(tabs.map((tab, index) => [index + 1, () => tab.click()])),
     j: () => step(1),
     k: () => step(-1),
-    a: focus("[data-key=a]"),
-    d: focus("[data-key=d]"),
+    a: () => tell(".review", "want", "a"),
+    d: () => tell(".review", "want", "d"),
     "/": focus("input[type=search]"),
     "?": showKeys,
   };
@@ -49,7 +49,12 @@ export function listenToKeys(signal, tabs) {
   addEventListener("keydown", onKey, { signal });
 }
 
+/** Gives nothing where the view has no such part. */
+const tell = (selector, name, detail) =>
+  document.querySelector(selector)?.dispatchEvent(new CustomEvent(name, { detail }));
+
 function step(direction) {
+  if (tell(".queue", "step", direction)) return;
   const rows = [...document.querySelectorAll("[data-row]")];
   const at = rows.indexOf(document.activeElement);
   rows[at < 0 ? 0 : at + direction]?.focus();

@@ -5,7 +5,7 @@ import { h, icon, visible } from "./dom.js";
 export const chip = (tone, ...content) => h(`span.chip.${tone}`, content);
 
 export const sandboxLink = (id, label = id) =>
-  h("a.id", { href: `#/sandboxes/${encodeURIComponent(id)}`, title: label }, visible(label));
+  h("a.id", { href: `#/sandboxes/${encodeURIComponent(id)}` }, visible(label));
 
 export const empty = (symbol, title, ...rest) => h(".empty", h(".emblem", icon(symbol)), h("h2", title), rest);
 

@@ -1,13 +1,17 @@
-// One sandbox, running or ended: its timeline beside its policy.
+// One sandbox, running or ended: what it did, beside its policy and its family.
 
 import { get, poll } from "./api.js";
+import { table } from "./audit.js";
+import { changesPanel } from "./changes.js";
 import { desktopPanel } from "./desktop.js";
-import { fill, h, icon, keyedList, redraw, visible } from "./dom.js";
-import { details, kindName, outcome, verdict, wasRefused } from "./entry.js";
-import { clock, count, moment, size, span } from "./format.js";
-import { chip, empty, facts, labels, notice, toast } from "./parts.js";
-import { cpuMeter, killButton, memoryMeter } from "./sandboxes.js";
+import { fill, h, redraw, visible } from "./dom.js";
+import { feed } from "./feed.js";
+import { count, moment, size } from "./format.js";
+import { chip, empty, facts, labels, notice, sandboxLink } from "./parts.js";
+import { controls, cpuMeter, memoryMeter, stateChip, timeLeft } from "./sandboxes.js";
+import { timeline } from "./timeline.js";
 
+const ENDED_MS = 30_000;
 const REVIEWS = {
   ask: "Asks when flagged",
   always: "Asks about everything",
@@ -15,83 +19,144 @@ const REVIEWS = {
   log: "Only logs",
 };
 
-export function sandboxView({ id, signal, overview, refresh }) {
-  const [heading, screen, usage, policy, trouble] = [h("header.heading"), h("div"), h("div"), h("div"), h("div")];
-  const [earlier, list, end] = [h(".more"), h("ol.timeline", { "aria-label": "Timeline" }), h("div")];
-  const page = h(
-    "div",
-    heading,
-    trouble,
-    h(".sandbox", h("div", screen, earlier, list, end), h("aside", usage, policy)),
-  );
-  const entries = new Map();
+export function sandboxView({ id, query, signal, memory, refresh, setQuery }) {
+  const [heading, screen, usage, policy, trouble] = [h("header.heading"), h("div"), h("div"), h("div"), h(".more")];
+  const [tabs, gap, content, end, around] = [
+    h("nav.tabs", { "aria-label": "Parts" }),
+    h(".more"),
+    h("div"),
+    h("div"),
+    h("div"),
+  ];
+  const side = h("section", { "aria-label": "About it" }, around, policy);
+  const page = h("div", heading, trouble, h(".sandbox", usage, h(".story", screen, tabs, gap, content, end), side));
+  const part = query.get("show") ?? "";
   const stop = new AbortController();
-  let box, oldest;
-  const show = keyedList(list, () => entry(() => Boolean(box.live), overview));
+  const running = AbortSignal.any([signal, stop.signal]);
 
-  async function load(before) {
-    const found = await get("audit", { sandbox: box.sandbox, first: box.first, before });
-    for (const row of found.rows) entries.set(row.id, row);
-    show([...entries.values()].filter((row) => row.kind !== "sandbox").sort((a, b) => a.seq - b.seq));
-    return found;
-  }
-
-  function offerEarlier(before) {
-    const onclick = () =>
-      load(before).then(
-        (found) => offerEarlier(found.before),
-        (error) => toast(error.message, "bad"),
-      );
-    oldest = before;
-    fill(earlier, before && h("button.button", { onclick }, "Show earlier"));
-  }
-
-  async function update() {
-    box = await get(`sandboxes/${id}`);
+  function draw(box) {
     const { live } = box;
-    fill(trouble);
-    redraw(heading, Boolean(live), () => title(box, () => [reload(), refresh()]));
-    redraw(screen, Boolean(live), () => live?.is_desktop && desktopPanel(live.id));
+    memory.box = box;
+    redraw(heading, [live?.state, live ? null : box.state], () => title(box, () => [reload(), refresh()]));
+    const hasScreen = live?.is_desktop && live.state === "running";
+    redraw(screen, hasScreen, () => hasScreen && desktopPanel(live.id, signal));
     redraw(usage, live, () => live && now(live));
-    redraw(policy, Boolean(live), () => rules(box));
-    const known = new Set(entries.keys());
-    const found = await load();
-    // A burst of more than a page leaves a gap, which going back from here fills.
-    if (oldest === undefined || !found.rows.some((row) => known.has(row.id))) offerEarlier(found.before);
-    redraw(end, [box.ending, Boolean(live), list.children.length > 0], () => ending(box, list.children.length));
-    if (box.ending) stop.abort();
+    redraw(policy, [box.backend, live?.policy], () => rules(box));
+    redraw(gap, box.started_at ?? null, () => !box.started_at && missingStart(box));
+    redraw(end, [box.state, Boolean(live)], () => !live && ending(box));
+    redraw(tabs, true, () => parts(id, part, box));
+    redraw(content, true, () => (part === "changes" ? changesPanel(id) : actions(box)));
   }
 
-  const reload = poll(AbortSignal.any([signal, stop.signal]), 1500, update, (error) => {
+  function actions({ sandbox, first, may_change: mayChange }) {
+    const isTable = part === "connections";
+    memory.look ??= isTable ? table(noConnections) : timeline(mayChange);
+    memory.feed ??= feed(memory.look, { sandbox, first, ...(isTable && { kind: "connection" }) }, query);
+    memory.feed.run(running, (given) => setQuery({ ...(part && { show: part }), ...given }));
+    return memory.feed.element;
+  }
+
+  function complain(error) {
     if (error.status === 404) {
       stop.abort();
-      fill(page, empty("search", "No such sandbox", h("p", error.message)));
-    } else if (error.status) {
-      fill(trouble, notice("bad", error.message));
+      fill(page, h("h1.unseen", "Sandbox"), empty("search", "No such sandbox", h("p", error.message)));
+    } else {
+      redraw(trouble, error.message, () => notice("bad", "This page may be out of date. ", error.message));
     }
+  }
+
+  // One that has ended seldom changes, and lies far back in the log.
+  function watch(path, pause, show) {
+    let lastAt = -Infinity;
+    async function work() {
+      if (!memory.box?.live && !memory.box?.may_change && Date.now() - lastAt < ENDED_MS) return;
+      show(await get(path));
+      lastAt = Date.now();
+      redraw(trouble, null, () => null);
+    }
+    return poll(running, pause, work, complain);
+  }
+
+  const reload = watch(`sandboxes/${id}`, 1000, (box) => {
+    const hasEnded = memory.box?.may_change && !box.may_change;
+    if (running.aborted) return;
+    draw(box);
+    if (hasEnded) get(`sandboxes/${id}/surroundings`).then(showAround, complain);
   });
-  return page;
+  const showAround = (found) => redraw(around, found, () => surroundings(found));
+  watch(`sandboxes/${id}/surroundings`, 3000, showAround);
+  if (memory.box) draw(memory.box);
+  return Object.assign([page], { shown: () => memory.look?.restore?.() });
 }
 
-function title(box, onKilled) {
-  const state = box.live ? chip("good", "Running") : chip("plain", "Ended");
-  const name = h(".named", h("h1.id", visible(box.sandbox_id)), state);
+function title({ sandbox_id: name, live, state }, onChanged) {
+  const mark = live ? stateChip(live) : state && chip(state.tone, visible(state.text));
   return [
-    h("div", h("a.muted.small", { href: "#/sandboxes" }, "Sandboxes /"), name),
-    box.live && killButton(box.live, onKilled),
+    h("div", h("a.muted.small", { href: "#/sandboxes" }, "Sandboxes /"), h(".named", h("h1.id", visible(name)), mark)),
+    live && controls(live, onChanged),
   ];
 }
 
-const panel = (name, pairs) => h("section.card.panel", h("h2", name), facts(pairs));
+function parts(id, current, { policy }) {
+  const hasChanges = policy?.project || policy?.mounts.some((mount) => mount.copy_on_write);
+  const all = [["", "Timeline"], ["connections", "Connections"], hasChanges && ["changes", "Changes"]];
+  const link = ([name, label]) =>
+    h("a", { href: `#/sandboxes/${id}${name && `?show=${name}`}`, "aria-current": name === current && "page" }, label);
+  return all.filter(Boolean).map(link);
+}
+
+const noConnections = () =>
+  empty(
+    "connection",
+    "No connections",
+    h("p", "Each is listed with the rule that decided it, and its secrets' names."),
+  );
+
+const missingStart = ({ is_pruned: isPruned }) =>
+  notice(
+    "warn",
+    isPruned
+      ? "Its start was pruned or rotated out of the log, so its earliest actions may be missing."
+      : "The log has no start for it.",
+  );
+
+const panel = (name, pairs) => pairs.some((pair) => pair?.[1]) && h("section.card.panel", h("h2", name), facts(pairs));
 
 const now = (live) =>
   panel("Now", [
     ["Memory", memoryMeter(live)],
     ["CPU", cpuMeter(live)],
-    ["Time left", h("span.figure", span(live.seconds_left))],
+    ["Time left", h("span.figure", timeLeft(live))],
   ]);
 
-function rules({ live, started_at: started, policy, backend, metadata }) {
+function surroundings({ parent, siblings, children, snapshots, ports, most }) {
+  const lines = (all, draw) =>
+    all.length > 0 && [
+      all.map((each) => h("div", draw(each))),
+      all.length >= most - 1 && h(".muted", "There may be older ones."),
+    ];
+  const member = ({ sandbox, sandbox_id: name }) => (sandbox ? sandboxLink(sandbox, name) : h("code", visible(name)));
+  const snapshot = ({ name, time, size: bytes }) => [
+    h("code", visible(name)),
+    h(".muted.small", `${moment(time)}, ${size(bytes)}`),
+  ];
+  const address = ({ host, host_port: port }) => h("code", host ?? `127.0.0.1:${port}`);
+  return [
+    panel(
+      "Open ports",
+      ports.map((each) => [String(each.port), address(each)]),
+    ),
+    panel("Family", [
+      ["Parent", parent && member(parent)],
+      ["Siblings", lines(siblings, member)],
+      ["Children", lines(children, member)],
+      ["Snapshots", lines(snapshots, snapshot)],
+    ]),
+  ];
+}
+
+function rules({ live, started_at: started, policy: first, backend, metadata }) {
+  const policy = first && { ...first, allowed_domains: (live?.policy ?? first).allowed_domains };
   const items = (names, none) =>
     names &&
     (names.length
@@ -121,47 +186,32 @@ function rules({ live, started_at: started, policy, backend, metadata }) {
       panel("Policy", [
         ["Review", REVIEWS[policy.review === "auto" ? auto : policy.review] ?? policy.review],
         ["Allowed domains", items(policy.allowed_domains, "None")],
+        ["Secrets", items(policy.secrets && Object.keys(policy.secrets))],
+        ["Project", policy.project && visible(policy.project)],
         ["Mounts", items(mounts, "None")],
         ["Paths", items(policy.paths, "None")],
         ["Modules", items(policy.modules, "None")],
         ["Commands", items(policy.commands, "None")],
-        ["Packages", items(policy.extra_packages?.length ? [...(policy.packages ?? []), ...policy.extra_packages] : policy.packages, "None")],
+        [
+          "Packages",
+          items(
+            policy.extra_packages?.length ? [...(policy.packages ?? []), ...policy.extra_packages] : policy.packages,
+            "None",
+          ),
+        ],
         ["Limits", limits(policy).map((limit) => h("div", limit))],
       ]),
   ];
 }
 
-function ending({ live, ending }, actions) {
-  if (live)
-    return (
-      !actions &&
-      empty("code", "Nothing has run yet", h("p", "Its code, output and figures will appear here as they happen."))
-    );
-  if (!ending)
-    return h("p.ending.muted", "No end is recorded. It belongs to another process, or that process was killed.");
-  const why = { closed: "Closed", lifetime: "Its lifetime ran out" }[ending.reason] ?? `Ended (${ending.reason})`;
-  return h("p.ending.muted", `${why} on ${moment(ending.time)}. `, visible(ending.detail ?? ""));
-}
-
-function entry(isLive, overview) {
-  const [element, marker, head, full] = [
-    h("li", { tabindex: -1, "data-row": true }),
-    h(".marker"),
-    h("header"),
-    details(),
-  ];
-  fill(element, marker, h(".card", head, full));
-  function update(row) {
-    const isWaiting = overview().approvals.some((each) => each.id === row.id);
-    element.classList.toggle("refused", wasRefused(row));
-    redraw(marker, row.kind, () => icon(row.kind));
-    redraw(head, [row, isWaiting, isLive()], () => [
-      h("strong", kindName(row.kind)),
-      isWaiting ? h("a", { href: `#/approvals/${row.id}` }, verdict(row, true)) : verdict(row, false),
-      outcome(row, isLive()),
-      h("time.muted.figure", { datetime: row.time, title: row.time }, clock(row.time)),
-    ]);
-    full.load(row);
-  }
-  return { element, update };
+function ending({ state, ending, may_change: mayChange }) {
+  const said = (...words) => h("p.ending.muted", words);
+  if (ending)
+    return said(visible(state.text), ` on ${moment(ending.time)}. `, visible(ending.detail || ending.error || ""));
+  if (state?.tone === "bad") return said("The process that made it is gone, and recorded no end.");
+  return (
+    mayChange &&
+    state.tone === "plain" &&
+    said("No end is recorded, and the process that made it cannot be seen from here.")
+  );
 }

@@ -4,7 +4,12 @@ import { api, get, keepToken } from "./api.js";
 import { fill, h, prose } from "./dom.js";
 import { notice } from "./parts.js";
 
-export async function signIn(root, signal, onSignedIn) {
+// As the server has it.
+const NAME = /^[A-Za-z0-9][A-Za-z0-9._@-]*$/;
+const NAME_RULE = "Use ASCII letters, digits and . _ @ - with no space or accent, and start with a letter or a digit.";
+
+/** `why` is for a person who was signed in until now. */
+export async function signIn(root, signal, onSignedIn, why) {
   const setupToken = new URLSearchParams(location.hash.slice(1)).get("setup");
   const hasOperators = await get("welcome").then(
     (reply) => reply.has_operators,
@@ -19,8 +24,9 @@ export async function signIn(root, signal, onSignedIn) {
     onSignedIn();
   };
   const card = hasOperators ? returning(enter) : setupToken ? first(enter, setupToken) : nobodyYet();
+  const reason = why && h("div", { role: "status" }, notice("warn", why));
   document.title = "Sign in · Stockade";
-  fill(root, h("main.door", h(".brand", h("img", { src: "static/icon.svg", alt: "" }), "Stockade"), card));
+  fill(root, h("main.door", h(".brand", h("img", { src: "static/icon.svg", alt: "" }), "Stockade"), reason, card));
   root.firstElementChild.state = state;
   root.querySelector("input")?.focus();
 }
@@ -59,8 +65,17 @@ const nobodyYet = () =>
 
 const field = (label, name, attributes) => h("label.field", label, h("input", { name, required: true, ...attributes }));
 
-const nameField = () =>
-  field("Name", "name", { autocomplete: "username", autocapitalize: "none", spellcheck: "false", maxlength: 64 });
+function nameField() {
+  const problem = h("span.problem", { id: "name-problem", "aria-live": "polite" });
+  function oninput({ target }) {
+    const name = target.value.trim();
+    problem.textContent = name && !NAME.test(name) ? NAME_RULE : "";
+    target.setCustomValidity(problem.textContent);
+    target.ariaInvalid = problem.textContent ? "true" : null;
+  }
+  const typing = { autocomplete: "username", autocapitalize: "none", spellcheck: "false", maxlength: 64, oninput };
+  return h(".field", field("Name", "name", { ...typing, "aria-describedby": problem.id }), problem);
+}
 
 function form(title, about, fields, action, submit) {
   const problem = h("div", { role: "alert" });
