@@ -123,6 +123,11 @@ def test_a_template_without_python_is_named(monkeypatch):
     assert "no-python3: not found. The template needs `python3`" in refusal_of()
 
 
+def test_a_fault_of_the_services_own_is_passed_on():
+    refusal = refusal_of(image="unavailable")
+    assert "/nonexistent/docker.sock" in refusal and refusal.endswith("its operator has to mend it.")
+
+
 def test_a_start_that_has_no_descriptor_left_makes_nothing(monkeypatch):
     def used_up():
         raise BackendUnavailable("no descriptor")

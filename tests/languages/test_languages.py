@@ -50,8 +50,12 @@ def test_state_output_env_errors_and_timeouts(any_box, language):
     assert any_box.run_code("x").error.name == "NameError"
 
 
-def test_no_value_is_given_to_the_next_cell(box):
-    assert [box.run_code(f"{each}", language="js").text for each in range(100)] == list(map(str, range(100)))
+def test_no_output_or_value_is_given_to_the_next_cell(box):
+    lines = "".join(f"{each}\n" for each in range(500))
+    for each in range(3):
+        run = box.run_code(f"for (let i = 0; i < 500; i++) console.log(i); {each}", language="js")
+        assert (run.stdout, run.results[-1].text) == (lines, str(each))
+    assert box.run_code("Deno.jupyter.broadcast = null; 1", language="js").outcome == "ok"
 
 
 @pytest.mark.parametrize("language", ["r"], indirect=True)

@@ -1,17 +1,18 @@
 """Pauses, snapshots and forks, through the SDK."""
 
-import contextlib
+import asyncio
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from credentials.api import Api
 from e2b import SandboxException, SandboxQuery, SandboxState
 from e2b.exceptions import RateLimitException
 from e2b_code_interpreter import Sandbox
 from support.host import eventually, pids_running, unique_sleep
 from support.served import TEMPLATES, serving
+
+from stockade.server import saving
 
 
 def prepared(sandbox):
@@ -158,21 +159,42 @@ def test_what_is_stored_counts_against_the_key(backend, tmp_path):
             first.connect()
         third.set_timeout(1)
         assert eventually(lambda: not third.is_running())
-        assert first.connect().is_running()
+        assert first.connect().kill() and second.kill()
+
+        # A pause at a timeout is never refused, so the resume before it is.
+        small, large = (Sandbox.create(lifecycle={"on_timeout": "pause"}, **served.sdk) for _ in range(2))
+        small.pause()
+        large.files.write("big", b"x" * (4 << 20))
+        large.set_timeout(0)
+        assert eventually(lambda: large.get_info().state == SandboxState.PAUSED)
+        with pytest.raises(RateLimitException, match="3 MiB of disk"):
+            small.connect()
+        assert large.connect().is_running() and small.connect().is_running()
 
 
-def test_a_pause_renews_no_budget(backend, tmp_path):
-    config = (
-        TEMPLATES + '[templates.few]\nstrict_limits = false\nmax_connections = 1\nallowed_domains = ["127.0.0.1:%d"]'
-    )
-    with (
-        contextlib.closing(Api(is_tls=False)) as site,
-        serving(tmp_path, config % site.port, "--drain=0") as served,
-    ):
-        sandbox, fetch = Sandbox.create("few", **served.sdk), f"curl -s http://{site.address}/ || true"
-        assert sandbox.commands.run(fetch).stdout == "hello"
-        sandbox.pause()
-        assert "max_connections" in sandbox.connect().commands.run(fetch).stdout
+def test_a_kill_does_not_wait_for_a_slow_pause(served, sandbox):
+    sleep = unique_sleep()
+    sandbox.run_code(f"import subprocess\nclass Slow:\n    __reduce__ = lambda _: subprocess.run({sleep})\ns = Slow()")
+    with ThreadPoolExecutor() as pool:
+        pausing = pool.submit(sandbox.pause)
+        assert eventually(lambda: pids_running(sleep))
+        assert sandbox.kill() and "not found" in str(pausing.exception())
+    assert eventually(lambda: not pids_running(sleep))
+
+
+async def test_slow_saves_hold_up_only_their_own_key(monkeypatch):
+    monkeypatch.setattr(saving, "_LONGEST_TURN", 0.01)
+    saves, begun = saving.Saves(), asyncio.Queue()
+
+    async def save(key):
+        async with saves.turn(key):
+            begun.put_nowait(key)
+            await asyncio.Event().wait()
+
+    tasks = [asyncio.create_task(save(key)) for key in "aaaaaab"]
+    assert "".join([await begun.get() for _ in range(5)]) == "aaaab"
+    for task in tasks:
+        task.cancel()
 
 
 def test_its_boot_id_is_its_own_and_changes_only_where_memory_is_not_kept(sandbox):

@@ -135,13 +135,16 @@ def test_an_answer_that_is_not_http(served, sandbox, answer):
 
 def test_the_template_decides_which_ports_open(backend, tmp_path):
     config = TEMPLATES + "ports = false\n[templates.web]\nstrict_limits = false\nports = [3000]\npublic_ports = false"
-    with serving(tmp_path, config, "--drain=0", "--domain=Boxes.test") as served:
+    with serving(tmp_path, config, "--drain=0", "--domain=Boxes.test", key="weak") as served:
         closed, web = Sandbox.create(**served.sdk), with_site(served, Sandbox.create("web", **served.sdk))
         assert web.get_host(1) == f"1-{web.sandbox_id}.boxes.test"
         token = {"E2B-Traffic-Access-Token": web.traffic_access_token}
         assert "does not open port 3000" in served.visit(closed, 3000).text
         assert "does not open port 3001" in served.visit(web, 3001, headers=token).text
         assert "need its token" in served.visit(web, 3000).text
+        for guess in ("weak", "wrong"):  # what arrives must not tell which is the key
+            seen = served.visit(web, 3000, headers={**token, "X-API-Key": guess, "Guess": guess}).json()["headers"]
+            assert [name for name, value in seen.items() if value == guess] == ["guess"]
 
 
 def test_ports_and_volumes_are_off_unless_it_listens_on_loopback(tmp_path):

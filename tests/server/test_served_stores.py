@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from credentials.api import Api
 from e2b import Secret, Volume
 from e2b_code_interpreter import Sandbox
 from gate.web import authority
-from support.host import eventually, made_up_secret
+from support import backends
+from support.host import TIMEOUT, eventually, made_up_secret, pids_running, unique_sleep
 from support.served import TEMPLATES, serving
 
+NPM_SDKS = ("e2b@2.52.0", "@e2b/code-interpreter@2.8.0")  # the last for Node 20
 MORE = """
 [templates.online]
 strict_limits = false
@@ -18,6 +23,10 @@ allowed_domains = ["{0}", "GET {1}/echo"]
 [templates.holding]
 strict_limits = false
 secrets = {{ OPERATORS = ["{0}"] }}
+[templates.few]
+strict_limits = false
+max_connections = 1
+allowed_domains = ["{0}"]
 [key_quota]
 disk = "30m"
 """
@@ -113,6 +122,18 @@ def test_a_network_update_stays_within_the_template(create, sites):
     assert "200" not in fetch(sandbox.connect(), site) and not unlisted.requests
 
 
+def test_a_pause_renews_no_budget(create, sites):
+    sandbox = create("few", network=rules(sites[0], A="b"))
+    assert "hello" in sandbox.commands.run(f"curl -s https://{sites[0].address}/").stdout
+    sandbox.pause()
+    assert "200" not in fetch(sandbox.connect(), sites[0]) and "max_connections" in fetch(sandbox, sites[0], "-v 2>&1")
+
+
+def test_an_entry_is_checked_even_where_it_has_no_effect(create):
+    with pytest.raises(Exception, match=r"^400: network\.allowOut"):
+        create("online", allow_internet_access=False, network={"allow_out": ["not a host"]})
+
+
 @pytest.mark.parametrize(
     ("template", "host", "header", "value", "cause"),
     [
@@ -162,8 +183,10 @@ def test_a_link_in_a_volume_leads_nowhere(create, volume, tmp_path):
     for path in ("/folder/canary", f"/../../../../../..{canary}", "/file", "/pipe"):
         with pytest.raises(Exception, match=r"not found|Not a directory|not a plain file"):
             volume.read_file(path)
-    with pytest.raises(Exception, match="may hold a socket or a pipe"):
-        create(volume_mounts={"/data": volume})
+    sandbox.run_code("x = 1")
+    for call in (lambda: create(volume_mounts={"/data": volume}), sandbox.pause):
+        with pytest.raises(Exception, match="may hold a socket or a pipe"):
+            call()
     attempts = [
         lambda: volume.list("/folder"),
         lambda: volume.write_file("/folder/canary", "", force=True),
@@ -179,7 +202,7 @@ def test_a_link_in_a_volume_leads_nowhere(create, volume, tmp_path):
     assert (os.listdir(tmp_path), canary.read_text(), canary.stat().st_mode) == (["canary"], "untouched", mode)
 
 
-def test_a_volume_counts_against_the_quota_whoever_writes(create, volume):
+def test_a_volume_counts_against_the_quota_whoever_writes(served, create, volume):
     with pytest.raises(Exception, match=r"30 MiB|onnection|rror"):
         volume.write_file("/big", bytes(31 << 20))
     assert volume.list("/") == []
@@ -189,7 +212,14 @@ def test_a_volume_counts_against_the_quota_whoever_writes(create, volume):
     with pytest.raises(Exception, match="volume grew past"):
         sandbox.commands.run("true")
     volume.remove("/big")
-    assert create(volume_mounts={"/data": volume}).kill()
+    frozen, sleep = create(volume_mounts={"/data": volume}), unique_sleep()
+    frozen.commands.run(" ".join(sleep), background=True)
+    frozen.pause()
+    # A guest freezes itself, so a hostile one could write on.
+    next(served.home.glob(f"volumes/*/{volume.volume_id}")).joinpath("big").write_bytes(b"x" * (40 << 20))
+    assert eventually(lambda: not pids_running(sleep))
+    volume.remove("/big")
+    assert frozen.connect().is_running()
 
 
 def test_one_key_reaches_nothing_of_anothers(served, create, account, volume, sites):
@@ -236,3 +266,16 @@ def test_one_key_reaches_nothing_of_anothers(served, create, account, volume, si
     token = {"E2B-Traffic-Access-Token": running.traffic_access_token}
     assert eventually(lambda: served.visit(running, 8000, headers=token).is_success)
     assert Sandbox.delete_snapshot("private", **served.sdk) and volume.read_file("/a") == "private"
+
+
+@pytest.mark.index
+def test_the_sdks_from_npm(served, sites, tmp_path):
+    if not shutil.which("npm"):
+        backends.skip_unless_it_must_work("npm is not installed")
+    install = ["npm", "install", "--prefer-offline", "--ignore-scripts", "--no-audit", f"--prefix={tmp_path}"]
+    subprocess.run([*install, *NPM_SDKS], check=True)
+    env = {**os.environ, "E2B_API_KEY": served.key, "E2B_API_URL": served.url, "E2B_SANDBOX_URL": served.url}
+    env |= {"E2B_DOMAIN": "sandbox.invalid", "SITE": sites[0].address, "VALUE": (value := made_up_secret())}
+    script = shutil.copy(Path(__file__).with_name("npm_client.mjs"), tmp_path)
+    subprocess.run(["node", script], env=env, check=True, timeout=3 * TIMEOUT)
+    assert sites[0].authorizations[-1] == value

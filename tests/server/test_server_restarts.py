@@ -33,6 +33,8 @@ def test_a_restart_under_busy_clients_loses_nothing(backend, tmp_path):
     with serving(tmp_path, TEMPLATES, "--drain=1", "--save-time=90") as first, ThreadPoolExecutor(clients) as pool:
         counts |= {Sandbox.create(timeout=900, **first.sdk): 0 for _ in range(clients)}
         ends = [each.get_info().end_at for each in counts]
+        (odd := Sandbox.create(**first.sdk)).files.write("note", "kept")
+        odd.run_code("import os\nclass Fatal:\n    __reduce__ = lambda _: os._exit(1)\nfatal = Fatal()")
         pool.map(work, counts)
         assert eventually(lambda: all(counts.values()))
         first.process.terminate()
@@ -45,7 +47,8 @@ def test_a_restart_under_busy_clients_loses_nothing(backend, tmp_path):
             names = {each.name for each in sandbox.files.list(".")}
             assert names >= {f"{kind}-{each + 1}" for kind in ("file", "made") for each in range(count)}
         assert [each.get_info().end_at for each in counts] == ends
-        assert len(Sandbox.list(**second.sdk).next_items()) == clients
+        assert odd.files.read("note") == "kept" and "without its variables" in odd.run_code("1").logs.stderr[0]
+        assert odd.kill() and len(Sandbox.list(**second.sdk).next_items()) == clients
     with again(first, tmp_path), pytest.raises(Exception, match="was stopped, and saves no sandbox"):
         sandbox.commands.run("true")
 
@@ -90,8 +93,14 @@ def test_sighup_reloads_and_a_bad_file_changes_nothing(backend, tmp_path):
 
         old, paused = Sandbox.create(**served.sdk), Sandbox.create(**served.sdk)
         paused.pause()
+        process = old.commands.run("sleep 500", background=True)
+        for number, (added, is_kept) in enumerate((("ports = false", True), ("volumes = false", False))):
+            old.pause()
+            reload(f"{TEMPLATES}{added}\n[templates.t{number}]", f", t{number}")
+            assert [each.pid for each in old.connect().commands.list()] == [process.pid] * is_kept
+        reload("a = " + "[" * 5000, "The settings stay as they were")
         reload("[templates.new]\nstrict_limits = false\n[key_quota]\nsandboxes = 2", "with the templates: new")
-        reload("[templates.new]\nmemroy = 1", "The settings stay as they were")
+        reload("[templates.new]\nmemroy = 1", "'memroy' is not a key")
         assert old.run_code("1").text == Sandbox.create("new", **served.sdk).run_code("1").text == "1"
         with pytest.raises(Exception, match="quota of 2"):
             Sandbox.create("new", **served.sdk)
@@ -125,16 +134,15 @@ def test_a_sound_server_becomes_ready_and_throttles_guesses(backend, tmp_path):
         assert [status(each, "/metrics") for each in ("a", "b", "weak-key", generated)][2:] == [429, 200]
 
 
-def test_the_next_call_is_told_why_it_ended(backend, tmp_path):
-    with serving(tmp_path) as served:
-        expired, revoked = Sandbox.create(timeout=1, **served.sdk), Sandbox.create(**served.add_key("gone").sdk)
-        served.stockade("keys", "revoke", "gone")
-        for sandbox, cause in ((expired, "timeout ran out"), (revoked, "key was revoked")):
+def test_the_next_call_is_told_why_it_ended(served):
+    expired, revoked = Sandbox.create(timeout=1, **served.sdk), Sandbox.create(**served.add_key("gone").sdk)
+    served.stockade("keys", "revoke", "gone")
+    for sandbox, cause in ((expired, "timeout ran out"), (revoked, "key was revoked")):
 
-            def has_ended(sandbox=sandbox):
-                with contextlib.suppress(Exception):
-                    return not sandbox.is_running()
+        def has_ended(sandbox=sandbox):
+            with contextlib.suppress(Exception):
+                return not sandbox.is_running()
 
-            assert eventually(has_ended)
-            with pytest.raises(Exception, match=f"was not found.*{cause}"):
-                sandbox.files.read("x")
+        assert eventually(has_ended)
+        with pytest.raises(Exception, match=f"was not found.*{cause}"):
+            sandbox.files.read("x")

@@ -180,12 +180,14 @@ async def take_files(session: Session) -> Snapshot:
     return await _take(session, portable=True, with_kernels=False)
 
 
-async def write(snapshot: Snapshot, path: str) -> None:
-    """Like save(), for the server, which keeps its own folders and quotas."""
-    state = snapshot._state()
-    if state.add_variables:
-        await state.add_variables()
-    await runtime.in_thread(lambda: stored.write(path, state, snapshot._about))
+async def add_portable_form(snapshot: Snapshot) -> None:
+    if add_variables := snapshot._state().add_variables:
+        await add_variables()
+
+
+def write(snapshot: Snapshot, path: str) -> None:
+    """After add_portable_form(). It is for the server, which keeps its own folders and quotas."""
+    stored.write(path, snapshot._state(), snapshot._about)
 
 
 def read(path: str, with_kernels: bool = True) -> Snapshot:

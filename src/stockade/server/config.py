@@ -133,17 +133,17 @@ class Template:
         if any(entry != _EVERYTHING for entry in asked.deny_out):
             instead = f"Deny {_EVERYTHING}, and list what the sandbox needs in allow_out."
             raise not_offered("denying single addresses", instead)
-        if asked.internet is False:
-            return ()
-        if not asked.allow_out:
-            return () if asked.deny_out else self.policy.allowed_domains
-        return [self._allowed(entry) for entry in asked.allow_out]
-
-    def _allowed(self, asked: str) -> str:
         try:
-            entry = domains.read_entry(asked)
+            entries = list(map(domains.read_entry, asked.allow_out or ()))
         except ValueError as error:
             raise Problem(400, f"network.allowOut: {str(error)[:400]}.") from None
+        if asked.internet is False:
+            return ()
+        if not entries:
+            return () if asked.deny_out else self.policy.allowed_domains
+        return list(map(self._allowed, entries))
+
+    def _allowed(self, entry: str) -> str:
         if not domains_cover(self.policy.allowed_domains, entry):
             allowed = ", ".join(self.policy.allowed_domains) or "no network"
             if routes.has_upstream() and any(map(domains.is_any_host, self.policy.allowed_domains)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import posixpath
 import re
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from stockade import runtime
 from stockade.desktop.facades import AsyncDesktop, awaited
 from stockade.desktop.view import bridge
-from stockade.errors import CloseReason, SnapshotError, StockadeError
+from stockade.errors import CloseReason, PolicyError, SandboxClosed, SnapshotError, StockadeError
 from stockade.gate.approval import Approver
 from stockade.policy import Policy, domains
 from stockade.protocol.messages import Change
@@ -39,6 +40,7 @@ _MARGIN = 1  # seconds, for the time that a call takes
 ID_PATTERN = re.compile("[a-z0-9]{20}")
 # More than these wait their turn, since each holds buffers.
 _TRANSFERS_AT_ONCE, _LISTINGS_AT_ONCE = 32, 2
+_logger = logging.getLogger("stockade")
 
 
 class Sample(NamedTuple):
@@ -152,6 +154,7 @@ class Hosted:
         self.has_started = self.is_ending = False
         self.untold: list[str] = []  # what a restore did not carry, until a cell has said so
         self._calls: set[asyncio.Future[None]] = set()
+        self._writes: set[asyncio.Timeout] = set()
         self._first_span, lifetime = self._spans(max(_MARGIN, _until(record.ends_at)), policy)
         # With an approver, "auto" would stop at all flagged code, which an application moved here does not expect.
         is_unreviewed = policy.review == "auto" and not any(each.writable for each in template.policy.mounts)
@@ -254,17 +257,36 @@ class Hosted:
             ) from None
 
     async def write(self, snapshot: Snapshot, path: str) -> int:
-        """Gives the file's size."""
+        """Gives the file's size. end() calls off the serialising, so that a kill does not wait for the guest."""
+        deadline = asyncio.timeout(0 if self.is_ending else TIME_TO_SAVE)
         try:
-            async with asyncio.timeout(TIME_TO_SAVE):
-                await runtime.run_awaiting(snapshots.write(snapshot, path))
+            async with deadline:
+                self._writes.add(deadline)
+                await runtime.run_awaiting(snapshots.add_portable_form(snapshot))
         except TimeoutError:
+            if self.is_ending:
+                raise (self.box.ending or SandboxClosed(CloseReason.CLOSED)).again() from None
             raise SnapshotError(f"Its variables could not be serialised in {TIME_TO_SAVE} s.") from None
+        except SnapshotError as error:
+            self.blame_a_volume(error.__cause__)
+            raise
+        finally:
+            self._writes.discard(deadline)
+        await runtime.in_thread(lambda: snapshots.write(snapshot, path))
         return os.path.getsize(path)
+
+    def blame_a_volume(self, error: BaseException | None) -> None:
+        """Raises in place of a mount's refusal, which names the host's folders."""
+        if isinstance(error, PolicyError) and self.record.volumes:
+            _logger.warning("A volume of the sandbox %s cannot be mounted: %s", self.id, error)
+            cure = "It may hold a socket or a pipe, which volume.remove() removes, or its path is not free."
+            raise Problem(400, f"A volume cannot be mounted. {cure}") from None
 
     async def end(self, reason: CloseReason = CloseReason.CLOSED, why: str = "") -> None:
         self.is_ending = True
         self.processes.stop_waiting()
+        for deadline in (each for each in self._writes if not each.expired()):
+            deadline.reschedule(0)
         await self.box.end(False, reason, why)
 
 

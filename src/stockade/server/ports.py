@@ -31,6 +31,7 @@ _OURS = (b"e2b-", sessions.TOKEN_HEADER.lower().encode(), b"host:")
 # The first two would reach beyond the sandbox's own name, and the server adds its own date.
 _NOT_IN_ANSWERS = (b"clear-site-data:", b"alt-svc:", b"date:", b"transfer-encoding:", PHRASE.encode())
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
+_PAST_GUESSING = 32  # characters
 _PIECE = 64 << 10
 _LARGEST_MESSAGE = 16 << 20
 _LONGEST_WAIT = 30  # for one of the sandbox's connections to come free, or for its handshake
@@ -108,16 +109,19 @@ class Ports:
         return line
 
     def _for_the_sandbox(self, given: Pairs, record: SandboxRecord) -> Pairs:
-        """An application may have an X-API-Key of its own, so our credentials are known by their values."""
+        """An application may have an X-API-Key of its own, so our credentials are known by their values.
+
+        A short key is not, or a guest could test guesses by which of them arrive.
+        """
+        key = self._service.keys.from_environment
+        is_guessable = 0 < len(key) < _PAST_GUESSING
+        secrets = [record.access_token, record.traffic_token, *[key] * (len(key) >= _PAST_GUESSING)]
 
         def is_ours(value: str) -> bool:
-            if record.access_token in value or record.traffic_token in value or GENERATED.search(value):
-                return True
-            key = self._service.keys.from_environment
-            return bool(key and key in (value, value.partition(" ")[2]))
+            return any(each in value for each in secrets) or bool(GENERATED.search(value))
 
         passed = []
-        for name, value in _without(given, (*_HOP_BY_HOP, *_OURS)):
+        for name, value in _without(given, (*_HOP_BY_HOP, *_OURS, *[b"x-api-key:"] * is_guessable)):
             if name == b"cookie":
                 value = b";".join(each for each in value.split(b";") if not _is_the_consoles(each)).strip()
             if (value or name != b"cookie") and not is_ours(value.decode("latin-1")):

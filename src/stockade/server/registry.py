@@ -9,6 +9,7 @@ A pause, a resume and the removal of its files each take the sandbox's turn, and
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import weakref
@@ -16,8 +17,10 @@ from collections.abc import Coroutine, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, Protocol
 
+import msgspec
+
 from stockade import runtime
-from stockade.errors import CloseReason, PolicyError, SandboxClosed, SnapshotError, StockadeError
+from stockade.errors import CloseReason, SandboxClosed, SnapshotError, StockadeError
 from stockade.gate.approval import Approver
 from stockade.policy import Mount, Policy
 from stockade.policy.values import format_size
@@ -28,13 +31,14 @@ from stockade.server.config import Config, Narrowing, Template
 from stockade.server.credentials import Key, KeyStore
 from stockade.server.hosted import TIME_TO_SAVE, Hosted
 from stockade.server.problems import Problem, explained, no_such_sandbox
+from stockade.server.saving import Saves
 from stockade.server.stores.records import SandboxRecord, SavedContexts
 from stockade.server.stores.store import Store
 from stockade.server.stores.vault import Rules
 
 SERVER = "server"  # who did something, where no person or key did
 _PATIENCE = 10  # seconds that a pause waits for a cell
-_SAVES_AT_ONCE = 4
+_SHARE_FOR_MEMORY = 0.8  # of the time for saving at a stop. The rest is for the files of those that were too slow
 _STOPPING = "the server is restarting"
 _logger = logging.getLogger("stockade")
 
@@ -62,7 +66,8 @@ class Registry:
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_saves: list[asyncio.Task[None]] = []
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self.saving = asyncio.Semaphore(_SAVES_AT_ONCE)  # each takes memory that no quota counts
+        self._unmeasured = {each.id for each in store.volumes}
+        self.saves = Saves()
 
     # Looking.
 
@@ -90,6 +95,15 @@ class Registry:
 
     def all(self) -> list[Hosted]:
         return [hosted for each in self._held if (hosted := self.get(each))]
+
+    def instances(self) -> list[Hosted]:
+        """Also those that are starting, or frozen, which a hostile guest only claims to be."""
+        return list(self._held.values())
+
+    def volumes_in_use(self) -> set[str]:
+        """Those that a guest could write to at any moment since the last call."""
+        unmeasured, self._unmeasured = self._unmeasured, set()
+        return unmeasured | {each.volume_id for hosted in self._held.values() for each in hosted.record.volumes}
 
     def instance_of(self, record: SandboxRecord) -> Hosted | None:
         """Also one that is starting, or frozen."""
@@ -145,6 +159,8 @@ class Registry:
         hosted.untold += [f"the volume at {path!a}, which was deleted" for path, each in volumes.items() if not each]
         if record.state != "saved":
             self._check_quotas(record, key)
+        elif not record.has_memory:
+            hosted.untold.append("its variables, which the server could not save as it stopped")
         self._held[record.id] = hosted
         return hosted
 
@@ -169,17 +185,18 @@ class Registry:
             self._note_running(record)
         except BaseException as error:
             await self._let_go(hosted)
-            if isinstance(error, PolicyError) and record.volumes:  # its words name the host's folders
-                cure = "It may hold a socket or a pipe, which volume.remove() removes, or its path is not free."
-                _logger.warning("The sandbox %s did not start: %s", record.id, error)
-                raise Problem(400, f"A volume cannot be mounted. {cure}") from None
+            hosted.blame_a_volume(error)
             raise
 
     def _note_running(self, record: SandboxRecord) -> None:
         """What was saved goes, since it will be out of date. If we are killed, the next server says that it is lost."""
         self._require_alive(record)
+        try:
+            self._records.put(msgspec.structs.replace(record, state="running", size=0))
+        except OSError as error:
+            raise Problem(500, f"The server cannot keep its state: {error.strerror}.", reason="unavailable") from None
         record.state, record.size, self._awake[record.id] = "running", 0, record
-        self._records.put(record)
+        self._records.hold(record)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._records.content_of(record))
 
@@ -309,7 +326,7 @@ class Registry:
     async def _save(self, hosted: Hosted, with_memory: bool, is_refusable: bool) -> bool:
         """Whether the disk lacks something that its instance has."""
         record = hosted.record
-        async with self.saving:
+        async with self.saves.turn(record.key_id):
             with await hosted.snapshot(with_memory) as snapshot, contextlib.ExitStack() as room:
                 if is_refusable:
                     room.enter_context(self.store.promising(record.key_id, self.config, snapshot.size))
@@ -324,6 +341,8 @@ class Registry:
         await self._records.put_for_good(record)
 
     async def _resume(self, record: SandboxRecord, timeout: float, with_memory: bool) -> None:
+        if record.state == "paused" and record.on_timeout != "kill":  # its next pause will not be refused
+            self.store.require_room(record.key_id, self.config, -record.size, things=0)
         if frozen := self._held.get(record.id):
             can_go_on = with_memory and frozen.longest_timeout >= min(timeout, frozen.template.usual_lifetime)
             # From the disk it would have the template as it is now.
@@ -351,7 +370,8 @@ class Registry:
             raise
 
     def _is_within_template(self, hosted: Hosted) -> bool:
-        return self.template_of(hosted.template.name).policy == hosted.template.policy
+        now = self.template_of(hosted.template.name)
+        return dataclasses.replace(hosted.template, ports=now.ports, public_ports=now.public_ports) == now
 
     async def _let_go(self, hosted: Hosted, reason: CloseReason = CloseReason.CLOSED, why: str = "") -> None:
         try:
@@ -359,6 +379,7 @@ class Registry:
         finally:
             if self._held.get(hosted.id) is hosted:
                 del self._held[hosted.id]
+            self._unmeasured.update(each.volume_id for each in hosted.record.volumes)
 
     # Ending.
 
@@ -373,6 +394,14 @@ class Registry:
             self.store.remember_ending(record, explained(ending))
             self._awake.pop(record.id, None)
             self._kills[record.id] = self._spawn(self._destroy(record, ending, by))
+
+    def begin_stop(self, hosted: Hosted, why: str) -> None:
+        """Ends its instance. One that is on disk too can go on from there, and any other is killed."""
+        if hosted.record.state == "running" or not hosted.record.size:
+            self.begin_kill(hosted.record, SandboxClosed(CloseReason.CLOSED, why), SERVER)
+        else:
+            hosted.is_ending = True
+            self._spawn(self._let_go(hosted, CloseReason.SAVED, _STOPPING if self._is_stopping else why))
 
     async def _destroy(self, record: SandboxRecord, ending: SandboxClosed, by: str | None) -> None:
         hosted = self._held.get(record.id)
@@ -426,16 +455,14 @@ class Registry:
         """Saves what it can in that time, and ends every instance."""
         self.draining = self._is_stopping = True
         if seconds and self._held:
-            self._last_saves = [self._spawn(self._save_for_restart(each)) for each in self._held.values()]
+            due = asyncio.get_running_loop().time() + seconds * _SHARE_FOR_MEMORY
+            self._last_saves = [self._spawn(self._save_for_restart(each, due)) for each in self._held.values()]
             await asyncio.wait(self._last_saves, timeout=seconds)
             self.give_up_saving()
             await asyncio.wait(self._last_saves)
         why = "the server was stopped, and " + ("could not save it in time" if seconds else "saves no sandbox")
-        for hosted in list(self._held.values()):
-            if hosted.record.state == "running" or not hosted.record.size:
-                self.begin_kill(hosted.record, SandboxClosed(CloseReason.CLOSED, why), SERVER)
-            else:
-                self._spawn(self._let_go(hosted, CloseReason.SAVED, _STOPPING))
+        for hosted in self.instances():
+            self.begin_stop(hosted, why)
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.store.write_endings()
 
@@ -444,7 +471,7 @@ class Registry:
             if not task.cancelling():
                 task.cancel()
 
-    async def _save_for_restart(self, hosted: Hosted) -> None:
+    async def _save_for_restart(self, hosted: Hosted, due: float) -> None:
         record = hosted.record
         async with self._turn(record):
             if not self.get(record.id):
@@ -453,7 +480,7 @@ class Registry:
             await hosted.settle(1, "The server is restarting")
             hosted.processes.cut_off()
             try:
-                await self._save(hosted, with_memory=True, is_refusable=False)
+                await self._save_what_it_can(hosted, due)
             except (Problem, SnapshotError) as error:
                 why = f"the server was stopped, and could not save it ({str(error).rstrip('.')})"
                 self.begin_kill(record, SandboxClosed(CloseReason.CLOSED, why), SERVER)
@@ -462,6 +489,14 @@ class Registry:
             record.state = "saved"
             await self._records.put_for_good(record)
             await self._let_go(hosted, CloseReason.SAVED, _STOPPING)
+
+    async def _save_what_it_can(self, hosted: Hosted, due: float) -> None:
+        try:
+            async with asyncio.timeout_at(due):
+                await self._save(hosted, with_memory=True, is_refusable=False)
+        except (Problem, SnapshotError, TimeoutError) as error:
+            _logger.warning("The variables of the sandbox %s are not saved. %s", hosted.id, str(error) or "Time is up.")
+            await self._save(hosted, with_memory=False, is_refusable=False)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def forget(task: asyncio.Task[None]) -> None:

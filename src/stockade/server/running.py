@@ -19,7 +19,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stockade import open_files
-from stockade.errors import InvalidArgument, StockadeError, in_words
+from stockade.errors import InvalidArgument, in_words
 from stockade.server import shelves
 from stockade.server.app import create_app
 from stockade.server.config import Config
@@ -215,7 +215,7 @@ async def _reload_forever(service: Service, load: Callable[[], Config], asked: a
         asked.clear()
         try:
             config = await asyncio.to_thread(load)
-        except StockadeError as error:
+        except Exception as error:  # whatever the file holds, it must not end the server and its sandboxes
             _logger.error("The settings stay as they were. %s", error)
         else:
             service.reconfigure(config)

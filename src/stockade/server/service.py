@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from stockade import home
 from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.server import readiness
 from stockade.server.bodies import Account
@@ -101,24 +102,25 @@ class Service:
 
     async def watch_volumes_forever(self) -> None:
         """The kernel holds no limit on a volume, so a sandbox whose volume grows past the quota is killed."""
-        due, last_free = {each.id for each in self.store.volumes}, None
+        last_free = None
         while True:
-            began, free = time.monotonic(), due and _free_space(self.store.folder)
-            mounted = {each.volume_id for hosted in self.registry.all() for each in hosted.record.volumes}
-            for volume in filter(None, map(self.store.volumes.get, due if free != last_free else ())):
+            began, due = time.monotonic(), self.registry.volumes_in_use()
+            free = _free_space() if due else None
+            for volume in filter(None, map(self.store.volumes.get, due if free != last_free or not free else ())):
                 before, volume.size = volume.size, await asyncio.to_thread(volumes.measure, volume)
                 if volume.size > before and self.store.room_for(volume.key_id, self.registry.config) < 0:
                     self._kill_users_of(volume.id)
-            due, last_free = mounted, free
+            last_free = free
             await asyncio.sleep(max(_SWEEP_SECONDS, time.monotonic() - began))
 
     def _kill_users_of(self, volume_id: str) -> None:
-        for hosted in self.registry.all():
+        for hosted in self.registry.instances():
             if any(each.volume_id == volume_id for each in hosted.record.volumes):
-                ending = SandboxClosed(CloseReason.CLOSED, "its volume grew past the `disk` quota")
-                self.registry.begin_kill(hosted.record, ending, SERVER)
+                self.registry.begin_stop(hosted, "its volume grew past the `disk` quota")
 
 
-def _free_space(folder: str) -> tuple[int, int]:
-    disk = os.statvfs(folder)
-    return disk.f_bfree, disk.f_ffree
+def _free_space() -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        disk = os.statvfs(home.volumes_folder())
+        return disk.f_bfree, disk.f_ffree
+    return None

@@ -28,6 +28,10 @@ allowed_domains = ["example.invalid"]
 [templates.locked]
 strict_limits = false
 commands = ["true"]
+[templates.unavailable]
+backend = "docker"
+[backends.docker]
+host = "unix:///nonexistent/docker.sock"
 """
 
 

@@ -33,6 +33,7 @@ _CURES = {
     e2b.RateLimitException: "Close some sandboxes, or have the quota raised.",
 }
 _USUAL_CURE = "Check E2B_API_URL and E2B_SANDBOX_URL, and that the template exists and may run python3."
+_CURE_OF_A_500 = "That fault is on the service's side, so its operator has to mend it."
 _MOST_PER_REQUEST = 256 << 10
 _LONGEST_LINE = 1 << 20
 _COMMAND = f"exec python3 {shlex.join(handshake.COMMAND[1:])}"
@@ -59,7 +60,8 @@ async def start(spec: Spec, template: str, lease: int, connection: Mapping[str, 
         problem = _describe(error)
         if key := connection["api_key"] or os.environ.get("E2B_API_KEY"):
             problem = problem.replace(key, "[masked]")
-        cure = next((cure for kind, cure in _CURES.items() if isinstance(error, kind)), _USUAL_CURE)
+        usual = _CURE_OF_A_500 if getattr(error, "status_code", None) == 500 else _USUAL_CURE
+        cure = next((cure for kind, cure in _CURES.items() if isinstance(error, kind)), usual)
         raise BackendUnavailable(f"The E2B service did not give a sandbox: {problem}. {cure}") from error
     return instance
 

@@ -49,6 +49,9 @@ class LoadedInterpreter:
         self._has_run_a_cell = False
         self._run_cell: Callable[[str, Mapping[str, str]], Summary] = self._kernel.run
         libraries.install()
+        if shared:  # a fork takes several times as long over an import
+            for name in ("served", "snapshots.errands", "snapshots.image_unsafe"):
+                importlib.import_module(f"stockade.guest.python.{name}")
         for name in preload:
             _preload(name)
         warmup.warm_up(self._kernel)

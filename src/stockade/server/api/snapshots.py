@@ -74,7 +74,7 @@ async def take(record: Owned, service: TheService, asked: NewSnapshot | None = N
         await record_apart(
             record.id, record.standing.trail_id, f"save the snapshot {snapshot.id} as {kept.reference}", "policy"
         )
-        async with service.registry.saving:
+        async with service.registry.saves.turn(record.key_id):
             kept.size = await hosted.write(snapshot, store.snapshots.content_of(kept))
         replaced = [each for each in store.snapshots.of(record.key_id) if each.reference == kept.reference]
         await store.snapshots.put_for_good(kept)

@@ -38,6 +38,8 @@ _SETTERS = {
     "python": ("__import__('os').environ[{0}] = {1}", "__import__('os').environ.pop({0}, None)"),
     "java": ("System.setProperty({0}, {1})", "System.clearProperty({0})"),
 }
+# Deno may say that it is idle while a cell's output and value are still queued. This joins the same queue.
+_DENO_MARK = "void Deno.jupyter.broadcast('comm_close', {{comm_id: '{0}', data: {{}}}})"
 _INTERRUPTED = Raised("KeyboardInterrupt", "", "")
 
 
@@ -148,8 +150,8 @@ class JupyterClient:
         self._env = wanted
 
     def _execute(self, code: str, is_own: bool) -> Raised | None:
-        options = {"silent": is_own, "store_history": not is_own, "allow_stdin": False, "stop_on_error": False}
-        asked = self._send("shell", "execute_request", {"code": code, "user_expressions": {}, **options})
+        asked = self._ask(code, is_own)
+        needs_mark = os.path.basename(self._spec.argv[0]) == "deno" and not is_own
         peers, error = [self._peers["shell"], self._peers["iopub"]], None
         last, awaited = asked, {"execute_reply", "idle"}
         while awaited:
@@ -163,18 +165,27 @@ class JupyterClient:
                     continue
                 header, parent, _, content = map(json.loads, parts[parts.index(_DELIMITER) + 2 :][:4])
                 kind, parent_id = header["msg_type"], (parent or {}).get("msg_id")
-                is_ours = parent_id == asked
+                is_ours, has_failed = (
+                    parent_id in (asked, last),
+                    kind == "execute_reply" and content.get("status") != "ok",
+                )
                 if parent_id == last:
                     awaited.discard(content.get("execution_state") if kind == "status" else kind)
-                if is_ours and (kind == "error" or (kind == "execute_reply" and content.get("status") != "ok")):
+                if content.get("comm_id") == asked or (has_failed and parent_id == last):
+                    awaited.discard("mark")
+                if parent_id == asked and (kind == "error" or has_failed):
                     error = error or _error(content)
                 elif not (is_ours and is_own):
                     self._show(kind, content, is_ours)
-            if not awaited and last == asked:  # Deno may say that it is idle before it sends the cell's value
-                last, awaited = self._send("shell", "kernel_info_request", {}), {"kernel_info_reply", "idle"}
+            if needs_mark and not (awaited or self._is_interrupted) and last == asked:
+                last, awaited = self._ask(_DENO_MARK.format(asked), is_own=True), {"execute_reply", "idle", "mark"}
         self._show_held_back(is_last=not error)
         self._pass_output_on()
         return error
+
+    def _ask(self, code: str, is_own: bool) -> str:
+        options = {"silent": is_own, "store_history": not is_own, "allow_stdin": False, "stop_on_error": False}
+        return self._send("shell", "execute_request", {"code": code, "user_expressions": {}, **options})
 
     def _show(self, kind: str, content: dict[str, Any], is_ours: bool) -> None:
         if kind == "stream":
