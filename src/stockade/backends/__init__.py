@@ -8,9 +8,11 @@ import os
 import sys
 from typing import ClassVar
 
+from stockade import runtime
 from stockade.backends.base import Backend, Instance, Spec
-from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument, MissingExtra, NoEngine
+from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument, MissingExtra, NoEngine, PolicyError
 from stockade.linux import apparmor
+from stockade.policy import Policy
 
 _CLASSES = {
     "native": "native.backend:NativeBackend",
@@ -32,6 +34,24 @@ _logger = logging.getLogger("stockade")
 _native_refusal: list[str] = []
 _engine_refusal: list[str] = []  # likewise, once no engine was found
 _used: set[Backend] = set()
+_TRIAL = Spec(
+    memory=256 << 20,
+    cpus=1,
+    processes=64,
+    disk=1 << 20,
+    max_file_size=1 << 20,
+    strict_limits=False,
+    mounts=(),
+    paths=None,
+    preload=(),
+    packages=None,
+    image=None,
+    private_folders=(),
+    cgroup=None,
+    max_lifetime=60,
+    uses_network=False,
+    desktop=False,
+)
 
 
 def choose(backend: str | Backend) -> Backend:
@@ -75,6 +95,13 @@ class AutoBackend(Backend):
     def needs_host_packages(self) -> bool:
         return sys.platform == "linux"
 
+    def require_tools(self, policy: Policy) -> None:
+        try:
+            super().require_tools(policy)
+        except PolicyError:
+            if _takes_the_hosts_python(self.may_be_weaker):
+                raise
+
     async def start(self, spec: Spec) -> Instance:
         if spec.image is None and not _native_refusal:
             try:
@@ -102,6 +129,32 @@ class AutoBackend(Backend):
     async def shut_down(self) -> None:
         for backend in _used:
             await backend.shut_down()
+
+
+@functools.cache
+def _takes_the_hosts_python(may_be_weaker: bool) -> bool:
+    """Whether "auto" ends at a backend with no image. Only a start shows whether the native one works here."""
+
+    async def try_native() -> None:
+        instance = await _start(choose("native"), _TRIAL)
+        with instance.stream:
+            await instance.destroy()
+
+    try:
+        runtime.run_blocking(try_native())
+    except CannotIsolate:
+        return may_be_weaker and not _has_an_engine()
+    return True
+
+
+def _has_an_engine() -> bool:
+    from stockade.backends.shared import engine
+
+    try:
+        engine.connect("docker").close()
+    except (NoEngine, MissingExtra):
+        return False
+    return True
 
 
 def _announced(instance: Instance) -> Instance:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from stockade.errors import InvalidArgument, SandboxClosed
-from stockade.policy import Mount
+from stockade.policy import Mount, Policy
 from stockade.policy.values import writable_workspace
 
 _KEPT_FOR_PROCESSES = 20 << 20
@@ -134,6 +134,11 @@ class Backend(ABC):
     def needs_host_packages(self) -> bool:
         """Whether a guest that names no image or packages has those of the caller's Python."""
         return not self.takes_image
+
+    def require_tools(self, policy: Policy) -> None:
+        """For a guest that names no image. Raises PolicyError if it would get a Python that lacks its profile's."""
+        if self.needs_host_packages:
+            policy.require_tools()
 
     def for_many(self, concurrency: int) -> "Backend":
         """The backend for a long run of short sandboxes. If it is another object, the caller shuts that down."""

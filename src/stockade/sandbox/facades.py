@@ -252,8 +252,8 @@ class AnySandbox(Facade[Session]):
             arguments.refuse("image", f"left out: the {chosen.name} backend uses the host's Python", image)
         arguments.callback("approver", approver)
         policy = effective_policy(policy, overrides)
-        if image is None and chosen.needs_host_packages:
-            policy.require_tools()
+        if image is None:
+            chosen.require_tools(policy)
         record = Record(
             policy=policy,
             backend=chosen.name,

@@ -269,8 +269,8 @@ def _template(name: str, table: dict[str, Any], folder: str, backend: Backend) -
     policy = policy.with_defaults(**_SERVER_DEFAULTS).replace(**overrides)
     _refuse_projects(policy)
     access.check(policy)
-    if image is None and backend.needs_host_packages:
-        policy.require_tools()
+    if image is None:
+        backend.require_tools(policy)
     desktop = _within("desktop", values.flag, table.get("desktop", False))
     if desktop:
         policy = with_desktop_limits(policy)

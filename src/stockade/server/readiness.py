@@ -12,6 +12,7 @@ from stockade.server.hosted import ServedDesktop
 
 _BETWEEN_TRIALS = 10  # seconds
 _LONGEST_WAIT = 0.8  # a probe gives up after a second
+_UNTRIED = "It is still being tried."
 _logger = logging.getLogger("stockade")
 
 
@@ -37,19 +38,27 @@ class Trials:
     async def faults(self, templates: Iterable[Template]) -> dict[str, str]:
         """By template. Only a request starts a trial, so a server that nobody asks makes no sandbox of its own."""
         templates = list(templates)
-        if self._faults != {} and not self._trying and time.monotonic() - self._ended > _BETWEEN_TRIALS:
-            self._trying = asyncio.create_task(self._try(templates))
+        if self._faults is None:
+            self._faults = {each.name: _UNTRIED for each in templates}
+        if self._faults and not self._trying and time.monotonic() - self._ended > _BETWEEN_TRIALS:
+            untried = [each for each in templates if each.name in self._faults]
+            self._faults = {each.name: self._faults[each.name] for each in untried}
+            self._trying = asyncio.create_task(self._try(untried, self._faults))
         if self._trying:
             await asyncio.wait([self._trying], timeout=_LONGEST_WAIT)
-        return {each.name: "It is still being tried." for each in templates} if self._faults is None else self._faults
+        return dict(self._faults)
 
-    async def _try(self, templates: list[Template]) -> None:
-        untried = [each for each in templates if self._faults is None or each.name in self._faults]
+    async def _try(self, untried: list[Template], faults: dict[str, str]) -> None:
+        """Each cause is told as it comes, since another template may wait minutes for a node."""
+
+        async def try_one(template: Template) -> None:
+            if (fault := await fault_of(template)) is None:
+                del faults[template.name]
+            elif fault != faults[template.name]:
+                faults[template.name] = fault
+                _logger.error("The template %s cannot start: %s", template.name, fault)
+
         try:
-            found = await asyncio.gather(*map(fault_of, untried))
-            faults = {each.name: fault for each, fault in zip(untried, found, strict=True) if fault}
-            for name, fault in faults.items() - (self._faults or {}).items():
-                _logger.error("The template %s cannot start: %s", name, fault)
-            self._faults = faults
+            await asyncio.gather(*map(try_one, untried))
         finally:
             self._trying, self._ended = None, time.monotonic()
