@@ -40,6 +40,7 @@ POD = {
         ("network_policy_enforced", "false"),
         ("start_timeout", float("inf")),
         ("jobs_per_pod", 0),
+        ("batch_backend", "docker"),
     ],
 )
 def test_a_bad_option_is_named(name, value):

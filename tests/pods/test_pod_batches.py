@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import secrets
 
 import pytest
@@ -46,6 +48,71 @@ def test_jobs_that_lose_their_pod_are_unavailable_and_the_rest_get_another(whole
                 kubectl("delete", "pods", "--all", "--wait=false", f"--namespace={name}")
     assert outcomes == {"first": "ok", "lost": "unavailable", "last": "ok"}
     assert "a pod of its own" not in caplog.text
+
+
+# It runs until the batch is closed, so that the other jobs have a neighbour.
+KEEPER = """
+import socket, time
+listener = socket.create_server(("127.0.0.1", 8123))
+open("canary", "w").close()
+time.sleep(1000)
+"""
+PROWLER = """
+import os, socket, sys, time
+def refused(attempt):
+    try:
+        attempt()
+    except OSError:
+        return True
+    return False
+sandboxes = os.path.dirname(os.path.dirname(os.getcwd()))
+while not (canaries := [each for n in range(100) if os.path.exists(each := f"{sandboxes}/{n}/workspace/canary")]):
+    time.sleep(0.05)
+attempts = {
+    "read": lambda: open(canaries[0]),
+    "write": lambda: open(canaries[0] + "2", "w"),
+    "tmp": lambda: open("/tmp/mark", "w"),
+    "log": lambda: open("/dev/shm/log"),
+    "agent": lambda: os.kill(1, 0),
+    "channel": lambda: open("/proc/1/fd/3", "rb"),
+    "port": lambda: socket.create_connection(("127.0.0.1", 8123)),
+    "cluster": lambda: socket.create_connection((sys.argv[1], 443), 5),
+}
+print([name for name, attempt in attempts.items() if not refused(attempt)])
+"""
+RIGS_API_SERVER = "10.201.0.1"  # which only the rig's own network namespace has
+
+
+def test_on_request_jobs_share_a_stock_pod_through_landlock_and_cannot_reach_each_other(cluster, caplog):
+    fresh = "import os; print(os.listdir()); open('mark', 'w')"
+    jobs = [
+        Job("keeper", KEEPER, timeout=1000),
+        Job("prowler", PROWLER, args=[RIGS_API_SERVER]),
+        Job("hog", "import time; held = b'x' * (300 << 20); time.sleep(20)"),
+        Job("misplaced", "open('/workspace/a', 'w')"),
+        Job("files", command="tr a b <in >$TMPDIR/out", files={"in": "aa"}, collect=["/tmp/out"]),
+        *(Job(number, fresh) for number in range(3)),
+    ]
+    with own_namespace() as name:
+        backend = on_the_rig(namespace=name, batch_backend="landlock")
+        with contextlib.closing(run_many(jobs, memory="200m", backend=backend, concurrency=3)) as running:
+            results = {each.id: each for each in itertools.islice(running, len(jobs) - 1)}
+            assert len(live_pods(name)) == 1
+        assert live_pods(name) == {}
+    assert "a pod of its own" not in caplog.text
+    assert results.pop("prowler").stdout == "[]\n"
+    assert results.pop("hog").outcome == "memory"
+    assert "/tmp/stockade-walls-" in str(results.pop("misplaced").denials)
+    assert results.pop("files").files == {"/tmp/out": b"bb"}
+    assert [result.stdout for result in results.values()] == ["[]\n"] * 3
+
+
+def test_a_policy_that_landlock_cannot_hold_gets_a_pod_for_each_job(cluster, caplog):
+    (result,) = run_many(
+        [Job(1, FRESH)], strict_limits=True, backend=on_the_rig(batch_backend="landlock"), concurrency=1
+    )
+    assert result.stdout == "[] False\n"
+    assert "a pod of its own, which is slower: On the node: strict_limits" in caplog.text
 
 
 @pytest.mark.parametrize("profile", [PROFILE, None], ids=["masked-proc", "no-namespaces"])

@@ -58,13 +58,14 @@ async def start_against(answer, greeting=wire.frame(wire.END, 0)):  # noqa: B008
         (wire.frame(wire.EVENT, 1, b'{"op":"started","limits":{"memory":"\\u001b[2J"}}'), "wrong shape"),
         (wire.frame(wire.EVENT, 1, wire.dumps({"op": "started", "limits": {"x" * 61: ""}})), "wrong shape"),
         (wire.frame(wire.EVENT, 1, wire.encode(Started({str(n): "" for n in range(21)}))), "wrong shape"),
+        (wire.frame(wire.EVENT, 1, wire.encode(Started({}, root="/tmp/\x1b[2J"))), "wrong shape"),
         (refusal("other", "x" * 5001), "wrong shape"),
         (wire.frame(wire.EVENT, 1, b"[" * 100_000), "not valid JSON"),
         (refusal("os.system", ""), "wrong shape"),
         (wire.frame(wire.DATA, 1, bytes(wire.CHUNK)) * 16, "credit"),
         (wire.frame(wire.DATA, 1, b"x") * 200_000, "credit"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_lie_ends_the_node_agent(lie, complaint):
     ending = runtime.run_blocking(start_against(STARTED + lie))

@@ -316,7 +316,7 @@ def _read_only_denial(policy: Policy, instance: Instance) -> Denial:
 def _misplaced_denial(instance: Instance, *texts: str) -> Denial | None:
     """Where the guest has no root of its own, and a program was given a path that only file calls understand."""
     lines = (line for text in texts for line in text[-_SEARCHED_TAIL:].splitlines())
-    for line in (line for line in lines if _DENIED in line or _MISSING in line):
+    for line in (line for line in lines if _DENIED in line or _MISSING in line or _READ_ONLY in line):
         for path in re.findall(r"(?<![\w./~-])/[\w./-]+", line):
             if (real := instance.placed(path)) != path and not path.startswith(posixpath.dirname(instance.root)):
                 return Denial("backend", path, f"The sandbox's own {path} is {real}. Use relative paths or mktemp.")

@@ -1,11 +1,12 @@
 """Only the cluster that .ci/rigs starts is tested, and only with the rights of the role in deploy/kubernetes."""
 
+import functools
 import os
 from pathlib import Path
 
 from stockade import BackendUnavailable
 from stockade.backends.kubernetes.backend import KubernetesBackend
-from support.engines import WALLS, Refusal, Variant, in_the_short_run
+from support.engines import WALLS, Refusal, Variant, in_the_short_run, landlocked
 
 PROFILE = "stockade.json"
 
@@ -40,6 +41,14 @@ VARIANTS = {
         only=in_the_short_run(*WALLS, *_NETWORK),
         without=in_the_short_run("test_a_plot_comes_back"),
         resolves_names=False,
+    ),
+    # Sandboxes that share stock pods, as a batch's do. It is not in CI's list.
+    "kubernetes-landlock": Variant(
+        functools.cache(lambda: on_the_rig(batch_backend="landlock").for_many(4)),
+        _CANNOT,
+        only=("threats/",),
+        exposes=landlocked.VARIANTS["landlock"].exposes,
+        weaker=landlocked.VARIANTS["landlock"].weaker,
     ),
     # As on a cluster whose nodes nobody has prepared: no namespaces, so a volume and no IP sockets.
     "kubernetes-stock": Variant(

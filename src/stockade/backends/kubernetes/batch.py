@@ -1,4 +1,4 @@
-"""A batch in a few pods, each of which forks native sandboxes. Where a node forbids that, a pod for each job."""
+"""A batch in a few pods, each of which forks sandboxes. Where a node forbids that, a pod for each job."""
 
 import asyncio
 import contextlib
@@ -24,10 +24,15 @@ _LONGEST_USE = 7 * 86400
 # The native backend shows a sandbox only the usual folders of packages, so ours takes the place of the user's.
 _OWN_PACKAGES = f"import site; site.ENABLE_USER_SITE, site.USER_SITE = True, {SITE_PACKAGES!r}"
 _COMMAND = (*caller.COMMAND[:-1], _OWN_PACKAGES + caller.COMMAND[-1])
+_NEEDS = {
+    "native": "`seccomp_profile`, a runtime that leaves /proc unmasked, and `strict_limits` off, or else the weaker "
+    'walls of `batch_backend="landlock"`',
+    "landlock": "Linux 6.2 or later with Landlock on, a runtime that allows it, and `strict_limits` off",
+}
 
 
 class _CannotFork(BackendUnavailable):
-    """The pod runs, but a native sandbox does not start in it."""
+    """The pod runs, but a sandbox does not start in it."""
 
 
 class Batch:
@@ -56,7 +61,10 @@ class Batch:
             cpus=spec.cpus * self._share,
             max_lifetime=max(spec.max_lifetime, _LONGEST_USE),
         )
-        wanted = (manifest.for_pod(self._backend, whole, shared.owner, _COMMAND) for _ in range(self._pod_count))
+        wanted = [manifest.for_pod(self._backend, whole, shared.owner, _COMMAND) for _ in range(self._pod_count)]
+        if self._backend.batch_backend == "landlock":
+            for each in wanted:
+                manifest.add_room_for_landlock(each, spec, self._share)
         pods = [Pod(shared, self._backend, each) for each in wanted]
         opening: list[asyncio.Task[NodeAgent]] = []
 
@@ -85,9 +93,9 @@ class Batch:
             return pod.ending
 
         reader, writer = await asyncio.open_connection(sock=await pod.open())
-        agent = None
+        agent, runs = None, self._backend.batch_backend
         try:
-            agent = await NodeAgent.over(reader, writer, backend=self._backend.name, explain=explain)
+            agent = await NodeAgent.over(reader, writer, backend=self._backend.name, explain=explain, runs=runs)
             trial = await agent.start(spec)
             trial.stream.close()
             await trial.destroy()
@@ -99,8 +107,5 @@ class Batch:
             if pod.ending and pod.ending.reason != CloseReason.CRASHED:
                 raise pod.explain(error) from error
             cause = str(error).partition(". ")[0].removesuffix(".")  # the cure that follows is for a host
-            raise _CannotFork(
-                f"{cause}. Sharing a pod takes `seccomp_profile`, a runtime that leaves /proc "
-                "unmasked, and `strict_limits` off; `jobs_per_pod=1` does not try."
-            ) from error
+            raise _CannotFork(f"{cause}. Sharing a pod takes {_NEEDS[runs]}; `jobs_per_pod=1` does not try.") from error
         return agent

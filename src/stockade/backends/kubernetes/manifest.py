@@ -24,6 +24,7 @@ CONTAINER = "sandbox"
 # else into a folder that nobody may enter.
 _COVERED, _SHUT = "/dev/shm", "/dev/shut"
 _PAGE = 4096
+_SLACK_OF_A_WATCHDOG = 512 << 20
 _WAIT_OF_A_SPARE = 300  # for each one ahead of it
 _LONGEST_DEADLINE = (1 << 31) - 1
 _KEPT_IN_THE_POD = ("securityContext", "runtimeClassName", "restartPolicy")
@@ -123,6 +124,13 @@ def add_volume(pod: ApiObject, spec: Spec) -> None:
     size = (spec.room_for_files // _PAGE + 1) * _PAGE
     pod["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}}]
     pod["spec"]["initContainers"] = [init_container]
+
+
+def add_room_for_landlock(pod: ApiObject, spec: Spec, sandboxes: int) -> None:
+    """A /tmp on the node's disk. Past its size the pod is evicted, so it is more than the watchdogs let them write."""
+    size = sandboxes * (2 * spec.room_for_files + _SLACK_OF_A_WATCHDOG)
+    pod["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {"sizeLimit": str(size)}}]
+    pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "scratch", "mountPath": "/tmp"}]
 
 
 def _container(backend: Options, spec: Spec) -> ApiObject:

@@ -66,6 +66,7 @@ class Options(Backend):
     schedule_timeout: float = _option("schedule_timeout", 120.0, float)
     start_timeout: float = _option("start_timeout", 300.0, float)
     jobs_per_pod: int = _option("jobs_per_pod", 8, int)
+    batch_backend: str = _option("batch_backend", "native")
     user_ids: Sequence[int] = (100_000_000, 2_000_000_000)
 
     def __post_init__(self) -> None:
@@ -82,6 +83,7 @@ class Options(Backend):
         self._check(["node_selector"], "a mapping of strings to strings", _is_labels, dict)
         self._check(["network_policy_enforced"], "True or False", lambda value: type(value) is bool)
         self._check(["jobs_per_pod"], "a whole number from 1 to 1000", _is_up_to(1000, kinds=(int,)))
+        self._check(["batch_backend"], '"native" or "landlock"', lambda value: value in ("native", "landlock"))
         self._check(["user_ids"], "a first and a last user id above 0", _is_id_range, tuple)
 
     def _check(self, names: list[str], wanted: str, holds: Callable[[Any], bool], copy_as: type | None = None) -> None:

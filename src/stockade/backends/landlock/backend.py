@@ -3,7 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from stockade.backends.base import Backend, Instance, Spec
 from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument
@@ -60,6 +60,13 @@ class LandlockBackend(Backend):
     async def shut_down(self) -> None:
         if leases := _leases.get(os.getpid()):
             await leases.clear()
+
+
+def main(settings: dict[str, Any]) -> NoReturn:
+    """In a batch's pod, this backend runs under the node agent, which arrives in the same bundle."""
+    from stockade.backends.shared.node_agent import node
+
+    node.run(LandlockBackend(), settings)
 
 
 def _refuse_what_it_cannot_hold(spec: Spec) -> None:

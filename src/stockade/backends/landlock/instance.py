@@ -14,7 +14,6 @@ from stockade.backends.shared.leases import Lease
 from stockade.backends.shared.limits import LimitedInstance
 from stockade.errors import BackendUnavailable
 from stockade.jail.orders import BUILT, EXPECT_WORK, FROZEN, THAWED, KeeperOrder
-from stockade.jail.rootfs import is_within
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.protocol.messages import Settings
 from stockade.protocol.wire import Descriptor
@@ -30,7 +29,7 @@ class LandlockInstance(LimitedInstance):
         self._keeper = self._counters = -1
         self._is_built = False
         self.root, self._user = lease.held.new_place()
-        self._rooted = sorted({"/workspace", *layout.writable_folders(spec)})
+        self._rooted = layout.rooted_folders(spec)
         self.weaknesses = _weaknesses(lease.held, self._user)
 
     async def build(self) -> None:
@@ -103,8 +102,7 @@ class LandlockInstance(LimitedInstance):
         }
 
     def placed(self, path: str) -> str:
-        is_own = any(is_within(path, each) for each in self._rooted) and not is_within(path, self.root)
-        return self.root + path if is_own else path
+        return layout.placed(path, self.root, self._rooted)
 
     def memory_kills(self) -> int:
         if self._counters < 0 or "memory" in self._cgroup.folders:

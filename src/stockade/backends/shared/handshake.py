@@ -28,7 +28,6 @@ from stockade.errors import BackendUnavailable, PolicyError
 from stockade.jail.orders import Standalone
 from stockade.linux.seccomp import MACHINES
 from stockade.protocol import bundle, wire
-from stockade.protocol.channel import parse
 from stockade.protocol.messages import Loaded, NotLoaded, Settings
 
 R = TypeVar("R")
@@ -101,6 +100,8 @@ async def shake_hands(
     `judge` raises if the report shows a wall missing, and otherwise gives the guest's own order.
     `no_report` words the failure from what came instead. `explain` may swap a failure for a cause that the engine gave.
     """
+    from stockade.protocol.channel import parse  # needs msgspec, and a node agent imports this module
+
     main = type(order).__module__
     line = await exchange(stream, parcel(order, main, (main, _FOR_THE_REPORT, *also)))
     try:

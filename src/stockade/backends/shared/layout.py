@@ -85,5 +85,16 @@ def writable_folders(spec: Spec) -> list[str]:
     return sorted(folder for folder in folders if not _is_within(folder, (mount.guest for mount in spec.mounts)))
 
 
+def rooted_folders(spec: Spec) -> list[str]:
+    """Those that lie under a folder of the host's, for a guest with no root of its own."""
+    return sorted({"/workspace", *writable_folders(spec)})
+
+
+def placed(path: str, root: str, rooted: Iterable[str]) -> str:
+    """Where such a guest's programs find what a request would call `path`."""
+    is_own = f"{path}/".startswith(tuple(f"{each}/" for each in rooted)) and not f"{path}/".startswith(f"{root}/")
+    return root + path if is_own else path
+
+
 def _is_within(path: str, folders: Iterable[str]) -> bool:
     return any(PurePosixPath(path).is_relative_to(folder) for folder in folders)

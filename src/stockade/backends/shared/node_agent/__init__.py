@@ -1,5 +1,7 @@
 """One process on another machine that runs native sandboxes for us, and carries all their channels on one stream.
 
+In a pod it may run `landlock` sandboxes instead.
+
     caller: gate, audit, proxy                            node
     Channel ─ Tunnel ─┐                                 ┌─ Tunnel ─ native sandbox
     Channel ─ Tunnel ─┴─ NodeAgent ═══ stream ═══ Node ─┴─ Tunnel ─ native sandbox

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 
 from stockade import home, runtime
 from stockade.backends.base import Instance, Spec
-from stockade.backends.shared import handshake, packages, streams
+from stockade.backends.shared import handshake, layout, packages, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.node_agent.protocol import (
     AgentOrder,
@@ -48,9 +48,14 @@ _MODULES = (
     ),
     *(f"stockade.backends.shared.node_agent.{name}" for name in ("node", "protocol")),
 )
+_FOR_LANDLOCK = (
+    *("stockade.backends.landlock", "stockade.broker"),
+    *(f"stockade.backends.shared.{name}" for name in ("filters", "handshake")),
+)
 _START_TIMEOUT = 180
 _END_TIMEOUT = 30
 _WORD = re.compile("[ -~]{0,60}")
+_ROOT = re.compile(r"(/[\w-]+)*", re.ASCII)
 _NO_FOLDERS = ("/nonexistent", "/nonexistent")
 
 Explainer = Callable[[], Awaitable[SandboxClosed | None]]
@@ -67,11 +72,12 @@ class RemoteInstance(Instance):
         self._mux = mux
         self._number = number
         self._tunnel = Tunnel(mux, number)
-        self._kills = 0
+        self._killed = Killed(0)
+        self._rooted: list[str] = []
         self._verdict: asyncio.Future[StockadeError | None] = asyncio.get_running_loop().create_future()
         self._gone = asyncio.Event()
 
-    async def launch(self, request: bytes, agent_ended: asyncio.Task[SandboxClosed]) -> None:
+    async def launch(self, spec: Spec, request: bytes, agent_ended: asyncio.Task[SandboxClosed]) -> None:
         self.stream, near = streams.pair()
         await self._tunnel.attach(near)
         if agent_ended.done():
@@ -82,6 +88,7 @@ class RemoteInstance(Instance):
             raise BackendUnavailable(f"The node did not start the sandbox in {_START_TIMEOUT} s.")
         if refusal := self._verdict.result():
             raise refusal
+        self._rooted = layout.rooted_folders(spec) if self.root else []
 
     def deliver(self, kind: int, payload: bytes) -> None:
         if kind == wire.EOF:
@@ -89,11 +96,11 @@ class RemoteInstance(Instance):
         elif kind != wire.EVENT:
             self._tunnel.deliver(kind, payload)
         elif isinstance(event := parse(payload, Started | Killed), Killed):
-            self._kills = event.kills
-        elif not all(map(_WORD.fullmatch, [*event.limits, *event.limits.values()])):
+            self._killed = event
+        elif not (all(map(_WORD.fullmatch, [*event.limits, *event.limits.values()])) and _ROOT.fullmatch(event.root)):
             raise wire.WireError("a message has the wrong shape")
         elif not self._verdict.done():
-            self.limits = event.limits
+            self.limits, self.root, self.weaknesses = event.limits, event.root, list(map(one_line, event.weaknesses))
             self._verdict.set_result(None)
 
     def finish(self, ending: SandboxClosed | None, refusal: StockadeError | None = None) -> None:
@@ -110,7 +117,13 @@ class RemoteInstance(Instance):
         self._ask_to_destroy()
 
     def memory_kills(self) -> int:
-        return self._kills
+        return self._killed.kills
+
+    def is_over_disk(self) -> bool:
+        return self._killed.is_over_disk
+
+    def placed(self, path: str) -> str:
+        return layout.placed(path, self.root, self._rooted)
 
     async def destroy(self) -> None:
         self._ask_to_destroy()
@@ -156,15 +169,16 @@ class NodeAgent:
         shares_files: bool = False,
         silence: float = SILENCE,
         if_abandoned: tuple[str, ...] = (),
+        runs: str = "native",
     ) -> "NodeAgent":
         """Takes over a stream to a process that runs COMMAND.
 
         `explain` is asked why, if the stream ends unasked or falls silent for `silence` seconds. With
         `shares_files`, mounts and package sets are looked for at the same paths on the node. The node runs
-        `if_abandoned` if it loses us.
+        `if_abandoned` if it loses us. `runs` is the backend of its sandboxes.
         """
         folders = (home.state_folder(), home.cache_folder()) if shares_files else _NO_FOLDERS
-        writer.write(_code(AgentOrder(*folders, silence, if_abandoned)))
+        writer.write(_code(AgentOrder(*folders, silence, if_abandoned), runs))
         self = cls(Multiplexer(reader, writer), backend, shares_files, explain)
         self.ended = runtime.current().spawn(self._run(silence))
         greeting = asyncio.ensure_future(self._greeted.wait())
@@ -192,7 +206,7 @@ class NodeAgent:
         number = self._last_number
         instance = self._instances[number] = RemoteInstance(self._mux, number, self._backend)
         try:
-            await instance.launch(await _describe(spec, self._shares_files), self.ended)
+            await instance.launch(spec, await _describe(spec, self._shares_files), self.ended)
         except BaseException:
             instance.abandon()
             if not instance.was_requested:
@@ -277,5 +291,6 @@ def _refusal(said: NotStarted) -> StockadeError:
 
 
 @functools.lru_cache(maxsize=4)
-def _code(order: AgentOrder) -> bytes:
-    return handshake.parcel(order, "stockade.backends.native.backend", _MODULES)
+def _code(order: AgentOrder, runs: str) -> bytes:
+    also = _FOR_LANDLOCK if runs == "landlock" else ()
+    return handshake.parcel(order, f"stockade.backends.{runs}.backend", (*_MODULES, *also))

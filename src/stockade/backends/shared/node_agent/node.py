@@ -102,7 +102,7 @@ class _HostedInstance:
         self._number = number
         self._tunnel = Tunnel(mux, number)
         self._instance: Instance | None = None
-        self._kills = 0
+        self._killed = Killed(0)
         self._unwanted = asyncio.Event()
         self.task = asyncio.create_task(self._run(backend, request))
 
@@ -121,7 +121,8 @@ class _HostedInstance:
             self._mux.send(wire.FAIL, self._number, wire.encode(NotStarted(_KINDS.get(type(error), "other"), problem)))
             return
         try:
-            self._mux.send(wire.EVENT, self._number, wire.encode(Started(dict(instance.limits))))
+            started = Started(dict(instance.limits), instance.root, instance.weaknesses)
+            self._mux.send(wire.EVENT, self._number, wire.encode(started))
             self._tunnel.before_sending = self._report_kills
             self._tunnel.on_hang_up = self._hung_up
             await self._tunnel.attach(instance.stream)
@@ -134,9 +135,12 @@ class _HostedInstance:
 
     def _report_kills(self) -> None:
         """Sent before the guest's next bytes, so that the caller can check a memory kill that they claim."""
-        if self._instance and (kills := self._instance.memory_kills()) != self._kills:
-            self._kills = kills
-            self._mux.send(wire.EVENT, self._number, wire.encode(Killed(kills)))
+        if (
+            self._instance
+            and (now := Killed(self._instance.memory_kills(), self._instance.is_over_disk())) != self._killed
+        ):
+            self._killed = now
+            self._mux.send(wire.EVENT, self._number, wire.encode(now))
 
     def _hung_up(self) -> None:
         def report() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, cast
 
 from stockade.protocol import wire
-from stockade.protocol.messages import Amount, Bounds
+from stockade.protocol.messages import Amount, Bounds, Name, Sentence
 
 LONGEST_PROBLEM = 5000
 # A peer is silent once this many heartbeats have passed unheard. Counting them, and not seconds, keeps a pause
@@ -39,10 +39,13 @@ class Start(NamedTuple):
 
 class Started(NamedTuple):
     limits: Annotated[dict[str, str], Bounds(max_length=20)]
+    root: Name = ""
+    weaknesses: Annotated[Sequence[Sentence], Bounds(max_length=20)] = ()
 
 
 class Killed(NamedTuple):
     kills: Amount  # by the memory limit, so far
+    is_over_disk: bool = False
 
 
 class NotStarted(NamedTuple):
