@@ -2,6 +2,7 @@
 # A private one-node Kubernetes cluster for tests, with the images of `stockade image build` and the namespaces, role
 # and network policy of deploy/kubernetes. Needs root, micromamba and cgroup v1.
 #   eval "$(.ci/rigs/kubernetes.sh start DIR)"; ...; .ci/rigs/kubernetes.sh stop DIR
+#   docker save IMAGE | .ci/rigs/kubernetes.sh load DIR
 set -euo pipefail
 rigs=$(dirname "$(realpath "$0")")
 source "$rigs/enclosure.sh"
@@ -49,7 +50,8 @@ shield_the_kernel() {
 make_network() {
     ip link set lo up
     ip address add "$service_address" dev lo # there is no kube-proxy, so the API server has this address itself
-    ip link add pods type bridge
+    # A bridge with no address borrows a pod's. When that pod goes, the others are cut off until they ask again.
+    ip link add pods address 02:00:00:00:00:01 type bridge
     ip address add "$node_address/22" dev pods
     ip link set pods up
     mkdir cni
@@ -185,5 +187,7 @@ if [[ $# == 2 && $1 == start && -z ${STOCKADE_RIG_PORT:-} ]]; then
     chmod 700 "$2/state"
     install_tools "$(realpath "$2")/state/tools" >&2
     exec "$python" "$rigs/kubernetes_parts.py" listen bash "$0" "$@"
+elif [[ $# == 2 && $1 == load ]]; then
+    exec ctr --address "/proc/$(<"$2/pid")/root/run/containerd/containerd.sock" --namespace k8s.io images import -
 fi
 main "$@"

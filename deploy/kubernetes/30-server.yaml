@@ -1,21 +1,21 @@
-# Replace registry.example with your own registry, and make the key's secret first: docs/kubernetes.md has the steps.
+# It needs your registry in place of registry.example, and a secret with the first key: see docs/kubernetes.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: stockade
   namespace: stockade
 data:
+  sandbox-image: registry.example/stockade:default
   server.toml: |
     backend = "cluster"
 
     [backends.cluster]
     type = "kubernetes"
     namespace = "stockade-sandboxes"
-    image = "registry.example/stockade:default"
     # Once node/stockade.json is on every node. `allowed_domains` and desktops need it.
     # seccomp_profile = "stockade.json"
 ---
-# The audit log, the API keys and the console's operators.
+# Saved and paused sandboxes, snapshots, secrets, the audit log, the API keys and the console's operators.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -47,7 +47,8 @@ spec:
     spec:
       serviceAccountName: stockade
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 60
+      # Above --drain and --save-time together, or a restart would lose the sandboxes that are not yet saved.
+      terminationGracePeriodSeconds: 100
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -59,10 +60,17 @@ spec:
       containers:
         - name: server
           image: registry.example/stockade:server
-          command: [python, -m, stockade, serve, --host=0.0.0.0, --config=/etc/stockade/server.toml]
+          # A deleted or evicted pod is replaced while it still saves its sandboxes, so the new one waits for it.
+          command: [flock, --no-fork, /var/lib/stockade/turn, python, -m, stockade, serve]
+          args: [--host=0.0.0.0, --config=/etc/stockade/server.toml, --drain=20, --save-time=60]
           env:
             - name: STOCKADE_HOME
               value: /var/lib/stockade/home
+            - name: STOCKADE_KUBERNETES_IMAGE
+              valueFrom:
+                configMapKeyRef:
+                  name: stockade
+                  key: sandbox-image
             - name: STOCKADE_API_KEY
               valueFrom:
                 secretKeyRef:
@@ -71,9 +79,24 @@ spec:
           ports:
             - name: http
               containerPort: 8900
-          readinessProbe:
+          startupProbe:
             httpGet:
               path: /health
+              port: http
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet:
+              path: /health
+              port: http
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          # Fails until each template has started a sandbox. The log has the cause.
+          readinessProbe:
+            httpGet:
+              path: /ready
               port: http
             periodSeconds: 2
             timeoutSeconds: 5

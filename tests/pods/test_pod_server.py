@@ -1,87 +1,133 @@
-"""`stockade serve` inside the cluster, from the manifests as they ship."""
+"""`stockade serve` inside the cluster, from its own image and the Kustomize base as it ships."""
 
 import contextlib
+import json
+import os
 import re
 import secrets
 import subprocess
-import sysconfig
-from pathlib import Path
+import time
 
-import e2b
 import pytest
-from support.cluster import NAMESPACE, create, kubectl, kubectl_command, manifests, pods, thing
+from e2b_code_interpreter import Sandbox
+from support.cluster import (
+    DEPLOY,
+    NAMESPACE,
+    create,
+    kubectl,
+    kubectl_command,
+    live_pods,
+    manifests,
+    server_image,
+    thing,
+)
 from support.host import TIMEOUT, eventually
 
-import stockade
+# Small requests, so that one node holds every test's pods. The server's image has no pandas.
+SETTINGS = """
+cpu_request = 0.01
+memory_request = 0.05
+spares = 0
+[templates.code-interpreter-v1]
+[templates.analyst]
+policy = "data_analyst"
+preload = []
+"""
 
-SMALL = "cpu_request = 0.01\nmemory_request = 0.05\nspares = 0\n"
 
-
-def volume(name, path, mode):
-    """The restricted level forbids a host's folder in a pod, but not in a volume that an administrator made."""
-    terms = {"accessModes": [mode], "storageClassName": ""}
-    claimed_by = {"namespace": "stockade", "name": name}
-    size = {"storage": "10Gi"}
-    spec = {**terms, "capacity": size, "hostPath": {"path": str(path)}, "claimRef": claimed_by}
-    claim = thing("v1", "PersistentVolumeClaim", name, spec={**terms, "resources": {"requests": size}})
-    return thing("v1", "PersistentVolume", name, spec=spec), {**claim, "metadata": claimed_by}
+def volume(path):
+    """Unlike a hostPath, a local volume starts as root's and is given to the pod's `fsGroup`, as a cloud's disk is."""
+    anywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "capacity": {"storage": "10Gi"},
+        "local": {"path": str(path)},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
+    }
+    return thing("v1", "PersistentVolume", "stockade", spec=spec)
 
 
 @pytest.fixture
 def key(cluster, tmp_path):
-    """With no registry here, the server runs in the sandboxes' image and takes its code from this environment."""
+    server_image()
     key = f"e2b_{secrets.token_hex(20)}"
-    config, claim, deployment, service = manifests("30-server.yaml")
-    config["data"]["server.toml"] = config["data"]["server.toml"].replace("registry.example", "localhost") + SMALL
-    pod = deployment["spec"]["template"]["spec"]
-    server = pod["containers"][0]
-    server["image"] = "localhost/stockade:default"
-    server["env"].append({"name": "PYTHONPATH", "value": "/mnt/source:/mnt/packages"})
-    (state := tmp_path / "state").mkdir()
-    state.chmod(0o777)
-    secret = {**thing("v1", "Secret", "stockade", stringData={"api-key": key}), "metadata": config["metadata"]}
-    objects = [volume("stockade", state, "ReadWriteOnce")[0], secret, config, claim, service]
-    for name, path in {"source": Path(stockade.__file__).parents[1], "packages": sysconfig.get_path("purelib")}.items():
-        objects += volume(name, path, "ReadOnlyMany")
-        pod["volumes"].append({"name": name, "persistentVolumeClaim": {"claimName": name, "readOnly": True}})
-        server["volumeMounts"].append({"name": name, "mountPath": f"/mnt/{name}", "readOnly": True})
-    objects.append(deployment)
+    (tmp_path / "server.toml").write_text(manifests("30-server.yaml")[0]["data"]["server.toml"] + SETTINGS)
+    ours = {"name": "stockade", "namespace": "stockade"}
+    overlay = {
+        "resources": [os.path.relpath(DEPLOY.parent, tmp_path)],
+        "images": [{"name": "registry.example/stockade", "newName": "localhost/stockade"}],
+        "secretGenerator": [{**ours, "literals": [f"api-key={key}"]}],
+        "configMapGenerator": [{**ours, "behavior": "merge", "files": ["server.toml"]}],
+    }
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
+    (state := tmp_path / "state").mkdir(0o755)
     try:
-        create(*objects)
+        create(volume(state))
+        kubectl("apply", "--validate=false", f"--kustomize={tmp_path}")
         yield key
     finally:
-        everything = {"apiVersion": "v1", "kind": "List", "items": objects}
-        kubectl("delete", "--wait=false", "--ignore-not-found", "--filename=-", given=everything)
+        kinds = "deployments,services,secrets,persistentvolumeclaims,persistentvolumes"
+        kubectl("delete", kinds, "--all", "--wait=false", "--namespace=stockade")
+
+
+def server_that(holds):
+    """The name of the server's pod, once its container's status is as wanted."""
+
+    def find():
+        time.sleep(0.5)  # kubectl would take a core from the server
+        found = live_pods("stockade").items()
+        return [name for name, pod in found if any(map(holds, pod["status"].get("containerStatuses", ())))]
+
+    names = eventually(find, 4 * TIMEOUT)
+    assert names, kubectl("logs", "--namespace=stockade", "deployment/stockade")
+    return names[0]
 
 
 @contextlib.contextmanager
-def forwarded_port():
+def ready_server(key):
+    """Gives the SDK's arguments."""
+    server_that(lambda status: status["ready"])
     command = kubectl_command(
         "port-forward", "--namespace=stockade", "--address=127.0.0.1", "service/stockade", ":8900"
     )
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forwarding:
         try:
-            yield re.search(r"127\.0\.0\.1:\d+", forwarding.stdout.readline())[0]
+            url = "http://" + re.search(r"127\.0\.0\.1:\d+", forwarding.stdout.readline())[0]
+            yield {"api_key": key, "api_url": url, "sandbox_url": url, "domain": "sandbox.invalid"}
         finally:
             forwarding.kill()
 
 
-def test_the_server_makes_sandboxes_with_its_own_account_and_no_more_than_its_role(key):
-    def is_ready():
-        return any(
-            each["ready"] for pod in pods("stockade").values() for each in pod["status"].get("containerStatuses", ())
-        )
+def sandboxes_of(server):
+    return [
+        pod for pod in live_pods(NAMESPACE).values() if pod["metadata"]["annotations"]["stockade.owner.host"] == server
+    ]
 
-    def servers_pods():
-        found = pods(NAMESPACE).values()
-        return [pod for pod in found if pod["metadata"]["annotations"]["stockade.owner.host"] in pods("stockade")]
 
-    assert eventually(is_ready, 3 * TIMEOUT), kubectl("logs", "--namespace=stockade", "deployment/stockade")
-    with forwarded_port() as address:
-        url = f"http://{address}"
-        box = e2b.Sandbox.create(api_key=key, api_url=url, sandbox_url=url, domain="sandbox.invalid")
-        box.files.write("/workspace/greeting", "hello")
-        assert box.commands.run("cat /workspace/greeting; ls /var/run/secrets 2>/dev/null; true").stdout == "hello"
-        assert len(servers_pods()) == 1
+@pytest.mark.timeout(360)
+def test_the_server_works_with_only_its_role_and_a_new_pod_of_it_keeps_the_sandboxes(key):
+    with ready_server(key) as sdk:
+        (first,) = live_pods("stockade")
+        box = Sandbox.create(**sdk)
+        box.files.write("greeting", "hello")
+        assert box.commands.run("cat greeting; ls /var/run/secrets 2>/dev/null; true").stdout == "hello"
+        box.run_code("answer = 42")
+        assert len(sandboxes_of(first)) == 1
+        keeps_it_draining = box.commands.run("sleep 100", background=True)
+        kubectl("delete", "pod", first, "--namespace=stockade", "--wait=false")
+        second = server_that(lambda status: "running" in status["state"])
+        time.sleep(3)  # in which a server that did not wait would find the state folder taken
+        keeps_it_draining.disconnect()
+    with ready_server(key) as sdk:
+        assert sandboxes_of(first) == []
+        box = Sandbox.connect(box.sandbox_id, **sdk)
+        assert (box.files.read("greeting"), box.run_code("answer").text) == ("hello", "42")
+        assert len(sandboxes_of(second)) == 1
         box.kill()
-        assert eventually(lambda: not servers_pods())
+        assert eventually(lambda: not sandboxes_of(second))
+
+
+def test_the_pod_is_given_time_to_drain_and_to_save():
+    pod = manifests("30-server.yaml")[2]["spec"]["template"]["spec"]
+    seconds = dict(each.split("=") for each in pod["containers"][0]["args"])
+    assert pod["terminationGracePeriodSeconds"] > int(seconds["--drain"]) + int(seconds["--save-time"])

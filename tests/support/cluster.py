@@ -6,6 +6,9 @@ import secrets
 import subprocess
 from pathlib import Path
 
+from stockade.backends.images import engines
+from stockade.backends.shared import engine
+from support import backends
 from support.engines.kubernetes import rig
 from support.host import TIMEOUT
 
@@ -33,6 +36,14 @@ def manifests(name):
     import yaml
 
     return list(yaml.safe_load_all((DEPLOY / name).read_text()))
+
+
+def server_image():
+    name = engines.reference("server")
+    with engine.connect("docker", backends.require("docker").host) as client:
+        if not engines.find(client, name):
+            backends.skip_unless_it_must_work(f"{name} is not built. Run .ci/server_image.sh")
+    return name
 
 
 def pods(namespace=NAMESPACE):
