@@ -47,6 +47,8 @@ class Spec:
     copies: tuple[Copy, ...] = ()  # outer ones first
     shown: tuple[str, ...] = ()  # programs of the host's, for a backend that shows the host's system
     unshown: tuple[str, ...] = ()  # folders inside those
+    learned: tuple[str, ...] = ()  # well-known libraries to load ahead, unseen
+    is_for_cells: bool = True  # if not, IPython need not be loaded until something asks for it
 
     @property
     def listed_folders(self) -> list[str] | None:

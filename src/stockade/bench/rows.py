@@ -137,6 +137,19 @@ _SNAPSHOT_ROWS: tuple[tuple[str, str, Callable[[str, Policy, Scale], Measurement
     ("children", "each of {children} children", snapshots.memory_per_child, Under(10)),
 )
 _ROWS = (
+    *(
+        Row(
+            name,
+            f"pandas and a chart, {when}",
+            partial(measure, work.PANDAS_CHART),
+            bar,
+            needs=("pandas", "matplotlib"),
+        )
+        for name, when, measure, bar in (
+            ("chart", "from the fourth sandbox", workloads.from_the_fourth, TimesFaster(5)),
+            ("chart-first", "the first time", workloads.the_first_time, TimesFaster(0.85)),
+        )
+    ),
     Row("start", "create, print(1), close", partial(workloads.in_new_sandboxes, PRINT_ONE), TimesFaster(1.5)),
     Row(
         "pandas",
@@ -162,6 +175,8 @@ _ROWS = (
     Row("transfer", "{file_mebibytes} MiB file in and out", memory.host_growth, Under(50)),
     Row("import", "import stockade", partial(workloads.against_a_bare_start, workloads.IMPORT), TimesAsLong(6)),
     Row("help", "stockade --help", partial(workloads.against_a_bare_start, workloads.HELP), TimesAsLong(15)),
+    Row("run", "stockade run", partial(workloads.against_a_bare_start, workloads.RUN), TimesAsLong(25)),
+    Row("exec", "stockade exec", partial(workloads.against_a_bare_start, workloads.EXEC), TimesAsLong(15)),
     Row("human-eval", "grade HumanEval in a batch", workloads.human_eval, TimesFaster(1), needs=("human_eval",)),
     Row(
         "project-open",

@@ -45,6 +45,11 @@ class Program:
 
 PRINT_ONE = Program("print(1)", "1\n")
 PANDAS_SUM = Program("import pandas as pd; print(pd.DataFrame({'a': [1, 2, 3]})['a'].sum())", "6\n")
+PANDAS_CHART = Program(
+    "import io, pandas as pd; out = io.BytesIO(); pd.Series([3, 1, 2]).plot(title='Units').figure.savefig(out)\n"
+    "import matplotlib.pyplot as plt; plt.close(); print(out.getvalue()[1:4])",
+    "b'PNG'\n",
+)
 
 
 def settle() -> None:

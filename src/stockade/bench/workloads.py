@@ -15,11 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import NamedTuple
 
-from stockade import BackendUnavailable, Desktop, Policy, QemuBackend, Sandbox
+from stockade import BackendUnavailable, Desktop, NativeBackend, Policy, QemuBackend, Sandbox, runtime
 from stockade.backends import without_spares
 from stockade.backends.base import Backend
 from stockade.backends.kubernetes import options
 from stockade.backends.kubernetes.backend import KubernetesBackend
+from stockade.backends.shared import fonts
 from stockade.batch.jobs import Job
 from stockade.batch.running import run_many, usable_cores
 from stockade.bench import speed, work
@@ -28,6 +29,8 @@ from stockade.bench.work import BARE, PRINT_ONE, Peer, Program, WrongOutput, set
 
 IMPORT = ("-c", "import stockade; print(stockade.__name__)")
 HELP = ("-m", "stockade", "--help")
+RUN = ("-m", "stockade", "run", "-c", "print('stockade')")
+EXEC = ("-m", "stockade", "exec", "--", "echo", "stockade")
 
 _IN_A_ROW = 20  # far more than there are spares
 _OPEN_AT_ONCE = 8
@@ -48,6 +51,20 @@ def in_new_sandboxes(program: Program, policy: Policy, scale: Scale) -> Measurem
             program.run_in(box)
 
     return _against_all(create_run_close, program, work.NEW_EACH_TIME, scale)
+
+
+def from_the_fourth(program: Program, policy: Policy, scale: Scale) -> Measurement:
+    for _ in range(3):
+        with Sandbox(policy) as box:
+            program.run_in(box)
+    settle()
+    return in_new_sandboxes(program, policy, dataclasses.replace(scale, with_rivals=False))
+
+
+def the_first_time(program: Program, policy: Policy, scale: Scale) -> Measurement:
+    fonts.make()  # as the peer's matplotlib has done too
+    runtime.run_blocking(NativeBackend().shut_down())  # a fork server takes the list as it starts
+    return in_new_sandboxes(program, policy.replace(learn_preload=False), dataclasses.replace(scale, with_rivals=False))
 
 
 def in_an_open_sandbox(program: Program, policy: Policy, scale: Scale) -> Measurement:

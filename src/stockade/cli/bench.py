@@ -10,7 +10,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Measure only this row: start, pandas, pandas-spare, cell, density, transfer, import, help, "
+            help="Measure only this row: chart, chart-first, start, pandas, pandas-spare, cell, "
+            "density, transfer, import, help, run, exec, "
             "human-eval, project-open, project-changes, project-tests, upload, download, port, "
             "secret-request, secret-body, function, "
             "child-floats, child-strings, rollback-floats, rollback-strings, resume-floats, resume-strings, "

@@ -31,6 +31,10 @@ WORKSPACE = "/workspace"
 _MOST_LOST, _LONGEST_LOST = 20, 300
 
 
+class _ForOneProgram(Sandbox):
+    _is_for_cells = False
+
+
 class Upload(NamedTuple):
     host: str
     guest: str  # absolute
@@ -107,13 +111,14 @@ def open_sandbox(
     prompt: Prompt,
     launch: Launch | None = None,
     on_kept: Callable[[str], None] | None = None,
+    is_for_cells: bool = False,
 ) -> Iterator[Sandbox]:
     """Changes that it leaves are announced, or else `on_kept` gets the id of each folder's after an orderly end."""
     ports = [_parse_ports(each) for each in options.publish or ()]
     policy, env, metadata, uploads, backend, image, snapshot = launch or read_options(options, printer)
     if policy.layered_mounts:
         policy = policy.with_defaults(keep_changes=True)
-    box = Sandbox(
+    box = (Sandbox if is_for_cells or snapshot else _ForOneProgram)(
         policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver, snapshot=snapshot
     )
     try:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from stockade.guest.interpreters import Ended
+from stockade.jail.orders import Loads
 from stockade.linux import descriptors, processes, syscalls_unsafe
 from stockade.linux.descriptors import read_file, write_file
 from stockade.linux.processes import fork
@@ -71,11 +72,11 @@ class ForkServer:
         self.reactor = Reactor()
 
     @classmethod
-    def load(cls, preload: Sequence[str], line: socket.socket, shared: bool) -> "ForkServer":
+    def load(cls, loads: Loads, line: socket.socket, shared: bool) -> "ForkServer":
         """Says on `line` how it went. A `shared` one serves more than one sandbox."""
         syscalls_unsafe.set_dumpable(False)
         try:
-            server = cls.load_here(preload, line.fileno(), shared)
+            server = cls.load_here(loads, line.fileno(), shared)
         except Exception as error:
             descriptors.send_message(line, not_loaded(error))
             os._exit(1)
@@ -83,12 +84,12 @@ class ForkServer:
         return server
 
     @classmethod
-    def load_here(cls, preload: Sequence[str], line: int, shared: bool = False) -> "ForkServer":
+    def load_here(cls, loads: Loads, line: int, shared: bool = False) -> "ForkServer":
         """Every open descriptor but `line` is taken for a library's."""
         with _skipping_thread_hooks():
             from stockade.guest.python.interpreter import LoadedInterpreter
 
-            return cls(LoadedInterpreter(preload, shared), line)
+            return cls(LoadedInterpreter(*loads, shared=shared), line)
 
     def add(self, tenant: Tenant) -> None:
         self.reactor.on_readable(tenant.line.fileno(), lambda: self._serve(tenant))

@@ -24,7 +24,7 @@ from stockade.guest.interpreters import Forks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail import lockdown
 from stockade.jail.fork_server import ForkServer, Tenant, not_loaded
-from stockade.jail.orders import BUILT, ENDED, EXPECT_WORK, FAILED, FROZEN, KeeperOrder, WardenOrder
+from stockade.jail.orders import BUILT, ENDED, EXPECT_WORK, FAILED, FROZEN, KeeperOrder, Loads, WardenOrder
 from stockade.linux import descriptors, landlock, processes, syscalls_unsafe
 from stockade.linux.processes import Exit
 from stockade.linux.reactor import Reactor
@@ -142,7 +142,7 @@ def _become_supervisor(
 def _load_inside(preload: Sequence[str], channel: int) -> ForkServer:
     """Says in one line how it went, and waits for one byte."""
     try:
-        server = ForkServer.load_here(preload, channel)
+        server = ForkServer.load_here(Loads(preload), channel)
     except Exception as error:
         os.write(channel, wire.encode(not_loaded(error)) + b"\n")
         os._exit(1)

@@ -41,6 +41,14 @@ class Filters(NamedTuple):
     first_process: bytes
 
 
+class Loads(NamedTuple):
+    """What a fork server imports."""
+
+    preload: Sequence[str]
+    learned: Sequence[str] = ()
+    is_for_cells: bool = True
+
+
 class JailOrder(NamedTuple):
     """To the anchor, as it starts."""
 
@@ -48,14 +56,14 @@ class JailOrder(NamedTuple):
     view: View
     filters: Filters
     inotify_limits: Mapping[str, int]
-    preload: Sequence[str]
+    loads: Loads
     env: Mapping[str, str]  # the fork server's
 
 
 class ForkServerOrder(NamedTuple):
     """From the zygote to the fork server, as it starts."""
 
-    preload: Sequence[str]
+    loads: Loads
     filters: Filters
 
 

@@ -23,7 +23,7 @@ def main() -> NoReturn:
     order = wire.from_plain(ForkServerOrder, marshal.loads(read_whole(int(sys.argv[4]))))
     if sys.version_info >= (3, 13):
         os.process_cpu_count = os.cpu_count  # which reads the sandbox's /sys; affinity does not show a quota
-    server = ForkServer.load(order.preload, registry, shared=True)
+    server = ForkServer.load(order.loads, registry, shared=True)
 
     def register() -> None:
         try:

@@ -20,7 +20,7 @@ from stockade.guest import children
 from stockade.guest.interpreters import ORPHANED, ServedForks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail.fork_server import ForkServer, Tenant
-from stockade.jail.orders import Standalone
+from stockade.jail.orders import Loads, Standalone
 from stockade.linux import descriptors, processes, syscalls_unsafe
 from stockade.linux.processes import Exit, fork
 from stockade.linux.reactor import Reactor
@@ -107,7 +107,7 @@ def _start_fork_server(preload: Sequence[str]) -> tuple[socket.socket, int]:
         os.setsid()
         site.main()
         sys.path[0] = ""  # the working folder, whichever it comes to be; site has just fixed it at /
-        server = ForkServer.load(preload, theirs, shared=False)
+        server = ForkServer.load(Loads(preload), theirs, shared=False)
         server.add(Tenant(theirs))
         server.run()
 

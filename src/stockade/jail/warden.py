@@ -25,7 +25,17 @@ from stockade.broker.folders import remove_tree
 from stockade.guest import children
 from stockade.jail import keeper, lockdown
 from stockade.jail.fork_server import ForkServer
-from stockade.jail.orders import BARE, FAILED, LONGEST_ORDER, Anchored, KeeperOrder, Refused, RemoveAtExit, WardenOrder
+from stockade.jail.orders import (
+    BARE,
+    FAILED,
+    LONGEST_ORDER,
+    Anchored,
+    KeeperOrder,
+    Loads,
+    Refused,
+    RemoveAtExit,
+    WardenOrder,
+)
 from stockade.linux import descriptors, landlock, processes, syscalls_unsafe
 from stockade.linux.reactor import Reactor
 from stockade.protocol import wire
@@ -61,7 +71,7 @@ def _serve(control: socket.socket, owner: int, order: WardenOrder, trees: Remove
     del os.environ[BARE]
     if order.may_load:
         keeper.add_packages(order)
-        server = ForkServer.load(order.preload, control, shared=True)
+        server = ForkServer.load(Loads(order.preload), control, shared=True)
     else:
         server = None
         descriptors.send_message(control, Loaded())

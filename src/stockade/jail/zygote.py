@@ -122,7 +122,7 @@ def _start_fork_server(jail: JailOrder) -> tuple[socket.socket, int]:
         # It needs these two to place its forks. The filter leaves them no other use.
         syscalls_unsafe.limit_capabilities(CAP_SYS_ADMIN, CAP_SYS_CHROOT, across_exec=True)
         syscalls_unsafe.load_seccomp(jail.filters.fork_server)
-        order = marshal.dumps(wire.to_plain(ForkServerOrder(jail.preload, jail.filters)))
+        order = marshal.dumps(wire.to_plain(ForkServerOrder(jail.loads, jail.filters)))
         given = [in_memory(bundle.pack(bundle.JAIL)), theirs.fileno(), in_memory(order)]
         for descriptor in given:
             os.set_inheritable(descriptor, True)

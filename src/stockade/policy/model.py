@@ -128,6 +128,7 @@ class Policy:
         _each(values.module_name),
         Flag("MODULE", "Import a module before the sandbox starts.", list[str], split=lambda text: text.split(",")),
     )
+    learn_preload: bool = _key(True, values.flag)
     packages: tuple[str, ...] | None = _key(
         None,
         _each(values.requirement),

@@ -52,6 +52,7 @@ GUEST = tuple(
     f"stockade.{name}"
     for name in (
         *("guest", "rules", "shell", "protocol.bundle", "protocol.calls", "protocol.messages", "protocol.wire"),
+        "protocol.well_known",
         *("linux.boot_id", "linux.descriptors", "linux.processes", "linux.reactor", "linux.syscalls_unsafe"),
     )
 )

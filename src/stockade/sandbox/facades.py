@@ -217,6 +217,7 @@ class AnySandbox(Facade[Session]):
     _environment: ClassVar[EnvironmentType | None] = None  # where its backend has to be
     _is_desktop: ClassVar[bool] = False
     _is_served: ClassVar[bool] = False
+    _is_for_cells = True
     _offer: "Offer | None" = None
 
     def __init__(
@@ -262,6 +263,7 @@ class AnySandbox(Facade[Session]):
             image=None if image is None else arguments.label("image", image),
             is_desktop=self._is_desktop,
             is_served=self._is_served,
+            is_for_cells=self._is_for_cells,
         )
         self._for_forks: dict[str, Any] = {"approver": approver}
         self._approver = None if approver is None else HeldApprover(approver)

@@ -42,6 +42,7 @@ from stockade.protocol import messages
 from stockade.protocol.channel import Stream
 from stockade.results import Restored
 from stockade.sandbox import arguments
+from stockade.sandbox.habits import Habit, Habits
 from stockade.sandbox.pool import Guest, Pool
 from stockade.sandbox.record import Record, SandboxInfo, SandboxStatus
 from stockade.sandbox.remote_files import RemoteFiles
@@ -111,6 +112,7 @@ class _OnDisk(set["Lifecycle"]):
 class Lifecycle:
     extension: Extension | None = None
     functions: CallService | None = None
+    habit: Habit | None = None
 
     def __init__(
         self,
@@ -312,7 +314,9 @@ class Lifecycle:
         await trail.record_start(record.policy, self.backend.name, self.env, came_from)
         try:
             await self._open_folders(trail.id, origin.state if origin else None)
-            guest = await self._take_guest()
+            habit = None if origin else self._runtime.local(Habits).of(record, self.backend, spec_for(record), self.env)
+            guest = await (habit.take() if habit else self._take_guest())
+            self.habit = habit if guest.instance.backend == "native" else None
         except BaseException as error:
             if self.copies:
                 copies, self.copies = self.copies, None
@@ -771,4 +775,5 @@ def spec_for(record: Record) -> Spec:
         max_lifetime=policy.max_lifetime,
         uses_network=bool(policy.allowed_domains),
         desktop=record.is_desktop,
+        is_for_cells=record.is_for_cells,
     )

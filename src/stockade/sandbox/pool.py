@@ -86,6 +86,11 @@ class Pool:
             guest.on_closing = functools.partial(self._refill, key)
         return guest
 
+    async def prepare(self, backend: Backend, spec: Spec) -> None:
+        """Returns once a guest of this kind has started, so that the next ones are quick."""
+        if not self._closing:
+            await (await self.take(backend, spec)).destroy()
+
     async def settle(self) -> None:
         """Waits until no guest is being started or destroyed."""
         for key in list(self._spares):

@@ -28,6 +28,7 @@ class Record:
     image: str | None = None
     is_desktop: bool = False
     is_served: bool = False  # so its `env` comes from the agent's side
+    is_for_cells: bool = True  # a hint: any sandbox can run them
     metadata: dict[str, Any] = field(default_factory=dict)
     trail_id: str | None = None  # its records in the audit log have this as `sandbox`
     started_at: datetime | None = None

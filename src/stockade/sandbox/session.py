@@ -55,6 +55,7 @@ class Session(Lifecycle):
         self.places_for_connections = asyncio.Semaphore(MOST_EXPOSED_CONNECTIONS)
         self._kernel_turns: dict[tuple[str, int], asyncio.Lock] = {}  # by language and number
         self._new_kernels = asyncio.Lock()
+        self._imported: set[str] | None = None
 
     @contextlib.asynccontextmanager
     async def between_cells(self) -> AsyncIterator[None]:
@@ -204,6 +205,9 @@ class Session(Lifecycle):
             follow = await self.copies.follow()
         permit = await self.admit(Action(requests=[request], stdin=stdin, violation=refusal))
         run = Run(self.guest, self.policy, request, io, permit)
+        if self.habit and isinstance(request, messages.Cell | messages.Script) and not run.is_for_jupyter:
+            code = request.code if isinstance(request, messages.Cell) else request.source
+            self._imported = self.habit.note(self._imported, code, request.env)
         if follow:
             follow(run)
         return run

@@ -30,6 +30,7 @@ class NativeBackend(Backend):
         from stockade.backends.native.jails import Jail
         from stockade.backends.shared import packages, view
         from stockade.backends.shared.leases import Leases
+        from stockade.jail.orders import Loads
 
         if spec.desktop:
             view.require_desktop()
@@ -37,10 +38,11 @@ class NativeBackend(Backend):
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
         hidden = view.to_hide(spec.private_folders)
         programs = view.not_yet_shown(spec.shown, spec.unshown, hidden, package_set)
-        key = spec.preload, hidden, package_set, spec.desktop, spec.cgroup, programs
+        loads = Loads(spec.preload, spec.learned, spec.is_for_cells)
+        key = loads, hidden, package_set, spec.desktop, spec.cgroup, programs
         return await cache.start(
             key,
-            lambda: Jail(spec.preload, spec.private_folders, package_set, spec.desktop, programs),
+            lambda: Jail(loads, spec.private_folders, package_set, spec.desktop, programs),
             lambda lease: NativeInstance(lease, spec),
         )
 

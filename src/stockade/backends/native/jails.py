@@ -15,6 +15,7 @@ from stockade.jail.orders import (
     Anchored,
     Filters,
     JailOrder,
+    Loads,
     Progress,
     Refused,
     RemoveAtExit,
@@ -34,7 +35,7 @@ class Jail:
 
     def __init__(
         self,
-        preload: tuple[str, ...],
+        loads: Loads,
         private_folders: tuple[str, ...],
         package_set: str | None,
         desktop: bool,
@@ -47,9 +48,9 @@ class Jail:
         view.look_again()
         self.view = view.describe(view.to_hide(private_folders), package_set, desktop, programs)
         self._identity = view.identity(self.view.binds.values())
-        self.has_stalled = False
+        self.has_stalled = self._has_loaded = False
         filters, env = Filters(**seccomp.filters()), view.environment(1, package_set)
-        order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), preload, env)
+        order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), loads, env)
         self._launcher = cgroups.launcher()
         self._control_lock, self._helper_lock = asyncio.Lock(), asyncio.Lock()
         self._log = syscalls_unsafe.memfd_create("stockade-log")
@@ -79,6 +80,7 @@ class Jail:
                 cgroups.establish(self.cgroups, self._anchor.pid, anchored.mount_helper, bool(self._launcher))
                 await anchor.send(self._control, b"!")
                 await self._hear()
+                self._has_loaded = True
         except TimeoutError:
             raise BackendUnavailable(f"The fork server did not load in {_LOAD_TIMEOUT} s. Check `preload`.") from None
         except OSError as error:
@@ -117,7 +119,7 @@ class Jail:
             # Closing would not do, since a process that the caller forked may hold a copy.
             with contextlib.suppress(OSError):
                 line.shutdown(socket.SHUT_RDWR)
-        for _ in range(100):
+        for _ in range(100 if self._has_loaded else 0):  # one that still loads is not listening
             if self._anchor.poll() is not None:
                 break
             await asyncio.sleep(0.005)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from stockade.backends.shared import desktops, interpreter, size
+from stockade.backends.shared import desktops, fonts, interpreter, size
 from stockade.backends.shared.layout import HOME_PATH, base_environment
 from stockade.backends.shared.packages import GUEST_PYTHON
 from stockade.errors import BackendUnavailable
@@ -192,7 +192,8 @@ def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool, pr
     links = dict(links)
     exposed += tuple(_resolve(path, links) for path in programs.shown if os.path.exists(path))
     hidden += programs.unshown
-    desktop_files = {path: text.encode() for path, text in desktops.FILES.items()} if desktop else {}
+    added = {path: text.encode() for path, text in desktops.FILES.items()} if desktop else {}
+    added |= {} if package_set else fonts.files()
     wanted: dict[str, str | None] = {path: path for path in exposed} | dict.fromkeys([*hidden, *python.unused])
     binds: dict[str, str | None] = {}
     for path in sorted(wanted):
@@ -210,7 +211,7 @@ def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool, pr
         python=python.executable,
         binds=binds,
         links=links | _OWN_LINKS | size.LINKS,
-        files=_shipped_etc(exposed) | _copied_etc() | size.processors() | OWN_FILES | desktop_files | python.files,
+        files=_shipped_etc(exposed) | _copied_etc() | size.processors() | OWN_FILES | added | python.files,
         overlaid=overlaid,
         covered=[path for path in (*filter(binds.get, binds), *overlaid) if rootfs.in_scratch(path)],
         covered_links={path: target for path, target in links.items() if rootfs.in_scratch(path)},

@@ -2,32 +2,37 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import importlib
-import math
+import marshal
 import os
 import signal
 import site
 import sys
-import tempfile
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from stockade.guest import children
-from stockade.guest.interpreters import CellOrder, ScriptOrder, Setup, Summary
-from stockade.guest.python import guard, libraries, streams, warmup
-from stockade.guest.python.kernel import INLINE_FIGURES, Kernel, create_shell
+from stockade.guest.interpreters import CellOrder, Order, ScriptOrder, Setup, Summary
+from stockade.guest.python import guard, libraries, streams
 from stockade.guest.python.reporter import Reporter
-from stockade.guest.python.script import run_script
+from stockade.guest.python.script import remove_signs_of_ipython, run_script
 from stockade.guest.python.snapshots import renewal
-from stockade.guest.python.warmup import Footprint
 from stockade.linux import descriptors, syscalls_unsafe
 from stockade.linux.processes import limit_open_files
-from stockade.protocol import wire
+from stockade.protocol import bundle, wire
+
+if TYPE_CHECKING:
+    from stockade.guest.python.hidden import HiddenLibraries
+    from stockade.guest.python.kernel import Kernel
+    from stockade.guest.python.warmup import Footprint
+
+_INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
 
 
 class PreloadError(Exception):
@@ -35,50 +40,82 @@ class PreloadError(Exception):
 
 
 class LoadedInterpreter:
-    def __init__(self, preload: Sequence[str], shared: bool) -> None:
+    def __init__(self, preload: Sequence[str], learned: Sequence[str], is_for_cells: bool, shared: bool) -> None:
         sys.argv = [""]
-        os.environ["MPLBACKEND"] = INLINE_FIGURES
+        os.environ["MPLBACKEND"] = _INLINE_FIGURES
         _open_standard_streams()
         self._reporter = Reporter()
-        shell = create_shell(self._reporter)
-        atexit.unregister(shell.atexit_operations)
-        _forget_finalizers()
-        self._kernel = Kernel(shell)
-        self._preloaded = bool(preload)
+        self._preload = preload
         self._setup: Setup | None = None
-        self._has_run_a_cell = False
-        self._run_cell: Callable[[str, Mapping[str, str]], Summary] = self._kernel.run
+        self._run_cell: Callable[[str, Mapping[str, str]], Summary] | None = None
+        self._hidden: HiddenLibraries | None = None
+        self._footprint: Footprint | None = None
         libraries.install()
-        if shared:  # a fork takes several times as long over an import
-            for name in ("served", "snapshots.errands", "snapshots.image_unsafe"):
-                importlib.import_module(f"stockade.guest.python.{name}")
-        for name in preload:
-            _preload(name)
-        warmup.warm_up(self._kernel)
-        _require_one_thread("the preloaded modules")
-        if shared:
-            _refuse_shared_memory()
+        if is_for_cells or preload or learned:
+            self._load(learned, shared)
         LatePackages.install()
         self._environment = dict(os.environ)
-        self._kernel.own_names = dict(shell.user_ns)
         signal.signal(signal.SIGINT, self._reporter.on_sigint)
         # Without this, the first collection in each fork would copy every page that holds an object.
         gc.collect()
         gc.freeze()
-        self._footprint = Footprint(lambda: warmup.rehearse(self._kernel)) if shared and preload else None
+        if shared and (preload or learned):
+            from stockade.guest.python import warmup
 
-    def serve(self, control: int, peak_reset: int) -> NoReturn:
+            self._footprint = warmup.Footprint(lambda: warmup.rehearse(self._kernel, [*preload, *learned]))
+
+    def _load(self, learned: Sequence[str], shared: bool) -> None:
+        from stockade.guest.python import warmup
+
+        kernel = self._kernel
+        _forget_finalizers()
+        if shared:  # a fork takes several times as long over an import
+            for name in ("served", "snapshots.errands", "snapshots.image_unsafe"):
+                importlib.import_module(f"stockade.guest.python.{name}")
+        for name in self._preload:
+            _preload(name)
+        warmup.warm_up(kernel)
+        if learned:
+            from stockade.guest.python.hidden import HiddenLibraries
+
+            self._hidden = HiddenLibraries(learned)
+            warmup.warm_up(kernel)
+            self._hidden.hide()
+        _require_one_thread("the preloaded modules")
+        if shared:
+            _refuse_shared_memory()
+
+    @functools.cached_property
+    def _kernel(self) -> "Kernel":
+        from stockade.guest.python.kernel import Kernel, create_shell
+
+        shell = create_shell(self._reporter)
+        atexit.unregister(shell.atexit_operations)
+        return Kernel(shell)
+
+    def _show_scripts_figures(self, ipython: ModuleType) -> None:
+        """For a script that has just imported IPython, as matplotlib does to show a figure."""
+        script, path = sys.modules["__main__"], list(sys.path)
+        _ = self._kernel
+        sys.modules["__main__"], sys.path[:] = script, path
+        remove_signs_of_ipython()
+
+    def serve(self, control: int, peak_reset: int, first: Order | None = None) -> NoReturn:
         """Runs in a confined fork. The first order makes it a kernel or a script."""
         renewal.reseed()
         limit_open_files(0)
         reporter = self._reporter
         reporter.connect(control)
         reporter.roles |= {"peak": peak_reset} if peak_reset >= 0 else {}
+        if not first:
+            reporter.send(wire.EVENT, b"%d" % os.getpid())
         if self._footprint:
             self._footprint.fault_in_until_readable(control)
-        for order, given in reporter.orders():
+        for order, given in reporter.orders(first):
             if not self._setup:
                 reporter.note_identities()
+                if self._hidden and _might_differ(self._hidden, order):
+                    self._start_afresh(control, peak_reset, order)
             if not isinstance(order, CellOrder | ScriptOrder):
                 from stockade.guest.python.snapshots.errands import Errands  # most kernels are never saved
 
@@ -86,21 +123,36 @@ class LoadedInterpreter:
                 reporter.send(wire.END, wire.encode(answer))
                 continue
             children.set_tag(order.tag)
+            if isinstance(order, ScriptOrder):
+                if "IPython" not in sys.modules:
+                    libraries.when_imported("IPython", self._show_scripts_figures)
+                self._set_up(order.setup)
+                run_script(reporter, order.argv, order.folder)
+            run_cell = self._run_cell = self._run_cell or self._become_kernel(order)
             if order.setup:
                 self._set_up(order.setup)
-            if isinstance(order, ScriptOrder):
-                run_script(reporter, order.argv, order.folder)
-            if order.jupyter and not self._has_run_a_cell:
-                from stockade.guest.python.jupyter.client import JupyterClient  # most kernels run Python
-
-                self._run_cell = JupyterClient(reporter, order.jupyter).run
-            if not self._has_run_a_cell and sys.version_info >= (3, 14):
-                libraries.when_imported("multiprocessing.context", libraries.fork_by_default)
-            self._has_run_a_cell = True
             with contextlib.suppress(OSError):
                 os.write(peak_reset, b"5")
-            reporter.send(wire.END, wire.encode(self._run_cell(order.code, order.env)))
+            reporter.send(wire.END, wire.encode(run_cell(order.code, order.env)))
         os._exit(0)
+
+    def _become_kernel(self, order: CellOrder) -> Callable[[str, Mapping[str, str]], Summary]:
+        kernel = self._kernel
+        if order.jupyter:
+            from stockade.guest.python.jupyter.client import JupyterClient  # most kernels run Python
+
+            return JupyterClient(self._reporter, order.jupyter).run
+        if sys.version_info >= (3, 14):
+            libraries.when_imported("multiprocessing.context", libraries.fork_by_default)
+        return kernel.run
+
+    def _start_afresh(self, control: int, peak_reset: int, order: Order) -> NoReturn:
+        """As a new Python with nothing learned, in this same process. It goes on in main()."""
+        news = marshal.dumps((control, peak_reset, list(self._preload), wire.encode(order)))
+        code, told = descriptors.in_memory(bundle.pack(bundle.GUEST)), descriptors.in_memory(news)
+        for descriptor in {code, told, control, peak_reset} - {-1}:
+            os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, [sys.executable, "-c", bundle.BOOTSTRAP, str(code), __name__, str(told)])
 
     def _set_up(self, setup: Setup) -> None:
         """In a restored kernel, only what differs from its last sandbox's."""
@@ -117,14 +169,14 @@ class LoadedInterpreter:
                 os.environ[name] = value
         if not last and env.get("HOME") != before.get("HOME"):
             LatePackages.move()
-        if env.get("TMPDIR") != before.get("TMPDIR"):
-            tempfile.tempdir = None
+        if env.get("TMPDIR") != before.get("TMPDIR") and "tempfile" in sys.modules:
+            sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
         if "TZ" in env:
             time.tzset()
         if env.get("PYTHONPATH") not in (None, before.get("PYTHONPATH")):
             sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
-        if self._preloaded and setup.cpus > 1 and not last:
-            _size_thread_pools(math.ceil(setup.cpus))
+        if self._preload and setup.cpus > 1 and not last:
+            libraries.size_thread_pools()
         if folder := setup.served_from:
             from stockade.guest.python import served  # only the server asks for it
 
@@ -134,6 +186,30 @@ class LoadedInterpreter:
 
             functions.install(self._reporter, setup.functions)
         guard.install(self._reporter, setup.modules, setup.commands)
+
+
+def main() -> NoReturn:
+    control, peak_reset, preload, order = marshal.loads(descriptors.read_whole(int(sys.argv[3])))
+    for descriptor in {control, peak_reset} - {-1}:
+        os.set_inheritable(descriptor, False)
+    if sys.version_info >= (3, 13):
+        os.process_cpu_count = os.cpu_count  # as in the fork server
+    interpreter = LoadedInterpreter(preload, (), is_for_cells=False, shared=False)
+    interpreter.serve(control, peak_reset, wire.Reader[Order](Order).decode(order))
+
+
+def _might_differ(hidden: "HiddenLibraries", order: Order) -> bool:
+    if isinstance(order, CellOrder):
+        return not order.jupyter and hidden.might_differ(
+            order.code, {**(order.setup.env if order.setup else {}), **order.env}
+        )
+    if isinstance(order, ScriptOrder):
+        with (
+            contextlib.suppress(OSError),
+            open(os.path.join(order.setup.workdir, order.argv[0]), encoding="latin-1") as file,
+        ):
+            return hidden.might_differ(file.read(), order.setup.env)
+    return False
 
 
 def _open_standard_streams() -> None:
@@ -179,14 +255,6 @@ def _refuse_shared_memory() -> None:
     with open("/proc/self/maps", "rb") as maps:
         if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
             raise PreloadError("a module mapped shared memory, which all sandboxes would see; import it in a cell")
-
-
-def _size_thread_pools(threads: int) -> None:
-    """The fork server loaded its libraries with pools of one thread."""
-    with contextlib.suppress(ImportError):
-        import threadpoolctl
-
-        threadpoolctl.threadpool_limits(threads)
 
 
 class LatePackages:

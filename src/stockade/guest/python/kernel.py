@@ -28,7 +28,6 @@ from stockade.guest.interpreters import Summary
 from stockade.guest.python import streams
 from stockade.guest.python.reporter import Reporter, describe
 
-INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
 _BINARY_FORMS = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 # For these the formatter would try a dozen rich forms, only to end at repr().
 _PLAIN_TYPES = (int, bool, str, bytes)
@@ -138,7 +137,7 @@ class Kernel:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._count = 0
         self._future_flags = 0
-        self.own_names: Mapping[str, object] = {}  # what the namespace holds before any cell
+        self.own_names: Mapping[str, object] = dict(shell.user_ns)  # what the namespace holds before any cell
         self._missing: Mapping[str, str] = {}
 
     def run(self, code: str, env: Mapping[str, str]) -> Summary:
@@ -179,7 +178,7 @@ class Kernel:
         """Drops every trace of the cells so far."""
         self._shell.reset(new_session=False)
         del self._shell.user_ns["In"][1:]
-        self._count = 0
+        self._count, self.own_names = 0, dict(self._shell.user_ns)
         for name in [name for name in linecache.cache if name.startswith("<cell ")]:
             del linecache.cache[name]
 

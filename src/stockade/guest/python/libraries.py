@@ -9,8 +9,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from IPython.core.display_functions import display
+from stockade.linux.descriptors import read_whole
+from stockade.protocol.well_known import FONT_LISTS
 
+OWN_FONTS = ("~/.fonts", "~/.local/share/fonts")
 _FITS: dict[str, Callable[[ModuleType], None]] = {}
 
 
@@ -34,6 +36,7 @@ def install() -> None:
     when_imported("numba.core.caching", _fit_numba)
     when_imported("plotly.io._renderers", _fit_plotly)
     when_imported("altair.vegalite", _fit_altair)
+    when_imported("matplotlib", _give_font_list)
     when_imported("matplotlib.text", _fit_fonts)
 
 
@@ -48,6 +51,22 @@ def fork_by_default(context: ModuleType) -> None:
     context._default_context._default_context = context._concrete_contexts["fork"]
 
 
+def size_thread_pools() -> bool:
+    """To what the variables say now: the fork server's libraries have pools of one. False if it cannot."""
+    try:
+        import threadpoolctl
+    except ImportError:
+        return False
+
+    def wanted(*names: str) -> int:
+        given = (os.environ.get(f"{name}_NUM_THREADS", "") for name in names)
+        return next((int(each) for each in given if each.isdecimal() and int(each)), cores)
+
+    cores = os.cpu_count() or 1
+    threadpoolctl.threadpool_limits({"blas": min(wanted("OPENBLAS", "MKL", "OMP"), cores), "openmp": wanted("OMP")})
+    return True
+
+
 def _fit_numba(caching: ModuleType) -> None:
     """It caches a function that has no file only if the name is one of IPython's."""
     locator = getattr(caching, "IPythonCacheLocator", None) or caching._IPythonCacheLocator
@@ -57,6 +76,7 @@ def _fit_numba(caching: ModuleType) -> None:
 
 def _fit_plotly(module: ModuleType) -> None:
     """Its own renderers need nbformat, and send megabytes of JavaScript."""
+    from IPython.core.display_functions import display
 
     class Renderer(module.ExternalRenderer):  # type: ignore[misc,name-defined]
         def render(self, figure: dict[str, Any]) -> None:
@@ -72,6 +92,13 @@ def _fit_altair(module: ModuleType) -> None:
     as_html = module.renderers.get()
     module.renderers.register("stockade", lambda spec, **keys: {**as_html(spec, **keys), "application/json": spec})
     module.renderers.enable("stockade")
+
+
+def _give_font_list(matplotlib: ModuleType) -> None:
+    if not any(os.path.exists(os.path.expanduser(each)) for each in OWN_FONTS):
+        for name in set(os.listdir(FONT_LISTS)) - set(os.listdir(cache := matplotlib.get_cachedir())):
+            with open(f"{cache}/{name}", "wb") as file:
+                file.write(read_whole(os.open(f"{FONT_LISTS}/{name}", os.O_RDONLY)))
 
 
 def _fit_fonts(module: ModuleType) -> None:

@@ -42,7 +42,6 @@ class Reporter:
         self._descriptor = descriptor
         self._pid = os.getpid()
         self.roles = {"stdout": 1, "stderr": 2, "control": descriptor}
-        self.send(wire.EVENT, b"%d" % self._pid)
 
     def note_identities(self) -> None:
         """Before the agent's code runs."""
@@ -57,10 +56,12 @@ class Reporter:
         """False in a process that the agent's code forked, which must keep off the line."""
         return os.getpid() == self._pid
 
-    def orders(self) -> Iterator[tuple[Order, list[int]]]:
+    def orders(self, first: Order | None) -> Iterator[tuple[Order, list[int]]]:
         """Each with the descriptors that came for it."""
         decoder, given = wire.Decoder(wire.MAX_FROM_HOST), list[int]()
         line = self._line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fileno=self._descriptor)
+        if first:
+            yield first, []
         while (received := descriptors.receive(line))[0]:
             given += received[1]
             for kind, _, payload in decoder.feed(received[0]):

@@ -67,13 +67,17 @@ def _become_plain_python(argv: list[str], folder: str) -> None:
     sys.argv = argv
     sys.orig_argv = [sys.executable, *argv]
     sys.path[0] = folder
+    remove_signs_of_ipython()
+    warnings.filterwarnings("default", category=DeprecationWarning, module=_MAIN.pattern)
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+    _make_way_for_siblings(folder)
+
+
+def remove_signs_of_ipython() -> None:
     for name in ("get_ipython", "display", "__IPYTHON__"):
         builtins.__dict__.pop(name, None)
     for name in ("ps1", "ps2", "ps3"):
         sys.__dict__.pop(name, None)
-    warnings.filterwarnings("default", category=DeprecationWarning, module=_MAIN.pattern)
-    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-    _make_way_for_siblings(folder)
 
 
 def _make_way_for_siblings(folder: str) -> None:

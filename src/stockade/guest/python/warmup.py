@@ -6,7 +6,7 @@ import io
 import os
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stockade.guest.python.kernel import Kernel
 from stockade.linux import syscalls_unsafe
@@ -37,8 +37,11 @@ def warm_up(kernel: Kernel) -> None:
     kernel.forget()
 
 
-def rehearse(kernel: Kernel) -> None:
+def rehearse(kernel: Kernel, loaded: Sequence[str]) -> None:
     """One round of everyday work."""
+    for name in loaded:  # those that are hidden
+        with contextlib.suppress(ImportError):
+            __import__(name)
     _run(kernel, _CELLS + _for_loaded(_LIBRARY_CELLS))
 
 

@@ -43,7 +43,7 @@ _MODULES = (
         f"stockade.backends.shared.{name}"
         for name in (
             *("anchor", "arguments", "desktops", "first_process", "interpreter", "layout", "leases", "limits"),
-            *("packages", "size", "view"),
+            *("fonts", "packages", "size", "view"),
         )
     ),
     *(f"stockade.backends.shared.node_agent.{name}" for name in ("node", "protocol")),

@@ -1,0 +1,85 @@
+"""Libraries that are loaded ahead, unasked, give the results of a plain import."""
+
+import contextlib
+
+import pytest
+from support import backends
+from support.host import TIMEOUT, eventually
+
+from stockade import Policy, Sandbox
+from stockade.backends.shared import fonts
+
+# A policy of its own, so that other tests teach it nothing.
+POLICY = Policy(processes=255, timeout=TIMEOUT)
+TEACHING = "if 0: import pandas, matplotlib"
+IS_LOADED = "'_multiarray_umath' in open('/proc/self/maps').read()"
+
+
+def is_loaded(box):
+    return box.run_code(IS_LOADED).text == "True"
+
+
+def teaches(policy, **keys):
+    with Sandbox(policy, backend="native", **keys) as box:
+        box.run_code(TEACHING)
+        return is_loaded(box)
+
+
+@pytest.fixture
+def warm():
+    """Gives sandboxes whose fork server has pandas and matplotlib."""
+    backends.require("native")
+    assert eventually(lambda: teaches(POLICY), 3 * TIMEOUT)
+    with contextlib.ExitStack() as stack:
+        yield lambda **keys: stack.enter_context(Sandbox(POLICY, backend="native", **keys))
+
+
+def test_they_are_unseen_until_imported_and_then_work(warm):
+    box, other = warm(), warm()
+    assert is_loaded(box)
+    assert box.run_code("import sys; {'numpy', 'pandas', 'matplotlib', 'PIL'} & {*sys.modules}").text == "set()"
+    assert box.run_code("import pandas as pd; pd.Series([1, 2]).plot(); None").results[0].png
+    draws = {each.run_code("import numpy; numpy.random.rand()").text for each in (box, other, box.fork())}
+    assert len(draws) == 3
+
+
+def test_the_agents_own_module_wins(warm):
+    box = warm()
+    box.files.write("pandas.py", "mine = 1")
+    assert box.run_code("import pandas, numpy; pandas.mine").text == "1" and is_loaded(box)
+    assert box.run_script("import pandas; print(pandas.mine)", filename="main.py").stdout == "1\n"
+
+
+@pytest.mark.parametrize("way", ["cell", "script", "call", "sandbox"])
+def test_a_variable_that_is_read_at_import_wins(warm, way):
+    env, ask = {"NUMPY_MADVISE_HUGEPAGE": "0"}, "import numpy; print(numpy._core.multiarray._get_madvise_hugepage())"
+    box = warm(env=env if way == "sandbox" else {})
+    assert way == "sandbox" or box.run_script(f"print({IS_LOADED})").stdout == "True\n"
+    code = f"import os; os.environ.update({env})\n{ask}" if way in ("cell", "script") else ask
+    run = (box.run_script if way == "script" else box.run_code)(code, env=env if way == "call" else {})
+    assert (run.stdout, run.stderr) == ("False\n", "")
+
+
+def test_what_a_later_cell_sets_counts_or_is_reported(warm):
+    box = warm()
+    assert is_loaded(box)
+    box.files.write("matplotlibrc", "lines.linewidth: 7")
+    box.run_code("import os; os.environ.update(MPLBACKEND='svg', NPY_SOMETHING='1')")
+    run = box.run_code("import pandas, matplotlib as m; pandas.Series([1]).plot().lines[0].get_lw(), m.get_backend()")
+    assert run.text == "(7.0, 'svg')"
+    assert "numpy was loaded ahead, before NPY_SOMETHING was set" in run.stderr
+
+
+def test_another_policy_learns_apart_and_it_can_be_switched_off(warm):
+    assert not teaches(POLICY.replace(allowed_domains=["made-up.invalid"]))
+    assert not teaches(POLICY.replace(learn_preload=False))
+
+
+def test_the_list_of_fonts_is_made_once_and_used(make_box):
+    fonts.make()
+    (listed,) = fonts.files().values()
+    assert b"DejaVu Sans" in listed
+    box = make_box(preload=["wave"])  # a jail that is made after it
+    watch = "import logging; logging.basicConfig(level='INFO'); import matplotlib.font_manager as f"
+    run = box.run_code(f"{watch}; f.findfont('DejaVu Sans', fallback_to_default=False, rebuild_if_missing=False)")
+    assert "DejaVuSans.ttf" in run.text and "generated new fontManager" not in run.stderr
