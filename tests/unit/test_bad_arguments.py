@@ -25,7 +25,8 @@ RUNNING = {"timeout": [0, *SECONDS], "env": ENV, "on_stdout": ["print", 3], "on_
 CALLS = {
     "run_code": (
         {"code": "1"},
-        {"code": [None, b"1", 3, ["1"], "\ud800"], "kernel": KERNELS, "on_result": ["print"], **RUNNING},
+        {"code": [None, b"1", 3, ["1"], "\ud800"], "kernel": KERNELS, "on_result": ["print"], **RUNNING}
+        | {"language": [None, "", "a b"]},
     ),
     "restart": ({}, {"kernel": KERNELS}),
     "stop_kernel": ({}, {"kernel": KERNELS}),

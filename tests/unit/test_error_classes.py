@@ -16,6 +16,7 @@ ERRORS = [
     stockade.AuditError("message"),
     stockade.BackendUnavailable("message"),
     stockade.MissingExtra("message"),
+    stockade.MissingKernel("message"),
     stockade.DesktopError("message"),
     stockade.SnapshotError("message"),
     stockade.Conflict(["a.txt"]),

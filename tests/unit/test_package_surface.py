@@ -12,7 +12,8 @@ EXPORTS = """
     AuditRecord BackendUnavailable BaseSandbox Change ChangedFile Changes CloseReason Conflict Context Decision Denial
     Desktop DesktopError DockerBackend E2BBackend EnvironmentType Execution ExecutionError FileError FileInfo Finding
     FirecrackerBackend GvisorBackend InvalidArgument Job JobResult KubernetesBackend KubernetesSandbox LandlockBackend
-    LocalSandbox McpServers MissingExtra Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy
+    LocalSandbox McpServers MissingExtra MissingKernel
+    Mount NativeBackend Observation Outcome PbsBackend PodmanBackend Policy
     PolicyError PolicyViolation Port Process QemuBackend Restored Result Sandbox SandboxClosed SandboxInfo
     SandboxStatus Secret Severity SlurmBackend Snapshot SnapshotError StockadeError SuperSandbox ToolImage Transfer
     Usage Verification analyze run_many run_many_async
