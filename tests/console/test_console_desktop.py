@@ -1,5 +1,8 @@
 """A desktop's live view inside the console."""
 
+import time
+from datetime import UTC, datetime, timedelta
+
 import httpx
 import pytest
 from playwright.sync_api import expect
@@ -17,6 +20,9 @@ TERMINAL = "xterm -bg '#ff0000' -geometry 300x100+0+0 -e sh -c 'head -n 1 > /tmp
 MIDDLE = "(canvas) => canvas.width && [...canvas.getContext('2d').getImageData(600, 400, 1, 1).data]"
 
 
+WIDTHS = pytest.mark.parametrize("width", [1280, 360])
+
+
 @pytest.fixture(scope="module")
 def desktop(served):
     from e2b import Sandbox, SandboxException
@@ -32,11 +38,24 @@ def desktop(served):
     box.kill()
 
 
+def open_view(page, box, width=1280):
+    page.set_viewport_size({"width": width, "height": 800 if width > 400 else 640})
+    page.get_by_role("link", name=box.sandbox_id).click()
+    view = page.frame_locator(".screen iframe")
+    expect(view.locator("#take")).to_be_enabled()
+    return view, view.locator("#status")
+
+
+def deeds(ada, box):
+    """Ada's, since she last opened the view."""
+    newest_first = [row["first_line"] for row in ada.trail_of(box, kind="desktop") if row["decided_by"] == "ada"]
+    return newest_first[: newest_first.index("watch the screen")][::-1]
+
+
 def test_an_operator_watches_takes_control_and_hands_back(served, ada, page, desktop, in_background):
     desktop.commands.run(TERMINAL, background=True)
-    page.get_by_role("link", name=desktop.sandbox_id).click()
-    view = page.frame_locator(".screen iframe")
-    status, canvas = view.locator("#status"), view.locator("#screen canvas")
+    view, status = open_view(page, desktop)
+    canvas = view.locator("#screen canvas")
     expect(status).to_have_text("View only")
     assert eventually(lambda: (pixel := canvas.evaluate(MIDDLE)) and pixel[0] > 240 and pixel[1] < 16)
     canvas.click()
@@ -51,8 +70,105 @@ def test_an_operator_watches_takes_control_and_hands_back(served, ada, page, des
     assert not held.done()
     view.locator("#hand-back").click()
     assert held.result(TIMEOUT).stdout == "123 jk\n"
-    by_ada = [row["first_line"] for row in ada.trail_of(desktop, kind="desktop") if row["decided_by"] == "ada"]
-    assert by_ada[::-1] == ["watch the screen", "take control", "hand back control"]
+    assert deeds(ada, desktop) == ["take control", "hand back control"]
+
+
+@WIDTHS
+def test_a_second_click_or_a_held_key_undoes_nothing_and_the_keyboard_is_enough(ada, page, desktop, width):
+    view, status = open_view(page, desktop, width)
+    take, hand_back, canvas = view.locator("#take"), view.locator("#hand-back"), view.locator("#screen canvas")
+    for button, words in (take, "You have control"), (hand_back, "View only"):
+        button.scroll_into_view_if_needed()
+        place = button.bounding_box()
+        assert place["height"] >= 44 and place["x"] + place["width"] <= width
+        for _ in range(2):  # the second comes after the page has changed
+            page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+            expect(status).to_have_text(words)
+        assert button.bounding_box() == place
+
+    # In raw mode, so that a stray Return, Ctrl or Alt would show.
+    saved = f"/tmp/keys{width}"
+    script = f"stty raw; touch {saved}; head -c 3 > {saved}"
+    terminal = desktop.commands.run(f"xterm -geometry 300x100+0+0 -e sh -c '{script}'", background=True)
+    assert eventually(lambda: desktop.files.exists(saved))
+    desktop.commands.run("until xdotool getactivewindow getwindowpid | grep -qx %d; do sleep 0.05; done" % terminal.pid)
+    page.get_by_role("heading", name=desktop.sandbox_id).click()
+    page.keyboard.press("c")
+    expect(take).to_be_focused()
+    page.keyboard.down("Enter")
+    expect(canvas).to_be_focused()
+    page.keyboard.down("Enter")  # it repeats
+    page.keyboard.up("Enter")
+    page.keyboard.type("c")
+    page.keyboard.press("Control+Alt+Enter")
+    expect(hand_back).to_be_focused()
+    page.keyboard.press("Tab")
+    page.keyboard.type("ab")
+    page.keyboard.press("Control+Alt+Enter")
+    page.keyboard.press("Enter")
+    expect(status).to_have_text("View only")
+    page.keyboard.press("Enter")
+    terminal.wait()
+    assert desktop.files.read(saved) == "cab"
+    assert deeds(ada, desktop) == ["take control", "hand back control"] * 2
+
+
+@WIDTHS
+def test_control_that_was_left_is_shown_and_can_be_handed_back(ada, page, desktop, in_background, width):
+    view, status = open_view(page, desktop, width)
+    view.locator("#take").click()
+    expect(status).to_have_text("You have control")
+    held = in_background(desktop.commands.run, "echo on")
+    page.get_by_role("link", name="Sandboxes /").click()
+    expect(page.locator("#toasts")).to_contain_text("You still have control")
+    row = page.get_by_role("row").filter(has_text=desktop.sandbox_id)
+    expect(row).to_contain_text("ada left in control")
+    view, status = open_view(page, desktop, width)
+    expect(status).to_have_text("You left in control")
+    expect(view.locator("#hand-back")).to_be_enabled()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.go_back()
+    assert ada.post(f"sandboxes/{desktop.sandbox_id}/hand-back", json={"holder": "bo"}).status_code == 409
+    row.get_by_role("button", name="Hand back").click()
+    assert not held.done() and page.evaluate("document.documentElement.scrollWidth") <= width
+    page.get_by_role("dialog").get_by_role("button", name="Hand back").click()
+    assert held.result(TIMEOUT).stdout == "on\n"
+    expect(row).not_to_contain_text("in control")
+    assert deeds(ada, desktop) == ["hand back control"]
+
+
+def test_a_takeover_outlasts_the_sandboxs_timeout_and_a_call_that_gave_up_never_runs(ada, page, create, in_background):
+    from e2b import TimeoutException
+
+    box = create("desktop")
+    view, status = open_view(page, box)
+    view.locator("#take").click()
+    expect(status).to_have_text("You have control")
+    first_end = box.get_info().end_at
+    assert eventually(lambda: box.get_info().end_at > first_end)
+    assert ada.post(f"sandboxes/{box.sandbox_id}/pause").status_code == 409
+    box.set_timeout(4)  # which does not wait
+    is_past = datetime.now(UTC) + timedelta(seconds=4.5)
+    patient = in_background(box.commands.run, "ls /home/user")
+    with pytest.raises(TimeoutException, match="ada has control of the desktop, so this call was not carried out"):
+        box.commands.run("touch late", timeout=3)
+    for call in (box.files.make_dir, lambda path, **keys: box.files.write(path, "text", **keys)):
+        with pytest.raises((TimeoutException, httpx.TimeoutException)):
+            call("later", request_timeout=0.5)
+    time.sleep(max(0, (is_past - datetime.now(UTC)).total_seconds()))
+    assert box.is_running() and not patient.done()
+    view.locator("#hand-back").click()
+    patient.result(TIMEOUT)
+    assert eventually(lambda: not box.is_running())  # its clock runs again
+    assert [row["first_line"] for row in ada.trail_of(box) if "late" in (row["first_line"] or "")] == []
+
+
+def test_an_open_view_does_not_hold_up_a_pause(page, desktop):
+    open_view(page, desktop)
+    assert desktop.pause()
+    expect(page.locator(".heading")).to_contain_text("Paused")
+    desktop.connect()
+    expect(page.frame_locator(".screen iframe").locator("#status")).to_have_text("View only")
 
 
 def test_the_socket_needs_the_ticket_its_cookie_and_our_origin_and_ends_with_the_session(served, ada, desktop):

@@ -106,7 +106,7 @@ def test_a_person_watches_takes_control_and_hands_it_back(desktop, site, chromiu
         held += [agent.submit(desktop.commands.run, "true"), agent.submit(desktop.files.list)]
         with visit(chromium, desktop.watch("Bo")) as other:
             expect(other.locator("#status")).to_have_text("Ada <b> has control")
-            expect(other.get_by_role("button")).to_have_count(0)
+            expect(other.get_by_role("button", disabled=False)).to_have_count(0)
         before = page.locator("#screen canvas").evaluate("canvas => canvas.toDataURL()")
         click_on_screen(page, FIELD)
         page.keyboard.type("Hunter2!")
@@ -115,7 +115,8 @@ def test_a_person_watches_takes_control_and_hands_it_back(desktop, site, chromiu
         assert eventually(lambda: page.locator("#screen canvas").evaluate("canvas => canvas.toDataURL()") != before)
         assert not any(each.done() for each in held)
 
-        page.get_by_role("button", name="Hand back").click()
+        page.keyboard.press("Control+Alt+Enter")
+        page.keyboard.press("Enter")
         expect(page.locator("#status")).to_have_text("View only")
         for each in held:
             each.result(TIMEOUT)
@@ -148,7 +149,7 @@ def test_view_only_holds_whatever_the_client_sends(desktop):
         assert eventually(lambda: desktop.act({"action": "cursor_position"}).text == "X=21,Y=22")
 
 
-def test_the_agent_stays_held_when_the_persons_page_goes(desktop):
+def test_the_agent_stays_held_when_the_persons_page_goes(desktop, caplog):
     with ThreadPoolExecutor() as agent, Client.of(desktop.watch("Bo")) as bo:
         with Client.of(desktop.watch("Ada")) as ada:
             ada.socket.send("take")
@@ -158,6 +159,8 @@ def test_the_agent_stays_held_when_the_persons_page_goes(desktop):
         bo.greet()
         bo.round_trip()
         assert desktop.controller == "Ada" and not held.done()
+        assert eventually(lambda: "Ada closed the live view" in caplog.text)
+        desktop.set_lifetime(3600)  # which does not wait
         bo.socket.send("hand back")
         assert held.result(TIMEOUT) and desktop.controller is None
 

@@ -69,8 +69,11 @@ class Control:
         self._driver = driver
         self._changing = asyncio.Lock()
         self._seats: set[Seat] = set()
+        self._has_ended = False
         self.holder: Seat | None = None
         self.next_taken = asyncio.Event()  # set, and then replaced, when a person takes control
+        self.handed_back = asyncio.Event()  # set while no person has control, and once the desktop has ended
+        self.handed_back.set()
 
     @property
     def is_abandoned(self) -> bool:
@@ -87,7 +90,7 @@ class Control:
     def leave(self, seat: Seat) -> None:
         self._seats.discard(seat)
         if seat is self.holder:
-            self._set_holder(seat)
+            self._tell_seats()
 
     async def take(self, gate: Gate, seat: Seat) -> None:
         async with self._changing:
@@ -114,6 +117,11 @@ class Control:
                 finally:
                     gate.release()
 
+    def end(self) -> None:
+        self._has_ended = True
+        self.handed_back.set()
+        self.interrupt()
+
     def interrupt(self) -> None:
         self.next_taken.set()
         self.next_taken = asyncio.Event()
@@ -130,6 +138,13 @@ class Control:
 
     def _set_holder(self, seat: Seat | None) -> None:
         self.holder = seat
+        if seat and not self._has_ended:
+            self.handed_back.clear()
+        else:
+            self.handed_back.set()
+        self._tell_seats()
+
+    def _tell_seats(self) -> None:
         for each in self._seats:
             each.changed.set()
 
@@ -183,7 +198,7 @@ class Screen:
 
     def end(self) -> None:
         self.ended.set()
-        self.control.interrupt()
+        self.control.end()
         if self.view:
             self.view.close()
 

@@ -252,7 +252,7 @@ class Gate:
         return Permit(self, new_id(), action, _encoded(action), Screened(""))
 
     def hold(self) -> None:
-        """Until release(), every action waits, unless a person does it."""
+        """Until release(), every action waits, unless a person does it or it only sets the lifetime."""
         self._released = self._released or asyncio.Event()
 
     def release(self) -> None:
@@ -294,7 +294,8 @@ class Gate:
         return None
 
     async def _wait_for_turn(self, action: Action) -> None:
-        while self._released and not action.by and not self._channel.closed:
+        is_held = not action.by and [type(each) for each in action.requests] != [messages.Expire]
+        while self._released and is_held and not self._channel.closed:
             await self._released.wait()
         await self._wake()
 

@@ -133,6 +133,12 @@ class Watchers:
 
 class ServedDesktop(AsyncDesktop, ServedSandbox):
     serve_view = awaited(bridge.serve)
+    hand_back_as = awaited(bridge.hand_back_as)
+    wait_for_hand_back = awaited(bridge.wait_for_hand_back)
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._screen.control.is_abandoned
 
 
 class Hosted:
@@ -190,6 +196,19 @@ class Hosted:
     @property
     def longest_timeout(self) -> float:
         return _time_left(self.record, self.box.policy) - _MARGIN
+
+    @property
+    def longest_span(self) -> float:
+        return self._spans(self.longest_timeout, self.box.policy)[0]
+
+    @property
+    def controller(self) -> str | None:
+        return self.box.controller if isinstance(self.box, ServedDesktop) else None
+
+    @property
+    def is_attended(self) -> bool:
+        """A person has control, and their page is open."""
+        return isinstance(self.box, ServedDesktop) and bool(self.controller) and not self.box.is_abandoned
 
     async def start(self) -> None:
         await self.box.start()

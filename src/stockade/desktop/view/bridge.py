@@ -41,6 +41,15 @@ async def serve(screen: Screen, name: str, receive: Receive, send: Send) -> None
     await Bridge(screen, name, receive_there, lambda message: runtime.call_back(partial(send, message))).run()
 
 
+async def hand_back_as(screen: Screen, name: str) -> None:
+    """As that person's button would."""
+    await screen.control.hand_back(await screen.session.gate(), name)
+
+
+async def wait_for_hand_back(screen: Screen) -> None:
+    await screen.control.handed_back.wait()
+
+
 class Bridge:
     """Runs on the runtime's thread. The buttons work even while the guest withholds its picture."""
 
@@ -66,6 +75,9 @@ class Bridge:
                 finally:
                     self._control.leave(self._seat)
             await self._screen.session.gate()  # raises with the reason, if it is the sandbox that has ended
+            if self._control.holder is self._seat:
+                warning = "%s closed the live view of %s while in control. The agent waits until someone hands back."
+                _logger.warning(warning, self._seat.name, self._screen.session.record.sandbox_id)
         except StockadeError as error:
             await self._tell(problem=str(error), ended=True)
 
@@ -98,6 +110,7 @@ class Bridge:
                 sandbox=self._screen.session.record.sandbox_id,
                 holder=control.holder.name if control.holder else None,
                 mine=control.holder is seat,
+                you=seat.name,
                 abandoned=control.is_abandoned,
                 may_change=control.may_change(seat.name),
             )

@@ -19,6 +19,8 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 from starlette.types import Receive, Scope, Send
 
+from stockade.server import takeover
+from stockade.server.api.streaming import timeout_of
 from stockade.server.bodies import USUAL_LIMIT, Body, check_json
 from stockade.server.credentials import Key
 from stockade.server.hosted import ID_PATTERN, Hosted
@@ -33,6 +35,8 @@ ENVD_PORTS = ("49983", "49999")  # of envd and the interpreter, in E2B's sandbox
 _ENDLESS = ("/WatchDir", "/StreamInput")  # a drain does not wait for these
 # A pause waits for none of these either, since a process can be frozen with its client still listening.
 _FOLLOW_A_PROCESS = (*_ENDLESS, "/Start", "/Connect")
+# The gate would hold these too, but then carry some out for a client that had given up.
+_WAIT_FOR_A_PERSON = ("/Start", "/SendInput", "/files", "/Stat", "/MakeDir", "/Move", "/Remove", "/ListDir")
 T = TypeVar("T", bound=Owned)
 _SCHEMES = {
     "volumeToken": ("header", "Authorization"),
@@ -128,6 +132,9 @@ class _SandboxRoute(_Guarded):
 
     async def answer(self, request: Request, receive: Receive, send: Send) -> None:
         record = request.state.record
+        held = request.state.service.registry.get(record.id)
+        if held and held.controller and self.path.endswith(_WAIT_FOR_A_PERSON):
+            await takeover.wait_for_hand_back(held, timeout_of(request))
         try:
             hosted = request.state.hosted = await request.state.service.registry.reach(record, resumes=True)
         except Problem as problem:

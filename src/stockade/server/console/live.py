@@ -16,7 +16,7 @@ from stockade.sandbox.served import record_apart
 from stockade.server.console import approvals
 from stockade.server.console.app import Console, Handler, body_of, query_of
 from stockade.server.console.history import Row, Text
-from stockade.server.console.screens import Screens
+from stockade.server.console.screens import Screens, control_of, hand_back
 from stockade.server.console.sessions import Session
 from stockade.server.problems import Problem
 from stockade.server.service import Service
@@ -31,6 +31,10 @@ class _Answer(Struct, forbid_unknown_fields=True):
     allow: bool
     scope: Literal["once", "sandbox"] = "once"
     reason: Annotated[str, Meta(max_length=2000)] | None = None
+
+
+class _HandBack(Struct, forbid_unknown_fields=True):
+    holder: Text
 
 
 class _Filter(Struct, forbid_unknown_fields=True):
@@ -59,6 +63,7 @@ class ServerConsole(Console):
             ("POST", "/sandboxes/{id}/pause", self._pause),
             ("POST", "/sandboxes/{id}/resume", self._resume),
             ("POST", "/sandboxes/{id}/view", self._view),
+            ("POST", "/sandboxes/{id}/hand-back", self._hand_back),
             ("GET", "/approvals/{id}", self._approval),
             ("POST", "/approvals/{id}", self._decide),
             ("GET", "/approvals/{id}/decision", self._decision),
@@ -128,6 +133,7 @@ class ServerConsole(Console):
             "template": record.template,
             "backend": info and info.backend,
             "is_desktop": hosted.template.desktop if hosted else bool(template and template.desktop),
+            "control": control_of(self._registry.instance_of(record)),
             "metadata": record.metadata,
             "policy": info.policy.to_dict() if info else {**vars(record.limits), "mounts": record.volumes},
             "seconds_left": ends_at and (ends_at - datetime.now(UTC)).total_seconds(),
@@ -143,6 +149,8 @@ class ServerConsole(Console):
         return {}
 
     async def _pause(self, request: Request, session: Session) -> object:
+        if (hosted := self._registry.get(request.path_params["id"])) and hosted.is_attended:
+            raise Problem(409, f"{hosted.controller} has control, and has to hand it back first.")
         if not await self._registry.pause(self._record_of(request), by=session.operator.name):
             raise Problem(409, "It is paused already.")
         return {}
@@ -158,6 +166,11 @@ class ServerConsole(Console):
         if (hosted := self._registry.get(request.path_params["id"])) is None:
             raise Problem(404, "That sandbox is not running.")
         return {"address": await self._screens.admit(session, hosted)}
+
+    async def _hand_back(self, request: Request, session: Session) -> object:
+        holder = (await body_of(request, _HandBack)).holder
+        await hand_back(self._registry.get(request.path_params["id"]), holder, session.operator.name)
+        return {}
 
     def _record_of(self, request: Request) -> SandboxRecord:
         if record := self._registry.find(request.path_params["id"]):

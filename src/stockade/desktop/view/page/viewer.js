@@ -1,6 +1,11 @@
 import RFB from "./novnc/core/rfb.js";
 
 const element = (id) => document.getElementById(id);
+// Each keeps its place and its meaning, so a second click or a held key cannot undo the first.
+const [take, handBack] = [element("take"), element("hand-back")];
+const offer = (button, yes) => (button.ariaDisabled = String(!yes));
+const isOffered = (button) => button.ariaDisabled === "false";
+const isMine = () => document.body.classList.contains("mine");
 const address = new URL("socket", location.href);
 address.protocol = address.protocol.replace("http", "ws");
 const socket = new WebSocket(address);
@@ -17,7 +22,8 @@ socket.addEventListener("close", () => {
   document.body.classList.remove("mine");
   element("status").textContent = "Disconnected";
   element("hint").textContent = "If the desktop is still running, reload the page.";
-  element("take").hidden = element("hand-back").hidden = true;
+  offer(take, false);
+  offer(handBack, false);
 });
 
 const view = new RFB(element("screen"), socket);
@@ -25,42 +31,58 @@ view.background = "transparent";
 view.scaleViewport = true;
 view.viewOnly = true; // only a courtesy: the host drops the input of anyone who lacks control
 
-for (const [id, request] of [
-  ["take", "take"],
-  ["hand-back", "hand back"],
-]) {
-  element(id).addEventListener("click", () => socket.send(request));
+const canvas = element("screen").querySelector("canvas");
+canvas.role = "application";
+canvas.ariaLabel = "The desktop. Ctrl+Alt+Enter leaves it.";
+const focusScreen = () => canvas.focus({ preventScroll: true });
+
+take.addEventListener("click", () => (isOffered(take) ? socket.send("take") : isMine() && focusScreen()));
+handBack.addEventListener("click", () => isOffered(handBack) && socket.send("hand back"));
+addEventListener("beforeunload", (event) => isMine() && event.preventDefault());
+
+const focusButton = () => (isOffered(take) ? take : handBack).focus();
+addEventListener("want", focusButton); // from the console's page
+
+let pressedOn; // what had the focus when the last key went down
+function onKey(event) {
+  if (!event.repeat) pressedOn = event.target;
+  const leaves = event.ctrlKey && event.altKey && event.key === "Enter";
+  if (leaves) focusButton();
+  if (leaves || event.target !== pressedOn) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
 }
-addEventListener("beforeunload", (event) => {
-  if (document.body.classList.contains("mine")) event.preventDefault();
-});
+addEventListener("keydown", onKey, { capture: true });
+// noVNC lifts the keys that are down only when the whole window loses the focus.
+canvas.addEventListener("blur", () => dispatchEvent(new Event("blur")));
 
 function showProblem(text) {
   element("problem").textContent = text;
   element("problem").hidden = false;
 }
 
-function showControl({ sandbox, holder, mine, abandoned, may_change: mayChange }) {
-  const [status, hint] = describe(holder, mine, abandoned);
+function showControl(news) {
+  const { sandbox, holder, mine, may_change: mayChange } = news;
+  const isNewlyMine = mine && !isMine();
   document.title = `${sandbox} · Stockade`;
   document.body.classList.toggle("mine", mine);
-  element("status").textContent = status;
-  element("hint").textContent = hint;
-  element("take").hidden = mine || !mayChange;
-  element("hand-back").hidden = holder === null || !mayChange;
+  [element("status").textContent, element("hint").textContent] = describe(news);
+  offer(take, !mine && mayChange);
+  offer(handBack, holder !== null && mayChange);
   view.viewOnly = !mine;
-  if (mine) view.focus();
+  canvas.tabIndex = mine ? 0 : -1;
+  if (isNewlyMine) focusScreen();
 }
 
-function describe(holder, mine, abandoned) {
+function describe({ holder, you, mine, abandoned }) {
   if (holder === null) return ["View only", "The agent has the mouse and keyboard."];
   if (mine)
     return [
       "You have control",
-      "The agent waits until you hand back. Programs that it started still run, and can read what you type.",
+      "The agent waits, but its programs can read what you type. Ctrl+Alt+Enter moves to Hand back.",
     ];
-  return [
-    `${holder} has control`,
-    abandoned ? "Their page has closed. The agent waits until someone hands back." : "The agent is waiting.",
-  ];
+  if (abandoned)
+    return [`${holder === you ? "You" : holder} left in control`, "The agent waits until someone hands back."];
+  return [holder === you ? "You have control in another page" : `${holder} has control`, "The agent is waiting."];
 }

@@ -8,6 +8,8 @@ const KEYS = [
   [["j", "k"], "Next and previous row or request"],
   [["Enter"], "Open the row, or press the button"],
   [["a", "d"], "Move to Approve or Deny"],
+  [["c"], "Move to a desktop's Take control or Hand back"],
+  [["Ctrl+Alt+Enter"], "The same, from inside its screen"],
   [["/"], "Search"],
   [["?"], "This list"],
 ];
@@ -34,6 +36,7 @@ export function listenToKeys(signal, tabs) {
     k: () => step(-1),
     a: () => tell(".review", "want", "a"),
     d: () => tell(".review", "want", "d"),
+    c: () => tell(".screen", "want"),
     "/": focus("input[type=search]"),
     "?": showKeys,
   };

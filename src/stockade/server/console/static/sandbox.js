@@ -3,7 +3,7 @@
 import { get, poll } from "./api.js";
 import { table } from "./audit.js";
 import { changesPanel } from "./changes.js";
-import { desktopPanel } from "./desktop.js";
+import { controlChip, desktopPanel } from "./desktop.js";
 import { fill, h, redraw, visible } from "./dom.js";
 import { feed } from "./feed.js";
 import { count, moment, size } from "./format.js";
@@ -90,7 +90,10 @@ export function sandboxView({ id, query, signal, memory, refresh, setQuery }) {
 }
 
 function title({ sandbox_id: name, live, state }, onChanged) {
-  const mark = live ? stateChip(live) : state && chip(state.tone, visible(state.text));
+  // While it runs, its viewer says who has control. A chip here would move the viewer's buttons.
+  const mark = live
+    ? [stateChip(live), live.state === "paused" && controlChip(live)]
+    : state && chip(state.tone, visible(state.text));
   return [
     h("div", h("a.muted.small", { href: "#/sandboxes" }, "Sandboxes /"), h(".named", h("h1.id", visible(name)), mark)),
     live && controls(live, onChanged),

@@ -1,6 +1,7 @@
 // The server's sandboxes, running and paused.
 
 import { api, get, poll } from "./api.js";
+import { controlChip, handBackButton } from "./desktop.js";
 import { h, keyedList, redraw, visible } from "./dom.js";
 import { count, size, span } from "./format.js";
 import { chip, dialog, empty, labels, meter, notice, sandboxLink, searchBox, toast } from "./parts.js";
@@ -82,9 +83,10 @@ function row(box, onChanged) {
     [policy, memory, cpu, left, actions],
   );
   function update(now) {
-    redraw(marks, [now.state, now.waiting, now.ports], () => [
+    redraw(marks, [now.state, now.waiting, now.ports, now.control], () => [
       now.state !== "running" && stateChip(now),
       now.is_desktop && chip("plain", "Desktop"),
+      controlChip(now),
       now.parent && chip("plain", "Fork"),
       now.ports.length > 0 && chip("plain", count(now.ports.length, "port")),
       now.waiting > 0 && chip("warn", `${now.waiting} waiting`),
@@ -96,7 +98,9 @@ function row(box, onChanged) {
     redraw(memory, [now.state, now.memory], () => memoryMeter(now));
     redraw(cpu, [now.state, now.cpu], () => cpuMeter(now));
     left.textContent = timeLeft(now);
-    redraw(actions, now.state === "paused", () => controls(now, onChanged));
+    redraw(actions, [now.state === "paused", now.control], () =>
+      controls(now, onChanged, handBackButton(now, onChanged)),
+    );
   }
   return { element, update };
 }
@@ -137,7 +141,7 @@ export function cpuMeter({ state, cpu, policy }) {
 }
 
 /** Each asks first, since rows move as sandboxes come and go, and a button's meaning changes with the state. */
-export function controls(box, onChanged) {
+export function controls(box, onChanged, others) {
   function button(verb, style, method, path, warning, done) {
     async function onclick() {
       const about = h("p", `${warning} `, h("code", visible(box.id)), ` belongs to the key ${box.key}.`);
@@ -157,6 +161,7 @@ export function controls(box, onChanged) {
   }
   return h(
     ".buttons",
+    others,
     box.state === "paused"
       ? button("Resume", "", "POST", "/resume", "It goes on, with a new timeout.", "Resumed")
       : button("Pause", "", "POST", "/pause", "A cell is interrupted after 10 s. Its client can resume it.", "Paused"),
