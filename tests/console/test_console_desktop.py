@@ -1,7 +1,6 @@
 """A desktop's live view inside the console."""
 
 import time
-from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
@@ -140,27 +139,35 @@ def test_control_that_was_left_is_shown_and_can_be_handed_back(ada, page, deskto
 def test_a_takeover_outlasts_the_sandboxs_timeout_and_a_call_that_gave_up_never_runs(ada, page, create, in_background):
     from e2b import TimeoutException
 
+    def take_control():
+        view.locator("#take").click()
+        expect(status).to_have_text("You have control")
+        first_end = box.get_info().end_at
+        assert eventually(lambda: box.get_info().end_at > first_end)
+
     box = create("desktop")
     view, status = open_view(page, box)
-    view.locator("#take").click()
-    expect(status).to_have_text("You have control")
-    first_end = box.get_info().end_at
-    assert eventually(lambda: box.get_info().end_at > first_end)
+    take_control()
     assert ada.post(f"sandboxes/{box.sandbox_id}/pause").status_code == 409
-    box.set_timeout(4)  # which does not wait
-    is_past = datetime.now(UTC) + timedelta(seconds=4.5)
-    patient = in_background(box.commands.run, "ls /home/user")
+    box.set_timeout(3)  # which does not wait
+    past_its_end = time.monotonic() + 3.5
+    patient = in_background(box.commands.run, "echo on", timeout=0)
     with pytest.raises(TimeoutException, match="ada has control of the desktop, so this call was not carried out"):
-        box.commands.run("touch late", timeout=3)
+        box.commands.run("touch stale", timeout=3)
     for call in (box.files.make_dir, lambda path, **keys: box.files.write(path, "text", **keys)):
         with pytest.raises((TimeoutException, httpx.TimeoutException)):
-            call("later", request_timeout=0.5)
-    time.sleep(max(0, (is_past - datetime.now(UTC)).total_seconds()))
+            call("stale", request_timeout=0.5)
+    time.sleep(max(0, past_its_end - time.monotonic()))
     assert box.is_running() and not patient.done()
+    box.set_timeout(600)
     view.locator("#hand-back").click()
-    patient.result(TIMEOUT)
-    assert eventually(lambda: not box.is_running())  # its clock runs again
-    assert [row["first_line"] for row in ada.trail_of(box) if "late" in (row["first_line"] or "")] == []
+    assert patient.result(TIMEOUT).stdout == "on\n"
+    assert not box.files.exists("stale")
+
+    take_control()
+    box.set_timeout(2)
+    page.go_back()
+    assert eventually(lambda: not box.is_running())  # the clock runs again once the person has left
 
 
 def test_an_open_view_does_not_hold_up_a_pause(page, desktop):
