@@ -90,7 +90,7 @@ def test_a_second_click_or_a_held_key_undoes_nothing_and_the_keyboard_is_enough(
     script = f"stty raw; touch {saved}; head -c 3 > {saved}"
     terminal = desktop.commands.run(f"xterm -geometry 300x100+0+0 -e sh -c '{script}'", background=True)
     assert eventually(lambda: desktop.files.exists(saved))
-    desktop.commands.run("until xdotool getactivewindow getwindowpid | grep -qx %d; do sleep 0.05; done" % terminal.pid)
+    desktop.commands.run(f"until xdotool getactivewindow getwindowpid | grep -qx {terminal.pid}; do sleep 0.05; done")
     page.get_by_role("heading", name=desktop.sandbox_id).click()
     page.keyboard.press("c")
     expect(take).to_be_focused()
