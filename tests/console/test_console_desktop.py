@@ -92,6 +92,10 @@ def test_a_second_click_or_a_held_key_undoes_nothing_and_the_keyboard_is_enough(
     assert eventually(lambda: desktop.files.exists(saved))
     desktop.commands.run(f"until xdotool getactivewindow getwindowpid | grep -qx {terminal.pid}; do sleep 0.05; done")
     page.get_by_role("heading", name=desktop.sandbox_id).click()
+    page.keyboard.press("?")
+    expect(page.get_by_role("dialog")).to_contain_text("Ctrl+Alt+Enter")
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_have_count(0)
     page.keyboard.press("c")
     expect(take).to_be_focused()
     page.keyboard.down("Enter")
@@ -128,7 +132,9 @@ def test_control_that_was_left_is_shown_and_can_be_handed_back(ada, page, deskto
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.go_back()
     assert ada.post(f"sandboxes/{desktop.sandbox_id}/hand-back", json={"holder": "bo"}).status_code == 409
-    row.get_by_role("button", name="Hand back").click()
+    button = row.get_by_role("button", name="Hand back")
+    assert button.evaluate("(it) => it.scrollWidth <= it.clientWidth && (innerWidth > 400 || it.offsetHeight >= 44)")
+    button.click()
     assert not held.done() and page.evaluate("document.documentElement.scrollWidth") <= width
     page.get_by_role("dialog").get_by_role("button", name="Hand back").click()
     assert held.result(TIMEOUT).stdout == "on\n"

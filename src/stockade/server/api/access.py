@@ -134,6 +134,7 @@ class _SandboxRoute(_Guarded):
         record = request.state.record
         held = request.state.service.registry.get(record.id)
         if held and held.controller and self.path.endswith(_WAIT_FOR_A_PERSON):
+            request.state.hosted = held  # so that a streaming call is refused in its last frame
             await takeover.wait_for_hand_back(held, timeout_of(request))
         try:
             hosted = request.state.hosted = await request.state.service.registry.reach(record, resumes=True)

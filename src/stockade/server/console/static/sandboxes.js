@@ -86,10 +86,11 @@ function row(box, onChanged) {
     redraw(marks, [now.state, now.waiting, now.ports, now.control], () => [
       now.state !== "running" && stateChip(now),
       now.is_desktop && chip("plain", "Desktop"),
-      controlChip(now),
       now.parent && chip("plain", "Fork"),
       now.ports.length > 0 && chip("plain", count(now.ports.length, "port")),
       now.waiting > 0 && chip("warn", `${now.waiting} waiting`),
+      controlChip(now),
+      handBackButton(now, onChanged),
     ]);
     redraw(policy, [now.backend, now.policy], () => [
       h("div", now.template, now.backend && h("span.muted", ` on ${now.backend}`)),
@@ -98,9 +99,7 @@ function row(box, onChanged) {
     redraw(memory, [now.state, now.memory], () => memoryMeter(now));
     redraw(cpu, [now.state, now.cpu], () => cpuMeter(now));
     left.textContent = timeLeft(now);
-    redraw(actions, [now.state === "paused", now.control], () =>
-      controls(now, onChanged, handBackButton(now, onChanged)),
-    );
+    redraw(actions, now.state === "paused", () => controls(now, onChanged));
   }
   return { element, update };
 }
@@ -141,7 +140,7 @@ export function cpuMeter({ state, cpu, policy }) {
 }
 
 /** Each asks first, since rows move as sandboxes come and go, and a button's meaning changes with the state. */
-export function controls(box, onChanged, others) {
+export function controls(box, onChanged) {
   function button(verb, style, method, path, warning, done) {
     async function onclick() {
       const about = h("p", `${warning} `, h("code", visible(box.id)), ` belongs to the key ${box.key}.`);
@@ -161,7 +160,6 @@ export function controls(box, onChanged, others) {
   }
   return h(
     ".buttons",
-    others,
     box.state === "paused"
       ? button("Resume", "", "POST", "/resume", "It goes on, with a new timeout.", "Resumed")
       : button("Pause", "", "POST", "/pause", "A cell is interrupted after 10 s. Its client can resume it.", "Paused"),
