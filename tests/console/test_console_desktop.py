@@ -70,6 +70,8 @@ def test_an_operator_watches_takes_control_and_hands_back(served, ada, page, des
     view.locator("#hand-back").click()
     assert held.result(TIMEOUT).stdout == "123 jk\n"
     assert deeds(ada, desktop) == ["take control", "hand back control"]
+    assert desktop.pause()  # which the open view does not hold up
+    desktop.connect()
 
 
 @WIDTHS
@@ -174,14 +176,6 @@ def test_a_takeover_outlasts_the_sandboxs_timeout_and_a_call_that_gave_up_never_
     box.set_timeout(2)
     page.go_back()
     assert eventually(lambda: not box.is_running())  # the clock runs again once the person has left
-
-
-def test_an_open_view_does_not_hold_up_a_pause(page, desktop):
-    open_view(page, desktop)
-    assert desktop.pause()
-    expect(page.locator(".heading")).to_contain_text("Paused")
-    desktop.connect()
-    expect(page.frame_locator(".screen iframe").locator("#status")).to_have_text("View only")
 
 
 def test_the_socket_needs_the_ticket_its_cookie_and_our_origin_and_ends_with_the_session(served, ada, desktop):

@@ -8,8 +8,7 @@ const KEYS = [
   [["j", "k"], "Next and previous row or request"],
   [["Enter"], "Open the row, or press the button"],
   [["a", "d"], "Move to Approve or Deny"],
-  [["c"], "Move to a desktop's Take control or Hand back"],
-  [["Ctrl+Alt+Enter"], "The same, from inside its screen"],
+  [["c"], "Move to a desktop's Take control or Hand back. Inside its screen, press Ctrl+Alt+Enter"],
   [["/"], "Search"],
   [["?"], "This list"],
 ];
