@@ -107,6 +107,12 @@ def test_on_request_jobs_share_a_stock_pod_through_landlock_and_cannot_reach_eac
     assert [result.stdout for result in results.values()] == ["[]\n"] * 3
 
 
+def test_a_module_that_each_landlock_sandbox_has_to_load_for_itself_is_preloaded(cluster):
+    job = Job(1, "import os, sys; print('colorsys' in sys.modules, 'stockade-walls' in os.getcwd())")
+    (result,) = run_many([job], preload=["colorsys"], backend=on_the_rig(batch_backend="landlock"), concurrency=1)
+    assert result.stdout == "True True\n"
+
+
 def test_a_policy_that_landlock_cannot_hold_gets_a_pod_for_each_job(cluster, caplog):
     (result,) = run_many(
         [Job(1, FRESH)], strict_limits=True, backend=on_the_rig(batch_backend="landlock"), concurrency=1

@@ -1,6 +1,5 @@
 """Only the cluster that .ci/rigs starts is tested, and only with the rights of the role in deploy/kubernetes."""
 
-import functools
 import os
 from pathlib import Path
 
@@ -44,9 +43,11 @@ VARIANTS = {
     ),
     # Sandboxes that share stock pods, as a batch's do. It is not in CI's list.
     "kubernetes-landlock": Variant(
-        functools.cache(lambda: on_the_rig(batch_backend="landlock").for_many(4)),
+        lambda: on_the_rig(batch_backend="landlock").for_many(4),
         _CANNOT,
         only=("threats/",),
+        # These expect the guest to see that a path of this machine's exists.
+        without=("test_file_calls_cannot_harm", "test_no_device", "test_the_callers_home"),
         exposes=landlocked.VARIANTS["landlock"].exposes,
         weaker=landlocked.VARIANTS["landlock"].weaker,
     ),

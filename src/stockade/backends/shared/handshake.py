@@ -22,7 +22,6 @@ from typing import TypeVar
 
 from stockade.backends.base import Spec
 from stockade.backends.shared.arguments import one_line
-from stockade.backends.shared.filters import programs
 from stockade.backends.shared.layout import HOME_PATH, base_environment
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.jail.orders import Standalone
@@ -66,6 +65,8 @@ def container_order(
     spec: Spec, title: str, machine: str, rlimits: Mapping[str, int], is_gvisor: bool = False, has_ip: bool = True
 ) -> Standalone:
     """With the seccomp filter for the `machine` that a report named. `title` names the engine in a refusal."""
+    from stockade.backends.shared.filters import programs  # needs its file, and a node agent imports this module
+
     if machine not in MACHINES:
         raise BackendUnavailable(f"{title} must run on {' or '.join(MACHINES)}.")
     program = programs(is_gvisor, has_ip)[machine]

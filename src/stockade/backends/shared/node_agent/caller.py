@@ -48,10 +48,7 @@ _MODULES = (
     ),
     *(f"stockade.backends.shared.node_agent.{name}" for name in ("node", "protocol")),
 )
-_FOR_LANDLOCK = (
-    *("stockade.backends.landlock", "stockade.broker"),
-    *(f"stockade.backends.shared.{name}" for name in ("filters", "handshake")),
-)
+_FOR_LANDLOCK = ("stockade.backends.landlock", "stockade.backends.shared.handshake", "stockade.broker")
 _START_TIMEOUT = 180
 _END_TIMEOUT = 30
 _WORD = re.compile("[ -~]{0,60}")
