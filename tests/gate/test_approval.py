@@ -301,6 +301,38 @@ def test_a_yes_for_the_sandbox_covers_that_rule_there_and_nothing_else(guarded):
     assert fate(guarded(approver=person, sandbox_id="same label").run_code, SPAWN) == ApprovalDenied
 
 
+async def test_a_yes_for_the_sandbox_releases_the_waiting_requests_that_it_covers_and_no_other(backend):
+    answers = {}
+
+    async def approver(request):
+        answers[request.code] = asyncio.get_running_loop().create_future()
+        return await answers[request.code]
+
+    hidden = "bash -c $UNSET"
+    granted, covered, wider, unreadable = f"rm -f a; {hidden}", "rm -f b", "rm -f c; kill -0 $$", f"rm -f d; {hidden}"
+    async with (
+        AsyncSandbox(backend=backend, approver=approver) as box,
+        AsyncSandbox(backend=backend, approver=approver) as other,
+    ):
+        calls = {code: asyncio.create_task(box.commands.run(code)) for code in (granted, covered, wider, unreadable)}
+        calls["rm -f e"] = asyncio.create_task(other.commands.run("rm -f e"))
+        assert await asyncio.to_thread(eventually, lambda: len(answers) == len(calls))
+        answers[granted].set_result(Decision(True, by="grace", scope="sandbox"))
+        await calls[granted]
+        released = await calls[covered]
+        assert released.outcome == "ok" and await asyncio.to_thread(eventually, answers[covered].cancelled)
+        for code in (wider, unreadable, "rm -f e"):
+            answers[code].set_result(False)
+            with pytest.raises(ApprovalDenied):
+                await calls[code]
+    records = records_of(box, id=released.id)
+    assert [(each.kind, each.decided_by) for each in records] == [
+        ("question", ""),
+        ("command", "grace"),
+        ("outcome", ""),
+    ]
+
+
 def test_a_no_for_the_sandbox_grants_nothing(make_box):
     box = make_box(approver=Person(Decision(False, scope="sandbox")))
     assert [fate(box.run_code, SPAWN) for _ in range(2)] == [ApprovalDenied] * 2

@@ -12,6 +12,7 @@ from stockade.results import Finding
 
 POLICY = "policy"  # who decided, where no person did
 UNANSWERED = "nobody answered"
+HOST_GRANT = "connect to "  # how a question about an unlisted host begins
 _UNNAMED = "approver"
 
 Kind = Literal["code", "command", "file", "tool", "connection"]

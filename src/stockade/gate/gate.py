@@ -38,7 +38,6 @@ _APPROVAL_KINDS: dict[str, approval.Kind] = {
     "tool": "tool",
     "desktop": "tool",
 }
-_HOST_GRANT = "connect to "
 _BY_POLICY = Decision(True, POLICY)
 
 # What the gate sends for its own purposes, with no action.
@@ -229,7 +228,7 @@ class Gate:
 
     async def set_network(self, policy: Policy, access: Access) -> None:
         self._policy, self.access = policy, access
-        for name in [name for name in self._granted if name.startswith(_HOST_GRANT)]:
+        for name in [name for name in self._granted if name.startswith(approval.HOST_GRANT)]:
             del self._granted[name]
         if self._proxy:
             await self._proxy.narrow(access)
@@ -371,7 +370,7 @@ class Gate:
     async def _ask_about_host(self, target: Target) -> Decision:
         """One at a time, since a client opens several connections at once and one answer may cover them all."""
         async with self._asking_about_hosts:
-            if earlier := self._granted.get(what := f"{_HOST_GRANT}{target}"):
+            if earlier := self._granted.get(what := f"{approval.HOST_GRANT}{target}"):
                 return earlier
             access, action_id = self.access, new_id()
             await self.trail.record(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stockade.cli.exits import UsageError
 from stockade.cli.listing import findings_from_json, whole_code
 from stockade.cli.printing import aligned, code_line, one_line
-from stockade.gate.approval import POLICY
+from stockade.gate.approval import HOST_GRANT, POLICY
 from stockade.gate.audit import actions
 from stockade.gate.audit.actions import ACTION_KINDS, ActionRow
 from stockade.gate.audit.log import AuditLog, AuditRecord
@@ -22,7 +22,12 @@ _LONGEST_LABEL = 24
 _LONGEST_CODE = 48
 _LABEL_WIDTH = 18
 _OUTPUTS = ("stdout", "stderr", "results", "error")
-_TITLES = {"question": "Approval asked", "sandbox": "Sandbox started", "closed": "Sandbox closed"}
+_TITLES = {
+    "question": "Approval asked",
+    "backend": "Running on",
+    "sandbox": "Sandbox started",
+    "closed": "Sandbox closed",
+}
 
 
 class Subject(NamedTuple):
@@ -88,12 +93,12 @@ def table(rows: Sequence[ActionRow]) -> Iterator[str]:
     return aligned([_HEADINGS, *map(_cells, rows)])
 
 
-def _verdict(kind: str, by: str, decision: Mapping[str, Any]) -> str:
+def _verdict(kind: str, code: str, by: str, decision: Mapping[str, Any]) -> str:
     if not decision.get("allow"):
         return f"{'refused' if by == POLICY else 'denied'} by {by}"
     if by == POLICY or kind == "desktop":  # there the record does not say whether the person acted or approved
         return f"allowed by {by}"
-    if kind == "control":  # nobody is asked about these, so the name is that of whoever acted
+    if kind == "control" and not code.startswith(HOST_GRANT):  # nobody is asked, so the name is that of whoever acted
         return f"done by {by}"
     return f"approved by {by} ({'for the sandbox' if decision.get('scope') == 'sandbox' else 'once'})"
 
@@ -108,7 +113,7 @@ def _cells(row: ActionRow) -> tuple[str, ...]:
 
 def _decision(row: ActionRow) -> str:
     if row.decision is not None:
-        return _verdict(row.kind, row.decided_by, row.decision)
+        return _verdict(row.kind, row.first_line, row.decided_by, row.decision)
     return "not answered" if row.kind in ACTION_KINDS else row.decided_by or "-"
 
 
@@ -117,7 +122,7 @@ def _outcome(row: ActionRow) -> str:
         return f"{row.outcome} (exit {row.exit_code})" if row.exit_code else str(row.outcome)
     if row.kind in ACTION_KINDS and (row.was_refused or row.decision is None):
         return "did not run"
-    return "-" if row.kind == "checkpoint" else "no end recorded"
+    return "-" if row.is_instant else "no end recorded"
 
 
 def _cut(text: str, length: int) -> str:
@@ -128,7 +133,7 @@ def details(subject: Subject) -> Iterator[str]:
     """What `stockade audit show` prints. Every field of a record appears, so a new one needs no change here."""
     records = list(subject.log.records(id=subject.id))
     if subject.sandbox and not subject.is_sandbox:
-        records += subject.log.records(id=subject.sandbox, kinds=["sandbox"])
+        records += subject.log.records(id=subject.sandbox, kinds=["sandbox", "backend"])
     shown: dict[str, Any] = {}
     for record in records:
         yield from _section(record, shown)
@@ -145,7 +150,8 @@ def _section(record: AuditRecord, shown: dict[str, Any]) -> Iterator[str]:
     fields = {"id": record.id, "sandbox_id": record.sandbox_id, **record.body}
     if "decision" in fields:
         rest = {key: value for key, value in fields["decision"].items() if key not in ("allow", "scope")}
-        fields |= {"decision": _verdict(record.kind, record.decided_by, fields["decision"]), **rest}
+        verdict = _verdict(record.kind, str(fields.get("code")), record.decided_by, fields["decision"])
+        fields |= {"decision": verdict, **rest}
     elif record.decided_by:
         fields["by"] = record.decided_by
     for name, value in fields.items():

@@ -40,6 +40,7 @@ class ActionRow:
     decision: dict[str, Any] | None  # None for a question with no answer, and for what needs no decision
     outcome: str | None = None  # None if it was refused, is still running, or its caller was killed
     exit_code: int | None = None
+    is_instant: bool = False
     code: str | None = None
     findings: list[Any] | None = None
     metadata: dict[str, Any] | None = None
@@ -52,11 +53,16 @@ class ActionRow:
 def _fold(newest_first: Iterable[AuditRecord], kinds: Sequence[str], in_full: bool) -> Iterator[ActionRow]:
     seen: set[str] = set()
     endings: dict[str, tuple[str | None, int | None]] = {}
+    chosen: dict[str, dict[str, Any]] = {}
     for record in newest_first:
         if record.kind in ENDINGS:
-            endings[record.id] = ending_of(record)
+            endings.setdefault(record.id, ending_of(record))
+        elif record.kind == "backend":  # "auto" has chosen, or a rollback has undone the end before this
+            endings.setdefault(record.id, (None, None))
+            chosen.setdefault(record.id, record.body)
         elif record.id not in seen and _kind(record) in kinds:
             seen.add(record.id)
+            record.body.update(chosen.pop(record.id, {}))
             row = row_of(record, in_full)
             row.outcome, row.exit_code = endings.pop(record.id, (None, None))
             yield row
@@ -65,7 +71,7 @@ def _fold(newest_first: Iterable[AuditRecord], kinds: Sequence[str], in_full: bo
 def latest(log: AuditLog, query: Query, limit: int | None, *, in_full: bool = False) -> tuple[list[ActionRow], bool]:
     """The rows, oldest first, and whether `limit` left any out."""
     kinds = query.get("kinds") or ACTION_KINDS
-    query = query | Query(kinds=[*kinds, "question", *ENDINGS])
+    query = query | Query(kinds=[*kinds, "question", "backend", *ENDINGS])
     folded = _fold(log.records(**query, newest_first=True), kinds, in_full)
     rows = {each.id: each for each in itertools.islice(folded, limit)}
     has_more = next(folded, None) is not None
@@ -85,7 +91,7 @@ def _follow_up(log: AuditLog, later: Query, rows: dict[str, ActionRow]) -> None:
         row = rows[record.id]
         if record.kind in ENDINGS:
             row.outcome, row.exit_code = ending_of(record)
-        else:
+        elif record.kind != "backend":
             row.decided_by, row.decision = record.decided_by, record.body.get("decision")
         if row.outcome or row.was_refused:
             unfinished.remove(record.id)
@@ -103,10 +109,16 @@ def row_of(record: AuditRecord, in_full: bool = False) -> ActionRow:
         lines=text.strip().count("\n") + 1,
         decided_by=record.decided_by,
         decision=record.body.get("decision"),
+        is_instant=is_instant(record),
     )
     if in_full:
         row.code, row.findings, row.metadata = text, record.body.get("findings", []), record.body.get("metadata", {})
     return row
+
+
+def is_instant(record: AuditRecord) -> bool:
+    """Such as a kill, an answer about a host, or a later request on a kept connection. No outcome need follow it."""
+    return "metadata" not in record.body or "connection" in record.body
 
 
 def _kind(record: AuditRecord) -> str:

@@ -24,7 +24,7 @@ _HOLDS_TEXT = """(
     OR instr(lower(body), lower(?)) AND EXISTS (
         SELECT 1 FROM json_tree(body) AS part
         WHERE part.type = 'text' AND part.path NOT LIKE '$.figures%' AND instr(lower(part.atom), lower(?))
-        OR part.path = '$.metadata' AND instr(lower(part.key), lower(?))
+        OR part.path LIKE '$.metadata%' AND instr(lower(part.key), lower(?))
     )
 )"""
 _UNCLOSED = f"""
@@ -32,6 +32,8 @@ SELECT {_COLUMNS} FROM records WHERE seq >= ?1 AND kind = 'sandbox'
 AND id NOT IN (SELECT id FROM records WHERE seq >= ?1 AND kind = 'closed' AND instr(body, '"reason":"closed"'))
 ORDER BY seq"""
 _REFUSED = "(json_extract(body, '$.decision.allow') = 0 OR json_array_length(body, '$.denials') > 0)"
+_UNUSUAL = f"""kind NOT IN ('code', 'command', 'file', 'outcome') OR decided_by NOT IN ('', 'policy') OR {_REFUSED}
+OR json_extract(body, '$.outcome') != 'ok'"""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class AuditLog:
         ids: Sequence[str] | None = None,
         seqs: range | None = None,
         text: str | None = None,
+        or_unusual: bool = False,
         parent: str | None = None,
         refused: bool = False,
         by_a_person: bool = False,
@@ -104,6 +107,7 @@ class AuditLog:
 
         `by` gives all the records of the actions that this person decided, and `metadata` all those of the
         sandboxes that have these values. `text` is sought in names and values, whatever the case of ASCII letters.
+        `or_unusual` adds to those all records but the cells, commands and file calls that simply ran.
         `refused` keeps denied actions, and the outcomes of those in which a rule refused something.
         `parent` keeps the starts of the sandboxes that came from a snapshot of that one.
         """
@@ -125,7 +129,8 @@ class AuditLog:
         if seqs is not None:
             filters.append(("seq >= ? AND seq < ?", [seqs.start, seqs.stop]))
         if text:
-            filters.append((_HOLDS_TEXT, [text, json.dumps(text)[1:-1], text, text]))
+            holds = f"({_HOLDS_TEXT} OR {_UNUSUAL})" if or_unusual else _HOLDS_TEXT
+            filters.append((holds, [text, json.dumps(text)[1:-1], text, text]))
         if parent is not None:
             filters.append(("sandbox_id != ? AND json_extract(body, '$.origin.sandbox_id') = ?", [parent, parent]))
         if refused:
