@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import backends
-from support.console import PASSWORD, Operator
+from support.console import LONG_NAME, PASSWORD, SCREENS, Operator
 from support.host import TIMEOUT
 from support.served import TEMPLATES, serving
 
@@ -42,6 +42,14 @@ def served(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ada(served):
     with Operator(served.url, "ada") as operator:
+        yield operator
+
+
+@pytest.fixture(scope="session")
+def grace(served):
+    """A second operator, with a long name."""
+    assert served.stockade("operators", "add", LONG_NAME, input=PASSWORD).returncode == 0
+    with Operator(served.url, LONG_NAME) as operator:
         yield operator
 
 
@@ -82,9 +90,15 @@ def chromium():
 
 
 @pytest.fixture
-def blank_page(chromium):
+def screen():
+    """`at_both_widths` overrides it."""
+    return "desktop"
+
+
+@pytest.fixture
+def blank_page(chromium, screen):
     """Fails the test on a script error, a breach of the page's policy, or a request to anywhere else."""
-    context = chromium.new_context(viewport={"width": 1280, "height": 800})
+    context = chromium.new_context(viewport=SCREENS[screen], has_touch=screen == "phone")
     context.add_init_script(REPORT_VIOLATIONS)
     page, faults, addresses = context.new_page(), [], []
     page.on("pageerror", lambda error: faults.append(str(error)))

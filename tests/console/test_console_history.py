@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from datetime import UTC, datetime
 
 import pytest
 
@@ -43,6 +44,21 @@ def test_text_is_found_in_code_output_and_names_but_not_in_our_own_json(write):
     assert found(refused=True) == ["a3", "a2"]
 
 
+def test_filters_that_match_different_records_of_one_action_find_it(write):
+    write("code", "a1", {"code": "fetch()", **ALLOWED}, "grace")
+    write("outcome", "a1", {"outcome": "ok", "stdout": "needle", "denials": [{"rule": "allowed_domains"}]})
+    write("code", "a2", {"code": "fetch(needle)", **ALLOWED}, "policy")
+    assert found(text="needle", by_a_person=True) == found(text="fetch", refused=True) == ["a1"]
+
+
+def test_without_its_start_nothing_is_guessed_about_a_sandbox(write):
+    write("question", "a1", {"code": "rm x", "action": "command", "metadata": {}})
+    row = History().action("a1")
+    assert (row["verdict"]["text"], row["result"], row["may_change"]) == ("No answer recorded", None, True)
+    write("closed", "unique", {"reason": "lifetime"})
+    assert biography.summary(History(), "label")["state"]["text"] == "Its time ran out"
+
+
 def test_pages_miss_nothing_and_an_early_action_keeps_its_late_outcome(write, monkeypatch):
     monkeypatch.setattr(history, "_STRIDE", 7)
     for number in range(120):
@@ -54,6 +70,20 @@ def test_pages_miss_nothing_and_an_early_action_keeps_its_late_outcome(write, mo
     assert [len(page.rows) for page in pages] == [50, 50, 20]
     assert [row["id"] for page in pages for row in page.rows] == [f"a{number}" for number in reversed(range(120))]
     assert pages[-1].rows[-1]["outcome"] == "timeout"
+
+
+def test_a_repeated_read_sees_what_was_written_and_pruned_since(write, monkeypatch):
+    monkeypatch.setattr(history, "_STRIDE", 1)
+    for number in range(9):
+        write("code", f"a{number}", {"code": "1", **ALLOWED}, "policy")
+    earlier = History()
+    assert (earlier.action("a0")["outcome"], earlier.last(kinds=["code"]).id) == (None, "a8")
+    write("outcome", "a0", {"outcome": "timeout"})
+    write("code", "a9", {"code": "1", **ALLOWED}, "policy")
+    assert (History().action("a0")["outcome"], History().last(kinds=["code"]).id) == ("timeout", "a9")
+    assert earlier.last(kinds=["code"]).id == "a8"
+    AuditLog().prune(datetime.now(UTC))
+    assert History().last(kinds=["code"]) is None
 
 
 def test_a_search_that_runs_out_of_time_says_where_to_go_on(write, monkeypatch):

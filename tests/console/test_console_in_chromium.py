@@ -4,17 +4,11 @@ import re
 import time
 
 from playwright.sync_api import expect
-from support.console import PASSWORD
+from support.console import MARKUP, PASSWORD, PIXEL, button, stop_the_clock
 from support.host import TIMEOUT
 from support.served import serving
 
 FLAGGED = "total = 6 * 7\nprint(eval('total'))"
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_a_new_user_follows_the_printed_link_then_signs_out_and_in(blank_page, tmp_path):
@@ -73,6 +67,7 @@ def test_a_sandbox_appears_with_its_usage_and_is_killed_under_the_operators_name
 def test_requests_arrive_live_and_are_answered_by_keyboard_or_mouse(page, create, in_background):
     box = create("asks")
     page.get_by_role("link", name="Approvals").click()
+    stop_the_clock(page)
     running = in_background(box.run_code, FLAGGED)
     expect(page.locator(".line.flagged > code")).to_have_text("print(eval('total'))")
     expect(page.locator(".line.flagged .finding")).to_contain_text("eval")

@@ -1,12 +1,50 @@
 """Calls the console's routes as its page does."""
 
+import contextlib
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import httpx
+import pytest
 
 from support.host import TIMEOUT, eventually
 
 PASSWORD = "made-up pass phrase"
+LONG_NAME = "grace.brewster.murray.hopper@computing.laboratory.example.org"
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+SCREENS = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 360, "height": 640}}
+
+at_both_widths = pytest.mark.parametrize("screen", SCREENS)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def go(page, view):
+    page.goto(f"{page.url.partition('#')[0]}#/{view}")
+
+
+def stop_the_clock(page, seconds_on=0):
+    """The page moves on by itself only after a prompt reply, which a busy machine may not give."""
+    page.evaluate("seconds => { const now = Date.now() + 1000 * seconds; Date.now = () => now }", seconds_on)
+
+
+@contextlib.contextmanager
+def console_of(home):
+    """Runs `stockade console`, and gives the link that it prints."""
+    command, env = [sys.executable, "-m", "stockade", "console", "--port=0"], {**os.environ, "STOCKADE_HOME": str(home)}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[1]
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=TIMEOUT), process.returncode) == (("", ""), 0)
+        finally:
+            process.kill()
 
 
 class Operator(httpx.Client):

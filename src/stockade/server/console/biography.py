@@ -6,30 +6,31 @@ import sys
 from typing import Any
 
 from stockade.errors import StockadeError
-from stockade.gate.audit import actions
 from stockade.gate.audit.log import AuditRecord
 from stockade.sandbox.snapshot import PORTABLE_FORM
 from stockade.server.console import states
 from stockade.server.console.history import History, Row
-from stockade.server.console.states import Phrase
 from stockade.server.hosted import ID_PATTERN
 
 _MOST_LISTED = 50
+_TAKES = "take the snapshot "
 _MOST_FILES, _MOST_BYTES = 500, 2 << 20  # in a diff
 
 
 def summary(history: History, name: str) -> dict[str, Any] | None:
     """The latest sandbox with that id or label. A server's has a run, and a trail, for each time that it resumed."""
-    last = next(history.backwards(sandbox=name), None)
+    last = history.last(sandbox=name)
     if last is None or not last.sandbox:
         return None
     starts = _starts(history, last)
     found = {"sandbox": last.sandbox, "sandbox_id": last.sandbox_id, "first": 1, "metadata": {}, "ending": None}
     if not starts:
-        return found | {"state": None, "is_pruned": history.seqs.start > 1}
+        end = history.last(sandbox=last.sandbox, kinds=["closed"])
+        ended = (
+            {"state": states.closing(end.body), "ending": {**end.body, "time": end.time}} if end else {"state": None}
+        )
+        return found | ended | {"is_pruned": history.seqs.start > 1}
     ((row, story),) = history.rows(history.stories_of(starts[:1]).values())
-    latest = history.since(story.opening.seq, 1, sandbox=story.opening.sandbox, kinds=actions.ACTION_KINDS)
-    is_paused = row["is_live"] and latest and (latest[0].kind, latest[0].body.get("code")) == ("control", "pause")
     origin, is_pruned = starts[-1].body.get("origin"), _is_resumed(starts[-1])
     return found | {
         "sandbox": last.sandbox_id if _is_served(starts[0]) else story.opening.sandbox,
@@ -39,7 +40,7 @@ def summary(history: History, name: str) -> dict[str, Any] | None:
         "started_at": None if is_pruned else starts[-1].time,
         "origin": None if is_pruned else origin,
         **{key: story.opening.body.get(key) for key in ("backend", "policy", "metadata")},
-        "state": Phrase.PAUSED() if is_paused else row["result"],
+        "state": row["result"],
         "may_change": row["may_change"],
         "ending": story.ending and {**story.ending.body, "time": story.ending.time},
     }
@@ -47,11 +48,11 @@ def summary(history: History, name: str) -> dict[str, Any] | None:
 
 def _starts(history: History, last: AuditRecord) -> list[AuditRecord]:
     """The newest first. A label of the library's may be that of other sandboxes too."""
-    own = next(history.backwards(last.seq + 1, ids=[last.sandbox], kinds=["sandbox"]), None)
+    own = history.last(ids=[last.sandbox], kinds=["sandbox"])
     if own and not _is_served(own):
         return [own]
     found: list[AuditRecord] = []
-    for start in history.backwards(sandbox=last.sandbox_id, kinds=["sandbox"]):
+    for start in history.since(1, None, sandbox=last.sandbox_id, kinds=["sandbox"]):
         if own or _is_served(start):
             found.append(start)
         if not _is_resumed(start):
@@ -74,8 +75,8 @@ def _is_resumed(start: AuditRecord) -> bool:
 def surroundings(history: History, about: dict[str, Any]) -> dict[str, Any]:
     """`about` is its summary."""
     origin = about.get("origin") or {}
-    parent = summary(history, origin["sandbox_id"]) if origin else None
-    siblings = _children(history, origin["sandbox_id"], parent["first"] if parent else 1) if origin else []
+    parent = _parent(history, about) if origin else None
+    siblings = _children(history, parent or {"sandbox_id": origin["sandbox_id"], "first": 1}) if origin else []
 
     def controls(text: str) -> list[tuple[Row, states.Story]]:
         found = history.since(about["first"], _MOST_LISTED, sandbox=about["sandbox"], kinds=["control"], text=text)
@@ -86,10 +87,10 @@ def surroundings(history: History, about: dict[str, Any]) -> dict[str, Any]:
         "is_served": about.get("is_served"),
         "parent": {"sandbox": parent and parent["sandbox"], **origin} if origin else None,
         "siblings": [each for each in siblings if each["sandbox_id"] != about["sandbox_id"]],
-        "children": _children(history, about["sandbox_id"], about["first"]),
+        "children": _children(history, about),
         "snapshots": [
             {"name": row["first_line"].split()[-1], "time": row["time"], "size": story.ending.body.get("size")}
-            for row, story in controls("take the snapshot ")
+            for row, story in controls(_TAKES)
             if story.ending and row["outcome"] == "ok"
         ],
         "ports": [
@@ -101,8 +102,19 @@ def surroundings(history: History, about: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _children(history: History, parent: str, first: int) -> list[dict[str, str]]:
-    found = history.since(first, _MOST_LISTED, kinds=["sandbox"], parent=parent)
+def _parent(history: History, about: dict[str, Any]) -> dict[str, Any] | None:
+    """By the snapshot, since the library's sandboxes may share a label."""
+    label, snapshot = about["origin"]["sandbox_id"], about["origin"]["snapshot"]
+    taking = history.last(sandbox=label, kinds=["control"], text=_TAKES + snapshot)
+    return summary(history, taking.sandbox if taking and not about["is_served"] else label)
+
+
+def _children(history: History, parent: dict[str, Any]) -> list[dict[str, str]]:
+    found = history.since(parent["first"], _MOST_LISTED, kinds=["sandbox"], parent=parent["sandbox_id"])
+    if found and parent.get("is_served") is False:
+        own = history.since(parent["first"], None, sandbox=parent["sandbox"], kinds=["control"], text=_TAKES)
+        taken = {each.body["code"].removeprefix(_TAKES) for each in own}
+        found = [each for each in found if each.body["origin"]["snapshot"] in taken]
     return [
         {"sandbox": each.sandbox, "sandbox_id": each.sandbox_id}
         for each in found

@@ -25,6 +25,10 @@ _STRIDE = 5000
 _AT_ONCE = 120  # records, each of which may hold figures
 _SEARCH_SECONDS = 1.0
 _READ_TIMEOUT = 15
+_MOST_REMEMBERED = 256
+
+# By a read's start and filters: where it stopped, and what it had found.
+_remembered: dict[str, tuple[int, list[AuditRecord]]] = {}
 
 Text = Annotated[str, Meta(max_length=256)]
 Row = dict[str, Any]
@@ -55,12 +59,20 @@ class Search(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def filters(self) -> dict[str, Any]:
         """For SQLite, which is quick: each action that matches has a record that passes."""
-        own = [each for each in re.findall(r"[^\W_]+", self.text or "") if not each.isdigit()]
-        word = max((each for each in own if each.casefold() not in states.VOCABULARY), key=len, default=None)
-        later = [*actions.ENDINGS, "backend"] * bool(word or self.refused)
+        # Only one of these, since the text may be in one record of an action and the decision in another.
+        one = {"by_a_person": True} if self.by_a_person else {"refused": True} if self.refused else self._by_text()
+        later = [*actions.ENDINGS, "backend"] * bool(one.get("text") or one.get("refused"))
         kinds = [*([self.kind] if self.kind else actions.LISTED_KINDS), "question", *later]
-        given = {name: getattr(self, name) for name in ("sandbox", "since", "refused", "by_a_person")}
-        return {**given, "kinds": kinds, "text": word, "until": None if later else self.until}
+        until = None if later else self.until
+        return {**one, "sandbox": self.sandbox, "kinds": kinds, "since": self.since, "until": until}
+
+    def _by_text(self) -> dict[str, Any]:
+        text = self.text or ""
+        words = [each for each in re.findall(r"[^\W_]+", text) if not each.isdigit()]
+        if own := [each for each in words if each.casefold() not in states.VOCABULARY]:
+            return {"text": max(own, key=len)}
+        fits_any_row = text.casefold() in states.USUAL or re.sub(r"\d", "0", text) in "0000-00-00 00:00:00"
+        return {} if fits_any_row else {"text": text, "or_unusual": True}
 
     def matches(self, row: Row, story: Story) -> bool:
         moment, ending = datetime.fromisoformat(row["time"]), story.ending.body if story.ending else {}
@@ -96,7 +108,7 @@ class History:
         self._log, self.seqs = AuditLog(timeout=_READ_TIMEOUT), range(1, 1)
         with contextlib.suppress(FileNotFoundError):  # the first sandbox makes it
             if os.stat(self._log.path).st_size and (ends := [*self._ends()]):
-                self.seqs = range(ends[0].seq, ends[-1].seq + 1)
+                self.seqs, self._first_hash = range(ends[0].seq, ends[-1].seq + 1), ends[0].hash
 
     def _ends(self) -> Iterator[AuditRecord]:
         for newest_first in (False, True):
@@ -139,13 +151,12 @@ class History:
 
     def stories(self, ids: Iterable[str], around: range) -> dict[str, Story]:
         """It looks far from `around` only for the records that are still missing."""
-        ids, near = list(ids), range(max(around.start - _STRIDE, 1), min(around.stop + _STRIDE, self.seqs.stop))
+        ids, near = sorted(ids), range(max(around.start - _STRIDE, 1), min(around.stop + _STRIDE, self.seqs.stop))
         records = self._read(near, ids=ids) if ids else []
-        missing = set(ids) - {each.id for each in records if states.opens(each)}
-        for record in self.backwards(near.start, ids=list(missing)) if missing else ():
-            records.append(record)
-            if not (missing := missing - {record.id} if states.opens(record) else missing):
-                break
+        stop, size = near.start, _STRIDE
+        while stop > self.seqs.start and (missing := set(ids) - {each.id for each in records if states.opens(each)}):
+            records += self._read(range(max(stop - size, 1), stop), ids=sorted(missing))
+            stop, size = stop - size, 4 * size
         if unsure := [name for name, story in states.stories_in(records).items() if _may_go_on(story)]:
             records += self._read(range(near.stop, self.seqs.stop), ids=unsure)
         return states.stories_in(records)
@@ -156,16 +167,21 @@ class History:
         earliest = min((each.seq for each in unfinished), default=1)
         sandboxes = self.stories({each.sandbox for each in unfinished}, range(earliest, self.seqs.stop))
         lives = {name: each.life for name, each in sandboxes.items()}
-        return [(_row(each, lives.get(each.opening.sandbox, "unknown")), each) for each in stories]
+        found = [(_row(each, lives.get(each.opening.sandbox, "unknown")), each) for each in stories]
+        for row, story in found:
+            if story.is_sandbox and row["is_live"] and self._is_paused(story.opening):
+                row["result"] = states.Phrase.PAUSED()
+        return found
 
-    def backwards(self, stop: int | None = None, **filters: Any) -> Iterator[AuditRecord]:
-        """In growing parts, because SQLite looks for one record more than is taken."""
-        stop, size = self.seqs.stop if stop is None else stop, _STRIDE
-        while stop > self.seqs.start:
-            yield from self._log.records(seqs=range(stop - size, stop), newest_first=True, **filters)
-            stop, size = stop - size, 2 * size
+    def _is_paused(self, start: AuditRecord) -> bool:
+        """Any call resumes a sandbox, so it is paused if that is its last action."""
+        last = self.last(start.seq, sandbox=start.sandbox, kinds=actions.ACTION_KINDS)
+        return last is not None and (last.kind, last.body.get("code")) == ("control", "pause")
 
-    def since(self, first: int, limit: int, **filters: Any) -> list[AuditRecord]:
+    def last(self, first: int = 1, **filters: Any) -> AuditRecord | None:
+        return next(iter(self.since(first, 1, **filters)), None)
+
+    def since(self, first: int, limit: int | None, **filters: Any) -> list[AuditRecord]:
         """The newest first."""
         return self._read(range(first, self.seqs.stop), newest_first=True, limit=limit, **filters)
 
@@ -177,7 +193,19 @@ class History:
         return found[0][0] if found else None
 
     def _read(self, seqs: range, **filters: Any) -> list[AuditRecord]:
-        return list(self._log.records(seqs=seqs, **filters)) if self.seqs and seqs else []
+        """Records never change, so a long read that a poll repeats goes on from where it stopped."""
+        if not (self.seqs and seqs):
+            return []
+        key = repr((self._first_hash, seqs.start, filters))
+        stop, known = _remembered.get(key, (seqs.start, []))
+        stop, known = (stop, known) if stop <= seqs.stop else (seqs.start, [])
+        new = list(self._log.records(seqs=range(stop, seqs.stop), **filters)) if stop < seqs.stop else []
+        found = (new + known if filters.get("newest_first") else known + new)[: filters.get("limit")]
+        if len(seqs) > 3 * _STRIDE and len(found) <= _AT_ONCE:
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = seqs.stop, found[:]
+        return found
 
 
 def _row(story: Story, life: Life) -> Row:

@@ -202,7 +202,7 @@ class ServerConsole(Console):
         deadline = time.monotonic() + _TIME_TO_RECORD
         while True:
             row = await self._read(lambda history: history.action(request_id))
-            is_on_its_way = row and row["is_live"] and not row["decision"] and not self.queue.get(request_id)
+            is_on_its_way = row and row["may_change"] and not row["decision"] and not self.queue.get(request_id)
             if not is_on_its_way or time.monotonic() > deadline:
                 return row
             await asyncio.sleep(0.01)

@@ -25,6 +25,7 @@ class Phrase(enum.Enum):
     REFUSED = "Refused by policy", "bad"
     WAITING = "Waiting for approval", "warn"
     UNANSWERED = "Not answered", "plain"
+    NO_ANSWER = "No answer recorded", "plain"
     APPROVED = "Approved by {}", "good"
     GRANTED = "Approved for this sandbox by {}", "good"
     DENIED = "Denied by {}", "bad"
@@ -104,8 +105,11 @@ _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGSYS", "SIGTRA
 _DONE_BY_HAND = ("control", "desktop", "input")
 # All that a row may show and its records need not hold.
 VOCABULARY = " ".join(
-    [*(each.value[0] for each in Phrase), *actions.LISTED_KINDS, actions.PRUNED, actions.CONTINUED]
+    [*(each.value[0] for each in Phrase), *actions.LISTED_KINDS, actions.PRUNED, actions.CONTINUED, "True False None"]
 ).casefold()
+# Those that a cell, a command or a file call may show where nothing refused it and it did not fail.
+_USUAL_PHRASES = (Phrase.ALLOWED, Phrase.OK, Phrase.RUNNING, Phrase.ORPHANED, Phrase.NO_END, Phrase.DONE)
+USUAL = "\n".join([*(each.value[0] for each in _USUAL_PHRASES), "code", "command", "file"]).casefold()
 
 
 @dataclass
@@ -125,14 +129,9 @@ class Story:
         return self.opening.body.get("decision")
 
     @property
-    def is_instant(self) -> bool:
-        """Such as a kill, or a later request on a kept connection. No outcome follows it."""
-        return "metadata" not in self.opening.body or "connection" in self.opening.body
-
-    @property
     def is_over(self) -> bool:
         was_refused = self.decision is not None and not self.decision.get("allow")
-        return bool(self.ending or was_refused or self.is_instant)
+        return bool(self.ending or was_refused or actions.is_instant(self.opening))
 
     @property
     def life(self) -> Life:
@@ -162,7 +161,8 @@ def stories_in(records: Iterable[AuditRecord]) -> dict[str, Story]:
 def verdict(story: Story, life: Life) -> Words | None:
     by, decision = story.opening.decided_by, story.decision
     if story.opening.kind == "question":
-        return Phrase.WAITING() if life == "alive" and not story.ending else Phrase.UNANSWERED()
+        still = {} if story.ending else {"alive": Phrase.WAITING, "unknown": Phrase.NO_ANSWER}
+        return still.get(life, Phrase.UNANSWERED)()
     if decision is None:
         return Phrase.BY(by) if by else None
     if not decision.get("allow"):
@@ -179,16 +179,16 @@ def verdict(story: Story, life: Life) -> Words | None:
 def result(story: Story, life: Life) -> Words | None:
     opening, ending = story.opening, story.ending and story.ending.body
     if story.is_sandbox:
-        return _closing(ending) if ending else _unended(Phrase.RUNNING, life)
+        return closing(ending) if ending else _unended(Phrase.RUNNING, life)
     if opening.kind == "question":
         if ending:
             return Phrase.WITHDRAWN() if ending.get("outcome") == "cancelled" else Phrase.ENDED_FIRST()
-        return None if life == "alive" else Phrase.ORPHANED() if life == "gone" else Phrase.DID_NOT_RUN()
+        return Phrase.ORPHANED() if life == "gone" else Phrase.DID_NOT_RUN() if life == "ended" else None
     if story.decision is not None and not story.decision.get("allow"):
         return Phrase.DID_NOT_RUN()
     if ending:
         return _outcome(ending)
-    if story.is_instant:
+    if actions.is_instant(opening):
         return Phrase.SENT() if opening.kind in ("connection", "input") else Phrase.DONE()
     return _unended(Phrase.OPEN if opening.kind == "connection" or "port" in opening.body else Phrase.RUNNING, life)
 
@@ -223,7 +223,7 @@ def _outcome(ending: dict[str, Any]) -> Words:
     return _OUTCOMES.get(outcome, Phrase.OTHER)(outcome)
 
 
-def _closing(ending: dict[str, Any]) -> Words:
+def closing(ending: dict[str, Any]) -> Words:
     reason, detail = ending.get("reason"), str(ending.get("detail") or "")
     if "outcome" in ending:
         return Phrase.DID_NOT_START()

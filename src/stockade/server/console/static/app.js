@@ -45,6 +45,7 @@ function showConsole(signal) {
     const since = heardAt ? ` This page is out of touch, and shows how things were at ${clock(heardAt)}.` : "";
     redraw(trouble, error?.message ?? null, () => error && notice("bad", error.message, since, " Trying again."));
     if (error && view) announce();
+    else if (error) fill(main, h("h1", "Out of touch with the server"), h("p.muted", "Requests may be waiting."));
   }
 
   const refresh = poll(

@@ -80,7 +80,8 @@ function item(request, currentId, choose) {
   const age = h("span.muted.figure");
   const button = h(
     "button",
-    { onclick: () => choose(request.id) },
+    // The second half of a double click was meant for what was there before.
+    { onclick: ({ detail }) => detail < 2 && choose(request.id) },
     h("span.between", h("strong", icon(request.kind), kindName(request.kind)), age),
     h("code", request.line > 1 && h("span.muted", `${request.line}: `), visible(request.summary)),
     h("span.between", h("span.muted", visible(request.key ?? request.sandbox_id)), severity(request.severity)),

@@ -98,7 +98,7 @@ export function review(id, { isSwap, refresh, onDone }) {
       if (state.isGone) {
         const { action } = await get(`approvals/${id}/decision`, {}, PATIENCE_MS);
         if (!state.isLoaded) fill(body, action && listing(action.first_line, action.kind));
-        if (action?.is_live && !action.decision) draw({ isGone: false });
+        if (action?.may_change && !action.decision) draw({ isGone: false });
         else draw({ ending: told(action) });
       } else {
         show(await get(`approvals/${id}`, {}, PATIENCE_MS));
