@@ -1,6 +1,7 @@
 """One real server and one real Chromium, shared by these tests."""
 
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +22,7 @@ strict_limits = false
 desktop = true
 strict_limits = false
 """
+AXE = "axe-core@4.14.1"
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -51,6 +53,16 @@ def grace(served):
     assert served.stockade("operators", "add", LONG_NAME, input=PASSWORD).returncode == 0
     with Operator(served.url, LONG_NAME) as operator:
         yield operator
+
+
+@pytest.fixture(scope="session")
+def axe(tmp_path_factory):
+    if not shutil.which("npm"):
+        backends.skip_unless_it_must_work("npm is not installed")
+    folder = tmp_path_factory.mktemp("axe")
+    flags = ["--silent", "--ignore-scripts", "--no-audit", "--no-update-notifier", "--prefer-offline"]
+    subprocess.run(["npm", "install", *flags, "--prefix", folder, AXE], check=True, timeout=3 * TIMEOUT)
+    return (folder / "node_modules/axe-core/axe.min.js").read_text()
 
 
 @pytest.fixture

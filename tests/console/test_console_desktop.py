@@ -6,7 +6,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 from support import backends
-from support.console import Operator
+from support.console import RUN_AXE, Operator, at_both_widths
 from support.host import TIMEOUT, eventually
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -17,9 +17,6 @@ from stockade.desktop.view import assets
 # A red terminal that fills the screen, and saves the first line that is typed into it.
 TERMINAL = "xterm -bg '#ff0000' -geometry 300x100+0+0 -e sh -c 'head -n 1 > /tmp/typed; sleep 120'"
 MIDDLE = "(canvas) => canvas.width && [...canvas.getContext('2d').getImageData(600, 400, 1, 1).data]"
-
-
-WIDTHS = pytest.mark.parametrize("width", [1280, 360])
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +34,20 @@ def desktop(served):
     box.kill()
 
 
-def open_view(page, box, width=1280):
-    page.set_viewport_size({"width": width, "height": 800 if width > 400 else 640})
+def open_view(page, box):
     page.get_by_role("link", name=box.sandbox_id).click()
     view = page.frame_locator(".screen iframe")
     expect(view.locator("#take")).to_be_enabled()
     return view, view.locator("#status")
+
+
+def faults(page, axe):
+    """Of the page and of the viewer in it."""
+    for frame in page.frames:
+        if frame.evaluate("typeof axe") == "undefined":
+            frame.evaluate(f"{axe}; 0")
+        assert frame.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    return page.evaluate(RUN_AXE, {})
 
 
 def deeds(ada, box):
@@ -74,21 +79,21 @@ def test_an_operator_watches_takes_control_and_hands_back(served, ada, page, des
     desktop.connect()
 
 
-@WIDTHS
-def test_a_second_click_or_a_held_key_undoes_nothing_and_the_keyboard_is_enough(ada, page, desktop, width):
-    view, status = open_view(page, desktop, width)
+@at_both_widths
+def test_a_second_click_or_a_held_key_undoes_nothing_and_the_keyboard_is_enough(ada, page, desktop, screen):
+    view, status = open_view(page, desktop)
     take, hand_back, canvas = view.locator("#take"), view.locator("#hand-back"), view.locator("#screen canvas")
     for button, words in (take, "You have control"), (hand_back, "View only"):
         button.scroll_into_view_if_needed()
         place = button.bounding_box()
-        assert place["height"] >= 44 and place["x"] + place["width"] <= width
+        assert place["height"] >= 44 and place["x"] + place["width"] <= page.viewport_size["width"]
         for _ in range(2):  # the second comes after the page has changed
             page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
             expect(status).to_have_text(words)
         assert button.bounding_box() == place
 
     # In raw mode, so that a stray Return, Ctrl or Alt would show.
-    saved = f"/tmp/keys{width}"
+    saved = f"/tmp/keys-{screen}"
     script = f"stty raw; touch {saved}; head -c 3 > {saved}"
     terminal = desktop.commands.run(f"xterm -geometry 300x100+0+0 -e sh -c '{script}'", background=True)
     assert eventually(lambda: desktop.files.exists(saved))
@@ -118,26 +123,28 @@ def test_a_second_click_or_a_held_key_undoes_nothing_and_the_keyboard_is_enough(
     assert deeds(ada, desktop) == ["take control", "hand back control"] * 2
 
 
-@WIDTHS
-def test_control_that_was_left_is_shown_and_can_be_handed_back(ada, page, desktop, in_background, width):
-    view, status = open_view(page, desktop, width)
+@pytest.mark.index
+@at_both_widths
+def test_control_that_was_left_is_shown_and_can_be_handed_back(ada, page, desktop, in_background, axe):
+    view, status = open_view(page, desktop)
     view.locator("#take").click()
     expect(status).to_have_text("You have control")
-    held = in_background(desktop.commands.run, "echo on")
+    assert faults(page, axe) == []
+    held = in_background(desktop.commands.run, "echo on", timeout=0)
     page.get_by_role("link", name="Sandboxes /").click()
     expect(page.locator("#toasts")).to_contain_text("You still have control")
     row = page.get_by_role("row").filter(has_text=desktop.sandbox_id)
     expect(row).to_contain_text("ada left in control")
-    view, status = open_view(page, desktop, width)
+    view, status = open_view(page, desktop)
     expect(status).to_have_text("You left in control")
     expect(view.locator("#hand-back")).to_be_enabled()
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert faults(page, axe) == []
     page.go_back()
     assert ada.post(f"sandboxes/{desktop.sandbox_id}/hand-back", json={"holder": "bo"}).status_code == 409
     button = row.get_by_role("button", name="Hand back")
     assert button.evaluate("(it) => it.scrollWidth <= it.clientWidth && (innerWidth > 400 || it.offsetHeight >= 44)")
     button.click()
-    assert not held.done() and page.evaluate("document.documentElement.scrollWidth") <= width
+    assert not held.done() and page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     page.get_by_role("dialog").get_by_role("button", name="Hand back").click()
     assert held.result(TIMEOUT).stdout == "on\n"
     expect(row).not_to_contain_text("in control")

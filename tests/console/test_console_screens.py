@@ -1,18 +1,17 @@
 """Every screen, with long and hostile names: it does its job, fits a phone, keeps text as text, and passes axe."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
 from gate.web import Resolver, Site
 from playwright.sync_api import expect
-from support import backends
 from support.console import (
     LONG_NAME,
     MARKUP,
     PASSWORD,
     PIXEL,
+    RUN_AXE,
     Operator,
     at_both_widths,
     button,
@@ -26,10 +25,7 @@ from stockade.server.credentials import OperatorStore
 
 pytestmark = pytest.mark.index
 
-AXE = "axe-core@4.14.1"
 NAME = "<img src=x onerror=alert(1)>" + "w" * 60  # fit for a file
-RUN_AXE = """async (options) => (await axe.run({ preload: false, resultTypes: ["violations"], ...options })).violations
-    .map(({ id, nodes }) => `${id}: ${nodes[0].html} ${nodes[0].failureSummary}`)"""
 FAULTS = """(isPhone) => {
     const all = (selector) => [...document.querySelectorAll(selector)].filter((each) => each.checkVisibility());
     const box = (each) => each.getBoundingClientRect();
@@ -43,16 +39,6 @@ FAULTS = """(isPhone) => {
     };
     return Object.entries(found).flatMap(([why, all]) => all.map((it) => `${why}: ${it.outerHTML.slice(0, 200)}`));
 }"""
-
-
-@pytest.fixture(scope="session")
-def axe(tmp_path_factory):
-    if not shutil.which("npm"):
-        backends.skip_unless_it_must_work("npm is not installed")
-    folder = tmp_path_factory.mktemp("axe")
-    flags = ["--silent", "--ignore-scripts", "--no-audit", "--no-update-notifier", "--prefer-offline"]
-    subprocess.run(["npm", "install", *flags, "--prefix", folder, AXE], check=True, timeout=3 * TIMEOUT)
-    return (folder / "node_modules/axe-core/axe.min.js").read_text()
 
 
 @pytest.fixture

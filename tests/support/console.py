@@ -17,6 +17,8 @@ LONG_NAME = "grace.brewster.murray.hopper@computing.laboratory.example.org"
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 SCREENS = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 360, "height": 640}}
+RUN_AXE = """async (options) => (await axe.run({ preload: false, resultTypes: ["violations"], ...options })).violations
+    .map(({ id, nodes }) => `${id}: ${nodes[0].html} ${nodes[0].failureSummary}`)"""
 
 at_both_widths = pytest.mark.parametrize("screen", SCREENS)
 
