@@ -177,15 +177,23 @@ def test_every_end_of_a_librarys_sandbox(make_box, tmp_path):
     assert "backend native" in audit("show", rows(sandbox="chosen")[0]["id"])
 
 
-def test_a_family_is_told_apart_from_another_with_its_label(make_box):
-    def about(name):
-        return biography.surroundings(history := History(), biography.summary(history, name))
+def about(name):
+    return biography.surroundings(history := History(), biography.summary(history, name))
 
+
+def test_a_port_is_listed_while_it_is_open(box):
+    with box.expose(8000) as port:
+        assert about(box.sandbox_id)["ports"] == [{"port": 8000, "host_port": int(port.url.strip("/").split(":")[2])}]
+    assert about(box.sandbox_id)["ports"] == []
+
+
+def test_a_family_is_told_apart_from_another_with_its_label(make_box):
     parents = []
     for child in ("first", "second"):
         with make_box(sandbox_id="parent").fork(sandbox_id=child):
             parents.append(biography.summary(History(), "parent")["sandbox"])
     for parent, child in zip(parents, ("first", "second"), strict=True):
+        assert len(about(parent)["snapshots"]) == 1
         assert [each["sandbox_id"] for each in about(parent)["children"]] == [child]
         assert (about(child)["parent"]["sandbox"], about(child)["siblings"]) == (parent, [])
 
