@@ -1,9 +1,11 @@
 """Run by a venv outside the checkout: the installed package must work by itself, through the API and the CLI."""
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import stockade
@@ -24,7 +26,17 @@ with stockade.Sandbox() as box:
 
 command = [Path(sys.prefix, "bin/stockade"), "run", "-c", "print(6 * 7)"]
 assert subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True) == "42\n"
+readme = Path(sys.argv[1]).read_text()
+chart, rollouts = ([sys.executable, "-c", each] for each in re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
+assert subprocess.check_output(rollouts, text=True) == "6\n7\n8\n"
 if importlib.util.find_spec("pandas"):
-    example = re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text(), re.DOTALL)[0]
-    assert subprocess.check_output([sys.executable, "-c", example], text=True).startswith("3\n4 data/sales.csv")
+    assert subprocess.check_output(chart, text=True).startswith("3\n4 data/sales.csv")
+if importlib.util.find_spec("cryptography"):
+    with tempfile.TemporaryDirectory() as project:
+        words = [command[0], *re.findall(r"^stockade (exec .*?) +#", readme, re.MULTILINE)[0].split()]
+        env, typed = os.environ | {"GITHUB_TOKEN": "made-up-token"}, "touch new; echo $GITHUB_TOKEN"
+        assert subprocess.check_output(words, cwd=project, env=env, input=typed, text=True).startswith(
+            "stockade-secret"
+        )
+        assert not os.listdir(project)
 print(f"stockade {stockade.__version__} works from {package}")

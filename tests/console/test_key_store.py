@@ -86,7 +86,7 @@ def test_a_file_that_cannot_be_trusted_admits_nobody_and_is_not_overwritten(home
 def test_the_keys_command(call):
     status, secret, _ = call("keys", "add", "ci", "--max-memory", "2 GiB")
     assert status == 0 and KeyStore().authenticate(secret.strip())
-    assert call("keys", "quota", "ci", "--max-sandboxes", "0")[0] == 0
+    assert call("keys", "quota", "ci", "--sandboxes", "0")[0] == 0
     assert call("keys", "list")[1].splitlines()[1].split()[-3:] == ["0", "2", "GiB"]
     assert set(json.loads(call("keys", "list", "--json")[1])[0]) == {
         "id",
@@ -108,7 +108,7 @@ def test_the_keys_command(call):
         (["add", "environment"], "STOCKADE_API_KEY"),
         (["add", "x", "--max-memory", "512"], "no unit is bytes"),
         (["add", "x", "--max-sandboxes", "-1"], "whole number"),
-        (["quota", "ci"], "--max-sandboxes"),
+        (["quota", "ci"], "--sandboxes"),
         (["revoke", "nobody"], "no key named"),
     ],
 )

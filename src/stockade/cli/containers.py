@@ -57,12 +57,15 @@ def ps(
                     raise
                 printer.notice("Containers are not listed, since no engine answered. `--backend docker` says why.")
         if as_json:
-            printer.json([{"engine": kind, **asdict(each), "leftover": each.is_leftover} for kind, each in found])
+            names = ("backend", "engine")  # the second is the first release's
+            printer.json(
+                [{**dict.fromkeys(names, kind), **asdict(each), "leftover": each.is_leftover} for kind, each in found]
+            )
             return
         rows = [
             (each.name, kind, each.state, _age(each.age), f"{each.owner} ({each.owner_is})") for kind, each in found
         ]
-        printer.table(("NAME", "ENGINE", "STATE", "AGE", "OWNER"), rows)
+        printer.table(("NAME", "BACKEND", "STATE", "AGE", "OWNER"), rows)
         if count := sum(each.is_leftover for _, each in found):
             flags = "".join(f" --{name} {value}" for name, value in (("backend", backend), ("host", host)) if value)
             printer.notice(f"{count} left over. Remove with `stockade prune{flags}`.")

@@ -5,15 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stockade.cli import exits
-from stockade.cli.flags import JsonList, Name, command_group, flag
+from stockade.cli.flags import JsonList, Name, command_group
 
 if TYPE_CHECKING:
     from stockade.server.credentials import KeyStore
 
 keys_app = command_group("Add and revoke the API keys of `stockade serve`.")
 
-_Sandboxes = Annotated[int | None, flag("--max-sandboxes", "NUMBER", "How many sandboxes it may have at once.")]
-_Memory = Annotated[str | None, flag("--max-memory", "SIZE", "The memory of all its sandboxes together, such as 8g.")]
+# The first names are those of the server's `key_quota`.
+_Sandboxes = Annotated[
+    int | None, typer.Option("--sandboxes", "--max-sandboxes", metavar="NUMBER", help="How many it may have at once.")
+]
+_Memory = Annotated[
+    str | None, typer.Option("--memory", "--max-memory", metavar="SIZE", help="For all its sandboxes, such as 8g.")
+]
 
 
 @keys_app.command()
@@ -51,7 +56,7 @@ def quota(name: Name, max_sandboxes: _Sandboxes = None, max_memory: _Memory = No
     """Change a key's quota. Its running sandboxes stay."""
     with exits.reporting_failures() as printer:
         if max_sandboxes is None and max_memory is None:
-            raise exits.UsageError("Give --max-sandboxes, --max-memory or both.")
+            raise exits.UsageError("Give --sandboxes, --memory or both.")
         key = _store().set_quota(name, max_sandboxes=max_sandboxes, max_memory=max_memory)
         printer.notice(f"Changed the quota of {key.name}.")
 
