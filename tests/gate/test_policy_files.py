@@ -67,7 +67,7 @@ def test_a_file_has_the_same_keys_as_the_class(write):
     text = "keep_changes = true\nstrict_limits = true\nmounts = []\n" + "".join(
         f"{key} = {json.dumps(value, separators=(',', '='))}\n" for key, value in keys.items()
     )
-    assert {*keys, "keep_changes", "strict_limits", "mounts"} == Policy().to_dict().keys()
+    assert {*keys, "keep_changes", "learn_preload", "strict_limits", "mounts"} == Policy().to_dict().keys()
     assert Policy.load(write(text)) == Policy(**keys, keep_changes=True, strict_limits=True)
 
 

@@ -149,7 +149,7 @@ class LoadedInterpreter:
     def _start_afresh(self, control: int, peak_reset: int, order: Order) -> NoReturn:
         """As a new Python with nothing learned, in this same process. It goes on in main()."""
         news = marshal.dumps((control, peak_reset, list(self._preload), wire.encode(order)))
-        code, told = descriptors.in_memory(bundle.pack(bundle.GUEST)), descriptors.in_memory(news)
+        code, told = map(_in_a_file, (bundle.pack(bundle.GUEST), news))
         for descriptor in {code, told, control, peak_reset} - {-1}:
             os.set_inheritable(descriptor, True)
         os.execv(sys.executable, [sys.executable, "-c", bundle.BOOTSTRAP, str(code), __name__, str(told)])
@@ -196,6 +196,14 @@ def main() -> NoReturn:
         os.process_cpu_count = os.cpu_count  # as in the fork server
     interpreter = LoadedInterpreter(preload, (), is_for_cells=False, shared=False)
     interpreter.serve(control, peak_reset, wire.Reader[Order](Order).decode(order))
+
+
+def _in_a_file(content: bytes) -> int:
+    """One with no name. Where a watchdog holds `memory`, there is no memfd."""
+    with open(os.open("/tmp", os.O_TMPFILE | os.O_RDWR, 0o600), "r+b") as file:
+        file.write(content)
+        file.seek(0)
+        return os.dup(file.fileno())
 
 
 def _might_differ(hidden: "HiddenLibraries", order: Order) -> bool:
