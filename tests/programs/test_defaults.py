@@ -71,6 +71,7 @@ def test_only_what_a_package_shipped_and_all_may_read_is_shown(open_folder, monk
     lines = [f" {etc}/{name} {checksum}{' obsolete' * (name == 'obsolete')}\n" for name in names]
     (etc / "status").write_text(f"Package: p\nConffiles:\n{''.join(lines)}Description: d\n")
     monkeypatch.setattr(view, "_PACKAGE_DATABASE", etc / "status")
+    monkeypatch.setattr(view, "_GENERATED_DATABASE", etc / "absent")
     pattern = view._SHIPPED_FILE.pattern.replace(b"/etc", re.escape(os.fsencode(etc)))
     monkeypatch.setattr(view, "_SHIPPED_FILE", re.compile(pattern))
     assert view._shipped_etc(()) == {f"{etc}/kept": b"shipped"}

@@ -9,7 +9,10 @@ from support.projects import repository
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("seed", "count", "has_project"), [(1, 1000, False), (2, 120, True)])
+@pytest.mark.parametrize(
+    ("seed", "count", "has_project"),
+    [(1, 250, False), (2, 120, True), pytest.param(1, 1000, False, marks=pytest.mark.long)],
+)
 def test_random_steps_agree_with_a_model_and_leave_nothing(tmp_path, seed, count, has_project):
     project = [repository(tmp_path / "project")] if has_project else []
     env = {**os.environ, "STOCKADE_HOME": str(tmp_path / "home"), "PYTHONPATH": str(Path(__file__).parents[1])}

@@ -326,7 +326,7 @@ def test_a_file_cannot_stall_the_log_or_raise_what_bounds_the_caller(make_box, s
 def test_someone_has_decided_for_each_key_whether_a_file_may_set_it():
     limits = "memory cpus processes disk max_file_size timeout lifetime max_lifetime idle_pause idle_timeout"
     only_narrow = "strict_limits paths modules commands approval_timeout"
-    checked = "workdir review packages extra_packages preload"
+    checked = "workdir review packages extra_packages preload learn_preload"
     decided = {*snapshots._NEVER_FROM_DISK, *snapshots._NEVER_RAISED, *f"{limits} {only_narrow} {checked}".split()}
     assert decided == model.KEYS.keys()
 

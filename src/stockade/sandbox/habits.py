@@ -95,9 +95,9 @@ class Habits(dict[Hashable, Habit]):
     """The longest unused first."""
 
     def of(self, record: Record, backend: Backend, spec: Spec, env: Mapping[str, str]) -> Habit | None:
-        """None where loading ahead could change a result, or would need a fork server for each sandbox."""
+        """None where nothing is loaded ahead, as where that could change a result."""
         policy = record.policy
-        if not policy.learn_preload or spec.desktop or policy.layered_mounts or policy.programs:
+        if not policy.learn_preload or backend.name not in ("native", "auto") or spec.desktop:
             return None
         if spec.memory < _LEAST_MEMORY or spec.max_file_size < _LEAST_FILE_SIZE or TELLTALES.search(" ".join(env)):
             return None

@@ -314,7 +314,8 @@ class Lifecycle:
         await trail.record_start(record.policy, self.backend.name, self.env, came_from)
         try:
             await self._open_folders(trail.id, origin.state if origin else None)
-            habit = None if origin else self._runtime.local(Habits).of(record, self.backend, spec_for(record), self.env)
+            habits = self._runtime.local(Habits)
+            habit = None if origin or self.copies else habits.of(record, self.backend, spec_for(record), self.env)
             guest = await (habit.take() if habit else self._take_guest())
             self.habit = habit if guest.instance.backend == "native" else None
         except BaseException as error:
