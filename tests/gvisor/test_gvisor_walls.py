@@ -9,7 +9,7 @@ from support.mocks import SEND, Mock
 
 from stockade import BackendUnavailable, Mount, PolicyError
 from stockade.backends import images
-from stockade.sandbox import session
+from stockade.sandbox import lifecycle
 
 
 @pytest.fixture
@@ -123,6 +123,6 @@ def test_a_mount_that_has_become_a_link_is_refused(make_box, shared, monkeypatch
     mount = Mount(shared / "data", "in")
     (shared / "data").symlink_to("secret")
     if not checked:
-        monkeypatch.setattr(session, "check_safe_to_mount", lambda _: None)
+        monkeypatch.setattr(lifecycle, "check_mounts", lambda *_: None)
     with pytest.raises(error, match="become a link"):
         make_box(mounts=[mount])

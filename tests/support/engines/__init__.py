@@ -25,6 +25,8 @@ WALLS = (
     "test_snapshots",
     *PROJECTS,
 )
+# For the engines on which each start takes long.
+WITHOUT_USER_CASES = (*(part for part in WALLS if part != "test_user_cases"), "survive_a_timeout")
 # The slowest of those, which say little about an engine.
 SLOW = ("test_output_does_not_bloat", "test_output_keeps_its_head", "test_a_plot_comes_back")
 

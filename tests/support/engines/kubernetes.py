@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stockade import BackendUnavailable
 from stockade.backends.kubernetes.backend import KubernetesBackend
-from support.engines import WALLS, Refusal, Variant, in_the_short_run, landlocked
+from support.engines import SLOW, WITHOUT_USER_CASES, Refusal, Variant, in_the_short_run, landlocked
 
 PROFILE = "stockade.json"
 
@@ -37,8 +37,8 @@ VARIANTS = {
     "kubernetes": Variant(
         lambda: on_the_rig(seccomp_profile=PROFILE, spares=2),
         _CANNOT,
-        only=in_the_short_run(*WALLS, *_NETWORK),
-        without=in_the_short_run("test_a_plot_comes_back"),
+        only=in_the_short_run(*WITHOUT_USER_CASES, *_NETWORK),
+        without=in_the_short_run(*SLOW),
         resolves_names=False,
     ),
     # Sandboxes that share stock pods, as a batch's do. It is not in CI's list.

@@ -1,5 +1,5 @@
 from stockade import BackendUnavailable, QemuBackend
-from support.engines import SLOW, WALLS, Refusal, Variant, in_the_short_run
+from support.engines import SLOW, WITHOUT_USER_CASES, Refusal, Variant, in_the_short_run
 
 _NO_MOUNTS = Refusal(BackendUnavailable, "cannot give `mounts`")
 # Slow under emulation.
@@ -10,7 +10,7 @@ VARIANTS = {
         lambda: QemuBackend(spares=0),
         cannot=dict.fromkeys(("mounts", "writable_mounts", "private_mounts"), _NO_MOUNTS),
         slowness=10,  # under emulation
-        only=in_the_short_run(*(part for part in WALLS if part != "test_user_cases"), "survive_a_timeout"),
+        only=in_the_short_run(*WITHOUT_USER_CASES),
         without=in_the_short_run(*SLOW, *_FLOODS),
     )
 }
