@@ -43,6 +43,15 @@ def test_they_are_unseen_until_imported_and_then_work(warm):
     assert len(draws) == 3
 
 
+def test_a_library_is_fitted_to_cells_also_where_that_is_asked_after_it_was_hidden(warm):
+    ask = (
+        "from stockade.guest.python import libraries; libraries.when_imported('PIL.Image', lambda it: print('fitted'))"
+    )
+    box = warm()
+    assert box.run_code(ask).stdout == "" and is_loaded(box)
+    assert box.run_code("from PIL import Image").stdout == "fitted\n"
+
+
 def test_the_agents_own_module_wins(warm):
     box = warm()
     box.files.write("pandas.py", "mine = 1")
@@ -65,7 +74,9 @@ def test_what_a_later_cell_sets_counts_or_is_reported(warm):
     assert is_loaded(box)
     box.files.write("matplotlibrc", "lines.linewidth: 7")
     box.run_code("import os; os.environ.update(MPLBACKEND='svg', NPY_SOMETHING='1')")
-    run = box.run_code("import pandas, matplotlib as m; pandas.Series([1]).plot().lines[0].get_lw(), m.get_backend()")
+    run = box.run_code(
+        "import pandas; a = pandas.Series([1]).plot()\nimport matplotlib as m; a.lines[0].get_lw(), m.get_backend()"
+    )
     assert run.text == "(7.0, 'svg')"
     assert "numpy was loaded ahead, before NPY_SOMETHING was set" in run.stderr
 

@@ -16,7 +16,6 @@ from stockade.protocol.well_known import LIBRARIES, TELLTALES
 _MATPLOTLIB_VARIABLES = ("MPL", "MATPLOTLIB", "XDG_", "HOME")
 _MATPLOTLIB_FILES = ("matplotlibrc", "~/.config/matplotlib", "~/.matplotlib", *libraries.OWN_FONTS)
 _OVER_MATPLOTLIB = ("matplotlib", "matplotlib_inline", "seaborn")
-_PANDAS_PLOTS = "pandas.plotting._matplotlib"
 _THREADS = "_NUM_THREADS"
 
 
@@ -31,9 +30,6 @@ class HiddenLibraries:
                 for module in LIBRARIES[name].modules:
                     importlib.import_module(module)
             self._brought[name] = sys.modules.keys() - before
-        if "pandas" in self._brought and "matplotlib.pyplot" in sys.modules:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(_PANDAS_PLOTS)
 
     def hide(self) -> None:
         """Once they are warm. What has no Python file of its own stays."""
@@ -72,8 +68,8 @@ class HiddenLibraries:
     def _show(self, name: str) -> None:
         modules, library = self._packages.pop(name), LIBRARIES.get(name)
         sys.modules.update(modules)
-        if name == "numpy":
-            renewal.reseed_numpy()
+        renewal.reseed(modules)
+        libraries.fit(modules)
         if library:
             for each in (*library.needs, *self._brought.get(name, ())):
                 if (
@@ -103,9 +99,8 @@ class HiddenLibraries:
     def _forget_matplotlib(self) -> None:
         for name in _OVER_MATPLOTLIB:
             self._packages.pop(name, None)
-        for modules in (sys.modules, self._packages.get("pandas", {})):
-            for name in [each for each in modules if each.startswith((_PANDAS_PLOTS, "mpl_toolkits"))]:
-                del modules[name]
+        for name in [each for each in sys.modules if each.startswith("mpl_toolkits")]:
+            del sys.modules[name]
 
 
 def _file_of(module: object) -> str | None:

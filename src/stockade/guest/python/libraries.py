@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from stockade.protocol.well_known import FONT_LISTS
 
 OWN_FONTS = ("~/.fonts", "~/.local/share/fonts")
 _FITS: dict[str, Callable[[ModuleType], None]] = {}
+_fitted: dict[str, ModuleType] = {}
 
 
 class _Finder:
@@ -24,8 +25,7 @@ class _Finder:
 
             def load_and_fit(module: ModuleType) -> None:
                 load(module)
-                with contextlib.suppress(Exception):  # a version that we do not know must still import
-                    _FITS[name](module)
+                fit({name: module})
 
             spec.loader.exec_module = load_and_fit  # type: ignore[method-assign]
         return spec
@@ -40,10 +40,17 @@ def install() -> None:
     when_imported("matplotlib.text", _fit_fonts)
 
 
-def when_imported(name: str, fit: Callable[[ModuleType], None]) -> None:
-    _FITS[name] = fit
-    if name in sys.modules:
-        fit(sys.modules[name])
+def when_imported(name: str, how: Callable[[ModuleType], None]) -> None:
+    _FITS[name] = how
+    fit(sys.modules)
+
+
+def fit(modules: Mapping[str, ModuleType]) -> None:
+    """Each once. Those that the fork server has loaded may have been fitted there."""
+    for name in [each for each in _FITS if each in modules and _fitted.get(each) is not modules[each]]:
+        _fitted[name] = modules[name]
+        with contextlib.suppress(Exception):  # a version that we do not know must still import
+            _FITS[name](modules[name])
 
 
 def fork_by_default(context: ModuleType) -> None:

@@ -5,23 +5,20 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Mapping
+from types import ModuleType
 
 
-def reseed() -> None:
+def reseed(modules: Mapping[str, ModuleType] = sys.modules) -> None:
     """The generators that a program uses without naming one. OpenSSL renews its own on seeing another pid."""
-    modules = sys.modules
-    reseed_numpy()
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed(memoryview(os.urandom(32)).cast("I").tolist())
     if "torch" in modules:
         modules["torch"].seed()
     if "multiprocessing.process" in modules:
         modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
     if "tempfile" in modules:
         modules["tempfile"]._name_sequence = None  # type: ignore[attr-defined]
-
-
-def reseed_numpy() -> None:
-    if module := sys.modules.get("numpy.random"):
-        module.seed(memoryview(os.urandom(32)).cast("I").tolist())
 
 
 def has_children() -> bool:
