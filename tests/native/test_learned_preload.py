@@ -81,6 +81,14 @@ def test_what_a_later_cell_sets_counts_or_is_reported(warm):
     assert "numpy was loaded ahead, before NPY_SOMETHING was set" in run.stderr
 
 
+def test_several_cores_keep_the_libraries_and_get_their_threads(warm):
+    assert eventually(lambda: teaches(POLICY.replace(cpus=2)))
+    box = warm(cpus=2)
+    assert is_loaded(box)
+    run = box.run_code("import numpy, os, threadpoolctl as t; t.threadpool_info()[0]['num_threads'] == os.cpu_count()")
+    assert (run.text, run.stderr) == ("True", "")
+
+
 def test_another_policy_learns_apart_and_it_can_be_switched_off(warm):
     assert not teaches(POLICY.replace(allowed_domains=["made-up.invalid"]))
     assert not teaches(POLICY.replace(learn_preload=False))

@@ -21,10 +21,10 @@ LIBRARIES = {
     "sklearn": Library(
         ("sklearn.linear_model", "sklearn.model_selection"),
         ("numpy", "pandas", "scipy"),
-        ("SKLEARN_", "JOBLIB_", "LOKY_", *_NUMERIC),
+        ("SKLEARN_", "JOBLIB_", "LOKY_PICKLER", "LOKY_MAX_DEPTH", *_NUMERIC),
     ),
 }
 VARIABLES = tuple(dict.fromkeys(start for each in LIBRARIES.values() for start in each.variables))
 # By these, code may change what an import does.
-TELLTALES = re.compile("|".join([*(rf"\b{start}[A-Z]" for start in VARIABLES), r"sys\.path\.insert", "PYTHONPATH"]))
+TELLTALES = re.compile("|".join([*(rf"\b{start}" for start in VARIABLES), r"sys\.path\.insert", "PYTHONPATH"]))
 FONT_LISTS = "/etc/stockade/matplotlib"  # where a guest may find the list that matplotlib would have to make
