@@ -11,7 +11,7 @@ def test_the_advice_to_prune_names_the_same_engine(call, monkeypatch):
     found = containers._Found("docker", Listed("stockade-1", "exited", 90, "7@here", "gone"), lambda: None)
     monkeypatch.setattr(containers, "_finding", lambda *_: contextlib.nullcontext([found]))
     done = call("ps", "--backend", "docker", "--host", "unix:///made/up.sock")
-    assert done.stdout.splitlines()[1] == "stockade-1  docker  exited  1m   7@here (gone)"
+    assert done.stdout.splitlines()[1] == "stockade-1  docker   exited  1m   7@here (gone)"
     assert "`stockade prune --backend docker --host unix:///made/up.sock`" in done.stderr
 
 
