@@ -68,7 +68,9 @@ class Folders:
             sizes: dict[int, int] = {}
             names = 0  # each hard link counts, as on a tmpfs
             try:
-                for info in itertools.chain(self._entries(), *map(_deleted_files, pids)):
+                disks = {os.lstat(each).st_dev for each in self._writable}  # a memfd is on none, and is memory
+                deleted = (info for pid in pids for info in _deleted_files(pid) if info.st_dev in disks)
+                for info in itertools.chain(self._entries(), deleted):
                     names += bool(info.st_nlink) or info.st_ino not in sizes
                     sizes[info.st_ino] = 0 if stat.S_ISDIR(info.st_mode) else info.st_blocks * 512
                 self.used, self.files = sum(sizes.values()), names
