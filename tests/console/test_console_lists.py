@@ -29,7 +29,9 @@ def test_a_timeline_loses_nothing_of_a_burst_follows_its_end_and_outlasts_back(p
     box.run_code(
         f"from IPython.display import *\nimport base64\nfor _ in range(6): display(Image(base64.b64decode({PIXEL!r})))"
     )
-    expect(page.get_by_text("The log did not keep 2 figures")).to_be_in_viewport()
+    expect(dropped := page.get_by_text("The log did not keep 2 figures")).to_be_attached()
+    scroller.evaluate("frame => frame.scrollIntoView({block: 'end'})")  # the page, and not the timeline
+    expect(dropped).to_be_in_viewport()
     scroller.hover()
     page.mouse.wheel(0, -2000)
     expect(rows.last).not_to_be_in_viewport()

@@ -17,7 +17,12 @@ export function timeline(follows) {
     const isAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < NEAR_END;
     follows = isAtEnd || (follows && frame.scrollTop >= place);
     place = frame.scrollTop;
+    anchor();
   }
+
+  // The browser's own anchoring can move it upwards too, so that is off while it follows.
+  const anchor = () => (frame.style.overflowAnchor = follows ? "none" : "");
+  anchor();
 
   const restore = () => (place = frame.scrollTop = follows ? frame.scrollHeight : place) && (place = frame.scrollTop);
   new ResizeObserver(() => follows && restore()).observe(list);
