@@ -392,6 +392,18 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     return answer
 
 
+async def until_one_ends(*work: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
 def _finished(result: Any) -> Any:
     """Lets a coroutine function serve as a callback of the blocking classes."""
     if not inspect.iscoroutine(result):

@@ -15,6 +15,7 @@ from websockets import ConnectionClosed, Subprotocol, WebSocketException
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.frames import EXTERNAL_CLOSE_CODES
 
+from stockade import runtime
 from stockade.errors import StockadeError
 from stockade.server.api.access import ENVD_PORTS
 from stockade.server.console import sessions
@@ -196,7 +197,7 @@ async def _carry_request(request: h11.Request, line: socket.socket, receive: Rec
 
     with contextlib.suppress(OSError):
         await write(request)
-    await _until_one_ends(asyncio.create_task(pass_answer()), asyncio.create_task(send_body()))
+    await runtime.until_one_ends(pass_answer(), send_body())
 
 
 async def _carry_websocket(client: WebSocket, line: socket.socket, url: str, headers: Pairs) -> None:
@@ -221,9 +222,7 @@ async def _carry_websocket(client: WebSocket, line: socket.socket, url: str, hea
     async with server:
         cookies = [(b"set-cookie", each.encode("latin-1", "replace")) for each in _cookies_of(server)]
         await client.accept(server.subprotocol, _for_the_client(cookies))
-        await _until_one_ends(
-            asyncio.create_task(_inward(client, server)), asyncio.create_task(_outward(server, client))
-        )
+        await runtime.until_one_ends(_inward(client, server), _outward(server, client))
 
 
 def _cookies_of(server: ClientConnection) -> list[str]:
@@ -250,14 +249,3 @@ def _sendable(code: int | None) -> int:
     if code == 1005:  # which stands for none
         return 1000
     return code if code and (code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000) else 1011
-
-
-async def _until_one_ends(*tasks: asyncio.Task[None]) -> None:
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()

@@ -71,7 +71,9 @@ class Bridge:
             ) as permit:
                 self._control.join(self._seat)
                 try:
-                    await _until_one_ends(self._listen(), self._report(), self._show(permit), self._screen.ended.wait())
+                    await runtime.until_one_ends(
+                        self._listen(), self._report(), self._show(permit), self._screen.ended.wait()
+                    )
                 finally:
                     self._control.leave(self._seat)
             await self._screen.session.gate()  # raises with the reason, if it is the sandbox that has ended
@@ -141,7 +143,7 @@ class Bridge:
         async with asyncio.timeout(_GREETING_TIMEOUT):
             await rfb.greet_server(server, guest.write, size)
             await rfb.greet_viewer(viewer, self._send, size)
-        await _until_one_ends(self._pass_input(viewer, guest, permit), self._pass_pictures(server))
+        await runtime.until_one_ends(self._pass_input(viewer, guest, permit), self._pass_pictures(server))
 
     async def _pass_input(self, viewer: rfb.Reader, guest: GuestEndpoint, permit: Permit) -> None:
         while message := await rfb.from_viewer(viewer):
@@ -168,15 +170,3 @@ class Bridge:
         # Each web server raises its own error for a page that has gone, and `receive` is about to say so anyway.
         with contextlib.suppress(Exception):
             await self._send_to_page(message)
-
-
-async def _until_one_ends(*work: Awaitable[object]) -> None:
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
