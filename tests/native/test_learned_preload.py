@@ -8,6 +8,7 @@ from support.host import TIMEOUT, eventually
 
 from stockade import Policy, Sandbox
 from stockade.backends.shared import fonts
+from stockade.sandbox import habits
 
 # A policy of its own, so that other tests teach it nothing.
 POLICY = Policy(processes=255, timeout=TIMEOUT)
@@ -102,3 +103,14 @@ def test_the_list_of_fonts_is_made_once_and_used(make_box):
     watch = "import logging; logging.basicConfig(level='INFO'); import matplotlib.font_manager as f"
     run = box.run_code(f"{watch}; f.findfont('DejaVu Sans', fallback_to_default=False, rebuild_if_missing=False)")
     assert "DejaVuSans.ttf" in run.text and "generated new fontManager" not in run.stderr
+
+
+def test_a_guest_that_can_write_to_the_host_makes_it_run_no_matplotlib(
+    make_box, make_writable_box, tmp_path, monkeypatch
+):
+    made = []
+    monkeypatch.setattr(habits, "_make_font_list", lambda: made.append(True))
+    make_writable_box(tmp_path).run_code(TEACHING)
+    assert not made
+    make_box(processes=254).run_code(TEACHING)
+    assert made

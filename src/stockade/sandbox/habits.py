@@ -53,15 +53,19 @@ class Habit:
         elif "import" not in code and ("pandas" not in imported or "matplotlib" in imported):
             return imported
         code = code[:_LONGEST_READ]
-        if TELLTALES.search(
-            " ".join([code, *env])
-        ):  # such a kernel would start afresh, which is slower than a plain one
+        # Such a kernel would start afresh, which is slower than a plain one.
+        if TELLTALES.search(" ".join([code, *env])):
             self._imports.clear()
         for name in _IMPORTS.findall(code) if "import" in code else ():
             imported.update([name, *LIBRARIES[name].needs])
         if "pandas" in imported and _PANDAS_PLOTS.search(code):
             imported.add("matplotlib")
-        if "matplotlib" in imported and self._spec.packages is None:
+        # The host runs its own matplotlib for that, which a writable mount might let this guest replace.
+        if (
+            "matplotlib" in imported
+            and self._spec.packages is None
+            and not any(each.writable for each in self._spec.mounts)
+        ):
             runtime.current().local(_make_font_list)
         self._adapt()
         return imported
