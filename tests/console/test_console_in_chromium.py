@@ -146,6 +146,12 @@ def test_the_trail_is_searched_and_a_timeline_shows_all_of_a_sandbox_as_text(pag
     expect(page.locator(".ending")).to_contain_text("Closed on")
     assert page.locator("main :is(script, iframe, img:not(figure img), [onerror], [onload])").count() == 0
 
+    page.goto(f"{page.url.partition('#')[0]}#/audit?kind=sandbox&text={box.sandbox_id}")
+    page.locator(".trail .entry").filter(has_text=box.sandbox_id).filter(has_text="Closed").get_by_role(
+        "button"
+    ).click()
+    expect(page.locator(".trail dl.facts").first).to_contain_text(f"KeyenvironmentTemplatebaseMetadata{MARKUP}")
+
 
 def test_the_theme_follows_the_system_until_it_is_switched(page):
     def is_dark():

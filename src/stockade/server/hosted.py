@@ -172,6 +172,7 @@ class Hosted:
             image=template.image,
             env=env,
             approver=approver if asks_about_hosts or not is_unreviewed else None,
+            # `key` would take the place of a client's own label.
             metadata={**record.metadata, "api_key": key.name, "template": template.name},
             sandbox_id=record.id,
             snapshot=snapshot,

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, prose, redraw, visible } from "./dom.js";
 import { count, duration, size } from "./format.js";
 import { listing } from "./listing.js";
-import { chip, facts, labels, notice, plain } from "./parts.js";
+import { chip, facts, notice, plain, whose } from "./parts.js";
 
 const KINDS = {
   code: "Code",
@@ -68,7 +68,7 @@ function inFull(row, action, ending = {}) {
     row.kind === "sandbox"
       ? facts([
           ["Backend", visible(row.backend)],
-          ["Metadata", Object.keys(action.metadata).length && labels(action.metadata)],
+          ...whose(action.metadata),
           ["From a snapshot of", action.origin && visible(action.origin.sandbox_id)],
           ["Why it ended", ending.detail && visible(ending.detail)],
         ])

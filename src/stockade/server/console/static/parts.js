@@ -19,6 +19,13 @@ export function labels(metadata, most = Infinity) {
   return h(".labels", all.slice(0, most).map(label), all.length > most && h("span.label", `+${all.length - most}`));
 }
 
+/** For facts(). The log has the name of a served sandbox's key as `api_key`. */
+export const whose = ({ api_key: key, template, ...own }) => [
+  ["Key", key && visible(plain(key))],
+  ["Template", template && visible(plain(template))],
+  ["Metadata", Object.keys(own).length && labels(own)],
+];
+
 /** Pairs of a term and its content; those with no content are left out. */
 export function facts(pairs) {
   const given = pairs.filter((pair) => pair?.[1]);

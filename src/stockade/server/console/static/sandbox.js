@@ -7,7 +7,7 @@ import { controlChip, desktopPanel } from "./desktop.js";
 import { fill, h, redraw, visible } from "./dom.js";
 import { feed } from "./feed.js";
 import { count, moment, size } from "./format.js";
-import { chip, empty, facts, labels, notice, sandboxLink } from "./parts.js";
+import { chip, empty, facts, notice, sandboxLink, whose } from "./parts.js";
 import { controls, cpuMeter, memoryMeter, stateChip, timeLeft } from "./sandboxes.js";
 import { timeline } from "./timeline.js";
 
@@ -169,7 +169,6 @@ function rules({ live, started_at: started, policy: first, backend, metadata }) 
         )
       : none);
   const mounts = policy?.mounts.map((mount) => `${mount.guest}${mount.writable ? " (writable)" : ""}`);
-  const { api_key: key, template, ...own } = metadata;
   const auto = policy?.mounts.some((mount) => mount.writable) ? "ask" : live && "log";
   const limits = ({ memory, cpus, disk, processes }) => [
     `${size(memory)} of memory`,
@@ -180,10 +179,8 @@ function rules({ live, started_at: started, policy: first, backend, metadata }) 
   return [
     panel("Origin", [
       ["Started", started && moment(started)],
-      ["Key", key && visible(key)],
-      ["Template", template && visible(template)],
       ["Backend", live?.backend ?? backend],
-      ["Metadata", Object.keys(own).length && labels(own)],
+      ...whose(metadata),
     ]),
     policy &&
       panel("Policy", [
