@@ -15,7 +15,7 @@ BAD = {
     "arguments": ["--qos=high", ["sleep"], [""], ["-a\0"], [1]],
     "python": ["python3", "", 3],
     "address": ["a b", "-x", "$(id)"],
-    "ports": [5000, range(0), range(5), range(65000, 70000)],
+    "ports": [5000, range(0), range(5), range(65000, 70000), [], [0], ["60000"], [True]],
 }
 
 

@@ -126,6 +126,11 @@ def test_the_configuration_in_the_docs_loads(tmp_path):
     assert (settings.quota.memory, settings.key_quota.sandboxes) == (48 << 30, 10)
 
 
+def test_a_file_can_give_a_schedulers_ports(tmp_path):
+    text = "[backends.slurm]\nports = [60000, 60001]\n[templates.a]\nbackend = 'slurm'"
+    assert loaded(tmp_path, text).templates["a"].backend.ports == (60000, 60001)
+
+
 def test_limits_are_strict_unless_the_operator_says_otherwise(tmp_path):
     assert [each.policy.strict_limits for each in config.load().templates.values()] == [True, True]
     (tmp_path / "lax.toml").write_text("strict_limits = false\ntimeout = 5")

@@ -38,7 +38,7 @@ class SchedulerBackend(Backend):
     arguments: Sequence[str] = ()  # more for srun or qsub
     python: str | None = None  # on the node; by default at the same path as the caller's
     address: str | None = None  # of this machine, as the nodes reach it
-    ports: range | None = None
+    ports: Sequence[int] | None = None
     silence: float = SILENCE
     _fleet: Fleet | None = field(default=None, init=False, repr=False)
 
@@ -48,8 +48,9 @@ class SchedulerBackend(Backend):
             if getattr(self, key) is None:
                 object.__setattr__(self, key, os.environ.get(f"STOCKADE_{self.name}_{key}".upper()) or None)
         object.__setattr__(self, "python", unwrapped(self.python))
-        if isinstance(self.arguments, list):
-            object.__setattr__(self, "arguments", tuple(self.arguments))
+        for key in ("arguments", "ports"):
+            if isinstance(getattr(self, key), list):
+                object.__setattr__(self, key, tuple(getattr(self, key)))
         for key in ("partition", "account"):
             self._require(key, _is_none_or(_NAME, getattr(self, key)), "a name of letters, digits and _@.,+:/-")
         for key in ("queue_timeout", "silence"):
@@ -61,8 +62,8 @@ class SchedulerBackend(Backend):
         are_options = isinstance(words, tuple) and all(map(is_text, words)) and (not words or words[0][0] == "-")
         self._require("arguments", are_options, "a list of options, each word a string")
         ports = self.ports
-        are_ports = isinstance(ports, range) and ports and all(0 < each < 65536 for each in (ports[0], ports[-1]))
-        self._require("ports", ports is None or are_ports, "a range of ports, such as range(60000, 60100)")
+        are_ports = isinstance(ports, range | tuple) and ports and all(map(_is_port, ports))
+        self._require("ports", ports is None or are_ports, "a list or a range of ports, such as range(60000, 60100)")
 
     @property
     def seconds(self) -> int | None:
@@ -113,6 +114,10 @@ class SchedulerBackend(Backend):
 
 def _is_none_or(pattern: re.Pattern[str], value: object) -> bool:
     return value is None or (isinstance(value, str) and bool(pattern.fullmatch(value)))
+
+
+def _is_port(value: object) -> bool:
+    return type(value) is int and 0 < value < 65536
 
 
 def _is_duration(value: object) -> bool:

@@ -10,7 +10,7 @@ import socket
 import ssl
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stockade.backends.shared.streams import keep_from_forks
@@ -56,7 +56,7 @@ def identity() -> Identity:
 
 class JobListener:
     def __init__(
-        self, context: ssl.SSLContext, address: str | None, ports: range | None, output: Callable[[], str]
+        self, context: ssl.SSLContext, address: str | None, ports: Sequence[int] | None, output: Callable[[], str]
     ) -> None:
         """`output` gives what the job has printed so far."""
         self._context = context
@@ -114,7 +114,7 @@ class JobListener:
                 self.changed.set()
 
 
-def _listen(address: str | None, ports: range | None) -> socket.socket:
+def _listen(address: str | None, ports: Sequence[int] | None) -> socket.socket:
     both = address is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
     for port in ports or (0,):
