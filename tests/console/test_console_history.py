@@ -51,6 +51,12 @@ def test_filters_that_match_different_records_of_one_action_find_it(write):
     assert found(text="needle", by_a_person=True) == found(text="fetch", refused=True) == ["a1"]
 
 
+def test_what_the_server_does_by_itself_is_not_decided_by_a_person(write):
+    write("control", "a1", {"code": "kill the sandbox: its key was revoked", **ALLOWED}, "server")
+    write("control", "a2", {"code": "kill the sandbox", **ALLOWED}, "grace")
+    assert (found(), found(by_a_person=True)) == (["a2", "a1"], ["a2"])
+
+
 def test_without_its_start_nothing_is_guessed_about_a_sandbox(write):
     write("question", "a1", {"code": "rm x", "action": "command", "metadata": {}})
     row = History().action("a1")

@@ -34,7 +34,8 @@ GENERATED = re.compile("e2b_[0-9a-f]{40}")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _MOST_SANDBOXES = 1_000_000
 _LEAST_MEMORY = 1 << 20
-_RESERVED = ("policy", "approver", "server")  # in the audit log, these stand for no person
+SERVER = "server"  # who did something, where no person or key did
+_RESERVED = ("policy", "approver", SERVER)  # in the audit log, these stand for no person
 
 
 class StateFileError(StockadeError):

@@ -21,14 +21,14 @@ import msgspec
 
 from stockade import runtime
 from stockade.errors import CloseReason, SandboxClosed, SnapshotError, StockadeError
-from stockade.gate.approval import Approver
+from stockade.gate.approval import POLICY, Approver
 from stockade.policy import Mount, Policy
 from stockade.policy.values import format_size
 from stockade.sandbox import served
 from stockade.sandbox import snapshot as snapshots
 from stockade.sandbox.snapshot import Snapshot
 from stockade.server.config import Config, Narrowing, Template
-from stockade.server.credentials import Key, KeyStore
+from stockade.server.credentials import SERVER, Key, KeyStore
 from stockade.server.hosted import TIME_TO_SAVE, Hosted
 from stockade.server.problems import Problem, explained, no_such_sandbox
 from stockade.server.saving import Saves
@@ -36,7 +36,6 @@ from stockade.server.stores.records import SandboxRecord, SavedContexts
 from stockade.server.stores.store import Store
 from stockade.server.stores.vault import Rules
 
-SERVER = "server"  # who did something, where no person or key did
 _PATIENCE = 10  # seconds that a pause waits for a cell
 _SHARE_FOR_MEMORY = 0.8  # of the time for saving at a stop. The rest is for the files of those that were too slow
 _STOPPING = "the server is restarting"
@@ -410,7 +409,7 @@ class Registry:
                 what = f"kill the sandbox: {ending.detail}" if by == SERVER and ending.detail else "kill the sandbox"
                 with contextlib.suppress(StockadeError):  # nothing may keep a sandbox from being killed
                     await served.record_apart(
-                        record.id, record.standing.trail_id, what, by or "policy", None if hosted else ending
+                        record.id, record.standing.trail_id, what, by or POLICY, None if hosted else ending
                     )
             if hosted:
                 await self._let_go(hosted, ending.reason, ending.detail)

@@ -17,9 +17,9 @@ from stockade.errors import CloseReason, SandboxClosed, StockadeError
 from stockade.server import readiness
 from stockade.server.bodies import Account
 from stockade.server.config import Config, Template
-from stockade.server.credentials import GENERATED, Key, KeyStore
+from stockade.server.credentials import GENERATED, SERVER, Key, KeyStore
 from stockade.server.problems import Problem
-from stockade.server.registry import SERVER, Registry
+from stockade.server.registry import Registry
 from stockade.server.stores import volumes
 from stockade.server.stores.store import Store
 from stockade.server.throttle import Throttle

@@ -13,10 +13,12 @@ from zoneinfo import ZoneInfo
 from msgspec import Meta, Struct
 
 from stockade.errors import CloseReason
+from stockade.gate.approval import POLICY
 from stockade.gate.audit import actions
 from stockade.gate.audit.log import AuditLog, AuditRecord
 from stockade.server.console import states
 from stockade.server.console.states import Life, Story
+from stockade.server.credentials import SERVER
 
 PAGE = 50
 
@@ -82,7 +84,7 @@ class Search(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             return False
         if self.refused and (story.decision or {}).get("allow", True) and not ending.get("denials"):
             return False
-        if self.by_a_person and row["decided_by"] in ("", "policy"):
+        if self.by_a_person and row["decided_by"] in ("", POLICY, SERVER):
             return False
         if not self.text:
             return True
