@@ -5,6 +5,7 @@ They name only paths that the sandbox has. A project's is the same on the host.
 
 from collections.abc import Sequence
 
+from stockade.agents.change_tools import copied_folders
 from stockade.policy import Policy
 from stockade.policy.values import format_size, writable_workspace
 from stockade.sandbox.facades import AnySandbox, offer_of
@@ -37,7 +38,7 @@ def say_workdir(policy: Policy) -> str:
 def say_folders(policy: Policy) -> str:
     own = writable_workspace(policy.paths)
     text = f"{say_workdir(policy)} Writable: {_listed([*own, '/home/user', '/tmp'])}."
-    if copied := [mount.guest for mount in policy.all_mounts if mount.copy_on_write]:
+    if copied := copied_folders(policy):
         what = "The user's project is" if copied == [policy.project] else "The user's folders are"
         text += f" {what} at {_listed(copied)}, as a writable copy: changes reach the user only if they apply them."
     if shared := [mount.guest for mount in policy.mounts if mount.writable]:

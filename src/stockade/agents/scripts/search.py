@@ -22,7 +22,6 @@ class _Search:
         self._takes_unmatched = options["glob"].startswith("!")
         self._obeys_rules = not options["include_ignored"]
         self.unreadable = 0
-        self._pattern = None
         if "\n" in (pattern := options["pattern"]):
             raise ValueError("A pattern is matched within one line, so it cannot hold a line break")
         flags = re.MULTILINE | (re.IGNORECASE if options["ignore_case"] else 0)

@@ -18,7 +18,7 @@ from stockade.backends.microvm import cache
 from stockade.backends.microvm.boot import Plan, find_program, obtain_kernel
 from stockade.backends.microvm.lines import CHANNEL_PORT, CONTROL_PORT
 from stockade.backends.microvm.machine import KVM, Machine, Monitor, own_namespaces, read_line, warn_once
-from stockade.backends.shared import anchor
+from stockade.backends.shared import anchor, owners
 from stockade.errors import BackendUnavailable
 
 # The command line is security code: it lists all that the VM can reach.
@@ -198,9 +198,8 @@ async def _why_no_kvm(qemu: Qemu) -> str | None:
 
     device = os.stat(KVM)
     access = device.st_mode, device.st_gid, os.getgroups()
-    this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     # A kernel or an image that cannot boot at all must not condemn KVM for the others.
-    key = this_boot, access, [cache.identity(path) for path in (binary, plan.kernel.image, plan.disk)]
+    key = owners.boot_id(), access, [cache.identity(path) for path in (binary, plan.kernel.image, plan.disk)]
     why_not = await cache.entry("probe", key, probe) / "why-not"
     return why_not.read_text().strip() if why_not.exists() else None
 

@@ -17,9 +17,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from stockade.linux import seccomp
-from stockade.linux.seccomp import ENOSYS, EPERM
-
-MACHINES = seccomp.MACHINES
+from stockade.linux.seccomp import ENOSYS, EPERM, MACHINES
 
 _FILE = Path(__file__).with_name("filters.json")
 _VARIANTS = tuple(itertools.product((False, True), repeat=2))  # is_gvisor and has_ip

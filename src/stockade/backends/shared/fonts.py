@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from stockade import home
+from stockade.backends.shared import interpreter
 from stockade.protocol.well_known import FONT_LISTS
 
 _FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")
@@ -29,7 +30,7 @@ finally:
 
 
 def files() -> dict[str, bytes]:
-    """By their paths in the guest. None until make() has run for these fonts and this matplotlib."""
+    """By their paths in the guest. Empty until make() has run for these fonts and this matplotlib."""
     with contextlib.suppress(OSError):
         found = map(Path, glob.glob(f"{glob.escape(_place())}/fontlist-*.json"))
         return {f"{FONT_LISTS}/{each.name}": each.read_bytes() for each in found}
@@ -44,7 +45,7 @@ def make() -> None:
         os.makedirs(home.cache_folder(), mode=0o700, exist_ok=True)
         folder = tempfile.mkdtemp(prefix=".fonts-", dir=home.cache_folder())
         env, null = {"HOME": folder, "MPLCONFIGDIR": folder, "PATH": "/usr/bin:/bin"}, subprocess.DEVNULL
-        env |= {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+        env |= interpreter.environment()
         command = [sys.executable, "-I", "-c", _MAKE, folder, place]
         subprocess.run(command, cwd=folder, env=env, stdin=null, stdout=null, stderr=null, timeout=120, check=False)
 

@@ -68,9 +68,8 @@ class LimitedInstance(Instance):
     def _watched(self) -> tuple[int | None, float | None]:
         """`memory` and `cpus`, where a watchdog holds them."""
         spec, holders = self._spec, self.limits
-        return spec.memory if holders["memory"] == "watchdog" else None, spec.cpus if holders[
-            "cpus"
-        ] == "watchdog" else None
+        memory = spec.memory if holders["memory"] == "watchdog" else None
+        return memory, spec.cpus if holders["cpus"] == "watchdog" else None
 
     def _start_watching(self, kind: type[Watchdog], proc: int, scratch: int) -> None:
         """Takes over the two descriptors."""

@@ -144,7 +144,7 @@ async def _owned(sandbox_id: str, key: TheKey, service: TheService) -> SandboxRe
     return record
 
 
-Owned = Annotated[SandboxRecord, Depends(_owned)]
+OwnSandbox = Annotated[SandboxRecord, Depends(_owned)]
 
 
 @routes.post("/sandboxes", status_code=201)
@@ -242,17 +242,17 @@ async def list_sandboxes(
 
 
 @routes.get("/sandboxes/{sandbox_id}")
-async def info(record: Owned) -> Info:
+async def info(record: OwnSandbox) -> Info:
     return Info.of(record)
 
 
 @routes.delete("/sandboxes/{sandbox_id}", status_code=204)
-async def kill(record: Owned, service: TheService) -> None:
+async def kill(record: OwnSandbox, service: TheService) -> None:
     await service.registry.kill(record)
 
 
 @routes.post("/sandboxes/{sandbox_id}/pause", status_code=204)
-async def pause(record: Owned, service: TheService, asked: PauseOptions | None = None) -> None:
+async def pause(record: OwnSandbox, service: TheService, asked: PauseOptions | None = None) -> None:
     """It is on disk when this returns."""
     asked = asked or PauseOptions()
     asked.refuse_the_rest()
@@ -263,7 +263,7 @@ async def pause(record: Owned, service: TheService, asked: PauseOptions | None =
 @routes.post("/sandboxes/{sandbox_id}/resume", status_code=201)
 @routes.post("/sandboxes/{sandbox_id}/connect")
 @routes.post("/v2/sandboxes/{sandbox_id}/connect")
-async def connect(record: Owned, service: TheService, asked: ConnectOptions | None = None) -> Access:
+async def connect(record: OwnSandbox, service: TheService, asked: ConnectOptions | None = None) -> Access:
     """Resumes it, and puts its end off to `timeout` from now, as far as its template allows. Never nearer."""
     asked = asked or ConnectOptions()
     asked.refuse_the_rest()
@@ -272,7 +272,7 @@ async def connect(record: Owned, service: TheService, asked: ConnectOptions | No
 
 
 @routes.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
-async def set_timeout(asked: Timeout, record: Owned, service: TheService) -> None:
+async def set_timeout(asked: Timeout, record: OwnSandbox, service: TheService) -> None:
     hosted = await service.registry.reach(record)
     if asked.timeout:
         with hosted.call():
@@ -284,12 +284,12 @@ async def set_timeout(asked: Timeout, record: Owned, service: TheService) -> Non
 
 
 @routes.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
-async def set_retention(asked: PausedRetention, record: Owned, service: TheService) -> None:
+async def set_retention(asked: PausedRetention, record: OwnSandbox, service: TheService) -> None:
     await service.registry.set_retention(record, asked.paused_retention_seconds)
 
 
 @routes.put("/sandboxes/{sandbox_id}/network", status_code=204)
-async def set_network(asked: NetworkUpdate, record: Owned, service: TheService) -> None:
+async def set_network(asked: NetworkUpdate, record: OwnSandbox, service: TheService) -> None:
     """Replaces what it may reach, and all its rules. Open connections that no longer pass are cut."""
     service.store.vault.check(rules := asked.headers(), record.key_id)
     size = service.registry.template_of(record.template).fitted(record.narrowing)
@@ -297,7 +297,7 @@ async def set_network(asked: NetworkUpdate, record: Owned, service: TheService) 
 
 
 @routes.get("/sandboxes/{sandbox_id}/metrics")
-async def metrics(record: Owned, service: TheService, start: int = 0, end: int = 1 << 40) -> list[Metric]:
+async def metrics(record: OwnSandbox, service: TheService, start: int = 0, end: int = 1 << 40) -> list[Metric]:
     """Of its present run. `start` and `end` are in Unix seconds."""
     if (hosted := service.registry.get(record.id)) is None:
         return []

@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Query, Response
 from pydantic import Field
 
+from stockade.gate.approval import POLICY
 from stockade.policy import secrets
 from stockade.sandbox import arguments
 from stockade.sandbox.served import record_apart
@@ -120,4 +121,4 @@ async def delete(secret: Named, key: TheKey, service: TheService) -> None:
 
 
 async def _record(verb: str, secret: SecretRecord, key: Key) -> None:
-    await record_apart(_PREFIX + secret.id, None, f"{verb} the secret {secret.name} of the key {key.name}", "policy")
+    await record_apart(_PREFIX + secret.id, None, f"{verb} the secret {secret.name} of the key {key.name}", POLICY)

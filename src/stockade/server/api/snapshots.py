@@ -5,16 +5,16 @@ import dataclasses
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-import msgspec
 from fastapi import Query, Response
 from pydantic import Field
 
 from stockade.errors import StockadeError
+from stockade.gate.approval import POLICY
 from stockade.sandbox.served import record_apart
 from stockade.server.api import access
 from stockade.server.api.access import CamelModel, Error, Paging, TheKey, TheService
 from stockade.server.api.options import Lifetime, Options
-from stockade.server.api.sandboxes import Access, Owned
+from stockade.server.api.sandboxes import Access, OwnSandbox
 from stockade.server.problems import Problem, problem_for
 from stockade.server.stores.records import SandboxRecord, SnapshotRecord, with_tag
 
@@ -51,7 +51,7 @@ class Fork(CamelModel):
 
 
 @routes.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
-async def take(record: Owned, service: TheService, asked: NewSnapshot | None = None) -> SnapshotInfo:
+async def take(record: OwnSandbox, service: TheService, asked: NewSnapshot | None = None) -> SnapshotInfo:
     """It replaces any of the same name."""
     asked, store, config = asked or NewSnapshot(), service.store, service.registry.config
     asked.refuse_the_rest()
@@ -72,7 +72,7 @@ async def take(record: Owned, service: TheService, asked: NewSnapshot | None = N
     )
     with snapshot, store.promising(record.key_id, config, snapshot.size):
         await record_apart(
-            record.id, record.standing.trail_id, f"save the snapshot {snapshot.id} as {kept.reference}", "policy"
+            record.id, record.standing.trail_id, f"save the snapshot {snapshot.id} as {kept.reference}", POLICY
         )
         async with service.registry.saves.turn(record.key_id):
             kept.size = await hosted.write(snapshot, store.snapshots.content_of(kept))
@@ -106,12 +106,12 @@ async def delete(name: str, key: TheKey, service: TheService) -> None:
     """Only a snapshot can be deleted. Sandboxes that came from it run on."""
     if (snapshot := service.store.snapshot_named(key.id, name)) is None:
         raise Problem(404, f"The snapshot {with_tag(name)[:200]!r} was not found.")
-    await record_apart(snapshot.sandbox_id, None, f"remove the snapshot {snapshot.reference}", "policy")
+    await record_apart(snapshot.sandbox_id, None, f"remove the snapshot {snapshot.reference}", POLICY)
     service.store.snapshots.remove(snapshot)
 
 
 @routes.post("/sandboxes/{sandbox_id}/fork", status_code=201, response_model_exclude_none=True)
-async def fork(record: Owned, key: TheKey, service: TheService, asked: NewForks | None = None) -> list[Fork]:
+async def fork(record: OwnSandbox, key: TheKey, service: TheService, asked: NewForks | None = None) -> list[Fork]:
     """Each fork starts, or fails, by itself."""
     asked, registry, vault = asked or NewForks(), service.registry, service.store.vault
     asked.refuse_the_rest()
@@ -120,7 +120,7 @@ async def fork(record: Owned, key: TheKey, service: TheService, asked: NewForks 
     hosted = await registry.reach(record)
     with hosted.call():
         snapshot = await hosted.snapshot()
-    inherited = {name: msgspec.structs.asdict(record)[name] for name in _INHERITED}
+    inherited = {name: getattr(record, name) for name in _INHERITED}
     rules, contexts = vault.open_rules(record.rules, record), hosted.contexts.saved(with_memory=True)
 
     async def start() -> Fork:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from fastapi import Depends, Query, Request, Response
 from pydantic import Field
 
+from stockade.gate.approval import POLICY
 from stockade.protocol import wire
 from stockade.sandbox.served import record_apart
 from stockade.server.api import access, files
@@ -104,7 +105,7 @@ async def _mode(uid: int | None = None, gid: int | None = None, mode: int | None
     return Ownership(uid=uid, gid=gid, mode=mode).checked()
 
 
-Owned = Annotated[VolumeRecord, Depends(_owned)]
+OwnVolume = Annotated[VolumeRecord, Depends(_owned)]
 Path = Annotated[str, Depends(_path)]
 Mode = Annotated[int | None, Depends(_mode)]
 
@@ -129,12 +130,12 @@ async def list_volumes(key: TheKey, service: TheService) -> list[VolumeInfo]:
 
 
 @routes.get("/{volume_id}")
-async def describe(volume: Owned) -> VolumeAccess:
+async def describe(volume: OwnVolume) -> VolumeAccess:
     return VolumeAccess.to(volume)
 
 
 @routes.delete("/{volume_id}", status_code=204)
-async def destroy(volume: Owned, key: TheKey, service: TheService) -> None:
+async def destroy(volume: OwnVolume, key: TheKey, service: TheService) -> None:
     await _record(volume, f"delete the volume {volume.name} of the key {key.name}")
     for record in service.store.sandboxes.of(key.id):
         if service.registry.instance_of(record) and any(each.volume_id == volume.id for each in record.volumes):
@@ -242,4 +243,4 @@ async def _on(operation: Callable[..., T], volume: VolumeRecord, path: str, *arg
 
 
 async def _record(volume: VolumeRecord, what: str) -> None:
-    await record_apart(volume.id, None, what, "policy")
+    await record_apart(volume.id, None, what, POLICY)

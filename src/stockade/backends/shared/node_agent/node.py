@@ -67,7 +67,7 @@ class Node:
     def __init__(self, backend: Backend, mux: Multiplexer) -> None:
         self._mux = mux
         self._backend = backend
-        self._sandboxes: dict[int, _HostedInstance] = {}
+        self._sandboxes: dict[int, _NodeSandbox] = {}
         self._dismissed = asyncio.Event()
 
     async def serve(self, silence: float) -> bool:
@@ -88,13 +88,13 @@ class Node:
         elif number == 0:
             self._mux.send(wire.CONTROL, 0)
         elif kind == wire.OPEN:
-            sandbox = self._sandboxes[number] = _HostedInstance(self._mux, number, self._backend, payload)
+            sandbox = self._sandboxes[number] = _NodeSandbox(self._mux, number, self._backend, payload)
             sandbox.task.add_done_callback(lambda _: self._sandboxes.pop(number))
         elif number in self._sandboxes:  # else it failed to start while this frame was on its way
             self._sandboxes[number].deliver(kind, payload)
 
 
-class _HostedInstance:
+class _NodeSandbox:
     """One sandbox, from the request for it until it is destroyed."""
 
     def __init__(self, mux: Multiplexer, number: int, backend: Backend, request: bytes) -> None:
