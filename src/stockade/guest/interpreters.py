@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # In place of an exit status: the fork server is gone, so nobody could tell us how this interpreter ends.
 ORPHANED = -128
+_ORPHAN_CHECKS = 200
 _MOST_SOCKETS = 8
 
 
@@ -246,7 +247,8 @@ class Interpreter:
     def _exited(self, ending: Exit, problem: str) -> None:
         if ending.status == ORPHANED:
             self.signal(signal.SIGKILL)
-            ending = ending._replace(status=-signal.SIGKILL)
+            self._exit_once_gone(ending._replace(status=-signal.SIGKILL), problem, _ORPHAN_CHECKS)
+            return
         for _ in range(16):
             if not self._read():
                 break
@@ -255,3 +257,10 @@ class Interpreter:
         os.close(self._control)
         self._control = -1
         self.on_exit(ending, problem)
+
+    def _exit_once_gone(self, ending: Exit, problem: str, checks: int) -> None:
+        """Its memory is free only then. After a memory kill, a fork server loaded sooner could get us killed too."""
+        if checks and self.pid and os.path.exists(f"/proc/{self.pid}"):
+            self._reactor.after(0.01, lambda: self._exit_once_gone(ending, problem, checks - 1))
+        else:
+            self._exited(ending, problem)

@@ -9,6 +9,8 @@ from support.effort import allowances
 from support.guests import pids_in, scratch_of
 from support.host import bystander, confined, eventually, run_client, unconfined, unique_sleep
 
+from stockade import SandboxClosed
+
 # Each takes 384 MB, holds it for the given seconds, and then says so.
 HOGS = {
     "heap": "held = b'x' * (384 << 20)",
@@ -33,7 +35,7 @@ while any(child.is_alive() for child in children) or any(child.exitcode for chil
 
 @pytest.mark.needs("memory_recovery")
 @pytest.mark.parametrize("hog", HOGS)
-def test_memory(make_box, hog):
+def test_memory(make_box, hog, weaker):
     code = f"import os, sys, time; seconds = float(sys.argv[1])\n{HOGS[hog]}\ntime.sleep(seconds); print('held')"
     box, neighbour = make_box(memory="128m"), make_box()
     neighbour.run_code("x = 1")
@@ -46,7 +48,13 @@ def test_memory(make_box, hog):
         else:
             assert (run.outcome, run.stdout) == ("memory", "")
         assert canary.poll() is None
-    assert neighbour.run_code("x").text == box.run_code("1").text == "1"
+    assert neighbour.run_code("x").text == "1"
+    try:
+        assert box.run_code("1").text == "1"
+    except SandboxClosed as closed:
+        # A memfd is in no process's size, so only the OOM scores keep the kill from the supervisor.
+        if not (hog == "memfd" and "one_oom_score" in weaker and closed.reason == "memory"):
+            raise
     assert unconfined(code, 0).stdout == "held\n"
 
 

@@ -40,6 +40,7 @@ VARIANTS = {
         only=in_the_short_run(*WITHOUT_USER_CASES, *_NETWORK),
         without=in_the_short_run(*SLOW),
         resolves_names=False,
+        weaker=frozenset({"one_oom_score"}),
     ),
     # Sandboxes that share stock pods, as a batch's do. It is not in CI's list.
     "kubernetes-landlock": Variant(
