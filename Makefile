@@ -81,8 +81,10 @@ machine-code: $(INSTALLED)
 install: $(INSTALLED)
 
 # When root runs Stockade the guest is another user, who must be able to read the packages: hence the umask.
+# pip compiles no editable package, and a host that forbids Python to do it would pay a second in each process.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	umask 022 && $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -e ".[$*]"
+	umask 022 && $(BIN)/python -m compileall -q src
 	@touch $@
 
 # Debian and Ubuntu ship Python without ensurepip. A pip of the system's can stand in for it.

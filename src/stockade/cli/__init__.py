@@ -4,6 +4,7 @@ Each command has a module, which `app` lists. A command's help and its usage err
 asyncio, the sandbox and Rich only inside its functions. The shared modules:
 
 flags       the flags that several commands have
+converting  their values, without pydantic
 printing    stdout and stderr, made safe for a terminal
 exits       exit statuses, and the line that explains one
 listing     code, laid out for a person to judge
@@ -20,8 +21,15 @@ terminal    raw mode, and giving the terminal back
 escapes     the sequences that a sandbox may send to it
 """
 
+import atexit
+import gc
+import sys
+
 
 def main() -> None:
+    atexit.register(gc.freeze)  # so that the exit does not search every module for garbage
+    if sys.argv[1:2] in (["run"], ["exec"]):  # most of their time is imports, which make none
+        gc.set_threshold(100_000)
     from stockade.cli.app import app
 
     app(prog_name="stockade")

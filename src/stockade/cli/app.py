@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from stockade import __version__
+from stockade.cli.converting import PlainFlags
 
 # Each command's module and name in it, and its line in `stockade --help`.
 COMMANDS = {
@@ -57,7 +58,7 @@ class _LazyCommands(Mapping[str, Any]):
         return len(COMMANDS)
 
 
-class _LazyGroup(TyperGroup):
+class _LazyGroup(PlainFlags, TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self.commands = _LazyCommands()  # type: ignore[assignment]

@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from stockade.cli import exits
+from stockade.cli.converting import PlainFlags
 from stockade.cli.flags import SingleOptions, flag, with_options
 from stockade.cli.printing import Printer
 from stockade.cli.run import own_stdin
@@ -125,7 +126,7 @@ def _settle(kept_id: str, apply: bool, may_ask: bool, printer: Printer) -> bool:
     return not (apply or may_ask)
 
 
-class _ExecCommand(TyperCommand):
+class _ExecCommand(PlainFlags, TyperCommand):
     """Every word from the command's name on is the command's."""
 
     def __init__(self, *args: Any, **settings: Any) -> None:

@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from stockade.cli import exits
+from stockade.cli.converting import PlainFlags
 from stockade.cli.flags import SandboxOptions, flag, read_source, with_options
 from stockade.cli.printing import Printer, limited_streams
 from stockade.errors import StockadeError
@@ -89,7 +90,7 @@ def _run_as_cell(box: "Sandbox", source: bytes, how: dict[str, Any], will_save: 
     return execution
 
 
-class _RunCommand(TyperCommand):
+class _RunCommand(PlainFlags, TyperCommand):
     """Tells Stockade's flags from the script's arguments, which Typer alone would refuse or take apart."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

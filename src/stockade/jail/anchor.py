@@ -29,7 +29,6 @@ def main() -> NoReturn:
 
     control_line, helper_line, order_file, owner = map(int, sys.argv[3:])
     control = socket.socket(fileno=control_line)
-    order = wire.from_plain(JailOrder, marshal.loads(read_whole(order_file)))
     own_pidfd, helper_pid = start_mount_helper(helper_line, owner)
     try:
         syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWUSER | syscalls_unsafe.CLONE_NEWPID)
@@ -38,9 +37,10 @@ def main() -> NoReturn:
         os._exit(1)
     syscalls_unsafe.die_with(owner)
 
-    # The caller now writes our id maps and places us in a cgroup.
+    # The caller now writes our id maps and places us in a cgroup. It wrote the order while we started.
     descriptors.send_message(control, Anchored(helper_pid))
     if control.recv(1):
+        order = wire.from_plain(JailOrder, marshal.loads(read_whole(order_file)))
         zygote_pid = fork(lambda: zygote.serve(control, own_pidfd, order), keep=[control.fileno(), own_pidfd])
         control.close()
         os.waitpid(zygote_pid, 0)

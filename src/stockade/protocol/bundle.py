@@ -1,10 +1,10 @@
 """Carries the guest's own code into an interpreter that cannot see the host's copy of the package."""
 
+import _imp
 import marshal
 import os
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
-from types import CodeType
 
 _INSTALL = """
     import importlib.machinery as machinery
@@ -16,7 +16,8 @@ _INSTALL = """
             return None
         def exec_module(self, module):
             code = modules[module.__name__]
-            exec(compile(code, f"<{module.__name__}>", "exec") if type(code) is str else code, module.__dict__)
+            code = compile(code, f"<{module.__name__}>", "exec") if type(code) is str else marshal.loads(code)
+            exec(code, module.__dict__)
     sys.meta_path.insert(0, Finder())
 """
 
@@ -64,12 +65,15 @@ FILENAME_PREFIX = "<stockade."
 
 
 def pack(names: Sequence[str]) -> bytes:
-    """Bundles the named modules and packages of `stockade`. Their parent packages go in empty."""
-    empty = compile("", FILENAME_PREFIX + ">", "exec")
+    """Bundles the named modules and packages of `stockade`. Their parent packages go in empty.
+
+    Each is marshalled apart, so that a process unpacks only those that it imports.
+    """
+    empty = _marshalled(FILENAME_PREFIX[1:], "")
     if carried := getattr(globals()["__loader__"], "carried", None):  # we came in a bundle ourselves, and have no files
         wanted = [each for each in carried if any(f"{each}.".startswith(f"{name}.") for name in names)]
         parents = [each for each in carried if any(name.startswith(f"{each}.") for name in names)]
-        return marshal.dumps(dict.fromkeys(parents, empty) | {name: _as_code(name, carried[name]) for name in wanted})
+        return marshal.dumps(dict.fromkeys(parents, empty) | {name: _marshalled(name, carried[name]) for name in wanted})
     return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in _paths(names).items()})
 
 
@@ -111,17 +115,12 @@ def _modules_under(folder: str, package: str) -> dict[str, str]:
     return found
 
 
-def _as_code(name: str, module: str | CodeType) -> CodeType:
-    return compile(module, f"<{name}>", "exec") if isinstance(module, str) else module
+def _marshalled(name: str, module: str | bytes) -> bytes:
+    return marshal.dumps(compile(module, f"<{name}>", "exec")) if isinstance(module, str) else module
 
 
-def _compiled(name: str, path: str) -> CodeType:
+def _compiled(name: str, path: str) -> bytes:
     code = SourceFileLoader(name, path).get_code(name)
     assert code is not None
-    return _renamed(code, f"<{name}>")
-
-
-def _renamed(code: CodeType, filename: str) -> CodeType:
-    """Keeps the host's path out of the guest."""
-    constants = tuple(_renamed(each, filename) if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.replace(co_filename=filename, co_consts=constants)
+    _imp._fix_co_filename(code, f"<{name}>")  # keeps the host's path out of the guest
+    return marshal.dumps(code)

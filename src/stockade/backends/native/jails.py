@@ -22,7 +22,7 @@ from stockade.jail.orders import (
     SandboxOrder,
 )
 from stockade.linux import cgroups, descriptors, host, seccomp, syscalls_unsafe
-from stockade.linux.descriptors import in_memory, remove_cgroup_tree
+from stockade.linux.descriptors import remove_cgroup_tree
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import NotLoaded
 
@@ -45,30 +45,37 @@ class Jail:
         self.guest_id = host.guest_id()
         self.cgroups = cgroups.Tree()
         self.package_set = package_set
-        view.look_again()
-        self.view = view.describe(view.to_hide(private_folders), package_set, desktop, programs)
-        self._identity = view.identity(self.view.binds.values())
+        self._loads, self._private_folders, self._desktop, self._programs = loads, private_folders, desktop, programs
         self.has_stalled = self._has_loaded = False
-        filters, env = Filters(**seccomp.filters()), view.environment(1, package_set)
-        order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), loads, env)
         self._launcher = cgroups.launcher()
         self._control_lock, self._helper_lock = asyncio.Lock(), asyncio.Lock()
         self._log = syscalls_unsafe.memfd_create("stockade-log")
-        self._launch(order)
+        self._order = os.fdopen(syscalls_unsafe.memfd_create("stockade-order"), "wb")
+        self._launch()
         self._waking = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_WAKES, self._wake)
 
-    def _launch(self, order: JailOrder) -> None:
+    def _launch(self) -> None:
         self._control, their_control = descriptors.message_pair()
         self._helper, their_helper = descriptors.message_pair()
         self._control.setblocking(False)
         self._helper.setblocking(False)
-        given = [their_control.detach(), their_helper.detach(), in_memory(marshal.dumps(wire.to_plain(order)))]
-        try:
+        with their_control, their_helper:
+            given = [their_control.fileno(), their_helper.fileno(), self._order.fileno()]
             self._anchor = anchor.start(self._launcher, _bundle(), "stockade.jail.anchor", given, self._log)
-        finally:
-            descriptors.close_all(given)
+
+    def _write_order(self) -> None:
+        """While the anchor's Python starts, on another core."""
+        view.look_again()
+        self.view = view.describe(view.to_hide(self._private_folders), self.package_set, self._desktop, self._programs)
+        self._identity = view.identity(self.view.binds.values())
+        filters, env = Filters(**seccomp.filters()), view.environment(1, self.package_set)
+        order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), self._loads, env)
+        with self._order:
+            self._order.write(marshal.dumps(wire.to_plain(order)))
+            self._order.seek(0)
 
     async def load(self) -> None:
+        self._write_order()
         try:
             async with asyncio.timeout(_LOAD_TIMEOUT):
                 anchored = await self._hear()
@@ -129,6 +136,7 @@ class Jail:
             remove_cgroup_tree(tree)
         self._control.close()
         self._helper.close()
+        self._order.close()
         os.close(self._log)
 
     async def _hear(self) -> Progress:
