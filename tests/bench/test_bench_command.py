@@ -56,7 +56,7 @@ def test_the_table_names_the_rows_and_the_setting(report, capsys, monkeypatch):
     for part in (
         "Ratio",
         "each of 3 open sandboxes",
-        "< 10 MB",
+        "< 5 MB",
         "p99",
         "Fork server start",
         "Machine:",
@@ -205,7 +205,7 @@ def test_the_bars_with_a_second_condition():
 
     assert [rows.ROWS["cell"].bar.judge(against(30, ratio)) for ratio in (1.1, 0.9)] == ["met", "missed"]
     assert [TimesAsLong(6).judge(against(1 / times)) for times in (5.9, 6.1)] == ["met", "missed"]
-    crowded = [Measurement(figure=5, unit="MB", slowdown=slowdown) for slowdown in (1.4, 1.6)]
+    crowded = [Measurement(figure=4, unit="MB", slowdown=slowdown) for slowdown in (1.4, 1.6)]
     assert [rows.ROWS["density"].bar.judge(each) for each in crowded] == ["met", "missed"]
 
 

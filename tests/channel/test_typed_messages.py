@@ -73,3 +73,7 @@ def test_a_bundle_needs_only_the_standard_library(modules, first):
     done = subprocess.run(command, pass_fds=[carried], capture_output=True, text=True, check=False)
     os.close(carried)
     assert (done.stdout, done.stderr) == ("\n", "")
+
+
+def test_a_bundle_names_no_path_of_the_hosts():
+    assert os.fsencode(os.path.dirname(os.path.dirname(bundle.__file__))) not in bundle.pack(bundle.JAIL)

@@ -31,6 +31,11 @@ def test_a_policy_and_flags_override_the_defaults(cli, tmp_path, audit_log):
     assert cli("exec", "--review", "block", "--", "rm", "nothing").returncode == 126
 
 
+def test_it_starts_no_python_kernel(cli):
+    done = cli("exec", "--backend", "native", "sh", "-c", "cd /proc; set -- [0-9]*; echo $#")
+    assert done.stdout == b"2\n"  # the supervisor and the shell
+
+
 def test_bad_usage_is_explained(call, cli):
     for words, said in [
         ((), "Nothing to run"),

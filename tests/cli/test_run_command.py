@@ -202,6 +202,18 @@ def test_help_loads_neither_the_sandbox_nor_rich(cli):
     assert not imported & {"asyncio", "IPython", "rich.console", "sqlite3", "stockade.sandbox"}
 
 
+@pytest.mark.parametrize("words", [("run", "-c", "print(1)"), ("exec", "echo", "1")])
+def test_plain_flags_need_no_pydantic(cli, words):
+    flags = ("--timeout", "30.5", "--processes", "64", "--env", "A=1", "--memory", "512m")
+    done = cli(words[0], *flags, *words[1:], env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (done.stdout, b" typer\n" in done.stderr, b"pydantic" in done.stderr) == (b"1\n", True, False)
+
+
+def test_a_number_that_is_none_is_refused_by_its_flag(call):
+    done = call("run", "--processes", "1.5", "-c", "pass")
+    assert (done.returncode, "--processes" in done.stderr) == (2, True)
+
+
 def test_no_commands_help_or_usage_error_loads_the_sandbox(cli):
     every_command = """
 import atexit, contextlib, sys

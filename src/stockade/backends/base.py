@@ -4,7 +4,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from stockade.errors import InvalidArgument, SandboxClosed
 from stockade.policy import Mount, Policy
@@ -22,6 +22,10 @@ class Copy(NamedTuple):
     hidden: tuple[str, ...]  # paths in it
     replaced: tuple[tuple[str, str], ...]  # files in it, and the text that the guest gets instead
     writable: bool
+
+
+# What a sandbox is made ready for. One for scripts can run cells too; one for commands may have no Python kernel.
+Use = Literal["cells", "scripts", "commands"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Spec:
     shown: tuple[str, ...] = ()  # programs of the host's, for a backend that shows the host's system
     unshown: tuple[str, ...] = ()  # folders inside those
     learned: tuple[str, ...] = ()  # well-known libraries to load ahead, unseen
-    is_for_cells: bool = True  # if not, IPython need not be loaded until something asks for it
+    use: Use = "cells"
 
     @property
     def listed_folders(self) -> list[str] | None:
@@ -79,6 +83,7 @@ class Instance(ABC):
     host_pid: int | None = None  # where the guest has a kernel of its own: the process in or below which that runs
     shows_host: bool = False  # whether the guest's programs are this host's own
     overlaid: Collection[str] = ()  # the guest paths of the copies that it gave as overlays
+    notices_changed_mounts: bool = False  # in is_stale(), so that one with mounts can be a spare
     no_overlay: str | None = None  # why it gave one as an empty folder, where it has overlays
     handover: socket.socket | None = None  # where the guest can be sent open files, as exact snapshots need
     no_ctrl_c: str | None = None  # the cause and the cure, where a terminal would not turn Ctrl-C into a signal

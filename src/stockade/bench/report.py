@@ -23,7 +23,7 @@ class Scale:
     children: int = 100
 
 
-FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=1000, file_mebibytes=256, with_rivals=True)
+FULL = Scale(rounds=9, batch_seconds=0.7, open_sandboxes=3000, file_mebibytes=256, with_rivals=True)
 # The file stays larger than its bar, so that holding it in memory would still show.
 QUICK = Scale(
     rounds=3,

@@ -150,7 +150,7 @@ _ROWS = (
             ("chart-first", "the first time", workloads.the_first_time, TimesFaster(0.85)),
         )
     ),
-    Row("start", "create, print(1), close", partial(workloads.in_new_sandboxes, PRINT_ONE), TimesFaster(1.5)),
+    Row("start", "create, print(1), close", partial(workloads.in_new_sandboxes, PRINT_ONE), TimesFaster(1.8)),
     Row(
         "pandas",
         "create, pandas sum, close",
@@ -169,15 +169,15 @@ _ROWS = (
         "cell",
         "print(1) in an open sandbox",
         partial(workloads.in_an_open_sandbox, PRINT_ONE),
-        TimesFaster(20, ahead_of=work.JUPYTER),
+        TimesFaster(25, ahead_of=work.JUPYTER),
     ),
-    Row("density", "each of {open_sandboxes} open sandboxes", memory.memory_per_sandbox, Under(10, most_slowdown=1.5)),
+    Row("density", "each of {open_sandboxes} open sandboxes", memory.memory_per_sandbox, Under(5, most_slowdown=1.5)),
     Row("transfer", "{file_mebibytes} MiB file in and out", memory.host_growth, Under(50)),
     Row("import", "import stockade", partial(workloads.against_a_bare_start, workloads.IMPORT), TimesAsLong(6)),
     Row("help", "stockade --help", partial(workloads.against_a_bare_start, workloads.HELP), TimesAsLong(15)),
     Row("run", "stockade run", partial(workloads.against_a_bare_start, workloads.RUN), TimesAsLong(25)),
     Row("exec", "stockade exec", partial(workloads.against_a_bare_start, workloads.EXEC), TimesAsLong(15)),
-    Row("human-eval", "grade HumanEval in a batch", workloads.human_eval, TimesFaster(1), needs=("human_eval",)),
+    Row("human-eval", "grade HumanEval in a batch", workloads.human_eval, TimesFaster(1.2), needs=("human_eval",)),
     Row(
         "project-open",
         "open a project of {project_files:,} files",

@@ -67,7 +67,7 @@ def execute(
         kept_ids: list[str] = []
         with (
             coding.with_home(given, home) as given,
-            launch.open_sandbox(options, printer, attachment.prompt, given, kept_ids.append) as box,
+            launch.open_sandbox(options, printer, attachment.prompt, given, kept_ids.append, "commands") as box,
         ):
             execution = attachment.run(box, command, given.env)
             status = _explain(execution, attachment.stopped_by, command[0], printer)

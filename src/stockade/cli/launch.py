@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from stockade import backends
-from stockade.backends.base import Backend
+from stockade.backends.base import Backend, Use
 from stockade.backends.shared import packages
 from stockade.cli.exits import UsageError, describe
 from stockade.cli.flags import LaunchOptions, SingleOptions, parse_metadata
@@ -31,8 +31,15 @@ WORKSPACE = "/workspace"
 _MOST_LOST, _LONGEST_LOST = 20, 300
 
 
-class _ForOneProgram(Sandbox):
-    _is_for_cells = False
+class _ForScripts(Sandbox):
+    _use = "scripts"
+
+
+class _ForCommands(Sandbox):
+    _use = "commands"
+
+
+_SANDBOXES: dict[Use, type[Sandbox]] = {"cells": Sandbox, "scripts": _ForScripts, "commands": _ForCommands}
 
 
 class Upload(NamedTuple):
@@ -111,14 +118,14 @@ def open_sandbox(
     prompt: Prompt,
     launch: Launch | None = None,
     on_kept: Callable[[str], None] | None = None,
-    is_for_cells: bool = False,
+    use: Use = "scripts",
 ) -> Iterator[Sandbox]:
     """Changes that it leaves are announced, or else `on_kept` gets the id of each folder's after an orderly end."""
     ports = [_parse_ports(each) for each in options.publish or ()]
     policy, env, metadata, uploads, backend, image, snapshot = launch or read_options(options, printer)
     if policy.layered_mounts:
         policy = policy.with_defaults(keep_changes=True)
-    box = (Sandbox if is_for_cells or snapshot else _ForOneProgram)(
+    box = _SANDBOXES["cells" if snapshot else use](
         policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver, snapshot=snapshot
     )
     try:

@@ -41,7 +41,7 @@ def shell(options: SandboxOptions) -> None:
         from stockade.cli.saving import Saver
 
         prompt = Prompt()
-        with open_sandbox(options, printer, prompt, is_for_cells=True) as box:
+        with open_sandbox(options, printer, prompt, use="cells") as box:
             status = _Notebook(box, Saver(box, options, printer), printer, prompt).run()
             save_snapshot(box, options.save, status, printer)
     raise typer.Exit(status)

@@ -116,7 +116,7 @@ class Forks:
         self.calls: CallRelay | None = None  # takes the sockets that interpreters send
 
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
-        raise NotImplementedError
+        raise OSError(errno.ENOTSUP, "this sandbox runs only commands")
 
     def child_exited(self, pid: int, ending: Exit) -> None:
         """Called for each child of ours that is no command."""

@@ -47,8 +47,12 @@ class Supervisor:
         self._snapshots: Callable[[Stream, messages.SnapshotRequest], None] | None = None
         self._watch: Callable[[Stream, messages.Watch], None] | None = None
 
-    def run(self) -> NoReturn:
-        self._kernel(0).start(self._channel.greeting)
+    def run(self, with_kernel: bool = True) -> NoReturn:
+        if with_kernel:
+            self._kernel(0).start(self._channel.greeting)
+        else:
+            self._channel.greeting.end()
+            self._channel.flush()
         try:
             while True:
                 self._state.reactor.turn()

@@ -46,7 +46,7 @@ class Loads(NamedTuple):
 
     preload: Sequence[str]
     learned: Sequence[str] = ()
-    is_for_cells: bool = True
+    use: str = "cells"  # for "scripts" it leaves out IPython, and for "commands" there is no fork server
 
 
 class JailOrder(NamedTuple):

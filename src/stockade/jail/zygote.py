@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from stockade.guest import children
-from stockade.guest.interpreters import ServedForks
+from stockade.guest.interpreters import Forks, ServedForks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail import lockdown, rootfs
 from stockade.jail.orders import (
@@ -34,7 +34,7 @@ from stockade.linux.processes import fork
 from stockade.linux.reactor import Reactor
 from stockade.linux.syscalls_unsafe import CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_CHROOT
 from stockade.protocol import bundle, wire
-from stockade.protocol.messages import NotLoaded
+from stockade.protocol.messages import Loaded, NotLoaded
 from stockade.protocol.wire import GUEST_ID, Descriptor
 
 _FORK_SERVER_SCRATCH = Scratch(256 << 20, 65536)
@@ -46,8 +46,10 @@ def serve(control: socket.socket, anchor: int, jail: JailOrder) -> None:
     try:
         _confine_self(jail)
         processes.die_with_process(anchor)  # after the change of user, which clears the setting
-        registry, fork_server = _start_fork_server(jail)
-        verdict = registry.recv(65536) or wire.encode(NotLoaded("the fork server died as it loaded"))
+        registry, fork_server, verdict = None, None, wire.encode(Loaded())
+        if jail.loads.use != "commands":
+            registry, fork_server = _start_fork_server(jail)
+            verdict = registry.recv(65536) or wire.encode(NotLoaded("the fork server died as it loaded"))
     except OSError as error:
         descriptors.send_message(control, Refused(error.errno, str(error)))
         return
@@ -57,7 +59,8 @@ def serve(control: socket.socket, anchor: int, jail: JailOrder) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     poller = select.poll()
     poller.register(control, select.POLLIN)
-    poller.register(fork_server, select.POLLIN)
+    if fork_server is not None:
+        poller.register(fork_server, select.POLLIN)
     gc.collect()
     gc.freeze()
     while fork_server not in dict(poller.poll()):
@@ -138,16 +141,17 @@ def _start_fork_server(jail: JailOrder) -> tuple[socket.socket, int]:
     return ours, syscalls_unsafe.pidfd_open(pid)
 
 
-def _fork_supervisor(order: bytes, given: list[int], registry: socket.socket, jail: JailOrder) -> None:
+def _fork_supervisor(order: bytes, given: list[int], registry: socket.socket | None, jail: JailOrder) -> None:
     """The fork decodes the order: each page that we write to between two forks is copied once more."""
     try:
         syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWPID)
-        fork(lambda: _become_supervisor(_ORDERS.decode(order, given), registry, jail), [*given, registry.fileno()])
+        kept = [*given, registry.fileno()] if registry else given
+        fork(lambda: _become_supervisor(_ORDERS.decode(order, given), registry, jail), kept)
     except OSError as error:
         _report_failure(given[0], error)
 
 
-def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailOrder) -> NoReturn:
+def _become_supervisor(order: SandboxOrder, registry: socket.socket | None, jail: JailOrder) -> NoReturn:
     try:
         descriptors.join_cgroups(order.cgroups)
         os.setsid()
@@ -159,7 +163,8 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailO
         oom_score = _enter_own_user_namespace(proc)
         namespaces = [os.open(f"self/ns/{name}", os.O_RDONLY, dir_fd=proc) for name in lockdown.NAMESPACES]
         rulesets = [Descriptor(lockdown.landlock_rules(order.mounts))] if landlock.IS_USABLE else []
-        fork_server = _register_with_fork_server(registry, order, rulesets)
+        fork_server = registry and _register_with_fork_server(registry, order, rulesets)
+        descriptors.close_all(order.cgroups)
         lockdown.give_up_privileges(order.limits, jail.filters)
         lockdown.enforce_landlock(rulesets)
         _drop_standard_streams()
@@ -167,8 +172,10 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket, jail: JailO
     except OSError as error:
         _report_failure(order.channel, error)
         os._exit(1)
-    forks = ServedForks(Reactor(), fork_server, namespaces)
-    Supervisor((order.channel, order.channel), forks, oom_score, order.settings, order.handover).run()
+    forks = ServedForks(Reactor(), fork_server, namespaces) if fork_server else Forks(Reactor())
+    Supervisor((order.channel, order.channel), forks, oom_score, order.settings, order.handover).run(
+        with_kernel=bool(fork_server)
+    )
 
 
 def _report_failure(channel: int, error: OSError) -> None:
@@ -225,7 +232,6 @@ def _register_with_fork_server(
     with registry, theirs:
         line = Descriptor(theirs.fileno())
         descriptors.send_message(registry, Registration(line, order.cgroups, rulesets, order.limits))
-    descriptors.close_all(order.cgroups)
     return ours
 
 

@@ -73,7 +73,9 @@ def pack(names: Sequence[str]) -> bytes:
     if carried := getattr(globals()["__loader__"], "carried", None):  # we came in a bundle ourselves, and have no files
         wanted = [each for each in carried if any(f"{each}.".startswith(f"{name}.") for name in names)]
         parents = [each for each in carried if any(name.startswith(f"{each}.") for name in names)]
-        return marshal.dumps(dict.fromkeys(parents, empty) | {name: _marshalled(name, carried[name]) for name in wanted})
+        return marshal.dumps(
+            dict.fromkeys(parents, empty) | {name: _marshalled(name, carried[name]) for name in wanted}
+        )
     return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in _paths(names).items()})
 
 
@@ -122,5 +124,6 @@ def _marshalled(name: str, module: str | bytes) -> bytes:
 def _compiled(name: str, path: str) -> bytes:
     code = SourceFileLoader(name, path).get_code(name)
     assert code is not None
-    _imp._fix_co_filename(code, f"<{name}>")  # keeps the host's path out of the guest
+    # This keeps the host's path out of the guest, in nested code too.
+    _imp._fix_co_filename(code, f"<{name}>")  # type: ignore[attr-defined]
     return marshal.dumps(code)

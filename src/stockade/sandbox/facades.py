@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from stockade import backends, runtime
-from stockade.backends.base import Backend
+from stockade.backends.base import Backend, Use
 from stockade.gate.approval import Approver, HeldApprover
 from stockade.policy import Policy
 from stockade.sandbox import arguments, base, commands, files, ports
@@ -217,7 +217,7 @@ class AnySandbox(Facade[Session]):
     _environment: ClassVar[EnvironmentType | None] = None  # where its backend has to be
     _is_desktop: ClassVar[bool] = False
     _is_served: ClassVar[bool] = False
-    _is_for_cells = True
+    _use: ClassVar[Use] = "cells"
     _offer: "Offer | None" = None
 
     def __init__(
@@ -263,7 +263,7 @@ class AnySandbox(Facade[Session]):
             image=None if image is None else arguments.label("image", image),
             is_desktop=self._is_desktop,
             is_served=self._is_served,
-            is_for_cells=self._is_for_cells,
+            use=self._use,
         )
         self._for_forks: dict[str, Any] = {"approver": approver}
         self._approver = None if approver is None else HeldApprover(approver)

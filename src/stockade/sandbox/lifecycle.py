@@ -776,5 +776,5 @@ def spec_for(record: Record) -> Spec:
         max_lifetime=policy.max_lifetime,
         uses_network=bool(policy.allowed_domains),
         desktop=record.is_desktop,
-        is_for_cells=record.is_for_cells,
+        use=record.use,
     )

@@ -72,6 +72,7 @@ class Pool:
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._starting: dict[asyncio.Task[Guest], Backend] = {}
         self._turns: WeakValueDictionary[Key, asyncio.Semaphore] = WeakValueDictionary()
+        self._recent_with_mounts: deque[Key] = deque(maxlen=_MOST_SPECS)
         self._live: set[Guest] = set()
         self._backends: set[Backend] = set()
         self._closing = False
@@ -80,11 +81,16 @@ class Pool:
     async def take(self, backend: Backend, spec: Spec) -> Guest:
         key = backend, spec
         guest = await self._take_spare(key) or await self._claim(self._launch(key))
-        # A mount is checked and attached as its sandbox starts, so it cannot be prepared ahead.
-        if backend.spares and not spec.mounts and not spec.copies:
+        if backend.spares and not spec.copies and (not spec.mounts or self._keeps_mounts_ready(key, guest)):
             self._schedule_refill(key)
             guest.on_closing = functools.partial(self._refill, key)
         return guest
+
+    def _keeps_mounts_ready(self, key: Key, guest: Guest) -> bool:
+        """Only when they are asked for again, since a spare keeps a host's filesystem in use."""
+        is_repeated = key in self._spares or key in self._recent_with_mounts
+        self._recent_with_mounts.append(key)
+        return is_repeated and guest.instance.notices_changed_mounts
 
     async def prepare(self, backend: Backend, spec: Spec) -> None:
         """Returns once a guest of this kind has started, so that the next ones are quick."""

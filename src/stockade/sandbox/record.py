@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from stockade.backends.base import Use
 from stockade.errors import CloseReason, StockadeError
 from stockade.gate.approval import Decision
 from stockade.gate.network import Spent
@@ -28,7 +29,7 @@ class Record:
     image: str | None = None
     is_desktop: bool = False
     is_served: bool = False  # so its `env` comes from the agent's side
-    is_for_cells: bool = True  # a hint: any sandbox can run them
+    use: Use = "cells"
     metadata: dict[str, Any] = field(default_factory=dict)
     trail_id: str | None = None  # its records in the audit log have this as `sandbox`
     started_at: datetime | None = None

@@ -38,7 +38,7 @@ class NativeBackend(Backend):
         package_set = None if spec.packages is None else await packages.ensure(spec.packages)
         hidden = view.to_hide(spec.private_folders)
         programs = view.not_yet_shown(spec.shown, spec.unshown, hidden, package_set)
-        loads = Loads(spec.preload, spec.learned, spec.is_for_cells)
+        loads = Loads(spec.preload, spec.learned, spec.use)
         key = loads, hidden, package_set, spec.desktop, spec.cgroup, programs
         return await cache.start(
             key,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -34,6 +35,11 @@ class NativeInstance(LimitedInstance):
         self._lease = lease
         self._supervisor = -1
         self._is_built = False
+        self._mounted: list[os.stat_result] = []
+        self._host_before = self._host_now()
+        # A mount inside another comes off when the host replaces the folder that it covers.
+        pairs = itertools.permutations(spec.mounts, 2)
+        self.notices_changed_mounts = not any(is_within(inner.guest, outer.guest) for inner, outer in pairs)
 
     async def build(self) -> None:
         spec, jail = self._spec, self._lease.held
@@ -54,6 +60,7 @@ class NativeInstance(LimitedInstance):
             mounts = []
             for mount in spec.mounts:
                 given.append(tree := await jail.fetch(mount.host, mount.writable))
+                self._mounted.append(os.fstat(tree))
                 mounts.append(MountPoint(mount.guest, os.path.isdir(mount.host), mount.writable, tree))
             for copy in spec.copies:
                 given += filter(None, [overlay := await self._overlay(copy)])
@@ -106,7 +113,22 @@ class NativeInstance(LimitedInstance):
             self._watchdog.keeps_stopped = is_frozen
 
     def is_stale(self) -> bool:
-        return not self._lease.held.is_usable
+        if not self._lease.held.is_usable or (now := self._host_now()) is None or now != self._host_before:
+            return True
+        return [each[:2] for each in now[1]] != [(each.st_dev, each.st_ino) for each in self._mounted]
+
+    def _host_now(self) -> tuple[bytes, list[tuple[int, ...]]] | None:
+        """What decides how the mounts come out: the host's own mounts, and the folder at each path and its rights."""
+        paths = [mount.host for mount in self._spec.mounts]
+        if not paths:
+            return b"", []
+        with contextlib.suppress(OSError), open("/proc/self/mountinfo", "rb") as table:
+            if all(os.path.realpath(path) == path for path in paths):
+                found = map(os.stat, paths)
+                return table.read(), [
+                    (each.st_dev, each.st_ino, each.st_uid, each.st_gid, each.st_mode) for each in found
+                ]
+        return None
 
     async def destroy(self) -> None:
         self._stop_watching()

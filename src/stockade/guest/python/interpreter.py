@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from stockade.guest import children
 from stockade.guest.interpreters import CellOrder, Order, ScriptOrder, Setup, Summary
-from stockade.guest.python import guard, libraries, streams
+from stockade.guest.python import libraries, streams
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import remove_signs_of_ipython, run_script
 from stockade.guest.python.snapshots import renewal
@@ -40,7 +40,7 @@ class PreloadError(Exception):
 
 
 class LoadedInterpreter:
-    def __init__(self, preload: Sequence[str], learned: Sequence[str], is_for_cells: bool, shared: bool) -> None:
+    def __init__(self, preload: Sequence[str], learned: Sequence[str], use: str, shared: bool) -> None:
         sys.argv = [""]
         os.environ["MPLBACKEND"] = _INLINE_FIGURES
         _open_standard_streams()
@@ -51,7 +51,7 @@ class LoadedInterpreter:
         self._hidden: HiddenLibraries | None = None
         self._footprint: Footprint | None = None
         libraries.install()
-        if is_for_cells or preload or learned:
+        if use == "cells" or preload or learned:
             self._load(learned, shared)
         LatePackages.install()
         self._environment = dict(os.environ)
@@ -70,7 +70,7 @@ class LoadedInterpreter:
         kernel = self._kernel
         _forget_finalizers()
         if shared:  # a fork takes several times as long over an import
-            for name in ("served", "snapshots.errands", "snapshots.image_unsafe"):
+            for name in ("guard", "served", "snapshots.errands", "snapshots.image_unsafe"):
                 importlib.import_module(f"stockade.guest.python.{name}")
         for name in self._preload:
             _preload(name)
@@ -185,7 +185,10 @@ class LoadedInterpreter:
             from stockade.guest.python import functions  # most sandboxes are given none
 
             functions.install(self._reporter, setup.functions)
-        guard.install(self._reporter, setup.modules, setup.commands)
+        if last or setup.modules is not None or setup.commands is not None:
+            from stockade.guest.python import guard  # its shell reader is a fifth of a bare fork server's start
+
+            guard.install(self._reporter, setup.modules, setup.commands)
 
 
 def main() -> NoReturn:
@@ -194,7 +197,7 @@ def main() -> NoReturn:
         os.set_inheritable(descriptor, False)
     if sys.version_info >= (3, 13):
         os.process_cpu_count = os.cpu_count  # as in the fork server
-    interpreter = LoadedInterpreter(preload, (), is_for_cells=False, shared=False)
+    interpreter = LoadedInterpreter(preload, (), "scripts", shared=False)
     interpreter.serve(control, peak_reset, wire.Reader[Order](Order).decode(order))
 
 
