@@ -94,6 +94,8 @@ def test_the_keys_command(call):
         "created",
         "max_sandboxes",
         "max_memory",
+        "sandboxes",
+        "memory",
     }
     assert call("keys", "revoke", secret.strip())[2] == "stockade: Revoked the key ci.\n"
     status, _, complaint = call("keys", "revoke", secret.strip())

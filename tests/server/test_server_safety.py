@@ -109,6 +109,16 @@ async def test_many_clients_at_once_each_get_their_own_output(served, add_key):
     assert await asyncio.gather(*map(client, range(50))) == [(f"{n}\n", str(n)) for n in range(50)]
 
 
+def test_the_audit_command_finds_a_sandbox_by_its_key(served, create):
+    sandbox = create(metadata={"key": "own"})
+
+    def listed(*flags):
+        return served.stockade("audit", "list", "--json", "--kind", "sandbox", "--sandbox", sandbox.sandbox_id, *flags)
+
+    assert "key=own (key environment, template " in listed("--key", "environment").stdout
+    assert sandbox.sandbox_id not in listed("--key", "own").stdout
+
+
 def test_a_client_cannot_blind_the_log_with_its_values(create, records):
     secret, code = made_up_secret(), "import os; print(os.environ['TOKEN'])"
     values = {"TOKEN": secret, "A": code, "B": "environment", "C": "/home/user/hidden", "D": "echo hidden"}

@@ -40,7 +40,9 @@ def list_keys(as_json: JsonList = False) -> None:
 
         keys = _store().all()
         if as_json:
-            printer.json([{k: v for k, v in msgspec.to_builtins(key).items() if k != "sha256"} for key in keys])
+            shown = [{k: v for k, v in msgspec.to_builtins(key).items() if k != "sha256"} for key in keys]
+            # The names with `max_` are the first release's.
+            printer.json([each | {"sandboxes": each["max_sandboxes"], "memory": each["max_memory"]} for each in shown])
             return
         rows = []
         for key in keys:

@@ -41,6 +41,7 @@ class _Filters:
     until: Annotated[str | None, flag("--until", "WHEN", "Before this time.")] = None
     on: Annotated[str | None, flag("--on", "DAY", "On this local day: a date, today, yesterday or a weekday.")] = None
     sandbox: Annotated[str | None, flag("--sandbox", "ID", "In this sandbox; the start of its id will do.")] = None
+    key: Annotated[str | None, flag("--key", "NAME", "In the sandboxes that this key of a server made.")] = None
     by: Annotated[str | None, flag("--by", "PERSON", "Decided by this person, or by `policy`.")] = None
     kind: Annotated[
         list[str] | None, flag("--kind", "KIND", "Such as code, command, file, connection or sandbox. Repeatable.")
@@ -59,7 +60,7 @@ class _Filters:
             if kind not in valid_kinds:
                 raise UsageError(f"--kind {kind}: expected one of {', '.join(valid_kinds)}.")
         sandbox = full_sandbox_name(log, self.sandbox) if log and self.sandbox else self.sandbox
-        metadata = parse_metadata(self.metadata)
+        metadata = parse_metadata(self.metadata) | ({} if self.key is None else {"api_key": self.key})
         return Query(since=since, until=until, sandbox=sandbox, by=self.by, kinds=kinds, metadata=metadata)
 
     def _period(self) -> tuple[datetime | None, datetime | None]:

@@ -130,8 +130,10 @@ def _description(record: AuditRecord) -> str:
     if record.kind == "connection":
         return f"{body.get('method', '')} {body.get('target')}".lstrip()
     if record.kind == "sandbox":
-        labels = [f"{key}={value}" for key, value in body.get("metadata", {}).items()]
-        return " ".join([*labels, f"({body.get('profile') or body.get('backend')})"])
+        metadata, about = dict(body.get("metadata", {})), body.get("profile") or body.get("backend")
+        if metadata.keys() >= {"api_key", "template"}:  # a server's
+            about = f"key {metadata.pop('api_key')}, template {metadata.pop('template')}, {about}"
+        return " ".join([*(f"{key}={value}" for key, value in metadata.items()), f"({about})"])
     if record.kind == "checkpoint":
         if "before" in body:
             return f"{PRUNED} {body['before']}"
