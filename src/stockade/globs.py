@@ -9,6 +9,8 @@ _Matcher = Callable[[str], object]
 
 _TOKEN = re.compile(r"\\(.)|\[[!^]?+\]?+(?:\[:[a-z]{5,6}:\]|\\.|[^\]])*+\]|\[", re.DOTALL)
 _CLASSES = {"alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "lower": "a-z", "upper": "A-Z", "space": " \t"}
+_CLASSES |= {"xdigit": "0-9a-fA-F", "blank": " \t", "cntrl": "\x01-\x1f\x7f", "print": " -~"}
+_CLASSES |= {"graph": '"!#-~', "punct": '"!#-/:-@[-`{-~'}  # a leading ! would negate them
 _LONGEST = 1000
 
 

@@ -5,19 +5,22 @@ import base64
 import contextlib
 import gzip
 import json
+import os
 import posixpath
 import unicodedata
 import zlib
+from types import SimpleNamespace
 from typing import Literal
 from unittest import mock
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import h11
 from fuzz_frames import pieces, run
+from fuzz_projects import scratch
 from wsproto.frame_protocol import FrameProtocol, Opcode
 
-from stockade import Policy, Secret
-from stockade.gate.network import Spent, credentials, proxy, routes
+from stockade import Policy, PolicyError, Secret
+from stockade.gate.network import Spent, credentials, proxy, registries, routes
 from stockade.gate.network.access import Access, Lineage
 from stockade.gate.network.endpoints import Refused, Unsafe
 from stockade.gate.network.http import BadRequest, Exchange
@@ -213,6 +216,24 @@ KEPT = (
     + b"\r\nPOST /open/ HTTP/1.1\r\nHost: a.test:443\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n"
     + b"<>HTTP/1.1 200 @\r\nX: @\r\nContent-Length: 23\r\n\r\n@<>HTTP/1.1 100 Go\r\n\r\nHTTP/1.0 200 OK\r\n\r\nend"
 )
+
+
+def npmrc(data):
+    with scratch() as top:
+        (top / "npmrc").write_bytes(data)
+        bare = SimpleNamespace(environ={"npm_config_userconfig": f"{top}/npmrc"}, sep=os.sep, path=os.path)
+        alone = mock.patch.multiple(registries, os=bare, _ask=lambda _: None, _add_roots=lambda *_: None)
+        with alone, contextlib.suppress(PolicyError):
+            found = registries.read([domains.NPM])
+            held = [secrets.placeholder(name) for name in found.secrets]
+            held += [f'"{base64.b64encode(f"{each}:".encode()).decode()}"' for each in held]
+            for line in found.files[registries._NPMRC].decode().split("\n")[:-1]:
+                if line.startswith("//"):
+                    assert line.endswith(tuple(f"={each}" for each in held))
+                else:
+                    assert "@" not in urlsplit(line.partition("=")[2]).netloc
+
+
 FRAMES = b"\x01\x06" + VALUE[:6] + b"\x89\x10" + VALUE + b"\x80\x0c" + VALUE[6:] + b"\xc3\xa9\x82\x10" + VALUE
 TARGETS = {
     "entry": (entry, [b"get, POST *.B\xc3\xbccher.test:8443/a/*/b%20*", b"tcp://[::1]:5432", b"10.0.0.1:80", b"@ask"]),
@@ -231,6 +252,13 @@ TARGETS = {
             ASKED + b"\r\n" + ASKED.replace(b"/a?", b"/../a?") + b"\r\n<>HTTP/1.1 204 None\r\n\r\n",
             ASKED + b"\r\n<>HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(VALUE * 2, mtime=0),
             ASKED + b"Upgrade: websocket\r\n\r\nhi<>HTTP/1.1 101 Go\r\nUpgrade: websocket\r\n\r\n\x81\x17@",
+        ],
+    ),
+    "npmrc": (
+        npmrc,
+        [
+            b"registry=https://a.test/b/\n//a.test/:_authToken='made-up${A?}'\n@c:registry=https://u:pw%40@c.test # d",
+            b"registry = https://a.test:8443\n//a.test:8443/:username=u\n//a.test:8443/:_password=bWFkZS11cA==",
         ],
     ),
     "call": (call, [b'["store",[[{"a":1}],"w",1,2.5e3],{"body":{"$":"aGk="},"x":{"$$":[null,"\\u00e9"]}}]']),

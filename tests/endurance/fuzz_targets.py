@@ -3,7 +3,10 @@
 import contextlib
 
 import fuzz_frames
+import fuzz_guests
+import fuzz_projects
 import fuzz_secrets
+import fuzz_server
 import fuzz_web
 
 from stockade import analyze
@@ -45,7 +48,10 @@ PYTHON = [
 ]
 TARGETS = {
     **fuzz_frames.TARGETS,
+    **fuzz_guests.TARGETS,
+    **fuzz_projects.TARGETS,
     **fuzz_secrets.TARGETS,
+    **fuzz_server.TARGETS,
     **fuzz_web.TARGETS,
     "shell": (shell, SHELL),
     "analysis": (analysis, [*(b"\2" + each for each in SHELL), *(b"\0" + each for each in PYTHON), b"\1" + PYTHON[0]]),

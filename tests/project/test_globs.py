@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 
+import pytest
 from support.projects import GIT_ENV, git, write
 
 from stockade.globs import Globs
@@ -29,6 +30,14 @@ def test_ignore_rules_agree_with_git(tmp_path):
         )
         ours = {path for path in paths if start.is_ignored(path, (project / path).is_dir())}
         assert ours == set(os.fsdecode(said.stdout).split("\0")[:-1]), rules
+
+
+@pytest.mark.parametrize("name", ["alpha", "digit", "xdigit", "blank", "cntrl", "print", "graph", "punct"])
+def test_named_classes_agree_with_git(tmp_path, name):
+    git(write(tmp_path, {".gitignore": (rule := f"a[[:{name}:]]b")}), "init", "-q")
+    paths = [f"a{chr(code)}b" for code in range(1, 128) if chr(code) != "/"]
+    said = git(tmp_path, "check-ignore", "-z", "--stdin", stdin="\0".join(paths).encode())
+    assert [path for path in paths if Globs([rule]).verdict(path, False)] == said.split("\0")[:-1]
 
 
 def test_no_glob_makes_matching_slow():

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple
 
 from stockade.errors import StockadeError
 from stockade.protocol.channel import printable
+from stockade.sandbox.project import trees
 
 _TIMEOUT = 300
 _MOST_TIPS = 5000
@@ -112,9 +113,9 @@ def run(
 
 def read_small(path: str) -> str:
     """A regular file that no link leads to. Anything else counts as empty."""
-    with contextlib.suppress(OSError), open(os.open(path, os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and os.path.realpath(path) == path:
-            return os.fsdecode(file.read(_LARGEST_SMALL_FILE))
+    with contextlib.suppress(OSError), trees.opened(path, None) as file:
+        if stat.S_ISREG(os.fstat(file).st_mode) and os.path.realpath(path) == path:
+            return os.fsdecode(b"".join(trees.chunks_of(file, _LARGEST_SMALL_FILE)))
     return ""
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import os
 import stat
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from stockade import runtime
 from stockade.backends.base import Copy
-from stockade.errors import FileError
+from stockade.errors import FileError, file_error
 from stockade.policy.values import format_size
 from stockade.protocol import messages
 from stockade.sandbox.project import layers, trees
@@ -75,9 +76,12 @@ class Mirror:
         for path, entry in changed.items():
             if entry.kind == "other":
                 selection.left_out[path] = "it is a socket or a pipe"
-            elif (room := room - entry.size) < 0:
+                continue
+            if entry.size > room:
                 selection.left_out[path] = f"with it the changes come to over `disk` ({format_size(limit)})"
-            elif path in self._fetched and self._fetched[path][0] == _stamp(entry):
+                continue
+            room -= entry.size
+            if path in self._fetched and self._fetched[path][0] == _stamp(entry):
                 fetched[path] = self._fetched[path]
             else:
                 stamp = _stamp(entry) if entry.changed < newest - _CLOCK_TICK else None  # None has it fetched again
@@ -115,7 +119,10 @@ class Mirror:
         found = {}
         for entry in (each for each in entries if each.name not in self._mounted):
             plain_parts(entry.name)
-            (entry.target or "").encode(errors="surrogateescape")
+            try:
+                (entry.target or "").encode(errors="surrogateescape")
+            except UnicodeEncodeError:
+                raise file_error(errno.EINVAL, "The sandbox gave a target that no link can have", entry.name) from None
             is_closed = entry.kind == "dir" and entry.name.rpartition("/")[2] in self._closed
             if not self._selection.wants(entry.name, entry.kind == "dir"):
                 self._closed.update(

@@ -143,9 +143,8 @@ def set_aside(state: Captured) -> tuple[Captured, Holder]:
 def _written(
     given: Sequence[Part], folder: str, with_checksums: bool
 ) -> Iterator[tuple[Holder, dict[str, tuple[int, int, int]]]]:
-    holder, places = None, {}
+    path, places = os.path.join(folder, f".part-{os.urandom(8).hex()}"), {}
     try:
-        path = os.path.join(folder, f".part-{os.urandom(8).hex()}")
         holder, end = Holder(files.create(path), path), PAGE
         for part in given:
             checksum, start = 0, os.lseek(holder.descriptor, end + -end % PAGE, os.SEEK_SET)
@@ -156,7 +155,7 @@ def _written(
         yield holder, places
     except BaseException as error:
         with contextlib.suppress(OSError):
-            os.unlink(str(holder and holder.path))
+            os.unlink(path)
         if isinstance(error, OSError):
             raise SnapshotError(f"The snapshot could not be written to {folder}: {error.strerror}.") from error
         raise
