@@ -130,10 +130,11 @@ def _roots(context: ssl.SSLContext) -> list[x509.Certificate]:
     for path in (ssl.get_default_verify_paths().openssl_cafile, "/etc/ssl/certs/ca-certificates.crt"):
         with contextlib.suppress(OSError):
             system.load_verify_locations(path)
+    # Some old roots break the rules. catch_warnings() would change the filters of every other thread meanwhile.
+    warnings.filterwarnings("ignore", module=__name__)
     found = []
     for each in dict.fromkeys((*context.get_ca_certs(binary_form=True), *system.get_ca_certs(binary_form=True))):
-        # Some old roots break the rules.
-        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(ValueError):
             found.append(x509.load_der_x509_certificate(each))
     return found
 
