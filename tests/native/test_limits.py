@@ -2,6 +2,7 @@ import asyncio
 import errno
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support.cpu import hold_to_a_part_of_a_core
@@ -204,3 +205,12 @@ def test_a_crash_after_an_earlier_memory_kill_is_a_crash(make_box):
     assert box.commands.run(f'python -c "{hog}"; echo $?').stdout == "137\n"
     signal.pidfd_send_signal(box._core._guest.instance._supervisor, signal.SIGKILL)
     assert eventually(lambda: box.info().close_reason) == "crashed"
+
+
+def test_a_cgroup_that_goes_as_it_is_opened_leaves_no_descriptor(tmp_path):
+    folders = {name: str(tmp_path / name) for name in ("memory", "cpu")}
+    os.mkdir(first := next(iter(set(folders.values()))))
+    Path(first, "tasks").touch()
+    with pytest.raises(FileNotFoundError):
+        cgroups.Cgroup(1, folders).open_entrances()
+    assert not [each for each in Path("/proc/self/fd").iterdir() if os.path.realpath(each) == f"{first}/tasks"]

@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import dataclass, field
 
 from stockade.errors import BackendUnavailable
-from stockade.linux.descriptors import read_file, remove_cgroup_tree, write_file
+from stockade.linux.descriptors import close_all, read_file, remove_cgroup_tree, write_file
 
 _CONTROLLERS = ("memory", "cpu")
 _PERIOD = 100_000
@@ -29,7 +29,14 @@ class Cgroup:
     def open_entrances(self) -> list[int]:
         """A process joins by writing "0" to each. On v1, `tasks` avoids the system-wide lock of `cgroup.procs`."""
         name = "tasks" if self.version == 1 else "cgroup.procs"
-        return [os.open(f"{folder}/{name}", os.O_WRONLY) for folder in set(self.folders.values())]
+        opened: list[int] = []
+        try:
+            for folder in set(self.folders.values()):
+                opened.append(os.open(f"{folder}/{name}", os.O_WRONLY))
+        except OSError:  # the folders go with their jail, even as we open them
+            close_all(opened)
+            raise
+        return opened
 
     def memory_kills(self) -> int:
         name = "memory.oom_control" if self.version == 1 else "memory.events"
