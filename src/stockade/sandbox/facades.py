@@ -278,7 +278,8 @@ class AnySandbox(Facade[Session]):
             self._open_to_the_guest(functions, guest_tools)
             self._for_forks |= {"functions": functions and tuple(functions), "guest_tools": guest_tools}
             self._for_forks |= {"mcp_config": mcp_config} if guest_tools else {}
-        weakref.finalize(self, session.abandon).atexit = False
+        # Weakly, since a failed start's traceback leads from the session back here. The runtime holds one that runs.
+        weakref.finalize(self, _abandon, weakref.ref(session)).atexit = False
         self._after_init()
 
     @staticmethod
@@ -497,6 +498,11 @@ class SuperSandbox(AsyncSandbox):
     """In a Slurm job. `backend` may be "pbs", or a configured `SlurmBackend` or `PbsBackend`."""
 
     _environment = EnvironmentType.SUPERCOMPUTER
+
+
+def _abandon(held: "weakref.ref[Session]") -> None:
+    if session := held():
+        session.abandon()
 
 
 def as_async(sandbox: object) -> AsyncSandbox:
