@@ -1,171 +1,84 @@
 """Runs many sandboxes, some of which end badly, and checks that nothing is lost, mixed up or left.
 
-python tests/endurance/soak.py [--sandboxes 20000] [--at-once 4] [--seed 0]
+python tests/endurance/soak.py [--minutes 60 | --sandboxes 20000] [--at-once 4] [--seed 0] [--lanes native,server]
 """
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import json
-import logging
+import multiprocessing
 import os
-import random
-import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-import soak_checks
-from soak_work import SHARES, TIGHT, Wrong, echo, memory, stopped
-from support.host import alive, descendants, eventually, proc_text, status_of
-
-from stockade import AsyncSandbox, BackendUnavailable, SandboxClosed
-
-ROUNDS = 10
-# Later rounds leave the jail alone, since killing it would also hide what it leaks.
-ROUNDS_WITH_KILLS = 4
-SANDBOXES_PER_KILL = 200
-SANDBOXES_PER_STOP = 1000
-TIMEOUT = 120
+# Each lane is a process of its own, with this share of --sandboxes.
+LANES = {"native": 0.75, "landlock": 0.2, "server": 0.05}
 
 
-class Soak(logging.Handler):
-    def __init__(self, seed):
-        super().__init__(logging.WARNING)
-        self.seed = seed
-        self.counts = collections.Counter()
-        self.problems = []
-        self._killing = asyncio.Lock()
-        self._kills_ended = 0
+def run_lane(name, folder, options):
+    for each in ("home", "tmp"):
+        (folder / each).mkdir(parents=True)
+    # Wherever a file might be left, it is in this folder.
+    os.chdir(folder)
+    os.environ.update(STOCKADE_HOME=str(folder / "home"), HOME=str(folder / "home"), TMPDIR=str(folder / "tmp"))
+    for variable in [each for each in os.environ if each.lower().endswith("_proxy")]:
+        del os.environ[variable]
 
-    def emit(self, record):
-        """asyncio and Stockade log what goes wrong outside any call."""
-        self.problems.append(f"logged: {self.format(record)}")
+    import soak_checks
+    from soak_work import PATIENCE
 
-    async def round(self, number, size, at_once):
-        chance = random.Random(f"{self.seed}/{number}")
-        kills = -(-size // SANDBOXES_PER_KILL) if number < ROUNDS_WITH_KILLS else 0
-        stops = size // SANDBOXES_PER_STOP or number == ROUNDS_WITH_KILLS
-        jobs = [self.killed_jail] * kills + [stopped] * stops + list(SHARES)
-        jobs = [*jobs, *chance.choices(list(SHARES), SHARES.values(), k=max(0, size - len(jobs)))][:size]
-        chance.shuffle(jobs)
-        queue = enumerate(jobs)
+    if name == "server":
+        from soak_server import ServerLane as Lane
+    else:
+        from soak_library import LibraryLane as Lane
 
-        async def work():
-            for place, job in queue:
-                await self._one(job, f"token-{self.seed}-{number}-{place}")
-
-        await asyncio.gather(*(work() for _ in range(at_once)))
-
-    async def _one(self, job, token):
-        kills_before = self._kills_ended
-        self.counts[job.__name__] += 1
-        try:
-            async with asyncio.timeout(TIMEOUT):
-                await job(token, random.Random(token))
-        except Exception as error:
-            met_a_kill = self._killing.locked() or self._kills_ended > kills_before
-            if met_a_kill and job != self.killed_jail and _is_crash(error, job):
-                self.counts["of those, ended by another's kill"] += 1
-            else:
-                self.problems.append(f"{job.__name__} {token}: {error!r}")
-
-    async def killed_jail(self, token, chance):
-        """Kills the jail under a running cell, and under whatever else is starting, running or closing."""
-        async with self._killing:
-            try:
-                async with AsyncSandbox(backend="native") as box:
-                    await echo(box, token)
-                    call = asyncio.create_task(box.run_code("import time; time.sleep(60)"))
-                    await asyncio.sleep(chance.uniform(0, 0.01))
-                    family, children = _kill(chance.choice(["anchor", "shared_fork_server"]))
-                    with contextlib.suppress(SandboxClosed):
-                        run = await call
-                        if run.outcome != "crashed":  # the guest may live just long enough to say so
-                            raise Wrong(f"a cell outlived its jail: {run!r}")
-                    if not await asyncio.to_thread(eventually, lambda: not alive(family)):
-                        raise Wrong(f"processes outlived their jail: {alive(family)}")
-                    _reap(family - children)
-                    await asyncio.to_thread(soak_checks.settle)
-            finally:
-                self._kills_ended += 1
+    soak_checks.TIMEOUT = PATIENCE / 3
+    return asyncio.run(Lane(name, folder, options).run(round(options.sandboxes * LANES[name])))
 
 
-def _is_crash(error, job):
-    if isinstance(error, Wrong):
-        return "got crashed" in str(error) or "outcome='crashed'" in str(error)
-    if isinstance(error, SandboxClosed):  # a memory hog may go down before it has told of its own kill
-        return error.reason == "crashed" or (error.reason == "memory" and job is memory)
-    return isinstance(error, BackendUnavailable)
-
-
-def _kill(role):
-    """Gives the processes that must end with it, and those of them that are Stockade's to reap."""
-    family = descendants(os.getpid())
-    children = {pid for pid in family if status_of(pid).get("PPid") == [str(os.getpid())]}
-    # Forks share their parent's command line, so the one to kill is the eldest.
-    victim = min((pid for pid in family if f"jail.{role}" in proc_text(pid, "cmdline")), key=soak_checks.birth)
-    os.kill(victim, signal.SIGKILL)
-    return family, children
-
-
-def _reap(orphans):
-    """As init would, had we not adopted them."""
-    for pid in orphans:
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, os.WNOHANG)
-
-
-async def quiet_census():
-    """With the same spares standing each time, and none that a kill has left dead."""
-    for policy in [{}, TIGHT] * 3:
-        async with AsyncSandbox(backend="native", **policy) as box:
-            await echo(box, "quiet")
-    return await asyncio.to_thread(soak_checks.census), dict(box.info().limits)
-
-
-async def soak(sandboxes, at_once, seed, folder):
-    run, began = Soak(seed), time.monotonic()
-    logging.getLogger().addHandler(run)
-    soak_checks.adopt_orphans()
-    await quiet_census()
-    before = soak_checks.after_shutdown(folder)
-    censuses = []
-    for number in range(ROUNDS):
-        await run.round(number, len(range(number, sandboxes, ROUNDS)), at_once)
-        census, limits = await quiet_census()
-        censuses.append(census)
-        print(f"round {number + 1} at {time.monotonic() - began:.0f} s: {census}", file=sys.stderr, flush=True)
-    run.problems += soak_checks.growth(censuses[ROUNDS_WITH_KILLS:])
-    run.problems += soak_checks.leftovers(before, folder)
-    records, problems = soak_checks.audit()
+def soak(options, folder):
+    # By default glibc keeps each thread's peak, which would look like growth.
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_THRESHOLD_="131072")
+    began, lanes = time.monotonic(), {}
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for name in options.lanes:  # a pool each, so that a lane which dies takes no other's report with it
+            pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            running[name] = pool.submit(run_lane, name, folder / name, options)
+        for name, lane in running.items():
+            error = lane.exception()
+            lanes[name] = {"problems": [f"it stopped: {error.__cause__ or error!r}"]} if error else lane.result()
     return {
         "seconds": round(time.monotonic() - began),
-        "limits": limits,
-        "sandboxes": run.counts,
-        "audit_records": records,
-        "rounds": censuses,
-        "problems": run.problems + problems,
+        "jobs": sum(sum(lane.get("jobs", {}).values()) for lane in lanes.values()),
+        "problems": [f"{name}: {problem}" for name, lane in lanes.items() for problem in lane.pop("problems")],
+        "lanes": lanes,
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sandboxes", type=int, default=20_000)
-    parser.add_argument("--at-once", type=int, default=4)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--minutes", type=float, help="how long the rounds last")
+    length.add_argument("--sandboxes", type=int, default=20_000, help="jobs after the first round, in all three lanes")
+    parser.add_argument("--at-once", type=int, default=4, help="jobs in each lane")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lanes", type=lambda text: text.split(","), default=list(LANES))
     options = parser.parse_args()
-    if options.sandboxes < ROUNDS or options.at_once < 1:
-        parser.error(f"--sandboxes must be at least {ROUNDS}, and --at-once at least 1")
-    with tempfile.TemporaryDirectory(prefix="soak-") as folder, contextlib.chdir(folder):
-        # Wherever a file might be left, it is in this folder.
-        os.environ.update(STOCKADE_HOME=folder, HOME=folder, TMPDIR=folder)
-        tempfile.tempdir = folder
-        report = asyncio.run(soak(options.sandboxes, options.at_once, options.seed, Path(folder)))
+    if options.sandboxes < 20 or options.at_once < 1 or options.seed < 0:
+        parser.error("--sandboxes must be at least 20, --at-once at least 1, and --seed at least 0")
+    if options.minutes is not None and not options.minutes > 0:
+        parser.error("--minutes must be above 0")
+    if not set(options.lanes) <= set(LANES):
+        parser.error(f"--lanes takes {', '.join(LANES)}")
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        report = soak(options, Path(folder).resolve())
     print(json.dumps(report, indent=2))
     return 1 if report["problems"] else 0
 

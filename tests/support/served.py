@@ -56,7 +56,7 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, config=TEMPLATES, *arguments, env=None, key=None):
+def serving(folder, config=TEMPLATES, *arguments, env=None, key=None, timeout=3 * TIMEOUT):
     """The server's home is `folder`/home. In `env`, None removes a variable."""
     home, log, key = Path(folder, "home"), Path(folder, "server.log"), key or f"e2b_{secrets.token_hex(20)}"
     if not home.exists():
@@ -70,7 +70,7 @@ def serving(folder, config=TEMPLATES, *arguments, env=None, key=None):
         given = {name: value for name, value in variables.items() if value is not None}
         process = subprocess.Popen(command, env=given, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
-        eventually(lambda: "E2B_API_KEY=" in log.read_text() or process.poll() is not None, 3 * TIMEOUT)
+        eventually(lambda: "E2B_API_KEY=" in log.read_text() or process.poll() is not None, timeout)
         found = re.search(r"E2B_API_URL=(\S+).*E2B_API_KEY=(e2b_\w+)?", log.read_text(), re.DOTALL)
         assert found, log.read_text()
         yield Served(process, found[1], found[2] or variables["STOCKADE_API_KEY"] or key, home, log)
