@@ -60,6 +60,13 @@ def test_the_agents_own_module_wins(warm):
     assert box.run_script("import pandas; print(pandas.mine)", filename="main.py").stdout == "1\n"
 
 
+def test_it_wins_too_over_a_module_that_a_library_brought_along(warm):
+    box = warm()
+    box.files.write("secrets.py", "mine = 1")
+    assert box.run_code("import numpy, secrets; secrets.mine").text == "1" and is_loaded(box)
+    assert box.run_script("import numpy, secrets; print(secrets.mine)", filename="main.py").stdout == "1\n"
+
+
 @pytest.mark.parametrize("way", ["cell", "script", "call", "sandbox"])
 def test_a_variable_that_is_read_at_import_wins(warm, way):
     env, ask = {"NUMPY_MADVISE_HUGEPAGE": "0"}, "import numpy; print(numpy._core.multiarray._get_madvise_hugepage())"

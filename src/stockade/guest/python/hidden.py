@@ -76,9 +76,15 @@ class HiddenLibraries:
                     each in self._packages
                     and each not in sys.modules
                     and (each in library.needs or each not in LIBRARIES)
+                    and not self._is_shadowed(each)
                 ):
                     self._show(each)
             self._heed(name, self._changed(library.variables))
+
+    def _is_shadowed(self, name: str) -> bool:
+        """By a module of the agent's, such as its own secrets.py."""
+        spec = PathFinder.find_spec(name)
+        return bool(spec and spec.origin and spec.origin != _file_of(self._packages[name][name]))
 
     def _changed(self, starts: tuple[str, ...]) -> list[str]:
         names = (each for each in {*os.environ, *self._environment} if each.startswith(starts))
