@@ -289,6 +289,20 @@ def test_pausing_for_idleness_is_no_call(make_box):
     assert box._core._gate.last_call == last_call
 
 
+def test_a_wait_that_begins_just_as_it_is_found_idle_keeps_it_running(make_box):
+    core = make_box(idle_pause=600)._core
+
+    async def wait_at_that_moment():
+        core._gate.last_call -= 600
+        core._idling.cancel()
+        core._mind_idleness()
+        async with core.in_use():
+            await asyncio.sleep(0)
+            return core._changing, core.status
+
+    assert runtime.run_blocking(wait_at_that_moment()) == (None, "running")
+
+
 def test_on_disk_it_takes_little_of_the_callers_memory_and_ends_when_collected(backend):
     def paused():
         box = Sandbox(backend=backend)

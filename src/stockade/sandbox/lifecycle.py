@@ -668,9 +668,14 @@ class Lifecycle:
             and self.status == SandboxStatus.RUNNING
             and not self._changing
         ):
-            self._runtime.spawn(self.pause())
+            self._runtime.spawn(self._pause_if_unused(gate))
         waits = (each - idle if each > idle else each for each in (policy.idle_pause, policy.idle_timeout) if each)
         self._idling = self._runtime.loop.call_later(max(_BETWEEN_LOOKS, min(waits)), self._mind_idleness)
+
+    async def _pause_if_unused(self, gate: Gate) -> None:
+        """A call may have begun since it was found idle, and nothing would wake the sandbox for that call."""
+        if not (self._calls or gate.is_busy or self._changing):
+            await self.pause()
 
     # Ending.
 
