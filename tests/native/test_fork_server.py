@@ -176,3 +176,30 @@ def test_more_libraries_on_the_path_than_the_caller_may_open_files(own_venv):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"""
     env = {**os.environ, "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
     assert run_client(limited + BOTH_WAYS, folder / "lib299.so", env=env) == "42 42 [True]\n"
+
+
+@pytest.mark.parametrize("step", ["anchor.start", "view.describe"])
+def test_a_jail_that_fails_to_load_leaves_no_sandbox_and_no_open_file(step):
+    code = f"""
+        import gc, os, time
+        from stockade.backends.shared import anchor, view
+
+        def fail(*_):
+            raise OSError(5, "made up")
+
+        def left():
+            gc.collect()
+            files = (os.path.realpath(f"/proc/self/fd/{{each}}") for each in os.listdir("/proc/self/fd"))
+            return [each for each in gc.get_objects() if type(each) is Sandbox], [f for f in files if "memfd" in f]
+
+        {step} = fail
+        try:
+            Sandbox(backend="native")
+        except BackendUnavailable as error:
+            print("made up" in str(error))
+        deadline = time.monotonic() + 20
+        while any(left()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        print(*left())
+    """
+    assert run_client(code) == "True\n[] []\n"

@@ -51,7 +51,11 @@ class Jail:
         self._control_lock, self._helper_lock = asyncio.Lock(), asyncio.Lock()
         self._log = syscalls_unsafe.memfd_create("stockade-log")
         self._order = os.fdopen(syscalls_unsafe.memfd_create("stockade-order"), "wb")
-        self._launch()
+        try:
+            self._launch()
+        except BaseException:
+            os.close(self._log)
+            raise
         self._waking = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_WAKES, self._wake)
 
     def _launch(self) -> None:
