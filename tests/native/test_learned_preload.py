@@ -67,6 +67,20 @@ def test_it_wins_too_over_a_module_that_a_library_brought_along(warm):
     assert box.run_script("import numpy, secrets; print(secrets.mine)", filename="main.py").stdout == "1\n"
 
 
+def test_a_lazy_import_works(warm):
+    box = warm()
+    lazily = """
+import importlib.util, sys
+spec = importlib.util.find_spec("pandas")
+spec.loader = importlib.util.LazyLoader(spec.loader)
+pd = sys.modules["pandas"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(pd)
+print(pd.Series([1, 2]).sum(), pd is __import__("pandas"))
+"""
+    run = box.run_code(lazily)
+    assert (run.stdout, run.error) == ("3 True\n", None) and is_loaded(box)
+
+
 @pytest.mark.parametrize("way", ["cell", "script", "call", "sandbox"])
 def test_a_variable_that_is_read_at_import_wins(warm, way):
     env, ask = {"NUMPY_MADVISE_HUGEPAGE": "0"}, "import numpy; print(numpy._core.multiarray._get_madvise_hugepage())"

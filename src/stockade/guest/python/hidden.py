@@ -56,11 +56,14 @@ class HiddenLibraries:
         def show_or_load(module: ModuleType) -> None:
             if name in _OVER_MATPLOTLIB and "matplotlib" in self._packages and self._is_matplotlib_set_up():
                 self._forget_matplotlib()
-            if name in self._packages:
-                sys.modules.pop(name, None)
-                self._show(name)
-            else:
+            if name not in self._packages:
                 load(module)
+                return
+            entry = sys.modules.pop(name, None)
+            self._show(name)
+            if not getattr(spec, "_initializing", False):  # no import statement: LazyLoader keeps its own module
+                vars(module).update(vars(sys.modules[name]), __spec__=spec)
+                sys.modules[name] = entry or sys.modules[name]
 
         spec.loader.exec_module = show_or_load  # type: ignore[method-assign]
         return spec
