@@ -286,8 +286,6 @@ class Lifecycle:
             raise
         finally:
             self._waiting_for_start -= 1
-        if self._starting is starting:  # its error's traceback would keep the sandbox from ever being collected
-            self._starting = None
         if not starting.cancelled():
             starting.result()
 
