@@ -29,10 +29,6 @@ JobLike = Job | Mapping[str, Any]
 _MOST_AT_ONCE = 100_000
 
 
-class _JobSandbox(AsyncSandbox):
-    _use = "scripts"  # a fork server without IPython is a third of the size, and so quicker to fork
-
-
 class JobQueue:
     """The jobs under way. Its coroutines run on the runtime's thread.
 
@@ -194,8 +190,7 @@ def checked_settings(
         if backend == "auto" and (place := snapshots.place_of(snapshot)):
             backend, image = place[0], image or place[1]
     chosen = backends.choose(backend)
-    kind = AsyncSandbox if snapshot else _JobSandbox
-    new = partial(kind, env=arguments.env(env), approver=approver, image=image, snapshot=snapshot)
+    new = partial(AsyncSandbox, env=arguments.env(env), approver=approver, image=image, snapshot=snapshot)
     # It is never started. It checks the arguments, so that a bad one is raised here and not once for each job.
     model = new(policy, backend=chosen, metadata=metadata, **overrides)
     offered = {key: overrides[key] for key in ("functions", "guest_tools", "mcp_config") if key in overrides}
