@@ -15,6 +15,7 @@ from stockade.bench.report import MEGABYTE, Measurement, Scale
 from stockade.bench.work import PRINT_ONE, WrongOutput, settle
 
 _COMPARED_STARTS = 50
+_LEFT_FREE = 1536 << 20
 # Small, so that making the file leaves no freed heap in which the transfer could grow unseen.
 _PIECE = 64 << 10
 
@@ -22,7 +23,7 @@ _PIECE = 64 << 10
 def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
     with contextlib.ExitStack() as stack:
         boxes, starts = [], []
-        for _ in range(scale.open_sandboxes):
+        while len(boxes) < scale.open_sandboxes and (len(boxes) < 2 or _free_memory() > _LEFT_FREE):
             began = time.perf_counter()
             boxes.append(stack.enter_context(Sandbox(policy)))
             PRINT_ONE.run_in(boxes[-1])
@@ -37,7 +38,12 @@ def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
     compared = min(_COMPARED_STARTS, max(1, len(starts) // 2))
     first, last = statistics.median(starts[:compared]), statistics.median(starts[-compared:])
     note = f" The first {compared} gave their first result in {first:.1f} ms, and the last {compared} in {last:.1f} ms."
+    note += " The host's memory had room for no more." * (len(boxes) < scale.open_sandboxes)
     return dataclasses.replace(measurement, slowdown=last / first, note=measurement.note + note)
+
+
+def _free_memory() -> int:
+    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
 
 
 def share_of(pids: list[int], sandboxes: int) -> Measurement:

@@ -12,7 +12,8 @@ class PlainFlags:
     def get_params(self, ctx: Any) -> list[Any]:
         params: list[Any] = super().get_params(ctx)  # type: ignore[misc]
         for param in params:
-            if typers_own := getattr(type(param), "get_runtime_param", None):  # an older Typer has no pydantic
+            typers_own = getattr(type(param), "get_runtime_param", None)
+            if typers_own and hasattr(param, "type_descriptor"):  # another Typer converts them in its own way
                 param.get_runtime_param = functools.partial(_Conversion, typers_own)
         return params
 
