@@ -12,6 +12,7 @@ from support.host import (
     proc_text,
     run_client,
     running_client,
+    status_of,
     unconfined,
 )
 from support.mocks import SEND, Mock
@@ -203,3 +204,21 @@ def test_a_jail_that_fails_to_load_leaves_no_sandbox_and_no_open_file(step):
         print(*left())
     """
     assert run_client(code) == "True\n[] []\n"
+
+
+def test_the_zygotes_warm_up_leaves_it_no_descriptor():
+    code = """
+        from stockade.cli.launch import _ForScripts
+        with (_ForScripts if sys.argv[1] == "cold" else Sandbox)(backend=NativeBackend(spares=0)) as box:
+            print(box.run_script("print(1)").stdout, end="", flush=True)
+            input()
+    """
+    if os.geteuid():
+        pytest.skip("only root can list the descriptors of a process that is not dumpable")
+    counts = []
+    for kind in ("cold", "warm"):
+        with running_client(code, kind) as client:
+            assert client.stdout.readline() == "1\n"
+            (zygote,) = (pid for pid in descendants(client.pid) if status_of(pid)["NSpid"][-2:] == [str(pid), "1"])
+            counts.append(len(os.listdir(f"/proc/{zygote}/fd")))
+    assert counts[0] == counts[1]

@@ -14,7 +14,7 @@ from stockade import Policy, Sandbox
 from stockade.bench.report import MEGABYTE, Measurement, Scale
 from stockade.bench.work import PRINT_ONE, WrongOutput, settle
 
-_COMPARED_STARTS = 50
+_COMPARED_STARTS, _CROWD = 50, 1000
 _LEFT_FREE = 1536 << 20
 # Small, so that making the file leaves no freed heap in which the transfer could grow unseen.
 _PIECE = 64 << 10
@@ -22,7 +22,7 @@ _PIECE = 64 << 10
 
 def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
     with contextlib.ExitStack() as stack:
-        boxes, starts = [], []
+        boxes, starts = list[Sandbox](), list[float]()
         while len(boxes) < scale.open_sandboxes and (len(boxes) < 2 or _free_memory() > _LEFT_FREE):
             began = time.perf_counter()
             boxes.append(stack.enter_context(Sandbox(policy)))
@@ -36,10 +36,11 @@ def memory_per_sandbox(policy: Policy, scale: Scale) -> Measurement:
         if any(box.status != "running" for box in boxes):
             raise WrongOutput("A sandbox ended before its memory was read.")
     compared = min(_COMPARED_STARTS, max(1, len(starts) // 2))
-    first, last = statistics.median(starts[:compared]), statistics.median(starts[-compared:])
+    first, crowded, last = (statistics.median(starts[:end][-compared:]) for end in (compared, _CROWD, len(starts)))
     note = f" The first {compared} gave their first result in {first:.1f} ms, and the last {compared} in {last:.1f} ms."
+    note += f" With {_CROWD:,} open, which is what the bar judges, it took {crowded:.1f} ms." * (len(starts) > _CROWD)
     note += " The host's memory had room for no more." * (len(boxes) < scale.open_sandboxes)
-    return dataclasses.replace(measurement, slowdown=last / first, note=measurement.note + note)
+    return dataclasses.replace(measurement, slowdown=crowded / first, note=measurement.note + note)
 
 
 def _free_memory() -> int:

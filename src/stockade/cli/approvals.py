@@ -97,7 +97,6 @@ def deny(options: _SignIn, name: _Id, reason: _Reason = None) -> None:
 
 @contextlib.contextmanager
 def _signed_in(options: _SignIn) -> Iterator["_ConsoleClient"]:
-
     console = _ConsoleClient(options.url or os.environ.get("STOCKADE_URL") or _USUAL_URL)
     if not console.call("GET", "welcome")["has_operators"]:
         raise UsageError("The server has no operator yet. Beside it, run: stockade operators add NAME")

@@ -1,9 +1,9 @@
 """The sandbox's first process. It serves the channel, runs none of the agent's code itself, and outlives it."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost each fork 20 pages
 import contextlib
 import errno
 import os
-import signal
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -37,7 +37,7 @@ class Supervisor:
         self, ends: tuple[int, int], forks: Forks, oom_score: int, settings: messages.Settings, handover: int = -1
     ) -> None:
         # A first process gets only the signals that it handles, so the agent cannot interrupt it.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
         self._state = State(forks, oom_score, settings)
         self._channel = Channel(forks.reactor, ends, self._serve)
         self._relay = Relay(forks.reactor, self._channel, settings.proxy_address)
@@ -47,16 +47,22 @@ class Supervisor:
         self._snapshots: Callable[[Stream, messages.SnapshotRequest], None] | None = None
         self._watch: Callable[[Stream, messages.Watch], None] | None = None
 
-    def run(self, with_kernel: bool = True) -> NoReturn:
+    def greet(self, with_kernel: bool) -> None:
         if with_kernel:
             self._kernel(0).start(self._channel.greeting)
         else:
             self._channel.greeting.end()
             self._channel.flush()
+
+    def turn(self) -> None:
+        self._state.reactor.turn()
+        self._channel.flush()
+
+    def run(self, with_kernel: bool = True) -> NoReturn:
+        self.greet(with_kernel)
         try:
             while True:
-                self._state.reactor.turn()
-                self._channel.flush()
+                self.turn()
         except Exception as error:
             self._channel.write(wire.frame(wire.FAIL, 0, wire.encode(messages.Failure("EIO", repr(error)[:500]))))
             self._channel.flush()

@@ -14,7 +14,7 @@ from typing import NoReturn
 from stockade.guest import children
 from stockade.guest.interpreters import Forks, ServedForks
 from stockade.guest.supervisor import Supervisor
-from stockade.jail import lockdown, rootfs
+from stockade.jail import lockdown, rootfs, warmup
 from stockade.jail.orders import (
     BUILT,
     FAILED,
@@ -49,6 +49,8 @@ def serve(control: socket.socket, anchor: int, jail: JailOrder) -> None:
         registry, fork_server, verdict = None, None, wire.encode(Loaded())
         if jail.loads.use != "commands":
             registry, fork_server = _start_fork_server(jail)
+            if jail.loads.use == "cells":  # while the fork server loads
+                warmup.warm_up(_ORDERS, keep=[control.fileno(), registry.fileno(), fork_server])
             verdict = registry.recv(65536) or wire.encode(NotLoaded("the fork server died as it loaded"))
     except OSError as error:
         descriptors.send_message(control, Refused(error.errno, str(error)))

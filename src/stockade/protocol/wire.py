@@ -9,11 +9,12 @@ import functools
 import json
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
 Message = tuple[Any, ...]  # a NamedTuple
+_Converter = Callable[[Any, Sequence[int]], Any]
 
 OPEN = 1  # a Request, or a Connect from the guest
 DATA = 2  # bytes: stdin, stdout, a file or a connection
@@ -50,7 +51,10 @@ MOST_CONNECTIONS = 64
 GRACE = 1.0
 GUEST_ID = 1000  # the guest's user and group, as it sees them
 
-_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# What JSONEncoder builds anew for each call, which takes longer than the encoding.
+_encode_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
 _decode_json = json.JSONDecoder().raw_decode
 _NO_DEFAULT = object()
 # Most fields are of these, and passing them by saves a call for each.
@@ -63,9 +67,6 @@ class WireError(ValueError):
 
 class Descriptor(int):
     """A field of this type is an open file, which travels beside its message over a Unix socket."""
-
-
-_OPTIONAL_DESCRIPTOR = Descriptor | None
 
 
 def cost(payload: bytes) -> int:
@@ -97,7 +98,7 @@ def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def dumps(message: object) -> bytes:
-    return _encode_json(message).encode("ascii")
+    return "".join(_encode_json(message, 0)).encode("ascii")
 
 
 def loads(payload: bytes) -> Any:
@@ -123,14 +124,14 @@ class Reader(Generic[T]):
     """
 
     def __init__(self, kinds: Any) -> None:
-        self._kinds = {kind.__name__.lower(): kind for kind in getattr(kinds, "__args__", [kinds])}
-        for kind in self._kinds.values():
-            _nested(kind)  # now, or each fork would work it out again
+        self._converters: dict[str, Any] = {
+            kind.__name__.lower(): _converter(kind) for kind in getattr(kinds, "__args__", [kinds])
+        }
 
     def decode(self, payload: bytes, descriptors: Sequence[int] = ()) -> T:
         fields = loads(payload)
         try:
-            return from_plain(self._kinds[fields.pop("op")], fields, descriptors)  # type: ignore[no-any-return]
+            return self._converters[fields.pop("op")](fields, descriptors)  # type: ignore[no-any-return]
         except (AttributeError, LookupError, TypeError, RecursionError) as error:
             raise WireError("a message has the wrong shape") from error
 
@@ -155,28 +156,36 @@ def to_plain(value: Any, descriptors: list[int] | None = None) -> Any:
 
 def from_plain(shape: type[T], value: Any, descriptors: Sequence[int] = ()) -> T:
     """Undoes to_plain(). A message or a descriptor may be a field, an optional field, or the item of a `list`."""
-    result: Any = value
-    if shape is Descriptor or (type(value) is int and shape == _OPTIONAL_DESCRIPTOR):
-        result = Descriptor(descriptors[value])
-    elif type(value) is list and getattr(shape, "__origin__", None) is list:
-        result = [from_plain(shape.__args__[0], each, descriptors) for each in value]  # type: ignore[attr-defined]
-    elif type(value) is dict and hasattr(kind := getattr(shape, "__args__", [shape])[0], "_fields"):
-        nested = {name: from_plain(of, value[name], descriptors) for name, of in _nested(kind) if name in value}
-        result = kind(**value | nested)
-    return result  # type: ignore[no-any-return]
+    convert = _converter(cast(Any, shape))
+    return convert(value, descriptors) if convert else value  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _nested(kind: Any) -> list[tuple[str, Any]]:
-    """The fields that may hold a message or a descriptor."""
+def _converter(shape: Any) -> _Converter | None:
+    """None where the plain value will do. It is made ahead, since a fork copies each page of a type that it reads."""
+    kind = getattr(shape, "__args__", [shape])[0]
+    if getattr(shape, "__origin__", None) is list:
+        item = _converter(kind)
+        return item and (lambda value, descriptors: [item(each, descriptors) for each in value])
+    if shape in (Descriptor, Descriptor | None):
+        return lambda value, descriptors: None if value is None else Descriptor(descriptors[value])
+    if not hasattr(kind, "_fields"):
+        return None
+    names, defaults = kind._fields, kind._field_defaults
+    nested = [(name, each) for name, of in kind.__annotations__.items() if (each := _converter(of))]
 
-    def may(shape: Any) -> bool:
-        if hasattr(shape, "_fields"):
-            _nested(shape)
-            return True
-        return shape is Descriptor or any(map(may, getattr(shape, "__args__", ())))
+    def convert(value: Any, descriptors: Sequence[int]) -> Any:
+        if type(value) is not dict:
+            return value
+        fields = defaults | value
+        for name, inner in nested:
+            if name in value:
+                fields[name] = inner(value[name], descriptors)
+        if len(fields) != len(names):
+            raise TypeError(f"{kind.__name__} has other fields")
+        return tuple.__new__(kind, map(fields.__getitem__, names))
 
-    return [(name, shape) for name, shape in kind.__annotations__.items() if may(shape)]
+    return convert
 
 
 class Decoder:

@@ -36,7 +36,7 @@ VARIANTS = {
     "podman": Variant(
         lambda: PodmanBackend(rig("podman"), spares=0),
         _CANNOT,
-        only=(
+        only=in_the_short_run(
             "threats/",
             "test_mounts",
             "test_paths",

@@ -83,6 +83,7 @@ class LoadedInterpreter:
             self._hidden.hide()
         _require_one_thread("the preloaded modules")
         if shared:
+            warmup.warm_up_the_line()
             _refuse_shared_memory()
 
     @functools.cached_property

@@ -27,6 +27,7 @@ class Reporter:
     def __init__(self) -> None:
         self._descriptor = -1
         self._pid = 0
+        self._main_thread = threading.get_ident()  # the same in every fork, and after a restore
         self._lock = threading.RLock()
         self._sending = False
         self._interrupt_waiting = False
@@ -74,6 +75,9 @@ class Reporter:
                     descriptors.close_all(given)
                     given = []
 
+    def close(self) -> None:
+        self._line.close()
+
     def begin(self) -> None:
         self._shown, self._room, self.truncated = 0, self.max_output, False
 
@@ -115,7 +119,7 @@ class Reporter:
     def _write(self, data: bytes) -> None:
         if not self.in_own_process:
             return
-        on_main_thread = threading.get_ident() == threading.main_thread().ident
+        on_main_thread = threading.get_ident() == self._main_thread
         with self._lock:
             self._sending = on_main_thread
             try:

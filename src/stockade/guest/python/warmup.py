@@ -5,13 +5,17 @@ import contextlib
 import io
 import os
 import select
+import socket
 import sys
 from collections.abc import Callable, Sequence
 
+from stockade.guest.interpreters import CellOrder, Setup, Summary
 from stockade.guest.python.kernel import Kernel
+from stockade.guest.python.reporter import Reporter
 from stockade.linux import syscalls_unsafe
 from stockade.linux.descriptors import read_whole
 from stockade.linux.processes import fork
+from stockade.protocol import wire
 
 # Enough rounds for Python to specialise the kernel's bytecode, which it would otherwise rewrite in every fork.
 _ROUNDS = 12
@@ -35,6 +39,22 @@ _SLOW_LIBRARY_CELLS = {
 def warm_up(kernel: Kernel) -> None:
     _run(kernel, _for_loaded(_SLOW_LIBRARY_CELLS) + _for_loaded(_LIBRARY_CELLS) * 3 + _CELLS * _ROUNDS)
     kernel.forget()
+
+
+def warm_up_the_line() -> None:
+    """What a kernel does around its first cell, on a line of its own."""
+    order = CellOrder("", {}, 1, Setup({"PATH": ""}, 1, 1, None, None, "/"))
+    for _ in range(_ROUNDS):
+        ours, theirs = socket.socketpair()
+        with ours:
+            ours.send(wire.frame(wire.OPEN, 0, wire.encode(order)))
+            ours.shutdown(socket.SHUT_WR)
+            reporter = Reporter()
+            reporter.connect(theirs.detach())
+            for _ in reporter.orders(None):
+                reporter.note_identities()
+                reporter.send(wire.END, wire.encode(Summary(cpu_time=0.1, peak_memory=1)))
+            reporter.close()
 
 
 def rehearse(kernel: Kernel, loaded: Sequence[str]) -> None:
