@@ -1,5 +1,6 @@
 """Libraries that are loaded ahead, unasked, give the results of a plain import."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -51,6 +52,16 @@ def test_a_library_is_fitted_to_cells_also_where_that_is_asked_after_it_was_hidd
     box = warm()
     assert box.run_code(ask).stdout == "" and is_loaded(box)
     assert box.run_code("from PIL import Image").stdout == "fitted\n"
+
+
+def test_what_is_preloaded_gets_no_second_fork_server(monkeypatch):
+    backends.require("native")
+    loads = []
+    monkeypatch.setattr(habits.Habit, "_load", lambda self, wanted: loads.append(wanted) or asyncio.sleep(0))
+    for code in ("import numpy", "import numpy", "import numpy", "if 0: import scipy", "if 0: import scipy"):
+        with Sandbox(POLICY, backend="native", preload=["numpy"]) as box:
+            box.run_code(code)
+    assert loads == [("scipy",)]
 
 
 def test_the_agents_own_module_wins(warm):

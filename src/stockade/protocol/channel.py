@@ -342,13 +342,13 @@ def _schema(shape: Any, is_tagged: bool = False) -> Any:
     return msgspec.defstruct(shape.__name__, fields, namespace={"shape": shape}, **tag)
 
 
-_NESTED = (msgspec.Struct, list)
+_FLAT = frozenset({str, int, float, bool, type(None)})
 
 
 def _as_messages(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
         fields = msgspec.structs.astuple(value)
-        return cast(Any, value).shape(*[_as_messages(each) if isinstance(each, _NESTED) else each for each in fields])
+        return cast(Any, value).shape(*[each if type(each) in _FLAT else _as_messages(each) for each in fields])
     return list(map(_as_messages, value)) if type(value) is list else value
 
 

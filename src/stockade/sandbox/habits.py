@@ -36,6 +36,8 @@ class Habit:
         self._loaded: tuple[str, ...] = ()
         self._loading: asyncio.Task[None] | None = None
         self._has_failed = False
+        named = LIBRARIES.keys() & {each.partition(".")[0] for each in spec.preload}
+        self._preloaded = named.union(*(LIBRARIES[each].needs for each in named))
 
     async def take(self) -> Guest:
         pool = runtime.current().local(Pool)
@@ -73,7 +75,8 @@ class Habit:
     def _adapt(self) -> None:
         recent, ever = list(self._imports)[-_RECENT:], set().union(*self._imports)
         kept = tuple(each for each in self._loaded if each in ever)
-        wanted = tuple(each for each in LIBRARIES if each in kept or sum(each in one for one in recent) >= _ENOUGH)
+        others = (each for each in LIBRARIES if each not in self._preloaded)
+        wanted = tuple(each for each in others if each in kept or sum(each in one for one in recent) >= _ENOUGH)
         if not wanted:
             self._loaded = ()
         elif wanted != self._loaded and not (self._loading or self._has_failed):

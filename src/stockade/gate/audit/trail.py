@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import json
 import logging
 import os
 import re
@@ -18,6 +17,7 @@ from stockade.gate.audit.masking import MASK, SHORTEST_MASKED, Masks
 from stockade.gate.audit.store import new_id
 from stockade.gate.screening import Screened
 from stockade.policy import Policy
+from stockade.protocol import wire
 from stockade.redrawing import redrawn, redraws
 from stockade.results import Execution
 
@@ -34,7 +34,6 @@ _NEVER_MASKED = frozenset(
     {"outcome", "rule", "severity", "kind", "scope", "language", "operation", "action", "figures", "pid_mark"}
 )
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 _logger = logging.getLogger("stockade")
 
 
@@ -66,7 +65,7 @@ class Trail:
         return list(self._hidden)
 
     async def record(self, kind: str, record_id: str, body: dict[str, Any], decided_by: str = "") -> None:
-        text = _encode(self._masked(body) if self._masks.longest else body)
+        text = wire.dumps(self._masked(body) if self._masks.longest else body).decode()
         await writer.commit(self._path, store.Entry(kind, record_id, self.id, self.sandbox_id, decided_by, text))
 
     async def record_afterwards(self, kind: str, record_id: str, body: dict[str, Any]) -> None:
