@@ -47,7 +47,10 @@ VARIANTS = {
             *PROJECTS,
             *_USER_CASES,
         ),
-        without=in_the_short_run(*SLOW, "test_neighbours", "test_a_fork_flood", "test_empty_files", "test_file_size"),
+        without=(
+            "test_a_burst_of_scripts",  # 300 at once need more than the 1,024 open files that this Podman gives
+            *in_the_short_run(*SLOW, "test_neighbours", "test_a_fork_flood", "test_empty_files", "test_file_size"),
+        ),
     ),
     "docker-runsc": Variant(
         lambda: DockerBackend(rig("docker"), "runsc", spares=0),
