@@ -227,3 +227,10 @@ for name in COMMANDS:
     imported = set(cli("--version", prelude=every_command).stdout.decode().splitlines()[-1].split())
     assert {"stockade.cli.run", "stockade.cli.bench"} <= imported
     assert not imported & {"asyncio", "IPython", "prompt_toolkit", "rich.console", "sqlite3", "stockade.sandbox"}
+
+
+def test_no_uploaded_module_runs_while_the_policys_rules_are_set_up(cli, tmp_path):
+    (tmp_path / "p.toml").write_text('modules = ["json"]')
+    (tmp_path / "canary.py").write_text("print('canary')")
+    done = cli("run", "--policy", "p.toml", "--upload", "canary.py:dataclasses.py", "-c", "print(1)")
+    assert (done.returncode, done.stdout) == (0, b"1\n"), done.stderr

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from stockade.guest import children
 from stockade.guest.interpreters import CellOrder, Order, ScriptOrder, Setup, Summary
-from stockade.guest.python import libraries, streams
+from stockade.guest.python import guard, libraries, streams
 from stockade.guest.python.reporter import Reporter
 from stockade.guest.python.script import remove_signs_of_ipython, run_script
 from stockade.guest.python.snapshots import renewal
@@ -70,7 +70,7 @@ class LoadedInterpreter:
         kernel = self._kernel
         _forget_finalizers()
         if shared:  # a fork takes several times as long over an import
-            for name in ("guard", "served", "snapshots.errands", "snapshots.image_unsafe"):
+            for name in ("served", "snapshots.errands", "snapshots.image_unsafe"):
                 importlib.import_module(f"stockade.guest.python.{name}")
         for name in self._preload:
             _preload(name)
@@ -186,10 +186,7 @@ class LoadedInterpreter:
             from stockade.guest.python import functions  # most sandboxes are given none
 
             functions.install(self._reporter, setup.functions)
-        if last or setup.modules is not None or setup.commands is not None:
-            from stockade.guest.python import guard  # its shell reader is a fifth of a bare fork server's start
-
-            guard.install(self._reporter, setup.modules, setup.commands)
+        guard.install(self._reporter, setup.modules, setup.commands)
 
 
 def main() -> NoReturn:
