@@ -77,3 +77,8 @@ def test_a_bundle_needs_only_the_standard_library(modules, first):
 
 def test_a_bundle_names_no_path_of_the_hosts():
     assert os.fsencode(os.path.dirname(os.path.dirname(bundle.__file__))) not in bundle.pack(bundle.JAIL)
+
+
+def test_a_descriptor_that_is_not_optional_cannot_be_left_empty():
+    with pytest.raises(wire.WireError):
+        wire.Reader(orders.Fetched).decode(b'{"op":"fetched","tree":null}', [3])

@@ -167,7 +167,9 @@ def _converter(shape: Any) -> _Converter | None:
     if getattr(shape, "__origin__", None) is list:
         item = _converter(kind)
         return item and (lambda value, descriptors: [item(each, descriptors) for each in value])
-    if shape in (Descriptor, Descriptor | None):
+    if shape is Descriptor:
+        return lambda value, descriptors: Descriptor(descriptors[value])
+    if shape == Descriptor | None:
         return lambda value, descriptors: None if value is None else Descriptor(descriptors[value])
     if not hasattr(kind, "_fields"):
         return None
