@@ -69,9 +69,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The system call filters that containers load, from the policy in linux/seccomp.py. A test fails while they are stale.
+# The system call filters, from the policy in linux/seccomp.py. A test fails while they are stale.
 filters: $(INSTALLED)
-	$(BIN)/python -c 'from stockade.backends.shared import filters; filters.generate()'
+	$(BIN)/python .ci/filters.py >$(VENV)/compiled_filters.py
+	$(BIN)/ruff format --quiet --config pyproject.toml $(VENV)/compiled_filters.py
+	mv $(VENV)/compiled_filters.py src/stockade/linux/
 
 # The few routines of exact snapshots that are in C. A test fails while this is stale.
 machine-code: $(INSTALLED)

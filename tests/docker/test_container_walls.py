@@ -13,6 +13,8 @@ from support.host import made_up_secret, run_client
 from stockade import BackendUnavailable, Sandbox, SandboxClosed
 from stockade.backends import images
 from stockade.backends.docker import api, request
+from stockade.backends.shared import engine
+from stockade.linux import filters
 from stockade.protocol.channel import Channel
 
 
@@ -179,3 +181,12 @@ def test_auto_takes_the_engine_where_user_namespaces_are_refused(backend):
         code, env={**os.environ, "DOCKER_HOST": backend.host, "STOCKADE_BACKEND": ""}
     ).splitlines()
     assert (f"using {backend.name}" in notice, result) == (True, f"{backend.name} 42")
+
+
+def test_dockers_profile_holds_for_a_process_that_is_not_the_guests():
+    backend = backends.require("docker")
+    code = "import ctypes; libc = ctypes.CDLL(None); print(libc.personality(0xFFFFFFFF), libc.unshare(0x10000000))"
+    with Sandbox(backend=backend) as box, engine.connect("docker", backend.host) as client:
+        record = record_of(client, box)
+        assert client.exec_start(client.exec_create(record["Id"], ["python", "-c", code])) == b"-1 -1\n"
+    assert json.loads(record["HostConfig"]["SecurityOpt"][1].removeprefix("seccomp=")) == json.loads(filters.profile())

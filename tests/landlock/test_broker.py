@@ -8,6 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import pyseccomp
 import pytest
 from support import backends
 from support.host import (
@@ -287,7 +288,7 @@ def test_shared_memory_is_its_own(make_box):
 
 def test_it_cannot_become_its_own_broker_or_change_a_files_flags(box):
     code = f"""
-        libc.syscall({seccomp.number_of("seccomp", os.uname().machine)}, 1, 8, 0); print(ctypes.get_errno())
+        libc.syscall({pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, "seccomp")}, 1, 8, 0); print(ctypes.get_errno())
         libc.ioctl(os.open(".", os.O_RDONLY), 0x40086602, bytes(8)); print(ctypes.get_errno())
     """
     assert run(box, code).split() == [str(seccomp.EPERM), str(seccomp.ENOTTY)]

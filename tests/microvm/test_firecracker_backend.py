@@ -9,10 +9,9 @@ from support.host import alive, descendants, eventually, proc_text, running_clie
 
 from microvm import firecracker_stand_in
 from stockade import BackendUnavailable, Sandbox
-from stockade.backends.microvm import boot, cache
+from stockade.backends.microvm import cache
 from stockade.backends.microvm.backend import FirecrackerBackend
 from stockade.backends.microvm.qemu import emulation_options
-from stockade.errors import CannotIsolate
 
 NO_VSOCK = "import socket; socket.socket(socket.AF_VSOCK)"
 
@@ -117,15 +116,6 @@ def test_what_a_killed_owner_left_is_swept_by_a_later_start(stand_in):
     with pytest.raises(BackendUnavailable, match="refused"):
         Sandbox(backend=stand_in.backend())
     assert abandoned not in start_folders()
-
-
-def test_without_seccomp_the_vsock_cannot_be_closed_off(stand_in, monkeypatch):
-    def missing():
-        raise CannotIsolate("no libseccomp")
-
-    monkeypatch.setattr(boot.seccomp, "filters", missing)
-    with pytest.raises(BackendUnavailable, match="libseccomp"):
-        Sandbox(backend=stand_in.backend())
 
 
 def test_a_missing_binary_is_named(backend, tmp_path):

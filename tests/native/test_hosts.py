@@ -42,19 +42,15 @@ def test_an_outer_filter_or_a_kernel_without_landlock_is_no_obstacle(tmp_path, c
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("imitation", "said"),
-    [("sys.modules['pyseccomp'] = None", "apt install libseccomp2"), ("sys.platform = 'darwin'", "needs Linux")],
-)
-def test_what_is_missing_is_named(imitation, said):
-    code = f"""
-        {imitation}
+def test_another_system_is_named():
+    code = """
+        sys.platform = "darwin"
         try:
             Sandbox(backend="native")
         except BackendUnavailable as error:
             print(error)
     """
-    assert said in run_client(code)
+    assert "needs Linux" in run_client(code)
 
 
 def test_a_caller_with_odd_settings_gets_an_ordinary_sandbox():

@@ -1,25 +1,23 @@
-"""The system call policy of every backend, as data, and its compilation with libseccomp.
+"""The system call policy of every backend, as data.
 
 The numbers are Linux's, written out because the host that reads them may run another system. Filters stack, and the
 strictest answer wins. The zygote loads the two large ones once, for all its descendants, and each later stage adds a
 small one that takes away what it no longer needs. After a change to the policy, run `make filters`.
 """
 
-import functools
-import os
+import hashlib
+import itertools
 import stat
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-from stockade.errors import CannotIsolate
 
 MACHINES = ("x86_64", "aarch64")
 
 EPERM, ENOTTY, ENOSYS, EPROTONOSUPPORT, EOPNOTSUPP, EAFNOSUPPORT = 1, 25, 38, 93, 95, 97
 _PRETEND = 0  # it succeeds, and does nothing
-_BROKER = -1
+BROKER = -1
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _IPPROTO_UDP = 17
+_W_OK, _O_PATH, _O_DIRECTORY = 2, 0o10000000, {"x86_64": 0o200000, "aarch64": 0o40000}
 # CLONE_NEWNS, then CLONE_NEWCGROUP to CLONE_NEWNET.
 NAMESPACE_FLAGS = tuple(1 << bit for bit in (17, *range(25, 31)))
 
@@ -97,10 +95,8 @@ Rule = tuple[int | None, str, Sequence[Condition]]  # an errno or None to allow,
 Filter = tuple[int | None, Sequence[Rule]]  # the answer to all other calls, and the rules
 
 
-@functools.cache
-def filters() -> dict[str, bytes]:
-    """The programs that a jail loads, compiled for this machine."""
-    machine = _machine()
+def programs(machine: str) -> dict[str, list[Filter]]:
+    """By name. Within one, the first filter that refuses a call gives the answer."""
     stages: dict[str, Filter] = {
         "allowlist": (ENOSYS, [*_answer(None, *ALLOWED.values(), CONSTRUCTION, "setns"), *_answer(EPERM, REFUSED)]),
         "refusals": (None, [*_refusals_by_argument()]),
@@ -113,30 +109,34 @@ def filters() -> dict[str, bytes]:
         # It would take any amount of the host's disk between two looks. libc falls back on writing.
         "on_disk": (None, _answer(EOPNOTSUPP, "fallocate")),
         "first_process": (None, _first_process_rules()),
+        "shared with the host": (None, [*_shared_with_the_host()]),
     }
-    return {name: compile_for(machine, *stage) for name, stage in stages.items()}
+    found = {name: [stage] for name, stage in stages.items()}
+    for first, second in itertools.product((False, True), repeat=2):
+        found[container_name(first, second)] = _container_filters(first, second)
+        found[brokered_name(first, second)] = [(None, [*_brokered_guest(machine, first, second)])]
+    return found
 
 
-def container_filters(is_gvisor: bool, has_ip: bool) -> list[Filter]:
-    """The whole policy, for a guest that builds no jail. The first filter that refuses a call gives the answer."""
+def container_name(is_gvisor: bool, has_ip: bool) -> str:
+    return f"{'gVisor' if is_gvisor else 'Linux'} {'with' if has_ip else 'without'} IP"
+
+
+def brokered_name(is_watched: bool, is_pinned: bool) -> str:
+    return f"brokered{', watched' * is_watched}{', pinned' * is_pinned}"
+
+
+def digest() -> str:
+    """Of the rules, since each release of libseccomp may lay the programs out differently."""
+    return hashlib.sha256(repr([programs(machine) for machine in MACHINES]).encode()).hexdigest()
+
+
+def _container_filters(is_gvisor: bool, has_ip: bool) -> list[Filter]:
+    """The whole policy, for a guest that builds no jail."""
     refusals = [*_sandbox_rules(), *_refusals_by_argument(), *(_first_process_rules() if is_gvisor else ())]
     no_ip: list[Rule] = [(EAFNOSUPPORT, "socket", [(0, "EQ", family)]) for family in (_AF_INET, _AF_INET6)]
     allowlist = [*_answer(None, *ALLOWED.values()), *_answer(EPERM, REFUSED)]
     return [(None, refusals), *([] if has_ip else [(None, no_ip)]), (ENOSYS, allowlist)]
-
-
-@functools.cache
-def broker_filters() -> tuple[list[bytes], list[list[bytes]], dict[str, int]]:
-    """For the `landlock` backend: the warden's programs, the guest's one, and the numbers of the broker's calls."""
-    machine = _machine()
-    shared = [*container_filters(is_gvisor=False, has_ip=True), (None, [*_shared_with_the_host()])]
-    guest = [
-        [compile_for(machine, None, _brokered_guest(is_watched, is_pinned)) for is_pinned in (False, True)]
-        for is_watched in (False, True)
-    ]
-    names = {name for answer, name, _ in _brokered_guest(False, False) if answer == _BROKER}
-    numbers = {name: number for name in names if (number := number_of(name, machine)) is not None}
-    return [compile_for(machine, *each) for each in shared], guest, numbers
 
 
 def _shared_with_the_host() -> Iterable[Rule]:
@@ -166,27 +166,27 @@ def _shared_with_the_host() -> Iterable[Rule]:
         yield EPERM, "setpriority", [_int_is(0, kind)]
 
 
-def _brokered_guest(is_watched: bool, is_pinned: bool) -> Iterable[Rule]:
+def _brokered_guest(machine: str, is_watched: bool, is_pinned: bool) -> Iterable[Rule]:
     yield from _answer(
-        _BROKER,
+        BROKER,
         "chmod fchmod fchmodat chown fchown fchownat lchown utime utimes utimensat futimesat",
         "link linkat unlink inotify_init inotify_init1 inotify_add_watch",
         "socket bind listen connect accept accept4 getsockname getpeername clone fork vfork",
         SIGNALLING,
     )
     for name, flags in (("open", 1), ("openat", 2)):
-        yield _BROKER, name, [(flags, "MASKED_EQ", os.O_DIRECTORY | os.O_PATH, 0)]
+        yield BROKER, name, [(flags, "MASKED_EQ", _O_DIRECTORY[machine] | _O_PATH, 0)]
     for name, mode in (("access", 1), ("faccessat", 2), ("faccessat2", 2)):
-        yield _BROKER, name, [_has(mode, os.W_OK)]
-    yield _BROKER, "unlinkat", [_int_is(2, 0)]
-    yield _BROKER, "socketpair", [(1, "MASKED_EQ", 0x2, 0x2)]  # of datagrams, by either name
-    yield _BROKER, "prlimit64", [(0, "NE", 0), (2, "NE", 0)]
-    yield _BROKER, "setpriority", [(1, "NE", 0)]
-    yield _BROKER, "fcntl", [_int_is(1, 8)]  # F_SETOWN
-    yield _BROKER, "rt_sigaction", [_int_is(0, 17), (1, "NE", 0)]  # SIGCHLD
+        yield BROKER, name, [_has(mode, _W_OK)]
+    yield BROKER, "unlinkat", [_int_is(2, 0)]
+    yield BROKER, "socketpair", [(1, "MASKED_EQ", 0x2, 0x2)]  # of datagrams, by either name
+    yield BROKER, "prlimit64", [(0, "NE", 0), (2, "NE", 0)]
+    yield BROKER, "setpriority", [(1, "NE", 0)]
+    yield BROKER, "fcntl", [_int_is(1, 8)]  # F_SETOWN
+    yield BROKER, "rt_sigaction", [_int_is(0, 17), (1, "NE", 0)]  # SIGCHLD
     for name in ("sched_setparam", "sched_setscheduler"):
-        yield _BROKER, name, [(0, "NE", 0)]
-    yield (EPERM, "sched_setaffinity", ()) if is_pinned else (_BROKER, "sched_setaffinity", [(0, "NE", 0)])
+        yield BROKER, name, [(0, "NE", 0)]
+    yield (EPERM, "sched_setaffinity", ()) if is_pinned else (BROKER, "sched_setaffinity", [(0, "NE", 0)])
     yield from _answer(ENOSYS, "pidfd_send_signal", *["memfd_create"] * is_watched)
     yield _PRETEND, "prctl", [_int_is(0, 4), (1, "EQ", 0)]  # the broker has to read its memory
     yield EPERM, "seccomp", [_has(1, 1 << 3)]  # or it could be its own broker, once ours has died
@@ -196,56 +196,6 @@ def _all_bytes_but(*kept: int) -> list[tuple[int, int]]:
     """As masks and values."""
     leads = {(0xFF00 >> bits & 0xFF, each & 0xFF00 >> bits) for each in kept for bits in range(1, 9)}
     return sorted({(mask, value ^ (mask & -mask)) for mask, value in leads} - leads)
-
-
-def _machine() -> str:
-    if (machine := os.uname().machine) not in MACHINES:
-        raise CannotIsolate(f"Stockade's system call filter is for {' and '.join(MACHINES)} only.")
-    return machine
-
-
-def compile_for(machine: str, default: int | None, rules: Iterable[Rule]) -> bytes:
-    """Classic BPF, which kills a process that makes a call of another architecture or of the x32 ABI."""
-    from stockade.linux import syscalls_unsafe  # not at the top, since this module also loads on other systems
-
-    pyseccomp = _library()
-
-    def action(answer: int | None) -> int:
-        if answer == _BROKER:
-            return 0x7FC0_0000  # an older binding has no name for it
-        return int(pyseccomp.ALLOW if answer is None else pyseccomp.ERRNO(answer))
-
-    program = pyseccomp.SyscallFilter(action(default))
-    if not program.exist_arch(architecture := getattr(pyseccomp.Arch, machine.upper())):
-        program.add_arch(architecture)
-        program.remove_arch(pyseccomp.Arch.NATIVE)
-    program.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
-    for answer, name, conditions in rules:
-        # A call that this architecture lacks needs no rule, and one that libseccomp lacks is not allowlisted.
-        if number_of(name, machine) is not None:
-            arguments = [pyseccomp.Arg(index, getattr(pyseccomp, op), *data) for index, op, *data in conditions]
-            program.add_rule(action(answer), name, *arguments)
-    with open(syscalls_unsafe.memfd_create("seccomp"), "w+b", buffering=0) as file:
-        program.export_bpf(file)
-        file.seek(0)
-        return file.readall()
-
-
-def number_of(name: str, machine: str) -> int | None:
-    pyseccomp = _library()
-    number: int = pyseccomp.resolve_syscall(getattr(pyseccomp.Arch, machine.upper()), name)
-    return number if number >= 0 else None
-
-
-def _library() -> Any:
-    try:
-        import pyseccomp
-    except (ImportError, OSError, RuntimeError) as error:
-        raise CannotIsolate(
-            f"Stockade's system call filter needs libseccomp ({error}). Install it: `apt install libseccomp2` "
-            "or `dnf install libseccomp`."
-        ) from error
-    return pyseccomp
 
 
 def _answer(answer: int | None, *lists_of_names: str) -> list[Rule]:

@@ -89,22 +89,11 @@ def _paths(names: Sequence[str]) -> dict[str, str]:
     package_folder = os.path.dirname(os.path.dirname(__file__))
     paths: dict[str, str] = {}
     for name in names:
-        if not name.startswith("stockade."):
-            paths.update(_library(name))
-            continue
         path = os.path.join(package_folder, *name.split(".")[1:])
         paths.update(_modules_under(path, name) if os.path.isdir(path) else {name: path + ".py"})
         while name := name.rpartition(".")[0]:
             paths.setdefault(name, "")
     return dict(sorted(paths.items()))
-
-
-def _library(name: str) -> dict[str, str]:
-    """A library of one file. If we lack it, the other side may still have its own."""
-    import importlib.util  # every zygote imports this module, and should stay small
-
-    found = importlib.util.find_spec(name)
-    return {name: found.origin} if found and found.origin else {}
 
 
 def _modules_under(folder: str, package: str) -> dict[str, str]:

@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 from stockade.backends.base import Spec
 from stockade.backends.docker.api import Engine
 from stockade.backends.docker.inside import SHIM_FOLDER, ContainerReport
-from stockade.backends.shared import filters, handshake, layout, owners
+from stockade.backends.shared import handshake, layout, owners
 from stockade.backends.shared.engine import usual_places
 from stockade.errors import BackendUnavailable, PolicyError
+from stockade.linux import filters
 from stockade.policy import Mount
 from stockade.protocol.wire import GUEST_ID
 

@@ -15,10 +15,11 @@ import e2b
 from stockade import runtime
 from stockade.backends.base import Instance, Spec
 from stockade.backends.e2b.inside import DIED_FOR_MEMORY, GREETING, HostedOrder, HostedReport
-from stockade.backends.shared import filters, handshake, layout, streams
+from stockade.backends.shared import handshake, layout, streams
 from stockade.backends.shared.arguments import one_line
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed, StockadeError
 from stockade.jail.orders import Standalone
+from stockade.linux import filters
 from stockade.linux.seccomp import MACHINES
 from stockade.policy import Policy
 from stockade.policy.values import format_size
@@ -84,7 +85,7 @@ class HostedInstance(Instance):
         await self._pump.open(self.lease.sandbox, _COMMAND)
         held = dataclasses.replace(self._spec, memory=min(self._spec.memory, self.lease.memory))
         cores = int(held.cpus) if self.limits["cpus"] == "affinity" else None
-        aimed = {machine: [*filters.numbers(machine).values()] for machine in MACHINES}
+        aimed = {machine: filters.aimed_calls(machine) for machine in MACHINES}
         order = HostedOrder(_KILL_COUNTERS, aimed, layout.scratch(held), cores)
         await handshake.shake_hands(
             self.stream, order, HostedReport, self._judge, self._no_report, cure=_NEEDS_PYTHON, also=(_FOR_MOUNTS,)

@@ -21,7 +21,7 @@ from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.limits import GET_CGROUPS, LimitedInstance
 from stockade.errors import BackendUnavailable
 from stockade.jail.orders import MountPoint, Refused, RemoveAtExit
-from stockade.linux import cgroups, descriptors, host, seccomp, syscalls_unsafe
+from stockade.linux import cgroups, descriptors, filters, host, syscalls_unsafe
 from stockade.protocol import bundle, wire
 from stockade.protocol.wire import Descriptor
 
@@ -201,5 +201,5 @@ def _anchor_code() -> bytes:
 def _guest_code(spec: Spec) -> bytes:
     # A pids cgroup would count gVisor's own threads, and reaching it kills the whole sandbox.
     rlimits = {"RLIMIT_NPROC": spec.processes}
-    order = handshake.standalone_order(spec, rlimits=rlimits, filters=[seccomp.filters()[name] for name in _FILTERS])
+    order = handshake.standalone_order(spec, rlimits=rlimits, filters=[*map(filters.program, _FILTERS)])
     return handshake.parcel(order, _INSIDE, also=(_INSIDE,))

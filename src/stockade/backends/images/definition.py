@@ -41,7 +41,6 @@ COMPILE = ("-I", "-S", "-m", "compileall", "-qq", "--invalidation-mode=unchecked
 
 _SYSTEM_PACKAGES = (
     *("bash", "ca-certificates", "coreutils", "libstdc++6", "media-types", "netbase", "procps", "python3", "tzdata"),
-    "libseccomp2",  # for the native sandboxes of a batch, inside a pod
 )
 _DEV_PACKAGES = ("curl", "g++", "gcc", "git", "libc6-dev", "make", "python3-dev")
 

@@ -15,8 +15,9 @@ from stockade.backends.kubernetes.api import PROTOCOLS, ApiRefusal, plain
 from stockade.backends.kubernetes.cluster import Cluster, is_finished
 from stockade.backends.kubernetes.manifest import ApiObject
 from stockade.backends.kubernetes.options import Options
-from stockade.backends.shared import filters, handshake, streams
+from stockade.backends.shared import handshake, streams
 from stockade.errors import BackendUnavailable, CloseReason, SandboxClosed
+from stockade.linux import filters
 
 _STDIN, _STDOUT, _STATUS, _CLOSE = b"\x00", b"\x01", b"\x03", b"\xff"
 _CHUNK = 1 << 16
@@ -208,7 +209,7 @@ class _ExecPump(streams.Pump):
 
 @functools.cache
 def _handover_code() -> bytes:
-    order, main = handover.HandoverOrder(filters.programs(has_ip=False)), handover.__name__
+    order, main = handover.HandoverOrder(filters.for_containers(has_ip=False)), handover.__name__
     return handshake.bare_parcel(order, main, (main, "stockade.linux.syscalls_unsafe", "stockade.protocol.wire"))
 
 

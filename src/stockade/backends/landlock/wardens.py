@@ -32,7 +32,7 @@ from stockade.jail.orders import (
     WardenOrder,
 )
 from stockade.jail.rootfs import is_within
-from stockade.linux import cgroups, descriptors, host, seccomp, syscalls_unsafe
+from stockade.linux import cgroups, descriptors, filters, host, seccomp, syscalls_unsafe
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import NotLoaded
 
@@ -73,7 +73,7 @@ class Warden:
         self.version, self.has_stalled, self.cgroups = version, False, cgroups.Tree()
         self.may_load = not package_set and _LOADED_ONCE.issuperset(preload)
         self._package_set, self._users = package_set, host.guest_ids()
-        filters, packages = BrokerFilters(*seccomp.broker_filters()), view.package_folders(package_set)
+        packages = view.package_folders(package_set)
         trees, settings = view.readable(view.to_hide(private_folders), package_set, programs)
         self._trees, self._identity = trees, view.identity(trees)
         self.folder = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
@@ -94,7 +94,7 @@ class Warden:
                 tops,
                 devices,
                 self.capabilities,
-                filters,
+                _filters(),
                 packages,
                 preload,
                 self.may_load,
@@ -237,6 +237,12 @@ def _sweep() -> None:
                     remove_tree(path)
                 finally:
                     os.close(lock)
+
+
+def _filters() -> BrokerFilters:
+    shared, both = [seccomp.container_name(is_gvisor=False, has_ip=True), "shared with the host"], (False, True)
+    guest = [[filters.program(seccomp.brokered_name(watched, pinned)) for pinned in both] for watched in both]
+    return BrokerFilters([*map(filters.program, shared)], guest, filters.brokered_calls())
 
 
 @functools.cache

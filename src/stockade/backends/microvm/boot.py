@@ -24,8 +24,8 @@ from stockade.backends.images.definition import PATH
 from stockade.backends.microvm import cache, lines
 from stockade.backends.shared import handshake
 from stockade.backends.shared.arguments import one_line
-from stockade.errors import BackendUnavailable, CannotIsolate
-from stockade.linux import seccomp
+from stockade.errors import BackendUnavailable
+from stockade.linux import filters
 from stockade.protocol import bundle
 
 _INIT_SCRIPT = "/.stockade-init"
@@ -94,7 +94,7 @@ class Plan:
             guest = handshake.standalone_order(
                 dataclasses.replace(spec, cpus=vcpus, max_file_size=_NO_FILE_LIMIT),
                 rlimits={"RLIMIT_NPROC": _MOST_PIDS},  # the cgroup holds `processes`
-                filters=_filters(),
+                filters=[filters.program(name) for name in ("allowlist", "refusals", "sandbox")],
                 kill_counters=["/proc/vmstat"],
             )
             order = lines.InitOrder(guest, spec.memory)
@@ -143,14 +143,6 @@ def find_program(name: str, cure: str) -> str:
     if path is None:
         raise BackendUnavailable(f"A microVM needs `{name}`, which was not found. {cure}")
     return os.path.abspath(path)
-
-
-def _filters() -> list[bytes]:
-    try:
-        compiled = seccomp.filters()
-    except CannotIsolate as error:
-        raise BackendUnavailable("A microVM needs libseccomp on the host: `apt install libseccomp2`.") from error
-    return [compiled[name] for name in ("allowlist", "refusals", "sandbox")]
 
 
 @functools.cache

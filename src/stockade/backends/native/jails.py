@@ -21,7 +21,7 @@ from stockade.jail.orders import (
     RemoveAtExit,
     SandboxOrder,
 )
-from stockade.linux import cgroups, descriptors, host, seccomp, syscalls_unsafe
+from stockade.linux import cgroups, descriptors, filters, host, syscalls_unsafe
 from stockade.linux.descriptors import remove_cgroup_tree
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import NotLoaded
@@ -72,8 +72,8 @@ class Jail:
         view.look_again()
         self.view = view.describe(view.to_hide(self._private_folders), self.package_set, self._desktop, self._programs)
         self._identity = view.identity(self.view.binds.values())
-        filters, env = Filters(**seccomp.filters()), view.environment(1, self.package_set)
-        order = JailOrder(self.guest_id, self.view, filters, host.inotify_limits(), self._loads, env)
+        programs, env = Filters(*map(filters.program, Filters._fields)), view.environment(1, self.package_set)
+        order = JailOrder(self.guest_id, self.view, programs, host.inotify_limits(), self._loads, env)
         with self._order:
             self._order.write(marshal.dumps(wire.to_plain(order)))
             self._order.seek(0)

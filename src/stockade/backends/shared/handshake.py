@@ -25,6 +25,7 @@ from stockade.backends.shared.arguments import one_line
 from stockade.backends.shared.layout import HOME_PATH, base_environment
 from stockade.errors import BackendUnavailable, PolicyError
 from stockade.jail.orders import Standalone
+from stockade.linux.filters import for_containers
 from stockade.linux.seccomp import MACHINES
 from stockade.protocol import bundle, wire
 from stockade.protocol.messages import Loaded, NotLoaded, Settings
@@ -65,11 +66,10 @@ def container_order(
     spec: Spec, title: str, machine: str, rlimits: Mapping[str, int], is_gvisor: bool = False, has_ip: bool = True
 ) -> Standalone:
     """With the seccomp filter for the `machine` that a report named. `title` names the engine in a refusal."""
-    from stockade.backends.shared.filters import programs  # needs its file, and a node agent imports this module
 
     if machine not in MACHINES:
         raise BackendUnavailable(f"{title} must run on {' or '.join(MACHINES)}.")
-    program = programs(is_gvisor, has_ip)[machine]
+    program = for_containers(is_gvisor, has_ip)[machine]
     return standalone_order(spec, rlimits=rlimits, filters=[program], kill_counters=KILL_COUNTERS)
 
 

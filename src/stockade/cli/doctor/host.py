@@ -45,7 +45,7 @@ class Verdict:
 def verdicts() -> list[Verdict]:
     if sys.platform != "linux":
         return [Verdict("Linux", "off", f"this is {sys.platform}, so sandboxes run in Docker or Podman")]
-    return [_linux(), user_namespaces(), _libseccomp(), _landlock(), _bytecode(), _data_extra()]
+    return [_linux(), user_namespaces(), _landlock(), _bytecode(), _data_extra()]
 
 
 def _linux() -> Verdict:
@@ -70,16 +70,6 @@ def user_namespaces() -> Verdict:
         return Verdict(name, "ok", "allowed")
     problem = os.strerror(int(tried.stdout))
     return Verdict(name, "fail", f"refused: {problem}", str(host.refusal(int(tried.stdout), problem)))
-
-
-def _libseccomp() -> Verdict:
-    from stockade.linux import seccomp
-
-    try:
-        seccomp.filters()
-    except (BackendUnavailable, OSError) as error:
-        return Verdict("libseccomp", "fail", "it cannot compile the system call filter", str(error))
-    return Verdict("libseccomp", "ok", "compiles the system call filter")
 
 
 def _landlock() -> Verdict:

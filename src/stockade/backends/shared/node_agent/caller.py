@@ -33,7 +33,6 @@ COMMAND = ("python", "-I", "-Xutf8", "-c", bundle.REMOTE_BOOTSTRAP)
 SILENCE = 120.0
 
 _MODULES = (
-    "pyseccomp",
     *bundle.JAIL,
     *(
         f"stockade.{name}"

@@ -1,4 +1,4 @@
-"""The node's end. It arrives over the stream, and needs only the standard library, IPython and libseccomp there."""
+"""The node's end. It arrives over the stream, and needs only the standard library and IPython there."""
 
 import asyncio
 import dataclasses
