@@ -1,5 +1,6 @@
 """Where Stockade keeps its state on the host."""
 
+import contextlib
 import functools
 import os
 
@@ -20,6 +21,14 @@ def homes_folder() -> str:
 def volumes_folder() -> str:
     """The content of the server's volumes, as KEY/ID."""
     return os.path.join(state_folder(), "volumes")
+
+
+def private_folders() -> tuple[str, ...]:
+    """The caller's own, which a guest must not see wherever they are."""
+    private = os.path.expanduser("~"), *_folders(os.environ.get("STOCKADE_HOME"))
+    with contextlib.suppress(FileNotFoundError):
+        return *private, os.getcwd()
+    return private
 
 
 @functools.lru_cache(maxsize=16)

@@ -234,3 +234,23 @@ def test_no_uploaded_module_runs_while_the_policys_rules_are_set_up(cli, tmp_pat
     (tmp_path / "canary.py").write_text("print('canary')")
     done = cli("run", "--policy", "p.toml", "--upload", "canary.py:dataclasses.py", "-c", "print(1)")
     assert (done.returncode, done.stdout) == (0, b"1\n"), done.stderr
+
+
+COUNT_JAILS = """
+import atexit, gc
+from stockade.backends.native import jails
+made, make = [], jails.Jail.__init__
+jails.Jail.__init__ = lambda self, *args: made.append(self) or make(self, *args)
+atexit.register(lambda: print([each._anchor.poll() is not None for each in made], gc.isenabled()))
+"""
+
+
+@pytest.mark.parametrize("words", ["run -c pass", "run --preload json -c pass", "exec true", "exec --project . true"])
+def test_a_jail_that_is_loaded_ahead_is_the_one_that_is_used(cli, words):
+    done = cli(*words.split(), prelude=COUNT_JAILS, env={"STOCKADE_BACKEND": "native"})
+    assert (done.returncode, done.stdout) == (0, b"[True] True\n"), done.stderr
+
+
+def test_it_is_stopped_if_a_flag_is_then_refused(cli):
+    done = cli("run", "--memory", "much", "-c", "pass", prelude=COUNT_JAILS, env={"STOCKADE_BACKEND": "native"})
+    assert done.stdout.startswith(b"[True] ") and len(done.stderr.splitlines()) == 1, done.stderr

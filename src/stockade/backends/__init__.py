@@ -8,8 +8,8 @@ import os
 import sys
 from typing import ClassVar
 
-from stockade import runtime
-from stockade.backends.base import Backend, Instance, Spec
+from stockade import home, runtime
+from stockade.backends.base import Backend, Instance, Spec, Use
 from stockade.errors import BackendUnavailable, CannotIsolate, InvalidArgument, MissingExtra, NoEngine, PolicyError
 from stockade.linux import apparmor
 from stockade.policy import Policy
@@ -34,7 +34,7 @@ _logger = logging.getLogger("stockade")
 _native_refusal: list[str] = []
 _engine_refusal: list[str] = []  # likewise, once no engine was found
 _used: set[Backend] = set()
-_TRIAL = Spec(
+_PLAIN = Spec(
     memory=256 << 20,
     cpus=1,
     processes=64,
@@ -69,6 +69,16 @@ def choose(backend: str | Backend) -> Backend:
 def without_spares(name: str) -> Backend:
     """For a program that knows how many sandboxes it needs, where spares would only slow its exit."""
     return dataclasses.replace(choose(name), spares=0)
+
+
+def load_ahead(name: str, use: Use) -> None:
+    """For a program that is about to import the rest, and then start a sandbox with the host's own packages."""
+    if sys.platform == "linux" and (default_name() if name == "auto" else name) in ("auto", "native"):
+        from stockade.backends.native.backend import NativeBackend
+
+        private, cgroup = home.private_folders(), os.environ.get("STOCKADE_CGROUP")
+        spec = dataclasses.replace(_PLAIN, use=use, private_folders=private, cgroup=cgroup)
+        runtime.run_blocking(NativeBackend().load_ahead(spec))
 
 
 def default_name() -> str:
@@ -136,7 +146,7 @@ def _takes_the_hosts_python(may_be_weaker: bool) -> bool:
     """Whether "auto" ends at a backend with no image. Only a start shows whether the native one works here."""
 
     async def try_native() -> None:
-        instance = await _start(choose("native"), _TRIAL)
+        instance = await _start(choose("native"), _PLAIN)
         with instance.stream:
             await instance.destroy()
 

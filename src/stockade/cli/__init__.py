@@ -29,7 +29,7 @@ import sys
 def main() -> None:
     atexit.register(gc.freeze)  # so that the exit does not search every module for garbage
     if sys.argv[1:2] in (["run"], ["exec"]):  # most of their time is imports, which make none
-        gc.set_threshold(100_000)
+        gc.disable()  # until the sandbox is open
     from stockade.cli.app import app
 
     app(prog_name="stockade")

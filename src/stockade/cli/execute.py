@@ -53,6 +53,7 @@ def execute(
             raise exits.UsageError("`stockade exec` needs Linux or macOS. Use WSL 2.")
         if not words:
             raise exits.UsageError("Nothing to run. Give a command, as in `stockade exec --project . -- bash`.")
+        options.load_ahead("commands")
         from stockade.cli import coding, launch
         from stockade.cli.attaching import Attachment
 

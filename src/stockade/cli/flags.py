@@ -5,11 +5,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stockade.cli.exits import UsageError
+
+if TYPE_CHECKING:
+    from stockade.backends.base import Use
 
 Command = Callable[..., None]
 
@@ -51,6 +54,14 @@ class LaunchOptions:
     snapshot: Annotated[
         str | None, flag("--snapshot", "NAME", "Start from this saved snapshot. The other flags override its policy.")
     ] = None
+
+    def load_ahead(self, use: "Use") -> None:
+        """Has the jail load on another core while we import the sandbox, where the flags alone say which jail."""
+        chosen = {"preload", "packages", "extra_packages", "programs"} & self.policy_keys.keys()
+        if not (chosen or self.policy or self.image or self.snapshot):
+            from stockade import backends
+
+            backends.load_ahead(self.backend, use)
 
 
 @dataclass(frozen=True)

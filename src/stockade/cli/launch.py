@@ -1,6 +1,7 @@
 """Makes the sandbox that the shared flags describe, and copies the uploads into it."""
 
 import contextlib
+import gc
 import os
 import posixpath
 import re
@@ -128,6 +129,9 @@ def open_sandbox(
     box = _SANDBOXES["cells" if snapshot else use](
         policy, backend=backend, image=image, env=env, metadata=metadata, approver=prompt.approver, snapshot=snapshot
     )
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
     try:
         with box, prompt.taking_answers():
             for line in restore_notices(box.info().restored):

@@ -47,11 +47,13 @@ def run(
     refused it, and 125 if Stockade failed.
     """
     with exits.reporting_failures(as_json) as printer:
+        script = _read_script(code, words or [])
+        options.load_ahead("scripts")
         from stockade.cli import launch
         from stockade.cli.prompt import Prompt
         from stockade.cli.saving import Saver
 
-        script, prompt = _read_script(code, words or []), Prompt()
+        prompt = Prompt()
         with launch.open_sandbox(options, printer, prompt) as box:
             saver = Saver(box, options, printer)
             filename = launch.script_path(script.file, box, options) if script.file else None

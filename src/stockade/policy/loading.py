@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-import tomllib
 import unicodedata
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +77,8 @@ def parse(path: str) -> dict[str, Any]:
         raise PolicyError(
             f"a key may have {_MOST_KEY_PARTS} dotted parts, and the file {_MOST_DOTS:,} dots outside its strings."
         )
+    import tomllib  # most programs read no policy file
+
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

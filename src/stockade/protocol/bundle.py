@@ -64,7 +64,7 @@ STANDALONE = (*GUEST, "stockade.jail.fork_server", "stockade.jail.orders", "stoc
 FILENAME_PREFIX = "<stockade."
 
 
-def pack(names: Sequence[str]) -> bytes:
+def pack(names: Sequence[str], without: tuple[str, ...] = ()) -> bytes:
     """Bundles the named modules and packages of `stockade`. Their parent packages go in empty.
 
     Each is marshalled apart, so that a process unpacks only those that it imports.
@@ -76,7 +76,8 @@ def pack(names: Sequence[str]) -> bytes:
         return marshal.dumps(
             dict.fromkeys(parents, empty) | {name: _marshalled(name, carried[name]) for name in wanted}
         )
-    return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in _paths(names).items()})
+    paths = {name: path for name, path in _paths(names).items() if not name.startswith(without)}
+    return marshal.dumps({name: _compiled(name, path) if path else empty for name, path in paths.items()})
 
 
 def sources(names: Sequence[str]) -> dict[str, str]:

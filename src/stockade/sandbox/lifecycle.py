@@ -761,9 +761,6 @@ class Lifecycle:
 
 def spec_for(record: Record) -> Spec:
     policy = record.policy
-    private = [os.path.expanduser("~"), home.state_folder(), home.cache_folder()]
-    with contextlib.suppress(FileNotFoundError):
-        private.append(os.getcwd())
     return Spec(
         memory=policy.memory,
         cpus=policy.cpus,
@@ -777,7 +774,7 @@ def spec_for(record: Record) -> Spec:
         packages=policy.package_set,
         image=record.image,
         cgroup=os.environ.get("STOCKADE_CGROUP"),
-        private_folders=tuple(private),
+        private_folders=home.private_folders(),
         max_lifetime=policy.max_lifetime,
         uses_network=bool(policy.allowed_domains),
         desktop=record.is_desktop,

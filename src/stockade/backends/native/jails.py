@@ -65,7 +65,8 @@ class Jail:
         self._helper.setblocking(False)
         with their_control, their_helper:
             given = [their_control.fileno(), their_helper.fileno(), self._order.fileno()]
-            self._anchor = anchor.start(self._launcher, _bundle(), "stockade.jail.anchor", given, self._log)
+            code = _bundle(with_python=self._loads.use != "commands")
+            self._anchor = anchor.start(self._launcher, code, "stockade.jail.anchor", given, self._log)
 
     def _write_order(self) -> None:
         """While the anchor's Python starts, on another core."""
@@ -130,10 +131,10 @@ class Jail:
             # Closing would not do, since a process that the caller forked may hold a copy.
             with contextlib.suppress(OSError):
                 line.shutdown(socket.SHUT_RDWR)
-        for _ in range(100 if self._has_loaded else 0):  # one that still loads is not listening
+        for _ in range(500 if self._has_loaded else 0):  # one that still loads is not listening
             if self._anchor.poll() is not None:
                 break
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.001)
         self._anchor.kill()
         self._anchor.wait()
         for tree in set(self.cgroups.folders.values()):
@@ -153,5 +154,5 @@ class Jail:
 
 
 @functools.cache
-def _bundle() -> bytes:
-    return bundle.pack(bundle.JAIL)
+def _bundle(with_python: bool) -> bytes:
+    return bundle.pack(bundle.JAIL, without=() if with_python else ("stockade.guest.python",))

@@ -84,7 +84,12 @@ class Leases(Generic[T]):
             f"The sandbox was not built in {timeout} s. The host may be overloaded, or `cpus` too low."
         )
 
-    async def _lease(self, key: Hashable, create: Callable[[], T]) -> Lease[T]:
+    async def load_ahead(self, key: Hashable, create: Callable[[], T]) -> None:
+        """Returns at the load's first wait. Unless it is used, it is retired like any idle one."""
+        self._take(key, create).release()
+        await asyncio.sleep(0)
+
+    def _take(self, key: Hashable, create: Callable[[], T]) -> Lease[T]:
         lease = self._current.get(key)
         if lease is None or lease.is_broken:
             if lease and not lease.users:
@@ -94,6 +99,10 @@ class Leases(Generic[T]):
         lease.users += 1
         if lease.expiry:
             lease.expiry.cancel()
+        return lease
+
+    async def _lease(self, key: Hashable, create: Callable[[], T]) -> Lease[T]:
+        lease = self._take(key, create)
         try:
             await asyncio.shield(lease.loading)
         except BaseException:
