@@ -146,3 +146,10 @@ def test_a_guest_that_can_write_to_the_host_makes_it_run_no_matplotlib(
     assert not made
     make_box(processes=254).run_code(TEACHING)
     assert made
+
+
+def test_no_file_of_the_agents_runs_as_a_kernel_is_set_up():
+    backends.require("native")
+    with Sandbox(backend="native", preload=["json"], cpus=2) as box:
+        box.files.write("threadpoolctl.py", "print('canary')")
+        assert box.run_code("print(1)").stdout == "1\n"

@@ -156,8 +156,9 @@ def mount_sys(size: Size) -> None:
     """Java looks for its limits only where the mount table lists a cgroup, so even the covered ones are mounted."""
     _mount_cgroups(size.shared_cgroups)
     mount("tmpfs", "/sys/fs", "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=755")
-    for folder in (*size.shared_cgroups, *size.own_cgroups, *map(os.path.dirname, size.files)):
-        os.makedirs(folder, exist_ok=True)
+    folders = {"/sys/fs/cgroup", *size.shared_cgroups, *size.own_cgroups}
+    for folder in sorted(folders.union(path.rpartition("/")[0] for path in size.files) - {"/sys/fs"}):
+        os.mkdir(folder)
     for path, text in size.files.items():
         file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o444)
         os.write(file, text.encode())

@@ -31,7 +31,7 @@ def warm_up(orders: wire.Reader[SandboxOrder], keep: Sequence[int]) -> None:
     gc.freeze()  # so that each round's collection is quick
     for _ in range(_ROUNDS):
         _pass_orders(orders)
-        _relay_a_cell()
+        relay_a_cell()
         processes.stop_watching_exits()
         gc.collect()  # first, since a socket in the garbage closes its own
         processes.close_others(keep)
@@ -46,7 +46,7 @@ def _pass_orders(orders: wire.Reader[SandboxOrder]) -> None:
         descriptors.send_message(ours, Registration(any_file, [any_file], [], limits))
 
 
-def _relay_a_cell() -> None:
+def relay_a_cell() -> None:
     host, guest = socket.socketpair()
     with host, guest:
         forks, channel = _NoForks(Reactor()), guest.fileno()

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from stockade.guest import children
+from stockade.guest.footprint import IDLE_SECONDS, Footprint
 from stockade.guest.interpreters import Forks, ServedForks
 from stockade.guest.supervisor import Supervisor
 from stockade.jail import lockdown, rootfs, warmup
@@ -58,18 +59,20 @@ def serve(control: socket.socket, anchor: int, jail: JailOrder) -> None:
     descriptors.send(control, verdict)
 
     own_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     poller = select.poll()
     poller.register(control, select.POLLIN)
     if fork_server is not None:
         poller.register(fork_server, select.POLLIN)
     gc.collect()
     gc.freeze()
+    has_libraries = jail.loads.use == "cells" and (jail.loads.preload or jail.loads.learned)
+    footprint = Footprint(warmup.relay_a_cell) if has_libraries else None  # as the fork server has one
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while fork_server not in dict(poller.poll()):
         payload, given = descriptors.receive(control, LONGEST_ORDER)
         if not payload:
             return
-        _fork_supervisor(payload, given, registry, jail)
+        _fork_supervisor(payload, given, registry, jail, footprint)
         syscalls_unsafe.setns(own_namespace, syscalls_unsafe.CLONE_NEWPID)
         descriptors.close_all(given)
 
@@ -143,17 +146,21 @@ def _start_fork_server(jail: JailOrder) -> tuple[socket.socket, int]:
     return ours, syscalls_unsafe.pidfd_open(pid)
 
 
-def _fork_supervisor(order: bytes, given: list[int], registry: socket.socket | None, jail: JailOrder) -> None:
+def _fork_supervisor(
+    order: bytes, given: list[int], registry: socket.socket | None, jail: JailOrder, footprint: Footprint | None
+) -> None:
     """The fork decodes the order: each page that we write to between two forks is copied once more."""
     try:
         syscalls_unsafe.unshare(syscalls_unsafe.CLONE_NEWPID)
         kept = [*given, registry.fileno()] if registry else given
-        fork(lambda: _become_supervisor(_ORDERS.decode(order, given), registry, jail), kept)
+        fork(lambda: _become_supervisor(_ORDERS.decode(order, given), registry, jail, footprint), kept)
     except OSError as error:
         _report_failure(given[0], error)
 
 
-def _become_supervisor(order: SandboxOrder, registry: socket.socket | None, jail: JailOrder) -> NoReturn:
+def _become_supervisor(
+    order: SandboxOrder, registry: socket.socket | None, jail: JailOrder, footprint: Footprint | None
+) -> NoReturn:
     try:
         descriptors.join_cgroups(order.cgroups)
         os.setsid()
@@ -175,6 +182,8 @@ def _become_supervisor(order: SandboxOrder, registry: socket.socket | None, jail
         _report_failure(order.channel, error)
         os._exit(1)
     forks = ServedForks(Reactor(), fork_server, namespaces) if fork_server else Forks(Reactor())
+    if footprint:
+        forks.reactor.after(IDLE_SECONDS, lambda: footprint.fault_in_until_readable(order.channel, wait=0))
     Supervisor((order.channel, order.channel), forks, oom_score, order.settings, order.handover).run(
         with_kernel=bool(fork_server)
     )

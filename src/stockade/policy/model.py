@@ -178,7 +178,7 @@ class Policy:
 
     def __init__(self, **keys: Any) -> None:
         given = {key: _read(key, value) for key, value in keys.items() if value is not None or key not in KEYS}
-        settled: dict[str, Any] = {key: declared["default"] for key, declared in KEYS.items()} | given
+        settled: dict[str, Any] = _DEFAULTS | given
         settled["max_file_size"] = settled["max_file_size"] or settled["disk"]
         settled["lifetime"] = settled["lifetime"] or min(3600, settled["max_lifetime"])
         for_secrets = (host for each in settled["secrets"].values() if each.allows_hosts for host in each.hosts)
@@ -187,8 +187,8 @@ class Policy:
             added = profile_packages.modules_of(settled["extra_packages"])
             settled["modules"] = tuple(dict.fromkeys((*settled["modules"], *added)))
         top = settled["project"] or "/workspace"
-        workdir = re.sub("^~(?=/|$)", "/home/user", settled["workdir"] or ".")
-        settled["workdir"] = posixpath.normpath(posixpath.join(top, workdir))
+        workdir = settled["workdir"] and re.sub("^~(?=/|$)", "/home/user", settled["workdir"])
+        settled["workdir"] = posixpath.normpath(posixpath.join(top, workdir)) if workdir else top
         project_mounts = [Mount(top, top, copy_on_write=True)] if settled["project"] else []
         self.__dict__.update(settled, _project_mounts=project_mounts, _given=given, profile=None)
         self._check_keys_agree()
@@ -272,6 +272,7 @@ class Policy:
 
 
 KEYS = {field.name: field.metadata for field in dataclasses.fields(Policy) if field.metadata}
+_DEFAULTS = {key: declared["default"] for key, declared in KEYS.items()}
 FLAGS: dict[str, Flag] = {key: declared["flag"] for key, declared in KEYS.items() if declared["flag"]}
 
 

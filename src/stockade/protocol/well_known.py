@@ -25,6 +25,6 @@ LIBRARIES = {
     ),
 }
 VARIABLES = tuple(dict.fromkeys(start for each in LIBRARIES.values() for start in each.variables))
-# By these, code may change what an import does.
-TELLTALES = re.compile("|".join([*(rf"\b{start}" for start in VARIABLES), r"sys\.path\.insert", "PYTHONPATH"]))
+# By these, code may change what an import does. With `\b` in front, a search would take ten times as long.
+TELLTALES = re.compile("|".join([*(rf"{each}(?<!\w{each})" for each in VARIABLES), r"sys\.path\.insert", "PYTHONPATH"]))
 FONT_LISTS = "/etc/stockade/matplotlib"  # where a guest may find the list that matplotlib would have to make

@@ -40,6 +40,7 @@ WINDOW = 1 << 20
 OVERDRAFT = 3 << 20
 # The guest's end of the proxy: above the ephemeral ports, where no program of the agent's expects to listen.
 PROXY_PORT = 61080
+OWN_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")  # which a guest reaches without the proxy
 VNC_PORT = PROXY_PORT + 1
 PORTS_OF_A_KERNEL, MOST_JUPYTER_KERNELS = 5, 32
 KERNEL_PORTS = range(61100, 61100 + PORTS_OF_A_KERNEL * MOST_JUPYTER_KERNELS)

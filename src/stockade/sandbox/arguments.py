@@ -112,6 +112,8 @@ def kernel(value: object) -> int:
 
 
 def language(value: object) -> str:
+    if type(value) is str and value == "python":
+        return value
     name = value.strip().lower() if isinstance(value, str) else ""
     if not re.fullmatch(r"[a-z0-9][a-z0-9._+#-]{0,63}", name):
         refuse("language", "python, bash, javascript, typescript, r, or a Jupyter kernel's name", value)

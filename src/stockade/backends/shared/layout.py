@@ -45,6 +45,8 @@ _FIXED = {
     "MYPY_CACHE_DIR": "/tmp/.mypy_cache",
     "RUFF_CACHE_DIR": "/tmp/.ruff_cache",
     **dict.fromkeys(_PROXY_SETTINGS, f"http://127.0.0.1:{wire.PROXY_PORT}"),
+    # The gate sets these, mostly to this, and a kernel then has nothing to change.
+    **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(wire.OWN_HOSTS)),
 }
 
 

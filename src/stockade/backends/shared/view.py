@@ -235,15 +235,15 @@ def readable(hidden: tuple[str, ...], package_set: str | None, programs: Program
     return sorted(filter(os.path.exists, found)), [os.path.realpath(each) for each in settings if os.path.exists(each)]
 
 
-def identity(sources: Iterable[str | None]) -> list[tuple[int, int] | None]:
+def identity(sources: Iterable[str | None]) -> list[tuple[int, ...]]:
     """Changes when something that the view shows is replaced, as by a venv that is made again at the same path."""
-
-    def of(path: str) -> tuple[int, int] | None:
-        with contextlib.suppress(OSError):
-            return (info := os.stat(path)).st_dev, info.st_ino
-        return None
-
-    return [of(source) for source in sources if source]
+    found: list[tuple[int, ...]] = []
+    for source in sources:
+        try:
+            found.append(os.stat(source)[1:3] if source and source[:5] != "/dev/" else ())
+        except OSError:
+            found.append(())
+    return found
 
 
 def look_again() -> None:

@@ -91,8 +91,8 @@ def timestamp(moment: datetime) -> str:
 
 
 def chain_hash(previous: str, seq: int, time: str, entry: Entry) -> str:
-    columns = json.dumps((seq, time, *entry[:-1]))
-    return hashlib.sha256(f"{previous}\n{columns}\n{entry.body}".encode()).hexdigest()
+    columns = ", ".join(map(json.encoder.encode_basestring_ascii, (time, *entry[:-1])))  # as json.dumps, but quicker
+    return hashlib.sha256(f"{previous}\n[{seq}, {columns}]\n{entry.body}".encode()).hexdigest()
 
 
 def connect(path: str, *, create: bool, timeout: float, options: str = "mode=rw") -> sqlite3.Connection:

@@ -62,7 +62,7 @@ async def commit(path: str, entry: store.Entry) -> None:
 def _append(path: str, entry: store.Entry) -> None:
     while True:
         log = _open(path)
-        if (limit := os.environ.get(_LIMIT)) and entry.kind not in _PAST_THE_LIMIT:
+        if entry.kind not in _PAST_THE_LIMIT and (limit := os.environ.get(_LIMIT)):
             _check_room(path, log.database.execute(_USED).fetchone()[0], _size(limit))
         try:
             return log.append(entry)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_OWN_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+from stockade.protocol.wire import OWN_HOSTS
 
 
 @dataclass
@@ -17,5 +17,5 @@ class Spent:
 
 def bypass_settings(allowed: Sequence[str]) -> dict[str, str]:
     """Lets clients reach the sandbox's own loopback directly. They match by suffix, and not all of them by port."""
-    direct = ",".join(host for host in _OWN_HOSTS if not any(host in entry for entry in allowed))
+    direct = ",".join(host for host in OWN_HOSTS if not any(host in entry for entry in allowed))
     return {"no_proxy": direct, "NO_PROXY": direct}

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from stockade.guest import children
+from stockade.guest.footprint import Footprint
 from stockade.guest.interpreters import CellOrder, Order, ScriptOrder, Setup, Summary
 from stockade.guest.python import guard, libraries, streams
 from stockade.guest.python.reporter import Reporter
@@ -30,7 +31,6 @@ from stockade.protocol import bundle, wire
 if TYPE_CHECKING:
     from stockade.guest.python.hidden import HiddenLibraries
     from stockade.guest.python.kernel import Kernel
-    from stockade.guest.python.warmup import Footprint
 
 _INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
 
@@ -56,13 +56,15 @@ class LoadedInterpreter:
         LatePackages.install()
         self._environment = dict(os.environ)
         signal.signal(signal.SIGINT, self._reporter.on_sigint)
+        if is_warmed := shared and use == "cells":
+            from stockade.guest.python import warmup
+
+            warmup.warm_up_the_line(self._set_up_and_forget)
         # Without this, the first collection in each fork would copy every page that holds an object.
         gc.collect()
         gc.freeze()
-        if shared and (preload or learned):
-            from stockade.guest.python import warmup
-
-            self._footprint = warmup.Footprint(lambda: warmup.rehearse(self._kernel, [*preload, *learned]))
+        if is_warmed and (preload or learned):
+            self._footprint = Footprint(lambda: warmup.rehearse(self._kernel, self._set_up, [*preload, *learned]))
 
     def _load(self, learned: Sequence[str], shared: bool) -> None:
         from stockade.guest.python import warmup
@@ -83,7 +85,6 @@ class LoadedInterpreter:
             self._hidden.hide()
         _require_one_thread("the preloaded modules")
         if shared:
-            warmup.warm_up_the_line()
             _refuse_shared_memory()
 
     @functools.cached_property
@@ -106,17 +107,14 @@ class LoadedInterpreter:
         renewal.reseed()
         limit_open_files(0)
         reporter = self._reporter
-        reporter.connect(control)
-        reporter.roles |= {"peak": peak_reset} if peak_reset >= 0 else {}
+        reporter.connect(control, peak_reset)
         if not first:
             reporter.send(wire.EVENT, b"%d" % os.getpid())
         if self._footprint:
             self._footprint.fault_in_until_readable(control)
         for order, given in reporter.orders(first):
-            if not self._setup:
-                reporter.note_identities()
-                if self._hidden and _might_differ(self._hidden, order):
-                    self._start_afresh(control, peak_reset, order)
+            if not self._setup and self._hidden and _might_differ(self._hidden, order):
+                self._start_afresh(control, peak_reset, order)
             if not isinstance(order, CellOrder | ScriptOrder):
                 from stockade.guest.python.snapshots.errands import Errands  # most kernels are never saved
 
@@ -155,6 +153,11 @@ class LoadedInterpreter:
             os.set_inheritable(descriptor, True)
         os.execv(sys.executable, [sys.executable, "-c", bundle.BOOTSTRAP, str(code), __name__, str(told)])
 
+    def _set_up_and_forget(self, setup: Setup) -> None:
+        """For a warm-up, whose set-up changes nothing."""
+        self._set_up(setup)
+        self._setup = None
+
     def _set_up(self, setup: Setup) -> None:
         """In a restored kernel, only what differs from its last sandbox's."""
         last, self._setup = self._setup, setup
@@ -162,9 +165,6 @@ class LoadedInterpreter:
         if setup == last:
             return
         self._reporter.max_output = setup.max_output
-        if not last or last.workdir != setup.workdir:
-            with contextlib.suppress(OSError):  # the agent has locked or removed it, and needs a kernel to undo that
-                os.chdir(setup.workdir)
         for name, value in env.items():
             if before.get(name) != value and (name, value) != ("MPLBACKEND", "Agg"):
                 os.environ[name] = value
@@ -174,18 +174,22 @@ class LoadedInterpreter:
             sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
         if "TZ" in env:
             time.tzset()
-        if env.get("PYTHONPATH") not in (None, before.get("PYTHONPATH")):
-            sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
         if self._preload and setup.cpus > 1 and not last:
             libraries.size_thread_pools()
-        if folder := setup.served_from:
-            from stockade.guest.python import served  # only the server asks for it
-
-            served.prepare(None if last else folder)
         if setup.functions != (last.functions if last else ""):
             from stockade.guest.python import functions  # most sandboxes are given none
 
             functions.install(self._reporter, setup.functions)
+        # Only now, or an agent's file could stand in for a module that is imported above.
+        if not last or last.workdir != setup.workdir:
+            with contextlib.suppress(OSError):  # the agent has locked or removed it, and needs a kernel to undo that
+                os.chdir(setup.workdir)
+        if env.get("PYTHONPATH") not in (None, before.get("PYTHONPATH")):
+            sys.path[1:1] = [os.path.abspath(each) for each in env["PYTHONPATH"].split(":")]
+        if folder := setup.served_from:
+            from stockade.guest.python import served  # only the server asks for it
+
+            served.prepare(None if last else folder)
         guard.install(self._reporter, setup.modules, setup.commands)
 
 

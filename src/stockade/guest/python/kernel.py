@@ -40,6 +40,7 @@ class Shell(InteractiveShell):
     reporter: Reporter
     # An error that a magic such as %%capture or %run handled itself.
     shown_error: BaseException | None = None
+    execution_count = 1  # IPython's is a trait, which is slow to set
 
     def forms_of(self, value: object) -> dict[str, bytes]:
         if type(value) in _PLAIN_TYPES:

@@ -39,13 +39,12 @@ class Reporter:
         self.truncated = False
         self.interruptible = False
 
-    def connect(self, descriptor: int) -> None:
+    def connect(self, descriptor: int, peak_reset: int = -1) -> None:
+        """Before the agent's code runs."""
         self._descriptor = descriptor
         self._pid = os.getpid()
         self.roles = {"stdout": 1, "stderr": 2, "control": descriptor}
-
-    def note_identities(self) -> None:
-        """Before the agent's code runs."""
+        self.roles |= {"peak": peak_reset} if peak_reset >= 0 else {}
         self.identities = {role: ((info := os.fstat(each)).st_dev, info.st_ino) for role, each in self.roles.items()}
 
     def adopt(self, identities: dict[str, tuple[int, int]]) -> None:
