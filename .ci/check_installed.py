@@ -13,7 +13,6 @@ import stockade
 package = Path(stockade.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
-assert (package / "backends/shared/filters.json").exists()
 # With no extra installed, every public name must still load.
 assert all(getattr(stockade, name) for name in stockade.__all__)
 

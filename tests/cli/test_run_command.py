@@ -236,21 +236,37 @@ def test_no_uploaded_module_runs_while_the_policys_rules_are_set_up(cli, tmp_pat
     assert (done.returncode, done.stdout) == (0, b"1\n"), done.stderr
 
 
-COUNT_JAILS = """
-import atexit, gc
+# Prints whether each jail was made before the sandbox was imported, and whether all are stopped.
+WATCH_JAILS = """
+import atexit, gc, sys
 from stockade.backends.native import jails
-made, make = [], jails.Jail.__init__
-jails.Jail.__init__ = lambda self, *args: made.append(self) or make(self, *args)
-atexit.register(lambda: print([each._anchor.poll() is not None for each in made], gc.isenabled()))
+made, make = {}, jails.Jail.__init__
+jails.Jail.__init__ = lambda it, *args: made.update({it: "stockade.cli.launch" not in sys.modules}) or make(it, *args)
+atexit.register(lambda: print([*made.values()], all(each._anchor.poll() is not None for each in made), gc.isenabled()))
 """
 
 
-@pytest.mark.parametrize("words", ["run -c pass", "run --preload json -c pass", "exec true", "exec --project . true"])
-def test_a_jail_that_is_loaded_ahead_is_the_one_that_is_used(cli, words):
-    done = cli(*words.split(), prelude=COUNT_JAILS, env={"STOCKADE_BACKEND": "native"})
-    assert (done.returncode, done.stdout) == (0, b"[True] True\n"), done.stderr
+@pytest.mark.parametrize(
+    ("words", "is_ahead"),
+    [
+        ("run -c pass", True),
+        ("exec true", True),
+        ("exec --project work true", True),
+        ("run --preload json -c pass", False),
+        ("exec own-tool", False),
+    ],
+)
+def test_the_one_jail_loads_ahead_where_it_is_known_which(cli, tmp_path, words, is_ahead):
+    tools = tmp_path / "home/bin"
+    for folder in (tools, tmp_path / "work"):
+        folder.mkdir(parents=True)
+    (tools / "own-tool").write_text("#!/bin/sh\n")
+    (tools / "own-tool").chmod(0o755)
+    env = {"STOCKADE_BACKEND": "native", "HOME": str(tools.parent), "PATH": f"{tools}:{os.environ['PATH']}"}
+    done = cli(*words.split(), prelude=WATCH_JAILS, env=env)
+    assert (done.returncode, done.stdout.decode()) == (0, f"[{is_ahead}] True True\n"), done.stderr
 
 
 def test_it_is_stopped_if_a_flag_is_then_refused(cli):
-    done = cli("run", "--memory", "much", "-c", "pass", prelude=COUNT_JAILS, env={"STOCKADE_BACKEND": "native"})
-    assert done.stdout.startswith(b"[True] ") and len(done.stderr.splitlines()) == 1, done.stderr
+    done = cli("run", "--memory", "much", "-c", "pass", prelude=WATCH_JAILS, env={"STOCKADE_BACKEND": "native"})
+    assert done.stdout.startswith(b"[True] True") and len(done.stderr.splitlines()) == 1, done.stderr

@@ -222,3 +222,27 @@ def test_the_zygotes_warm_up_leaves_it_no_descriptor():
             (zygote,) = (pid for pid in descendants(client.pid) if status_of(pid)["NSpid"][-2:] == [str(pid), "1"])
             counts.append(len(os.listdir(f"/proc/{zygote}/fd")))
     assert counts[0] == counts[1]
+
+
+def test_a_fork_that_has_faulted_in_the_footprint_copies_few_pages_as_it_works():
+    code = """
+        import os, resource
+        from stockade.guest.footprint import Footprint
+
+        block = bytearray(b"x" * 4096 * 1000)
+
+        def work():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            block[::4096] = b"y" * 1000
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        footprint = Footprint(work)
+        for is_readied in (False, True):
+            if os.fork() == 0:
+                if is_readied:
+                    footprint.fault_in_until_readable(os.pipe()[0], wait=0)
+                print(block.count(b"y"), work() > 500, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert run_client(code).split() == ["0", "True", "0", "False"]

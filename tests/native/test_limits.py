@@ -26,7 +26,7 @@ def test_info_tells_the_truth_about_cgroups(box):
 
 
 def test_a_cgroup_that_vanishes_as_it_is_read_does_not_stop_the_teardown(box, monkeypatch):
-    def vanished(*_):
+    def vanished(path):
         raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
 
     if box.info().limits["memory"] == "watchdog":
@@ -34,7 +34,7 @@ def test_a_cgroup_that_vanishes_as_it_is_read_does_not_stop_the_teardown(box, mo
     instance, released = box._core._guest.instance, []
     release = instance._lease.release
     monkeypatch.setattr(instance._lease, "release", lambda: released.append(release()))
-    monkeypatch.setattr(os, "pread", vanished)
+    monkeypatch.setattr(cgroups, "read_file", vanished)
     box.close()
     assert released
 
@@ -44,7 +44,6 @@ def test_the_count_of_memory_kills_never_goes_back(tmp_path):
     events.write_text("oom 3\noom_kill 2\n")
     assert cgroup.memory_kills() == 2
     events.unlink()
-    cgroup.remove()
     assert cgroup.memory_kills() == 2
 
 

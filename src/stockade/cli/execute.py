@@ -2,9 +2,11 @@
 
 import contextlib
 import shlex
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -53,7 +55,8 @@ def execute(
             raise exits.UsageError("`stockade exec` needs Linux or macOS. Use WSL 2.")
         if not words:
             raise exits.UsageError("Nothing to run. Give a command, as in `stockade exec --project . -- bash`.")
-        options.load_ahead("commands")
+        if not Path(shutil.which(words[0]) or "/").is_relative_to(Path.home()):  # that needs a jail which shows it
+            options.load_ahead("commands")
         from stockade.cli import coding, launch
         from stockade.cli.attaching import Attachment
 

@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import dataclass, field
 
 from stockade.errors import BackendUnavailable
-from stockade.linux.descriptors import close_all, remove_cgroup_tree, write_file
+from stockade.linux.descriptors import close_all, read_file, remove_cgroup_tree, write_file
 
 _CONTROLLERS = ("memory", "cpu")
 _PERIOD = 100_000
@@ -25,7 +25,6 @@ class Cgroup:
     version: int
     folders: dict[str, str]
     _kills: int = 0
-    _counter: int = -1  # kept open, since each execution reads it twice
 
     def open_entrances(self) -> list[int]:
         """A process joins by writing "0" to each. On v1, `tasks` avoids the system-wide lock of `cgroup.procs`."""
@@ -40,20 +39,16 @@ class Cgroup:
         return opened
 
     def memory_kills(self) -> int:
-        try:
-            if self._counter < 0:
-                name = "memory.oom_control" if self.version == 1 else "memory.events"
-                self._counter = os.open(f"{self.folders['memory']}/{name}", os.O_RDONLY)
-            self._kills = int(os.pread(self._counter, 256, 0).partition(b"oom_kill ")[2].partition(b"\n")[0])
-        except OSError:  # it goes with its jail, even as we read, and that must not stop a teardown
-            pass
+        name = "memory.oom_control" if self.version == 1 else "memory.events"
+        # It goes with its jail, even as we read, and that must not stop a teardown.
+        with contextlib.suppress(OSError):
+            words = read_file(f"{self.folders['memory']}/{name}").split()
+            self._kills = int(words[words.index(b"oom_kill") + 1])
         return self._kills
 
     def remove(self) -> bool:
         """False while a process is still in it."""
-        if self._counter >= 0:
-            os.close(self._counter)
-        is_busy, self._counter = False, -1
+        is_busy = False
         for folder in set(self.folders.values()):
             try:
                 os.rmdir(folder)

@@ -41,6 +41,7 @@ COMPILE = ("-I", "-S", "-m", "compileall", "-qq", "--invalidation-mode=unchecked
 
 _SYSTEM_PACKAGES = (
     *("bash", "ca-certificates", "coreutils", "libstdc++6", "media-types", "netbase", "procps", "python3", "tzdata"),
+    "libseccomp2",  # we do not use it, but a change to this list has every image built again
 )
 _DEV_PACKAGES = ("curl", "g++", "gcc", "git", "libc6-dev", "make", "python3-dev")
 

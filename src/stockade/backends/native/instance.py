@@ -82,7 +82,6 @@ class NativeInstance(LimitedInstance):
         self._supervisor = handles.first_process
         self._start_watching(Watchdog, handles.proc, handles.scratch)
         await anchor.readable(self.stream.fileno())  # its greeting, which shows that the fork server answers too
-        self.memory_kills()  # which opens the counter, while nobody waits
         self._is_built = True
 
     async def _overlay(self, copy: Copy) -> Descriptor | None:

@@ -44,7 +44,7 @@ _PACKAGE_DATABASE = "/var/lib/dpkg/status"
 _SHIPPED_FILE = re.compile(rb"\n (/etc/.+) ([0-9a-f]{32})(?=\n)")
 # Of the files that packages generate, only this one: others may hold an administrator's answers.
 _GENERATED_DATABASE, _GENERATED_FILE = "/var/lib/ucf/hashfile", re.compile(rb"([0-9a-f]{32}) +(/etc/R/Renviron)\n")
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICES = tuple(f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty"))
 OWN_FILES = {
     "/etc/passwd": b"root:x:0:0:root:/:/bin/false\nuser:x:1000:1000:user:/home/user:/bin/bash\n"
     b"nobody:x:65534:65534:nobody:/:/bin/false\n",
@@ -201,7 +201,7 @@ def describe(hidden: tuple[str, ...], package_set: str | None, desktop: bool, pr
         already_shown = bool(outer and binds[max(outer, key=len)])
         if already_shown != (wanted[path] is not None):
             binds[path] = wanted[path]
-    binds |= {f"/dev/{name}": f"/dev/{name}" for name in _DEVICES} | python.placed
+    binds |= {path: path for path in _DEVICES} | python.placed
     links = links | python.links
     # Our own version of a file takes a mount of its own where a bind or the scratch space would cover it.
     overlaid = [
@@ -240,7 +240,7 @@ def identity(sources: Iterable[str | None]) -> list[tuple[int, ...]]:
     found: list[tuple[int, ...]] = []
     for source in sources:
         try:
-            found.append(os.stat(source)[1:3] if source and source[:5] != "/dev/" else ())
+            found.append(os.stat(source)[1:3] if source and source not in _DEVICES else ())
         except OSError:
             found.append(())
     return found
