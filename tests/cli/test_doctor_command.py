@@ -22,7 +22,7 @@ PRETEND_MACOS = "import asyncio, sys, sysconfig, urllib.request; sysconfig.get_c
 def test_every_live_check_passes_and_a_watched_limit_comes_with_a_fix(cli):
     done = cli("doctor", "--json", env={"STOCKADE_CGROUP": "none"})
     report = json.loads(done.stdout)
-    assert [check["status"] for check in report["checks"]] == ["ok"] * 8, report["checks"]
+    assert [check["status"] for check in report["checks"]] == ["ok"] * 9, report["checks"]
     assert (done.returncode, report["ok"]) == (0, True)
     memory = next(limit for limit in report["limits"] if limit["name"] == "memory")
     assert memory["status"] == "warn"

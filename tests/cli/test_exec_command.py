@@ -108,7 +108,10 @@ def test_the_terminal_is_given_back_by_a_command_that_will_not_end(cli, how, sta
 
 
 def test_a_review_that_the_user_set_still_asks_about_each_line(cli, audit_log):
-    terminal = cli.on_terminal("exec", "--review", "ask", "--env", "PS1=ready> ", "bash", "--norc")
+    # Readline can mishandle a Ctrl-C that meets the redraw after a question, so the kernel edits the line.
+    # The prompt turns on the mode that readline would, whose return shows that the shell has the terminal again.
+    prompt = r"PS1=\e[?2004hready> "
+    terminal = cli.on_terminal("exec", "--review", "ask", "--env", prompt, "bash", "--norc", "--noediting")
     terminal.expect("Approve?")
     terminal.type("y\n")
     terminal.expect("ready> ")
