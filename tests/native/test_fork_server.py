@@ -20,6 +20,15 @@ from support.mocks import SEND, Mock
 from stockade import PolicyError
 
 
+def kill_in_the_jail(client, victim):
+    """Gives all the processes that the client had."""
+    family = descendants(client.pid)
+    # Forks share their parent's command line, so the one to kill is that with the most descendants.
+    named = [pid for pid in family if f"jail.{victim}" in proc_text(pid, "cmdline")]
+    os.kill(max(named, key=lambda pid: len(descendants(pid))), 9)
+    return family
+
+
 @pytest.mark.parametrize("victim", ["anchor", "shared_fork_server"])
 def test_a_killed_jail_closes_its_sandboxes_and_is_replaced(victim):
     code = """
@@ -34,12 +43,23 @@ def test_a_killed_jail_closes_its_sandboxes_and_is_replaced(victim):
     """
     with running_client(code) as client:
         assert client.stdout.readline() == "1\n"
-        family = descendants(client.pid)
-        # Forks share their parent's command line, so the one to kill is that with the most descendants.
-        named = [pid for pid in family if f"jail.{victim}" in proc_text(pid, "cmdline")]
-        os.kill(max(named, key=lambda pid: len(descendants(pid))), 9)
+        family = kill_in_the_jail(client, victim)
         assert eventually(lambda: not alive(family))
         assert client.communicate("\n", timeout=60)[0] == "crashed\n2\n"
+
+
+def test_a_jail_that_breaks_while_idle_leaves_nothing():
+    code = """
+        Sandbox(backend=NativeBackend(spares=0)).close()
+        print("closed", flush=True)
+        input()
+        print(Sandbox().run_code("2").text)
+    """
+    with running_client(code) as client:
+        assert client.stdout.readline() == "closed\n"
+        family = kill_in_the_jail(client, "shared_fork_server")
+        assert eventually(lambda: not alive(family))
+        assert client.communicate("\n", timeout=60)[0] == "2\n"
 
 
 def test_a_missing_preload_is_named_and_spoils_nothing(make_box):

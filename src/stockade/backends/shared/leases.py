@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from stockade.errors import BackendUnavailable
 
 _IDLE_SECONDS = 120
+_SECONDS_BETWEEN_CHECKS = 1
 # For a sandbox to be built, by a process that may have stalled and then by a new one.
 _BUILD_TIMEOUTS = (10, 60)
 
@@ -54,8 +55,15 @@ class Lease(Generic[T]):
     def release(self) -> None:
         self.users -= 1
         if not self.users:
-            delay = 0 if self.is_broken else _IDLE_SECONDS
-            self.expiry = asyncio.get_running_loop().call_later(delay, self._cache.retire, self)
+            self._retire_by(asyncio.get_running_loop().time() + _IDLE_SECONDS)
+
+    def _retire_by(self, deadline: float) -> None:
+        """It may break while idle, and its last sandbox may end before the break shows."""
+        loop = asyncio.get_running_loop()
+        if self.is_broken or loop.time() >= deadline:
+            self.expiry = loop.call_later(0, self._cache.retire, self)
+        else:
+            self.expiry = loop.call_later(_SECONDS_BETWEEN_CHECKS, self._retire_by, deadline)
 
 
 class Leases(Generic[T]):
