@@ -270,7 +270,8 @@ def test_the_watchdog_does_not_wake_what_is_frozen(make_box, monkeypatch):
     watchdog = box._core.instance._watchdog
 
     def states():
-        pids = (each for each in os.listdir(watchdog._proc) if each.isdigit() and each != "1")
+        # By path: a listing through the descriptor would share its position with the watchdog's own.
+        pids = (each for each in os.listdir(f"/proc/self/fd/{watchdog._proc}") if each.isdigit() and each != "1")
         return {watchdog._read(f"{pid}/stat").rpartition(b") ")[2][:1] for pid in pids} - {b""}
 
     for _ in range(3):
