@@ -1,11 +1,12 @@
 """What Landlock alone would let pass. Version 3 leaves the most to the broker. It aims only at its own canaries."""
 
+import contextlib
+import fcntl
 import os
 import signal
 import socket
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import pyseccomp
@@ -314,8 +315,10 @@ def keeper_of(box):
 
 
 # It leaves its session and its parent, and keeps changing its pid. It stops by itself.
+# A scan of /proc seldom catches it, so it is known by a lock that each fork inherits.
 RUNAWAY = """
-import os, sys, time
+import fcntl, os, time
+fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)
 if os.fork():
     os._exit(0)
 os.setsid(); os.closerange(0, 3)
@@ -330,7 +333,7 @@ while time.monotonic() < end:
 OWNER = """
     box = Sandbox(backend="landlock")
     box.files.write("runaway.py", sys.argv[1])
-    box.commands.run(f"mkdir -p a/b; chmod 0 a/b a; setsid -f {sys.argv[2]} >&- 2>&-; python runaway.py {sys.argv[3]}")
+    box.commands.run(f"mkdir -p a/b; chmod 0 a/b a; setsid -f {sys.argv[2]} >&- 2>&-; python runaway.py")
     print(box.commands.run("echo $PPID").stdout.strip(), box.info().workspace, flush=True)
     sys.stdin.readline()
     box.close()
@@ -338,24 +341,34 @@ OWNER = """
 """
 
 
+def is_locked(file):
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("killed", [(), ("owner",), ("warden",), ("keeper",), ("supervisor",), ("owner", "keeper")])
 def test_no_process_or_file_outlives_its_sandbox(backend, killed):
-    sleep, mark = unique_sleep(), os.urandom(8).hex()
-    with running_client(OWNER, RUNAWAY, " ".join(sleep), mark) as client:
+    sleep = unique_sleep()
+    with running_client(OWNER, RUNAWAY, " ".join(sleep)) as client, contextlib.ExitStack() as stack:
         supervisor, workspace = client.stdout.readline().split()
+        runaway = stack.enter_context(open(f"{workspace}/runaway.py"))
         pids = {"owner": client.pid, "supervisor": int(supervisor)}
         pids["keeper"] = int(status_of(supervisor)["PPid"][0])
         pids["warden"] = int(status_of(pids["keeper"])["PPid"][0])
         sleeper = eventually(lambda: pids_running(sleep))
-        assert sleeper and eventually(lambda: pids_running(["python", "runaway.py", mark]))
+        assert sleeper and is_locked(runaway)
         for name in killed:
-            os.kill(pids[name], signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # the first death may have ended it already
+                os.kill(pids[name], signal.SIGKILL)
         if not killed:
             print(file=client.stdin, flush=True)
             client.stdout.readline()
             assert not alive(sleeper)
         assert eventually(lambda: not alive(sleeper) and not os.path.exists(os.path.dirname(workspace)))
-        assert not any(time.sleep(0.01) or pids_running(["python", "runaway.py", mark]) for _ in range(20))
+        assert not is_locked(runaway)
         if "owner" not in killed:
             client.communicate("\n\n", TIMEOUT)
     assert eventually(lambda: not Path(workspace).parents[1].exists())
