@@ -55,11 +55,11 @@ class Cli:
     def start(self, *args):
         return self._spawn(["-m", "stockade", *args], subprocess.PIPE, subprocess.PIPE)
 
-    def on_terminal(self, *args, piped=False):
+    def on_terminal(self, *args, piped=False, prelude=""):
         """With `piped`, only stderr is on the terminal."""
         ours, theirs = os.openpty()
         self._cleanup.callback(os.close, ours)
-        process = self._spawn(["-c", ON_TERMINAL, *args], subprocess.PIPE if piped else theirs, theirs)
+        process = self._spawn(["-c", f"{prelude}\n{ON_TERMINAL}", *args], subprocess.PIPE if piped else theirs, theirs)
         self._cleanup.callback(os.close, theirs)
         return Terminal(process, ours)
 

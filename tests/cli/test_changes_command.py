@@ -70,7 +70,9 @@ def test_on_a_terminal_each_marked_file_needs_its_own_yes(cli, kept, project):
 
 @pytest.mark.parametrize(("keys", "left"), [("k\n", 1), ("d\n", 0), ("\x04", 1), ("\x03", 1)])
 def test_what_was_typed_before_the_question_does_not_answer_it(cli, kept, project, keys, left):
-    terminal = cli.on_terminal("exec", "--project", "shop", "sh", "-c", r"touch new; printf '\033[6n\033[?25l'; exit 3")
+    script = r"touch new; printf '\033[6n\033[?25l'; exit 3"
+    patient = "import stockade.cli.terminal as terminal; terminal._QUIET = 1"  # this test may be slow to type
+    terminal = cli.on_terminal("exec", "--project", "shop", "sh", "-c", script, prelude=patient)
     terminal.expect("\x1b[?25h")
     terminal.type("a\n")
     terminal.expect("[d]iscard?")

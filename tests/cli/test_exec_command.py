@@ -4,12 +4,12 @@ import random
 import re
 import shlex
 import signal
-import socket
 import termios
 import urllib.request
 
 import pytest
 from gate.web import GREETING, Site, asking_about
+from support.host import free_port
 
 pytestmark = pytest.mark.usefixtures("audit_log")
 
@@ -170,8 +170,7 @@ def test_an_unlisted_host_is_asked_about_on_the_terminal(cli, tmp_path, monkeypa
 
 @pytest.mark.parametrize("command", ["exec", "run"])
 def test_a_published_port_has_the_number_asked_for(cli, command):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     code = f"import http.server as h; s = h.HTTPServer(('127.0.0.1', {port}), h.SimpleHTTPRequestHandler)"
     code += "; print('ready'); s.handle_request()"
     process = cli.start(command, "--publish", str(port), *["python"] * (command == "exec"), "-c", code)

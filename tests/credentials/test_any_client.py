@@ -14,7 +14,7 @@ import tempfile
 import pytest
 from gate.logs import records_of
 from support import backends
-from support.host import eventually
+from support.host import eventually, free_port
 
 from credentials.test_swapping import python
 from stockade import Sandbox
@@ -89,8 +89,7 @@ def postgres():
     if not (found := glob.glob("/usr/lib/postgresql/*/bin")):
         backends.skip_unless_it_must_work("PostgreSQL is not installed")
     user = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = str(free_port())
     with tempfile.TemporaryDirectory() as folder:
         if user:
             os.chown(folder, 65534, 65534)

@@ -7,6 +7,7 @@ from fuzz_frames import run
 from fuzz_projects import changes_of, scratch
 from fuzz_secrets import KEPT, kept
 from fuzz_targets import TARGETS
+from support.host import open_paths
 
 from stockade import SnapshotError
 from stockade.sandbox.project.git import read_small
@@ -34,7 +35,7 @@ def test_one_file_over_the_limit_leaves_out_no_other_of_a_copied_project():
 
 def test_a_folder_in_place_of_a_projects_file_is_not_kept_open(tmp_path):
     assert read_small(str(tmp_path)) == ""
-    assert str(tmp_path) not in [os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")]
+    assert str(tmp_path) not in open_paths()
 
 
 def test_a_snapshot_that_cannot_be_begun_removes_no_other_file(tmp_path, monkeypatch):

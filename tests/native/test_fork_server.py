@@ -204,13 +204,14 @@ def test_a_jail_that_fails_to_load_leaves_no_sandbox_and_no_open_file(step):
     code = f"""
         import gc, os, time
         from stockade.backends.shared import anchor, view
+        from support.host import open_paths
 
         def fail(*_):
             raise OSError(5, "made up")
 
         def left():
             gc.collect()
-            files = (os.path.realpath(f"/proc/self/fd/{{each}}") for each in os.listdir("/proc/self/fd"))
+            files = open_paths()
             return [each for each in gc.get_objects() if type(each) is Sandbox], [f for f in files if "memfd" in f]
 
         {step} = fail
@@ -223,7 +224,7 @@ def test_a_jail_that_fails_to_load_leaves_no_sandbox_and_no_open_file(step):
             time.sleep(0.05)
         print(*left())
     """
-    assert run_client(code) == "True\n[] []\n"
+    assert run_client(code, cwd=Path(__file__).parents[1]) == "True\n[] []\n"
 
 
 def test_the_zygotes_warm_up_leaves_it_no_descriptor():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.cpu import hold_to_a_part_of_a_core
-from support.host import cgroups_of, confined, eventually, run_client
+from support.host import cgroups_of, confined, eventually, open_paths, run_client
 
 from stockade import AsyncSandbox, BackendUnavailable, NativeBackend, Sandbox
 from stockade.bench.work import settle
@@ -213,4 +213,4 @@ def test_a_cgroup_that_goes_as_it_is_opened_leaves_no_descriptor(tmp_path):
     Path(first, "tasks").touch()
     with pytest.raises(FileNotFoundError):
         cgroups.Cgroup(1, folders).open_entrances()
-    assert not [each for each in Path("/proc/self/fd").iterdir() if os.path.realpath(each) == f"{first}/tasks"]
+    assert f"{first}/tasks" not in open_paths()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from support.cells import value
-from support.host import alive, cgroups_of, descendants, eventually
+from support.host import alive, cgroups_of, descendants, eventually, open_paths
 
 from stockade import NativeBackend, Sandbox, SandboxClosed, Snapshot, home
 from stockade.bench.work import settle
@@ -165,7 +165,7 @@ class Walk:
 def held():
     settle()
     gc.collect()
-    links = (each.resolve().name for each in list(Path("/proc/self/fd").iterdir()) if each.is_symlink())
+    links = map(os.path.basename, open_paths())
     return {
         "descriptors": Counter(each.partition(":[")[0] for each in links if not each.startswith("audit")),
         "processes": len(alive(descendants(os.getpid()))),

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import pickle
+import random
 import secrets
+import socket
 import subprocess
 import sys
 import textwrap
@@ -33,6 +35,23 @@ def eventually(check, timeout=TIMEOUT):
     while not (value := check()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return value
+
+
+def open_paths():
+    """What this process has open. The runtime's thread may close a descriptor as they are read."""
+    paths = []
+    for each in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            paths.append(os.readlink(f"/proc/self/fd/{each}"))
+    return paths
+
+
+def free_port():
+    """Below those that Linux hands out, so that another test is not given it before it is used."""
+    for port in random.SystemRandom().sample(range(20000, 30000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port on the loopback")
 
 
 def share_images(home):
