@@ -7,8 +7,6 @@ from stockade import SandboxClosed, SnapshotError
 from stockade.protocol import wire
 from stockade.sandbox import lifecycle
 
-pytestmark = pytest.mark.usefixtures("impatient")
-
 CARRIES = sends((wire.DATA, b"bytes"), (wire.END, b'{"lost": []}'))
 HONEST = {
     "survey": replies({"kernels": [[0, 0]], "others": []}),
@@ -24,7 +22,7 @@ def short_wait(monkeypatch):
 
 
 @pytest.mark.parametrize("step", ["survey", "savekernel", "packfiles"])
-def test_silence_in_a_snapshot(scripted, step):
+def test_silence_in_a_snapshot(scripted, impatient, step):
     with pytest.raises((SnapshotError, SandboxClosed), match=r"stopped answering|Raise `timeout`"):
         scripted(HONEST | {step: silent}, timeout=0.5).snapshot()
 
@@ -38,7 +36,7 @@ def test_silence_in_a_rollback_leaves_the_old_instance(scripted, step):
     assert box.status == "running"
 
 
-def test_silence_in_a_pause(scripted):
+def test_silence_in_a_pause(scripted, impatient):
     with pytest.raises(SandboxClosed, match="stopped answering"):
         scripted(HONEST | {"freeze": silent}).pause()
 
@@ -47,7 +45,6 @@ def test_silence_in_a_pause(scripted):
 def test_a_flood_ends_at_the_quota(scripted, monkeypatch, step):
     monkeypatch.setenv("STOCKADE_SNAPSHOT_MEMORY", "5m")
     box = scripted(HONEST | {step: floods(wire.DATA, bytes(60_000))})
-    box._core.guest.channel.timeout = 30
     with pytest.raises(SnapshotError, match="STOCKADE_SNAPSHOT_MEMORY"):
         box.snapshot()
 

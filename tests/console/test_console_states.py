@@ -212,7 +212,7 @@ def test_connections_have_their_rule_their_secrets_and_their_approver(make_box, 
         )
         box.commands.run(f'curl -s -H "Authorization: Bearer $TOKEN" {api.url}/first {api.url}/second')
         box.commands.run(f"curl -s other.test:{site.port}; curl -s no.site.test:{site.port}")
-        eventually(lambda: not rows(kind="connection", text="Open"))
+        assert eventually(lambda: not rows(kind="connection", text="Open"))
         box.close()
     assert {row["first_line"]: (*words(row), *row["notes"]) for row in rows(kind="connection")} == {
         f"GET {api.host}/first": ("Allowed", "OK", f"rule {api.host}", "secrets TOKEN"),

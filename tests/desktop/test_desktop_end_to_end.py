@@ -47,7 +47,10 @@ def test_a_site_that_is_not_allowed_sees_no_connection(agent):
     with Site() as other:
         for url in (other.url, f"https://{other.target}", f"http://localhost:{other.port}"):
             seen = agent.open(url)
-            assert [denial.rule for denial in seen.denials] == ["allowed_domains"]
+            # Chromium reloads the https error page after a second, which may be during the next open.
+            own = url.partition("//")[2]
+            assert [denial.rule for denial in seen.denials if denial.target == own] == ["allowed_domains"]
+            assert {denial.target for denial in seen.denials} <= {own, other.target}
             assert f":{other.port}" in str(seen)
         assert other.connections == 0
     refused = [each for each in records_of(agent, "connection") if each.body["target"] == other.target]

@@ -7,7 +7,7 @@ import socket
 import urllib.request
 
 import pytest
-from support.host import TIMEOUT, eventually
+from support.host import TIMEOUT, eventually, free_port
 from support.ports import PORT, connect, finish, start
 
 from stockade import AsyncSandbox, AuditError, AuditLog, InvalidArgument, SandboxClosed, runtime
@@ -116,7 +116,7 @@ def test_a_server_whose_queue_is_full_holds_up_nothing_and_loses_nobody(box):
     server, exposed = start(box, LISTENS % 1 + code), box.expose(PORT)
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connect(exposed)) for _ in range(4)]
-        eventually(lambda: " 02 " in box.commands.run("cat /proc/net/tcp").stdout)  # one is still connecting
+        assert eventually(lambda: " 02 " in box.commands.run("cat /proc/net/tcp").stdout)  # one is still connecting
         server.write("\n")
         assert [client.recv(1) for client in clients] == [b"!"] * 4
 
@@ -139,7 +139,7 @@ def test_a_half_closed_connection_does_not_keep_its_place_for_ever(box, monkeypa
     start(box, GREETS)
     with pytest.raises(ConnectionResetError):
         finish(connect(box.expose(PORT)))
-    eventually(lambda: not box._core._guest.channel._streams.keys() - {3})  # the server's own
+    assert eventually(lambda: not box._core._guest.channel._streams.keys() - {3})  # the server's own
 
 
 def test_closing_ends_its_connections_and_frees_the_port(box):
@@ -171,7 +171,7 @@ def test_it_stays_open_with_no_reference_and_across_instances(box):
 def test_it_closes_when_the_lifetime_ends(box):
     exposed = box.expose(PORT)
     box.set_lifetime(0.05)
-    eventually(lambda: box._core._guest.destroyed.done())
+    assert eventually(lambda: box._core._guest.destroyed.done())
     with pytest.raises(ConnectionRefusedError):
         connect(exposed)
     with pytest.raises(SandboxClosed):
@@ -180,10 +180,12 @@ def test_it_closes_when_the_lifetime_ends(box):
 
 @pytest.mark.parametrize("address", HOST_ADDRESSES)
 def test_a_taken_port_is_named(box, address):
-    with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as taken:
-        port = taken.getsockname()[1]
-        with pytest.raises(InvalidArgument, match=f"port {port} cannot be used: another program has it"):
-            box.expose(PORT, port)
+    port = free_port()  # one that Linux finds free on ::1 may be in use on 127.0.0.1
+    with (
+        socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET),
+        pytest.raises(InvalidArgument, match=f"port {port} cannot be used: another program has it"),
+    ):
+        box.expose(PORT, port)
     assert box.expose(PORT, port).port == port
 
 
@@ -209,7 +211,7 @@ def test_another_sandbox_reaches_it_only_if_it_lists_that_very_port(box, make_bo
     exposed = box.expose(PORT)
     fetch = f"curl -sf --noproxy '' {exposed.url}/page"
     listed = make_box(allowed_domains=[f"127.0.0.1:{exposed.port}"])
-    eventually(lambda: listed.commands.run(fetch).stdout == "served")
+    assert eventually(lambda: listed.commands.run(fetch).stdout == "served")
     wide = make_box(allowed_domains=["*", f"*:{exposed.port}", "localhost", "127.0.0.1"])
     run = wide.commands.run(fetch)
     assert (run.stdout, [each.rule for each in run.denials]) == ("", ["allowed_domains"])

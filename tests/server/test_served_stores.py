@@ -109,7 +109,7 @@ def test_a_random_placeholder_is_filled_only_where_it_is_sent(create, account, s
 
 def test_a_network_update_stays_within_the_template(create, sites):
     (site, unlisted), sandbox = sites, create("online", allow_internet_access=False)
-    assert "200" not in fetch(sandbox, site)
+    assert " 200 " not in fetch(sandbox, site)
     sandbox.update_network({"allow_out": [site.address], **rules(site, Authorization="set-later")})
     assert " 200 OK" in fetch(sandbox, site) and site.authorizations[-1] == "set-later"
     for wider in ([unlisted.address], ["ruled.test"]):
@@ -119,14 +119,15 @@ def test_a_network_update_stays_within_the_template(create, sites):
     fetch(sandbox, unlisted)
     sandbox.update_network({"deny_out": ["0.0.0.0/0"]})
     sandbox.pause()
-    assert "200" not in fetch(sandbox.connect(), site) and not unlisted.requests
+    assert " 200 " not in fetch(sandbox.connect(), site) and not unlisted.requests
 
 
 def test_a_pause_renews_no_budget(create, sites):
     sandbox = create("few", network=rules(sites[0], A="b"))
     assert "hello" in sandbox.commands.run(f"curl -s https://{sites[0].address}/").stdout
     sandbox.pause()
-    assert "200" not in fetch(sandbox.connect(), sites[0]) and "max_connections" in fetch(sandbox, sites[0], "-v 2>&1")
+    assert " 200 " not in fetch(sandbox.connect(), sites[0])  # the refusal names the port, which may be 42001
+    assert "max_connections" in fetch(sandbox, sites[0], "-v 2>&1")
 
 
 def test_an_entry_is_checked_even_where_it_has_no_effect(create):

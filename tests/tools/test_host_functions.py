@@ -336,7 +336,7 @@ def test_a_sandbox_that_its_function_refers_to_is_still_collected(backend):
     assert printed(owner.box, "print(size())") == "0"
     held = weakref.ref(owner.box)
     del owner
-    eventually(lambda: gc.collect() is None or held() is None)
+    assert eventually(lambda: gc.collect() is None or held() is None)
 
 
 def test_a_batch_has_them_and_never_repeats_a_job_that_could_call_them(backend):

@@ -80,8 +80,10 @@ def test_another_sandboxs_files_processes_and_semaphores_are_out_of_sight(make_b
 
 def test_another_sandboxs_process_cannot_be_signalled(make_box):
     victim, attacker = make_box(), make_box()
+    latest = int(attacker.commands.run("echo $$").stdout)
     victim.commands.run("for n in $(seq 20); do (:); done")  # so that the pid is not one of the attacker's own
-    process = victim.commands.start("cat")
+    while abs((process := victim.commands.start("cat")).pid - latest) < 10:  # a native sandbox's first pid is random
+        process.kill()
     assert attacker.commands.run(f"kill -KILL {process.pid}").exit_code == 1
     process.write("alive")
     assert process.read(TIMEOUT) == "alive"
