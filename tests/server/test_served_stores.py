@@ -28,7 +28,7 @@ strict_limits = false
 max_connections = 1
 allowed_domains = ["{0}"]
 [key_quota]
-disk = "30m"
+disk = "80m"  # a snapshot of a kernel takes about 30
 """
 
 
@@ -204,11 +204,11 @@ def test_a_link_in_a_volume_leads_nowhere(create, volume, tmp_path):
 
 
 def test_a_volume_counts_against_the_quota_whoever_writes(served, create, volume):
-    with pytest.raises(Exception, match=r"30 MiB|onnection|rror"):
-        volume.write_file("/big", bytes(31 << 20))
+    with pytest.raises(Exception, match=r"80 MiB|onnection|rror"):
+        volume.write_file("/big", bytes(81 << 20))
     assert volume.list("/") == []
     sandbox = create(volume_mounts={"/data": volume})
-    sandbox.commands.run("head -c 40M /dev/zero >/data/big", background=True)
+    sandbox.commands.run("head -c 90M /dev/zero >/data/big", background=True)
     assert eventually(lambda: not sandbox.is_running())
     with pytest.raises(Exception, match="volume grew past"):
         sandbox.commands.run("true")
@@ -217,7 +217,7 @@ def test_a_volume_counts_against_the_quota_whoever_writes(served, create, volume
     frozen.commands.run(" ".join(sleep), background=True)
     frozen.pause()
     # A guest freezes itself, so a hostile one could write on.
-    next(served.home.glob(f"volumes/*/{volume.volume_id}")).joinpath("big").write_bytes(b"x" * (40 << 20))
+    next(served.home.glob(f"volumes/*/{volume.volume_id}")).joinpath("big").write_bytes(b"x" * (90 << 20))
     assert eventually(lambda: not pids_running(sleep))
     volume.remove("/big")
     assert frozen.connect().is_running()
