@@ -234,6 +234,18 @@ def test_its_loopback_behaves_as_a_real_one(box):
     assert len(os.listdir(f"/proc/{keeper_of(box)}/fd") if os.geteuid() == 0 else ()) < 400
 
 
+def test_names_that_are_left_to_the_broker_do_not_collide(make_box):
+    code = """
+        names = set()
+        for _ in range(12_000):  # among names of 24 bits, two would almost surely be the same
+            with socket.socket(socket.AF_UNIX) as named:
+                named.bind("")
+                names.add(named.getsockname())
+        print(len(names))
+    """
+    assert run(make_box(timeout=120), code) == "12000\n"
+
+
 REACHING = {
     "kill": "os.kill(pid, signal.SIGTERM)",
     "its group": "os.killpg(pid, signal.SIGTERM)",

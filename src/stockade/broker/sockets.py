@@ -124,7 +124,7 @@ class SocketCalls:
             with self._files.own(call, AT_FDCWD, os.path.dirname(path)), contextlib.chdir(call.link(AT_FDCWD)):
                 held.bind(path)
         else:
-            given += (b"\0" + os.urandom(3).hex().encode()) * (len(given) == 2)  # it leaves the name to us
+            given += (b"\0" + os.urandom(8).hex().encode()) * (len(given) == 2)  # it leaves the name to us
             held.bind(self._vacated(given))
             self._names[inode] = given
         return 0
