@@ -51,6 +51,7 @@ def test_a_site_that_is_not_allowed_sees_no_connection(agent):
             own = url.partition("//")[2]
             assert [denial.rule for denial in seen.denials if denial.target == own] == ["allowed_domains"]
             assert {denial.target for denial in seen.denials} <= {own, other.target}
+            assert {denial.rule for denial in seen.denials} == {"allowed_domains"}
             assert f":{other.port}" in str(seen)
         assert other.connections == 0
     refused = [each for each in records_of(agent, "connection") if each.body["target"] == other.target]
