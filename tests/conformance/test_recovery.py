@@ -5,7 +5,7 @@ import time
 
 import pytest
 from support.effort import allowances
-from support.guests import capabilities_admitted_by
+from support.guests import capabilities_admitted_by, kill_unheard
 
 from stockade import AsyncSandbox
 
@@ -66,6 +66,21 @@ async def test_restarts_and_cells_may_overlap(backend):
     async with AsyncSandbox(backend=backend) as box:
         *_, run = await asyncio.gather(box.restart(), box.restart(), box.run_code("1 + 1"))
         assert run.text == "2"
+
+
+@pytest.mark.parametrize("padding", [0, 900_000], ids=["short", "longer than a socket holds"])
+def test_a_cell_that_a_dying_kernel_never_read_runs_in_the_next(box, padding):
+    kill_unheard(box, box.run_code("import os; kept = os.getpid(); kept").text)
+    run = box.run_code(f"print('kept' in dir())  #{' ' * padding}")
+    assert (run.outcome, run.stdout, run.state_kept) == ("ok", "False\n", False)
+    assert box.run_code("1").state_kept
+
+
+@pytest.mark.parametrize("verb", ["run_script", "run_code"])
+def test_code_that_began_is_never_run_again(box, verb):
+    code = "import os\nwith open('runs', 'a') as file: file.write('x')\nos.kill(os.getpid(), 9)"
+    assert [getattr(box, verb)(code).outcome for _ in range(2)] == ["crashed"] * 2
+    assert box.files.read("runs") == b"xx"
 
 
 def test_a_script_ends_as_python_does(box):

@@ -3,7 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.guests import carriers_of
+from support.guests import carriers_of, kill_unheard
 from support.host import confined, eventually, pids_running, proc_text, status_of, unconfined, unique_sleep
 from support.mocks import SEND, Mock
 
@@ -66,12 +66,41 @@ def test_nothing_outside_the_scratch_space_is_writable(box):
     assert confined(box, code).stdout == "/tmp\n"
 
 
+def fork_server_and_kernel(box):
+    return sorted(int(each.name) for each in box.files.list("/proc") if each.name.isdigit())[1:]
+
+
 def test_signalling_everyone_spares_the_supervisor(box):
     box.files.write("kept", "")
     other = box.commands.start("cat")
     box.commands.run("kill -KILL -1")
     assert other.wait().outcome == "crashed"
     assert box.files.exists("kept")
+    assert box.run_code("1").text == "1"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda box: box.run_code("print('ran')"),
+        lambda box: box.run_script("print('ran')"),
+        lambda box: box.run_script("print(input())", stdin="ran\n"),
+    ],
+    ids=["cell", "script", "script with input"],
+)
+def test_code_is_not_lost_with_a_kernel_and_a_fork_server_that_die_first(box, call):
+    kill_unheard(box, *fork_server_and_kernel(box))
+    run = call(box)
+    assert (run.outcome, run.stdout, run.state_kept) == ("ok", "ran\n", True)
+
+
+def test_a_restart_outlasts_a_fork_server_that_is_killed_as_it_loads(box):
+    box.commands.run("kill -KILL -1")
+    assert eventually(lambda: not fork_server_and_kernel(box))
+    box.stop_kernel(0)
+    killer = box.commands.start("sleep 0.2; kill -KILL -1")
+    box.restart()
+    killer.wait()
     assert box.run_code("1").text == "1"
 
 

@@ -36,6 +36,16 @@ def pids_in(box, command):
     return found
 
 
+def kill_unheard(box, *pids):
+    """Stops them now and kills them soon, so that the next request is sent to processes that will never read it."""
+    killer = box.commands.start(
+        f"set -e -- {' '.join(map(str, pids))}; kill -STOP $@; "
+        "for pid; do until grep -q '(stopped)' /proc/$pid/status; do sleep 0.01; done; done; "
+        "echo stopped; sleep 0.5; kill -KILL $@"
+    )
+    assert killer.read(100) == "stopped\n"
+
+
 def carriers_of(box, command):
     """The host's processes that run `command`: its own, or else those of the sandbox's kernel."""
     instance = box._core._guest.instance

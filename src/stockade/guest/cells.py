@@ -1,12 +1,13 @@
 """Kernels, and the cells that run in them."""
 
+import contextlib
 import errno
 import os
 import signal
 from collections.abc import Callable
 
 from stockade.guest import children
-from stockade.guest.channel import Outlet, Stream
+from stockade.guest.channel import Outlet, Stream, open_outputs
 from stockade.guest.executions import Running, State
 from stockade.guest.interpreters import (
     ANSWERS,
@@ -46,6 +47,7 @@ class KernelSlot:
         self._cell: _RunningCell | None = None
         self._waiting_for_start: list[Stream] = []
         self._is_being_replaced = False
+        self._may_replace_again = False  # once, if the new process is killed before it is up
         self._stays_stopped = False
         self._held_cell: tuple[Stream, messages.Cell] | None = None
         self.is_used = False
@@ -58,10 +60,8 @@ class KernelSlot:
     def start(self, stream: Stream | None = None) -> Interpreter:
         """`stream` is ended once the new process is up."""
         reactor = self._state.reactor
-        stdout, stdout_writer = os.pipe()
-        stderr, stderr_writer = os.pipe()
-        given = [os.open(os.devnull, os.O_RDONLY), stdout_writer, stderr_writer]
-        self._outlets = [Outlet(reactor, stdout, wire.DATA), Outlet(reactor, stderr, wire.STDERR)]
+        self._outlets, writers = open_outputs(reactor)
+        given = [os.open(os.devnull, os.O_RDONLY), *writers]
         try:
             process = self.process = Interpreter(reactor, self._state.forks, given)
         finally:
@@ -82,10 +82,13 @@ class KernelSlot:
             stream.on_control = lambda _: stream.end()
             return
         process = self.process or self.start()
-        cell = self._cell = _RunningCell(self._state, stream, request.timeout, self)
+        cell = self._cell = _RunningCell(self._state, stream, request, self)
         cell.watch_files()
         cell.begin(self._outlets)
-        setup = None
+        self._order(process, cell)
+
+    def _order(self, process: Interpreter, cell: "_RunningCell") -> None:
+        request, setup = cell.request, None
         if not self.is_used or self._env_version != self._state.env_version:
             setup = self._state.setup({}, request.served_from)
         if setup and self._jupyter:  # the gate has judged the language by `commands`
@@ -145,6 +148,7 @@ class KernelSlot:
 
     def _replace(self, stream: Stream | None) -> None:
         self._waiting_for_start += [stream] if stream else []
+        self._may_replace_again = True
         children.kill_tagged(self.tags)
         if self.process:
             self._is_being_replaced = True
@@ -172,6 +176,7 @@ class KernelSlot:
             self._answer_waiting(None)
 
     def _answer_waiting(self, error: OSError | None) -> None:
+        self._may_replace_again = False
         while self._waiting_for_start:
             stream = self._waiting_for_start.pop()
             if error:
@@ -198,6 +203,7 @@ class KernelSlot:
         self._finish_cell(self._cell, summary, None, "", state_kept=not self.died_unnoticed)
 
     def _exited(self, ending: Exit, problem: str) -> None:
+        missed_its_order = self.process is not None and self.process.missed_its_order(ending)
         self.process = None
         if self._jupyter:
             children.kill_tagged(self.tags)
@@ -207,6 +213,10 @@ class KernelSlot:
                 os.strerror(ending.status - 100) if ending.status > 100 else f"status {ending.status}",
             )
             errand(OSError(errno.EIO, problem or f"the kernel ended ({cause})"))
+        if self._cell and missed_its_order and self._cell.may_start_again and not self._is_being_replaced:
+            with contextlib.suppress(OSError):
+                self._start_again(self._cell)
+                return
         if self._cell:
             self._cell.kill_processes()
             own_share = ending._replace(cpu_time=max(0.0, ending.cpu_time - self._cpu_time))
@@ -215,9 +225,19 @@ class KernelSlot:
             self.died_unnoticed |= self.is_used
         if self._is_being_replaced:
             self._start_afresh()
+        elif self._may_replace_again and ending.status < 0:
+            self._may_replace_again = False
+            self._start_afresh()
         else:
             last_words = self._outlets[1].backlog.decode(errors="replace").strip().rpartition("\n")[2]
             self._answer_waiting(OSError(errno.EIO, problem or f"exit {ending.status}: {last_words}"))
+
+    def _start_again(self, cell: "_RunningCell") -> None:
+        """The kernel died between cells, and we heard of it only after this one was sent."""
+        process = self.start()
+        self.died_unnoticed |= cell.follows_another
+        cell.begin_again(self._outlets)
+        self._order(process, cell)
 
     def _finish_cell(
         self, cell: "_RunningCell", summary: Summary, ending: Exit | None, problem: str, state_kept: bool
@@ -229,8 +249,10 @@ class KernelSlot:
 
 
 class _RunningCell(Running):
-    def __init__(self, state: State, stream: Stream, timeout: float, kernel: KernelSlot) -> None:
-        super().__init__(state, stream, timeout)
+    def __init__(self, state: State, stream: Stream, request: messages.Cell, kernel: KernelSlot) -> None:
+        super().__init__(state, stream, request.timeout)
+        self.request = request
+        self.follows_another = kernel.is_used
         self._kernel = kernel
         self.tag += kernel.tags.start
 

@@ -268,5 +268,11 @@ class Inlet:
             self.on_drained()
 
 
+def open_outputs(reactor: Reactor) -> tuple[list[Outlet], list[int]]:
+    """A process's stdout and stderr: our ends, and its own."""
+    stdout, stderr = os.pipe(), os.pipe()
+    return [Outlet(reactor, stdout[0], wire.DATA), Outlet(reactor, stderr[0], wire.STDERR)], [stdout[1], stderr[1]]
+
+
 def _waiting_in(descriptor: int) -> int:
     return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder)

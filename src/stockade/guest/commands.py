@@ -12,7 +12,7 @@ import termios
 
 from stockade.guest import files
 from stockade.guest.cells import KernelSlot
-from stockade.guest.channel import Inlet, Outlet, Stream
+from stockade.guest.channel import Inlet, Outlet, Stream, open_outputs
 from stockade.guest.executions import Running, State
 from stockade.guest.files import resolve
 from stockade.guest.interpreters import SUMMARIES, Interpreter, ScriptOrder, Summary
@@ -128,15 +128,14 @@ class RunningCommand(Running):
         self.finish(summary or Summary(), ending, problem)
 
     def _open_pipes(self) -> list[int]:
-        reactor = self.state.reactor
         if self.request.stdin:
             stdin, writer = os.pipe()
-            self._inlet = Inlet(reactor, writer, self.stream)
+            self._inlet = Inlet(self.state.reactor, writer, self.stream)
         else:
             stdin = os.open(os.devnull, os.O_RDONLY)
-        stdout, stderr = os.pipe(), os.pipe()
-        self.begin([Outlet(reactor, stdout[0], wire.DATA), Outlet(reactor, stderr[0], wire.STDERR)])
-        return [stdin, stdout[1], stderr[1]]
+        outlets, writers = open_outputs(self.state.reactor)
+        self.begin(outlets)
+        return [stdin, *writers]
 
     def _open_terminal(self, columns: int, rows: int) -> list[int]:
         self._terminal, follower = os.openpty()
@@ -166,6 +165,7 @@ class RunningScript(RunningCommand):
         self._script = script
         self._kernel = kernel
         self._process: Interpreter | None = None
+        self._stdin = -1  # kept for a second start, with the input that is already in it
         self._summary = Summary()
         self._temporary = not script.path
         self._path = resolve(script.path or f"{files.OWN_FOLDER}/script_{self.tag}.py")
@@ -179,32 +179,54 @@ class RunningScript(RunningCommand):
         super().run()
 
     def launch(self, stdio: list[int], cwd: str) -> None:
-        argv, configuration = [self._path, *self._script.args], self.state.configuration
+        configuration = self.state.configuration
         is_guarded = configuration.modules is not None or configuration.commands is not None
         chosen = {**configuration.env, **self.request.env}
         # These are read only as an interpreter starts, so a fork cannot honour them.
         if not is_guarded and any(name.startswith(("PYTHON", "LD_")) and name != "PYTHONPATH" for name in chosen):
-            self.spawn([sys.executable, *argv], stdio, cwd)
+            self.spawn([sys.executable, self._path, *self._script.args], stdio, cwd)
             return
-        process = self._kernel.hand_over(stdio) or Interpreter(self.state.reactor, self.state.forks, stdio)
-        self._process = process
-        process.on_frame = self._received
-        process.on_exit = self._interpreter_exited
-        folder = files.workdir if self._temporary else os.path.dirname(self._path)
-        process.send(ScriptOrder(argv, folder, self.tag, self.state.setup(self.request.env)))
+        if self.request.stdin:
+            self._stdin = os.dup(stdio[0])
+        self._order(self._kernel.hand_over(stdio) or Interpreter(self.state.reactor, self.state.forks, stdio))
 
     def stop(self) -> None:
+        self.may_start_again = False
         if self._process:
             self._process.signal(signal.SIGKILL)
         super().stop()
 
     def exited(self, ending: Exit, summary: Summary | None = None, problem: str = "") -> None:
+        if self._stdin >= 0:
+            os.close(self._stdin)
         if self._temporary:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
         super().exited(ending, summary, problem)
 
+    def _order(self, process: Interpreter) -> None:
+        self._process = process
+        process.on_frame = self._received
+        process.on_exit = self._interpreter_exited
+        folder = files.workdir if self._temporary else os.path.dirname(self._path)
+        process.send(
+            ScriptOrder([self._path, *self._script.args], folder, self.tag, self.state.setup(self.request.env))
+        )
+
+    def _start_again(self) -> None:
+        outlets, given = open_outputs(self.state.reactor)
+        try:
+            given.insert(0, os.dup(self._stdin) if self._stdin >= 0 else os.open(os.devnull, os.O_RDONLY))
+            self.begin_again(outlets)
+            self._order(Interpreter(self.state.reactor, self.state.forks, given))
+        finally:
+            descriptors.close_all(given)
+
     def _interpreter_exited(self, ending: Exit, problem: str) -> None:
+        if self._process and self._process.missed_its_order(ending) and self.may_start_again:
+            with contextlib.suppress(OSError):
+                self._start_again()
+                return
         if ending.status > 0 and not problem and not (self._process and self._process.pid):
             problem = "Python ended before it could run the script"  # so its exit code is not the script's
         self.exited(ending, self._summary, problem)

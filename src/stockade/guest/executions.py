@@ -88,20 +88,25 @@ class Running:
         self.stream = stream
         self.tag = state.new_tag()
         self.stopped_by: Literal["timeout", "cancel"] | None = None
+        self.may_start_again = True  # once, if its interpreter dies before it has read the order
         self._timeout = timeout
         self._kills_before = state.memory_kills()
         self._outlets: Sequence[Outlet] = ()
         self._display_budget = 2 * state.configuration.max_output + wire.MAX_FROM_GUEST
 
     def begin(self, outlets: Sequence[Outlet]) -> None:
-        self._outlets = outlets
-        for outlet in outlets:
-            outlet.attach(self.stream)
+        self._read_from(outlets)
         self.stream.on_credit = self._resume
         self.stream.on_control = self.control
         self._began = time.monotonic()
         if self._timeout is not None:
             self.state.reactor.after(self._timeout, self._time_out)
+
+    def begin_again(self, outlets: Sequence[Outlet]) -> None:
+        """In another interpreter, with the same deadline."""
+        self.may_start_again = False
+        self._kills_before = self.state.memory_kills()
+        self._read_from(outlets)
 
     def watch_files(self) -> None:
         """Call before anything of the agent's starts."""
@@ -128,8 +133,7 @@ class Running:
         """`ending` is None for a cell whose kernel lives on."""
         duration = time.monotonic() - self._began
         self.state.reactor.cancel(self._time_out)
-        for outlet in self._outlets:
-            outlet.detach()
+        self._read_from(())
         saw_memory_kill = bool(ending and ending.status and self.state.memory_kills() > self._kills_before)
         reply = messages.Ending(
             duration,
@@ -147,6 +151,13 @@ class Running:
         )
         self.stream.end(reply)
 
+    def _read_from(self, outlets: Sequence[Outlet]) -> None:
+        for outlet in self._outlets:
+            outlet.detach()
+        self._outlets = outlets
+        for outlet in outlets:
+            outlet.attach(self.stream)
+
     def _forget_journals(self) -> None:
         for index, journal in self._journals.items():
             index.forget(journal)
@@ -156,7 +167,7 @@ class Running:
 
     def _stop_once(self, cause: Literal["timeout", "cancel"]) -> None:
         if self.stopped_by is None:
-            self.stopped_by = cause
+            self.stopped_by, self.may_start_again = cause, False
             self.stop()
 
     def _resume(self) -> None:

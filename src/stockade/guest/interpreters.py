@@ -138,7 +138,8 @@ class ServedForks(Forks):
     def request(self, given: Sequence[int], on_exit: Callable[[Exit, str], None]) -> None:
         self.wake_server()
         self._last_ticket += 1
-        descriptors.send(self._server, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
+        with contextlib.suppress(ConnectionError):  # it has just died, which _read() is about to see
+            descriptors.send(self._server, wire.COUNT.pack(self._last_ticket), [*given, *self._namespaces])
         self._waiting[self._last_ticket] = on_exit
 
     def _read(self) -> None:
@@ -160,6 +161,8 @@ class Interpreter:
         self._decoder = wire.Decoder(wire.MAX_FROM_GUEST // 2)
         self._unsent = bytearray()
         self._doomed = False
+        self._has_hung_up = False
+        self._left_unread = False
         self.pid = 0
         self.on_started: Callable[[], object] = lambda: None
         self.on_frame: Callable[[int, bytes], object] = lambda kind, payload: None
@@ -185,6 +188,10 @@ class Interpreter:
         finally:
             line.detach()
 
+    def missed_its_order(self, ending: Exit) -> bool:
+        """It ended before it had read the last one, and not because it could not start."""
+        return self._left_unread and (self.pid > 0 or ending.status < 0)
+
     def signal(self, number: int) -> None:
         self._forks.wake_server()
         self._doomed |= number == signal.SIGKILL
@@ -199,6 +206,7 @@ class Interpreter:
             del self._unsent[: os.write(self._control, self._unsent)]
         except OSError as error:
             if error.errno != errno.EAGAIN:
+                self._left_unread = True
                 self._unsent.clear()
         self._reactor.on_writable(self._control, self._write if self._unsent else None)
 
@@ -211,7 +219,10 @@ class Interpreter:
                 self._deliver(kind, payload)
         except BlockingIOError:
             return False
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError) as error:
+            # A socket that is closed with bytes unread resets its peer.
+            self._left_unread |= isinstance(error, ConnectionResetError)
+            self._has_hung_up = True
             self._forks.wake_server()
             self._reactor.on_readable(self._control, None)
             return False
@@ -256,11 +267,12 @@ class Interpreter:
         self._reactor.on_writable(self._control, None)
         os.close(self._control)
         self._control = -1
+        self._left_unread |= bool(self._unsent)
         self.on_exit(ending, problem)
 
     def _exit_once_gone(self, ending: Exit, problem: str, checks: int) -> None:
         """Its memory is free only then. After a memory kill, a fork server loaded sooner could get us killed too."""
-        if checks and self.pid and os.path.exists(f"/proc/{self.pid}"):
+        if checks and (os.path.exists(f"/proc/{self.pid}") if self.pid else not self._has_hung_up):
             self._reactor.after(0.01, lambda: self._exit_once_gone(ending, problem, checks - 1))
         else:
             self._exited(ending, problem)
