@@ -61,7 +61,8 @@ def test_a_signal_reaches_the_command(cli, number):
 TRAPPING = """
 import os, signal, time
 for each in (1, 2, 15): signal.signal(each, lambda number, _: os._exit(number))
-print("ready"); time.sleep(60)
+print("ready")
+for _ in range(600): time.sleep(0.1)  # a signal that comes just before a sleep waits for its end
 """
 
 

@@ -145,7 +145,8 @@ def test_a_terminal_has_a_size_and_job_control(box):
     shell.resize(60, 20)
     shell.write("\n")
     read_until(shell, "20 60")
-    shell.write("python -c 'import time; print(6 * 7, \"asleep\"); time.sleep(99)'\n")
+    # Python acts on a signal that comes just before a sleep only once that sleep is over.
+    shell.write("python -c 'import time; print(6 * 7, \"asleep\"); [time.sleep(.1) for _ in range(990)]'\n")
     read_until(shell, "42 asleep")
     shell.write("\x03")
     read_until(shell, "KeyboardInterrupt")

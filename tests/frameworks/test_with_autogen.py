@@ -45,7 +45,7 @@ async def test_a_token_cancelled_from_another_thread_stops_the_code(box):
     assert await asyncio.to_thread(eventually, lambda: pids_running(sleep))
     await asyncio.to_thread(token.cancel)
     assert "[cancelled]" in (await running).chat_message.content
-    assert not pids_running(sleep)
+    assert eventually(lambda: not pids_running(sleep))
     assert (await execute(executor, ("sh", "touch late"), token=token)).exit_code == 125
     assert not box.files.exists("late")
     assert (await execute(executor, ("python", "x"))).output == "1"

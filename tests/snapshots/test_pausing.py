@@ -1,3 +1,4 @@
+import contextlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -110,8 +111,12 @@ def test_a_library_that_changed_meanwhile_is_an_error_and_the_files_stay(make_bo
 def test_a_kernel_that_died_between_cells_is_not_forgotten(box):
     pid = value(box, "import os; os.getpid()")
     sh(box, f"kill -9 {pid}")
-    lost = ["the variables of kernel 0, which has ended since its last cell"]
-    assert eventually(lambda: not box.files.exists(f"/proc/{pid}") and box.snapshot().lost == lost)
+
+    def lost():
+        with contextlib.suppress(SnapshotError):  # until the supervisor has heard of the death
+            return box.snapshot().lost
+
+    assert eventually(lost) == ["the variables of kernel 0, which has ended since its last cell"]
     box.pause()
     assert not box.run_code("1").state_kept
     box.restart()

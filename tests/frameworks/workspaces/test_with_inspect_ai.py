@@ -55,9 +55,10 @@ def test_a_policy_file_holds_and_the_model_hears_why(scripted, tmp_path):
 
 
 def test_the_shell_session_that_inspect_injects(scripted):
-    scripted([("bash_session", {"action": "type_submit", "input": "echo $((6 * 7))-and-more"})])
-    log = evaluate([Sample("Go.", target="42-and-more")], [bash_session(wait_for_output=3)])
-    assert log.results.scores[0].metrics["accuracy"].value == 1
+    typing = {"action": "type_submit", "input": "echo $((6 * 7))-and-more"}
+    scripted([("bash_session", typing), ("bash_session", {"action": "read"})])  # a pause in the output ends a call
+    log = evaluate([Sample("Go.", target="-")], [bash_session(wait_for_output=3)])
+    assert "42-and-more" in "".join(each.text for each in log.samples[0].messages if each.role == "tool")
 
 
 async def test_errors_are_those_that_inspect_knows(make_box):

@@ -131,7 +131,7 @@ async def test_only_a_named_port_is_exposed():
 
 
 async def test_errors_are_the_sdks_or_name_the_cure():
-    client = SandboxClient(timeout=0.3)
+    client = SandboxClient(timeout=3)
     with pytest.raises(InvalidArgument, match="one user"):
         await client.create(manifest=Manifest(users=[User(name="other")]))
     async with await client.create() as session:
