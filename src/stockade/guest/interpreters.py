@@ -206,7 +206,8 @@ class Interpreter:
             del self._unsent[: os.write(self._control, self._unsent)]
         except OSError as error:
             if error.errno != errno.EAGAIN:
-                self._left_unread = True
+                # After any other error a later order may still be read, and must not be sent again.
+                self._left_unread |= isinstance(error, ConnectionError)
                 self._unsent.clear()
         self._reactor.on_writable(self._control, self._write if self._unsent else None)
 
